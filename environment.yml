@@ -1,0 +1,53 @@
+# The development environment: `make demo` and `make test` build it outside the checkout.
+name: torchhooks
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - torchvision=*=cpu*
+  - r-base=4.5
+  - r-reticulate
+  - r-cli
+  - r-rlang
+  - r-tibble
+  - r-withr
+  - r-ggplot2
+  - r-knitr
+  - r-rmarkdown
+  - r-arrow
+  - r-mirai
+  - r-dplyr
+  - r-callr
+  - r-jsonlite
+  - r-testthat
+  - r-vdiffr
+  - r-sandwich
+  - r-roxygen2
+  - r-lintr
+  - r-pkgdown
+  - r-rcmdcheck
+  - r-remotes
+  - pandoc
+  - qpdf
+  - pip
+  - pip:
+      - fastai>=2.8,<2.9
+      - timm
+      - transformers
+      - pillow
+      - pyarrow
+      - scikit-image
+      - scikit-learn
+      - captum
+      - opacus
+      - torchinfo
+      - torchlens
+      - torch_geometric
+      - psutil
+      - pytest
+      - hypothesis
+      - ruff
+      - mypy
+      - import-linter

@@ -1,0 +1,122 @@
+"""The package's errors and warnings, and helpers for wording them."""
+
+import importlib
+import numbers
+import warnings
+from collections.abc import Iterable
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+# Messages count positions the way the caller's language does.
+index_origin: ContextVar[int] = ContextVar("index_origin", default=0)
+
+
+class TorchhooksError(Exception):
+    """Base of every error raised here. `kind` names the cause and `layer` the place."""
+
+    kind = "general"
+
+    def __init__(self, message: str, layer: str | None = None) -> None:
+        super().__init__(message)
+        self.layer = layer
+
+
+class ArgumentError(TorchhooksError, ValueError):
+    kind = "argument"
+
+
+class InputError(TorchhooksError, ValueError):
+    kind = "input"
+
+
+class LayerError(TorchhooksError, LookupError):
+    kind = "layer"
+
+
+class ModelError(TorchhooksError, TypeError):
+    kind = "model"
+
+
+class ShapeError(TorchhooksError, RuntimeError):
+    kind = "shape"
+
+
+class CaptureError(TorchhooksError, RuntimeError):
+    kind = "capture"
+
+
+class SizeError(TorchhooksError, MemoryError):
+    kind = "size"
+
+
+class StoreError(TorchhooksError, OSError):
+    kind = "store"
+
+
+class StateError(TorchhooksError, RuntimeError):
+    kind = "state"
+
+
+class MissingPackageError(TorchhooksError, ImportError):
+    kind = "missing_package"
+    packages: tuple[str, ...] = ()
+
+
+class TorchhooksWarning(UserWarning):
+    """Every warning raised here. `kind` names the cause."""
+
+    def __init__(self, message: str, kind: str = "general") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def warn(kind: str, message: str) -> None:
+    warnings.warn(TorchhooksWarning(message, kind), stacklevel=3)
+
+
+def require(module: str, *packages: str) -> ModuleType:
+    """Import an optional dependency, which installing `packages` provides."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as cause:
+        packages = packages or (module.partition(".")[0],)
+        error = MissingPackageError(
+            f"This needs a Python package that is missing ({cause}). "
+            f"Install it with `pip install {' '.join(packages)}`."
+        )
+        error.packages = packages
+        raise error from cause
+
+
+def position(index: int) -> int:
+    """A 0-based index as the caller would write it."""
+    return index + index_origin.get() if index >= 0 else index
+
+
+def listing(items: Iterable[object], most: int = 6, quote: str = "'") -> str:
+    shown = [f"{quote}{item}{quote}" for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def check_count(value: Any, name: str, minimum: int = 1) -> int:
+    whole = isinstance(value, numbers.Real) and float(value).is_integer()
+    if isinstance(value, bool) or not whole or value < minimum:
+        raise ArgumentError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(value: Any, name: str, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"`{name}` must be one of {listing(choices, 12)}, not {value!r}.")
+    return value
+
+
+def check_function(value: Any, name: str) -> None:
+    if not callable(value):
+        raise ArgumentError(f"`{name}` must be a function, not {type(value).__name__}.")

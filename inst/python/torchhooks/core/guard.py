@@ -1,0 +1,97 @@
+"""Running a model without leaving a trace on it."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+
+@contextmanager
+def kept_random_state() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Switch the whole model's mode, then give each submodule its own back."""
+    modes = [(module, module.training) for module in model.modules()]
+    if all(mode == training for _, mode in modes):
+        yield
+        return
+    # An overridden train() may do more than set the flag, so it is called both ways.
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        model.train(training)
+        yield
+    finally:
+        model.train(modes[0][1])
+        for module, mode in modes:
+            module.training = mode
+        for parameter, flag in flags:
+            parameter.requires_grad = flag
+
+
+def _has_values(buffer: Tensor | None) -> bool:
+    if buffer is None or is_lazy(buffer):
+        return False
+    return not buffer.is_meta and buffer.layout == torch.strided
+
+
+@contextmanager
+def _kept_buffers(model: nn.Module) -> Iterator[None]:
+    saved = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and _has_values(buffer)
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, value in saved:
+            if module._buffers.get(name) is not buffer and _is_resized_cache(module, name, value):
+                continue
+            module._buffers[name] = buffer
+            if buffer.shape != value.shape:
+                buffer.data = value
+            elif not torch.equal(buffer, value):
+                buffer.data.copy_(value)
+
+
+def _is_resized_cache(module: nn.Module, name: str, old: Tensor) -> bool:
+    """A cache keeps its length in a plain attribute, which an older buffer would contradict."""
+    new = module._buffers.get(name)
+    return name in module._non_persistent_buffers_set and new is not None and new.shape != old.shape
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Bypass compiled code, which skips hooks. Nothing is compiled before dynamo is imported."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
+
+@contextmanager
+def looking(model: nn.Module, grad: bool = False) -> Iterator[None]:
+    """Eval mode for the block; modes, buffers and random state are as before after it."""
+    with ExitStack() as stack:
+        stack.enter_context(kept_random_state())
+        stack.enter_context(_kept_buffers(model))
+        stack.enter_context(in_mode(model, training=False))
+        stack.enter_context(eagerly())
+        if grad:
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        yield

@@ -1,0 +1,236 @@
+"""Finding a model's layers by dotted path or glob."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .errors import ArgumentError, LayerError, ModelError, listing
+
+ROOT = "(model)"
+MAX_MODULE_DEPTH = 200
+
+Layers = str | Iterable[str] | None
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def is_learner(value: Any) -> bool:
+    fastai = sys.modules.get("fastai.learner")
+    return fastai is not None and isinstance(value, fastai.Learner)
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, nn.Module) or is_learner(value)
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What a compile or data-parallel wrapper wraps."""
+    return module.module if isinstance(module, _PARALLEL) else module._modules.get("_orig_mod")
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
+def _entry(module: nn.Module) -> nn.Module:
+    """The module to hook and to call.
+
+    A compile wrapper is kept, as its own hooks always fire. A parallel wrapper is not, as calling
+    it would wait for the other processes.
+    """
+    inner = unwrap(module)
+    return module if module._modules.get("_orig_mod") is inner else inner
+
+
+def given_module(model: Any) -> nn.Module:
+    """The module, or the Learner's, with any wrappers still on."""
+    module = model.model if is_learner(model) else model
+    if not isinstance(module, nn.Module):
+        raise ModelError(f"Expected a torch module or a fastai Learner, not {type(model).__name__}.")
+    return module
+
+
+def as_module(model: Any) -> nn.Module:
+    return _entry(given_module(model))
+
+
+def check_hookable(name: str, module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError(
+            f"'{name}' is a TorchScript module (scripted or traced), whose layers do not run "
+            "hooks. Use the Python model that it was made from.",
+            name,
+        )
+
+
+def child_layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    prefix = "" if name == ROOT else f"{name}."
+    for key, child in unwrap(module)._modules.items():
+        if child is not None:
+            yield prefix + key, _entry(child)
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """Parametrizations compute a weight; they do not make their layer a parent."""
+    members = unwrap(module)._modules.items()
+    return all(child is None or key == "parametrizations" for key, child in members)
+
+
+def is_container(module: nn.Module) -> bool:
+    return isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward
+
+
+def walk(module: nn.Module, name: str = ROOT) -> Iterator[tuple[str, nn.Module]]:
+    """Every path, parents first. A shared module appears under each of its paths."""
+    pending: list[tuple[str, nn.Module, tuple[int, ...]]] = [(name, module, ())]
+    while pending:
+        name, module, ancestors = pending.pop()
+        if id(module) in ancestors:
+            continue
+        if len(ancestors) > MAX_MODULE_DEPTH:
+            raise ModelError(f"Modules are nested more than {MAX_MODULE_DEPTH} levels deep.")
+        yield name, module
+        below = (*ancestors, id(module))
+        pending += [(*child, below) for child in child_layers(name, module)][::-1]
+
+
+def distinct(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
+    """Each module once, under its first name."""
+    first: dict[int, tuple[str, nn.Module]] = {}
+    for name, module in layers:
+        first.setdefault(id(module), (name, module))
+    return dict(first.values())
+
+
+def named_tensors(model: nn.Module, kind: str = "_parameters") -> dict[str, Any]:
+    """Parameters or buffers by dotted path, each once, without wrapper prefixes."""
+    first: dict[int, tuple[str, Any]] = {}
+    for name, module in walk(model):
+        for key, tensor in getattr(unwrap(module), kind).items():
+            if tensor is not None:
+                first.setdefault(id(tensor), (key if name == ROOT else f"{name}.{key}", tensor))
+    return dict(first.values())
+
+
+def match(names: Iterable[str], patterns: str | Iterable[str], what: str = "layer") -> list[str]:
+    """The names that any pattern matches, in their own order."""
+    known = dict.fromkeys(names)
+    listed = list(patterns) if isinstance(patterns, Iterable) else []
+    listed = [patterns] if isinstance(patterns, str) else listed
+    if not listed or not all(isinstance(pattern, str) for pattern in listed):
+        raise ArgumentError(f"Select {what}s with one or more paths or globs, given as strings.")
+    found: set[str] = set()
+    for pattern in listed:
+        hits = [pattern] if pattern in known else _glob(known, pattern)
+        if not hits:
+            near = difflib.get_close_matches(pattern, known, n=3, cutoff=0.5)
+            near = near or [name for name in known if name.endswith(f".{pattern}")]
+            hint = f"Did you mean {listing(near)}?" if near else f"There are {listing(known)}."
+            raise LayerError(f"No {what} matches '{pattern}'. {hint}", pattern)
+        found.update(hits)
+    return [name for name in known if name in found]
+
+
+def _glob(names: Iterable[str], pattern: str) -> list[str]:
+    wild = {"**.": r"(?:.*\.)?", "**": ".*", "*": "[^.]*"}
+    parts = re.split(r"((?<![^.])\*\*\.|\*\*|\*)", re.sub(r"\*{3,}", "**", pattern))
+    regex = re.compile("".join(wild.get(part) or re.escape(part) for part in parts))
+    return [name for name in names if name != ROOT and regex.fullmatch(name)]
+
+
+def _callable_layers(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in layers:
+        if is_container(module):
+            yield from _callable_layers(child_layers(name, module))
+        elif "parametrizations" not in name.split("."):
+            yield name, module
+
+
+def _listed_modules(modules: Any) -> list[tuple[str, nn.Module]]:
+    if isinstance(modules, str) or not isinstance(modules, Iterable):
+        raise ModelError(f"Expected a model or a list of modules, not {type(modules).__name__}.")
+    pairs = modules.items() if isinstance(modules, Mapping) else enumerate(modules)
+    return [(str(name), as_module(module)) for name, module in pairs]
+
+
+def select_layers(model: Any, layers: Layers = None) -> dict[str, nn.Module]:
+    """The layers to hook, in a model or in a list or mapping of modules."""
+    tops = [(ROOT, as_module(model))] if is_model(model) else _listed_modules(model)
+    for top in tops:
+        check_hookable(*top)
+    if layers is not None:
+        paths = {path: layer for name, top in tops for path, layer in walk(top, name)}
+        chosen = distinct(_callable_layers((name, paths[name]) for name in match(paths, layers)))
+    elif is_model(model):
+        chosen = distinct(_callable_layers(child_layers(*tops[0]))) or dict(tops)
+    else:
+        chosen = dict(_callable_layers(tops))
+    if layers is not None and not chosen:
+        raise LayerError("The selected layers only hold parameters and are never called.")
+    for layer in chosen.items():
+        check_hookable(*layer)
+    return chosen
+
+
+def call_names(layer: str, calls: int) -> list[str]:
+    return [layer] if calls == 1 else [f"{layer}#{number + 1}" for number in range(calls)]
+
+
+def type_name(module: nn.Module) -> str:
+    return type(unwrap(module)).__name__
+
+
+def find_layers(
+    model: Any,
+    pattern: Layers = None,
+    type: Any = None,
+    leaves: bool = False,
+    trainable: bool | None = None,
+) -> list[str]:
+    """Paths of the layers that pass every filter, in the order they are defined.
+
+    `type` takes classes or class names, and subclasses count. `trainable` keeps the layers with
+    some parameter that trains (True), or with parameters of which none does (False).
+    """
+    root = as_module(model)
+    paths = dict(walk(root))
+    names = match(paths, pattern) if pattern is not None else [n for n in paths if n != ROOT]
+    types = set(type) if isinstance(type, list | tuple | set) else {type}
+
+    def passes(module: nn.Module) -> bool:
+        classes = unwrap(module).__class__.__mro__
+        if type is not None and not any(c in types or c.__name__ in types for c in classes):
+            return False
+        if leaves and (not is_leaf(module) or is_container(module)):
+            return False
+        if trainable is None:
+            return True
+        flags = [parameter.requires_grad for parameter in module.parameters()]
+        return bool(flags) and any(flags) == trainable
+
+    found = distinct((name, paths[name]) for name in names or [ROOT])
+    return [n for n, m in found.items() if "parametrizations" not in n.split(".") and passes(m)]
+
+
+class ByLayer(list[Any]):
+    """A list that can also be indexed by layer name."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values.values())
+        self.names = list(values)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            key = self.names.index(match(self.names, key)[0])
+        return super().__getitem__(key)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(zip(self.names, self, strict=True))

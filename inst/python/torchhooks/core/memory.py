@@ -1,0 +1,29 @@
+"""Refusing results that would not fit in memory."""
+
+import os
+
+from .errors import SizeError
+
+
+def bytes_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def default_limit() -> int:
+    """A quarter of the machine's memory, as reading a result as doubles takes twice as much again."""
+    if os.name == "nt":
+        return 4_000_000_000
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+
+
+def check_fits(size: float, limit: float | None, way_out: str) -> None:
+    limit = default_limit() if limit is None else limit
+    if size > limit:
+        raise SizeError(
+            f"The result would take {bytes_text(size)}, more than the limit of "
+            f"{bytes_text(limit)} (`max_bytes`). {way_out}"
+        )

@@ -1,0 +1,163 @@
+"""Conversion between tensors of every kind and ordinary dense values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+
+from .errors import ArgumentError, CaptureError, InputError
+
+# Padding is a NaN with a payload of its own, so that a NaN the layer computed stays distinct.
+_PADDING = torch.tensor(0x7FC007A2, dtype=torch.int32, device="cpu").view(torch.float32)
+_BLOCK_ELEMENTS = 1 << 18
+
+
+def padding_value(dtype: torch.dtype) -> Tensor:
+    """The padding marker, in the narrowest type that holds both it and `dtype`."""
+    narrow = dtype.is_floating_point and dtype != torch.float64
+    return _PADDING if narrow else _PADDING.double()
+
+
+def is_padding(tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (torch.float32, torch.float64):
+        return torch.zeros_like(tensor, dtype=torch.bool)
+    bits = torch.int32 if tensor.dtype == torch.float32 else torch.int64
+    return tensor.view(bits) == padding_value(tensor.dtype).view(bits).item()
+
+
+def padded(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return padding_value(dtype).expand(*shape).clone(memory_format=torch.contiguous_format)
+
+
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(0, size) for size in shape)
+
+
+def join_rows(batches: Sequence[Tensor]) -> Tensor:
+    """Concatenate along the first dimension, padding the others to their longest."""
+    if len({batch.shape[1:] for batch in batches}) == 1:
+        return torch.cat(list(batches))
+    if len({batch.ndim for batch in batches}) > 1:
+        raise CaptureError("Batches with different numbers of dimensions cannot be joined.")
+    widest = [max(sizes) for sizes in zip(*(batch.shape[1:] for batch in batches), strict=True)]
+    joined = padded([sum(map(len, batches)), *widest], batches[0].dtype).to(batches[0].device)
+    for rows, batch in zip(joined.split([len(b) for b in batches]), batches, strict=True):
+        rows[corner(batch.shape)] = batch
+    return joined
+
+
+def unpack(sequence: PackedSequence) -> Tensor:
+    """A packed sequence as [row, step, ...], padded."""
+    return join_rows([row[None] for row in unpack_sequence(sequence)])
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The same numbers as an ordinary strided tensor outside the graph. It may share memory."""
+    if tensor.is_meta:
+        raise CaptureError("A tensor on the meta device has a shape but no values.")
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return join_rows([row[None] for row in tensor.unbind()])
+    if type(tensor) is not Tensor:
+        tensor = Tensor.as_subclass(tensor, Tensor)
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout != torch.strided:
+        return tensor.to_dense()
+    return tensor.resolve_conj().resolve_neg()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half and quarter precision as float32; anything else as it is."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    shapes = [row.shape for row in tensor.unbind()]
+    return (len(shapes), *(max(sizes) for sizes in zip(*shapes, strict=True)))
+
+
+def _blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Tiles that fit the cache and keep long runs at both ends of the shape."""
+    tile = list(shape)
+    inner = list(range(1, len(shape) - 1))
+    while math.prod(tile) > _BLOCK_ELEMENTS:
+        axis = next((i for i in inner if tile[i] > 1), None)
+        axis = max(range(len(tile)), key=tile.__getitem__) if axis is None else axis
+        tile[axis] = (tile[axis] + 1) // 2
+    for index in np.ndindex(*(-(-size // step) for size, step in zip(shape, tile, strict=True))):
+        yield tuple(slice(i * step, (i + 1) * step) for i, step in zip(index, tile, strict=True))
+
+
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
+    """Copy between row-major and column-major memory, tile by tile."""
+    if source.ndim < 2 or source.numel() <= _BLOCK_ELEMENTS or source.stride() == target.stride():
+        return target.copy_(source)
+    for block in _blocks(source.shape):
+        target[block].copy_(source[block])
+    return target
+
+
+def borrow(array: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory, even if that is flagged read-only."""
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"Expected numbers, but got values of type {array.dtype}.")
+    if not array.dtype.isnative or any(stride < 0 for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Unlocked(array)))
+
+
+class _Unlocked:
+    def __init__(self, array: np.ndarray) -> None:
+        self.owner = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or not bool(tensor.frac().any())
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype):
+        raise ArgumentError(f"`dtype` must be a torch type such as 'float32', not {dtype!r}.")
+    return found
+
+
+def _check_integers(source: Tensor, dtype: torch.dtype) -> None:
+    if not is_whole(source):
+        raise InputError(f"Only whole numbers can become {dtype}; some values have a fraction.")
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if source.numel() and (source.min().item() < low or source.max().item() > high):
+        raise InputError(f"Some values lie outside the range of {dtype}, {low} to {high}.")
+
+
+def to_tensor(x: Any, dtype: Any = None) -> Tensor:
+    """Copy an array into a new contiguous tensor.
+
+    Real numbers become torch's default floating type and integers int64, unless `dtype` says
+    otherwise. A conversion that would cut off a fraction or overflow is an error.
+    """
+    source = dense(x) if isinstance(x, Tensor) else borrow(np.asarray(x))
+    if dtype is not None:
+        dtype = as_dtype(dtype)
+        if not (dtype.is_floating_point or dtype.is_complex or dtype == source.dtype):
+            _check_integers(source, dtype)
+    elif isinstance(x, Tensor) or source.dtype == torch.bool or source.is_complex():
+        dtype = source.dtype
+    else:
+        dtype = torch.get_default_dtype() if source.is_floating_point() else torch.int64
+    return copy_into(torch.empty(source.shape, dtype=dtype, device=source.device), source)
+
+
+def to_array(x: Tensor) -> np.ndarray:
+    """Copy a tensor of any kind into a NumPy array."""
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"`x` must be a tensor, not {type(x).__name__}.")
+    return widened(dense(x)).to("cpu", copy=True).numpy()

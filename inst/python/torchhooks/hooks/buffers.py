@@ -1,0 +1,64 @@
+"""Copies of activations, made into memory that earlier copies no longer need.
+
+Fresh memory costs a page fault for every 4 kB, which is most of the price of a clone.
+"""
+
+import sys
+
+import torch
+from torch import Tensor
+
+_SMALL = 1 << 16  # bytes; the allocator recycles blocks of this size by itself
+
+
+def _users(buffer: Tensor) -> tuple[int, int]:
+    """Views, NumPy arrays and autograd count on the storage; Python code on its wrapper."""
+    storage = buffer.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+class _Buffer:
+    def __init__(self, like: Tensor) -> None:
+        self.tensor = torch.empty_like(like, requires_grad=False)
+        self._layout = _layout(like)
+        self._users_when_idle = _users(self.tensor)
+
+    def can_hold(self, tensor: Tensor) -> bool:
+        if self._layout != _layout(tensor) or self.tensor.is_shared():
+            return False
+        return _users(self.tensor) == self._users_when_idle
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, torch.is_inference_mode_enabled()
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
+    special = tensor.is_nested or tensor.is_quantized
+    return not (special or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+class Buffers:
+    """The n-th copy of a pass reuses the n-th buffer of the last, if nobody can still see it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, _Buffer] = {}
+        self._used = 0
+
+    def new_pass(self) -> None:
+        self._buffers = {i: buffer for i, buffer in self._buffers.items() if i < self._used}
+        self._used = 0
+
+    def copy(self, tensor: Tensor, cpu: bool) -> Tensor:
+        tensor = tensor.detach()
+        if cpu and not tensor.is_cpu and not tensor.is_meta:
+            return tensor.cpu()
+        if not _is_ordinary(tensor) or tensor.nbytes < _SMALL:
+            return tensor.clone()
+        buffer = self._buffers.get(self._used)
+        if buffer is None or not buffer.can_hold(tensor):
+            buffer = self._buffers[self._used] = _Buffer(tensor)
+        self._used += 1
+        return buffer.tensor.copy_(tensor).detach()

@@ -1,0 +1,106 @@
+"""Gradients at a layer's inputs and outputs, read by tensor hooks.
+
+Nothing is cloned, so the model computes exactly what it would unhooked. A tensor that others also
+use is passed on as a view, whose gradient is this layer's share. Writing into a view bypasses its
+hook; then the gradient is read off the view's base.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.nested import map_leaves, map_tensors
+
+
+def with_attributes(replacement: Tensor, original: Tensor) -> Tensor:
+    """Some models carry data on their tensors, as fastai's skip connections do."""
+    vars(replacement).update(vars(original))
+    return replacement
+
+
+class _Point:
+    """The gradient of one tensor, as it was when the layer saw it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.own: Tensor | None = None
+        self.at_base: Tensor | None = None
+        self.base: Tensor | None = None
+        base = tensor._base
+        if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:
+            if not (tensor.is_nested or base.is_nested):
+                self.base = base.detach()  # shares the version counter, but not the graph
+                self.version = base._version
+                offset = tensor.storage_offset() - base.storage_offset()
+                self.geometry = (tensor.shape, tensor.stride(), offset)
+
+    def overwritten(self) -> bool:
+        return self.base is not None and self.base._version != self.version
+
+    def arrived(self) -> bool:
+        return (self.at_base if self.overwritten() else self.own) is not None
+
+    def take(self) -> Tensor | None:
+        own, at_base = self.own, self.at_base
+        self.own = self.at_base = None
+        if at_base is None or self.base is None:
+            return own
+        laid_out = at_base.new_empty_strided(self.base.shape, self.base.stride())
+        return laid_out.copy_(at_base).as_strided(*self.geometry)
+
+
+class Probe:
+    """Collects the gradients of one call and delivers them once per backward pass."""
+
+    def __init__(self, deliver: Callable[[Any, Any], None]) -> None:
+        self._deliver = deliver
+        self._points: list[_Point] = []
+        self._waiting = False
+        self.inputs: Any = ()
+        self.output: Any = None
+
+    @staticmethod
+    def separate(tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
+            return tensor
+        return with_attributes(tensor.view_as(tensor), tensor)
+
+    def watch(self, value: Any) -> Any:
+        """Hook each tensor. The result mirrors `value` but holds nothing of the graph."""
+        points = map_tensors(self._watch_tensor, value)
+        return map_leaves(lambda leaf: leaf if isinstance(leaf, _Point) else None, points)
+
+    def _watch_tensor(self, tensor: Tensor) -> _Point | None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if tensor.grad_fn is None:
+                return None
+            point = _Point(tensor)
+            self._points.append(point)
+            tensor.register_hook(partial(self._receive, point, "own"))
+            if point.base is not None and tensor._base is not None:
+                tensor._base.register_hook(partial(self._receive, point, "at_base"))
+            return point
+
+    def _receive(self, point: _Point, slot: str, gradient: Tensor | None) -> None:
+        if gradient is None or (slot == "at_base" and not point.overwritten()):
+            return
+        setattr(point, slot, gradient)
+        if not self._waiting:
+            self._waiting = True
+            # Tensors that the loss does not depend on never report.
+            torch.autograd.Variable._execution_engine.queue_callback(self._flush)
+        if all(each.arrived() for each in self._points):
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        self._waiting = False
+        gradients = {id(point): point.take() for point in self._points}
+        inputs, output = (
+            map_leaves(lambda leaf: gradients.get(id(leaf)), points)
+            for points in (self.inputs, self.output)
+        )
+        self._deliver(inputs, output)
