@@ -1,0 +1,1 @@
+"""Turning inputs into batches, and the batch loop."""

@@ -1,0 +1,1 @@
+"""Sizes, layer tables and costs."""

@@ -1,0 +1,80 @@
+"""Made-up input that fits a model's first layer."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import ArgumentError, ModelError, check_count
+from ..core.layers import type_name, unwrap
+from ..core.stack import named_inputs
+from ..hub.load import configured_image_size
+from ..hub.prepare import decoder_start
+from ..run.arrays import EMBEDDINGS
+from ..run.batch import Batch, Placement
+
+CONVOLUTION = nn.modules.conv._ConvNd
+ENTRY_LAYERS = (CONVOLUTION, nn.Linear, *EMBEDDINGS, nn.RNNBase, nn.RNNCellBase)
+_DEFAULT_SIDE = 64
+
+
+def as_sizes(size: Any, name: str) -> tuple[int, ...]:
+    return tuple(check_count(side, name) for side in (size if isinstance(size, Iterable) else [size]))
+
+
+def first_layer(model: nn.Module) -> nn.Module | None:
+    return next((module for module in model.modules() if isinstance(module, ENTRY_LAYERS)), None)
+
+
+def _known_width(layer: Any, attribute: str) -> int:
+    if not getattr(layer, attribute):
+        raise ModelError("A lazy first layer does not know its input. Use layer_info() with one.")
+    return int(getattr(layer, attribute))
+
+
+def fitting_shape(
+    model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | None, fixed_only: bool = True
+) -> tuple[int, ...]:
+    """A batch of one. `size` gives the dimensions that `layer` leaves free."""
+    if isinstance(layer, CONVOLUTION):
+        rank = len(layer.kernel_size)
+        if size is None and rank == 2:
+            size = configured_image_size(unwrap(model), fixed_only)
+        size = size or (_DEFAULT_SIDE,)
+        if len(size) not in (1, rank):
+            raise ArgumentError(
+                f"The first layer is a {rank}-D convolution, so `size` needs {rank} "
+                f"number{'s' * (rank > 1)}, not {len(size)}."
+            )
+        return (1, _known_width(layer, "in_channels"), *(size * rank)[:rank])
+    if isinstance(layer, nn.Linear):
+        return (1, *(size or ()), _known_width(layer, "in_features"))
+    if isinstance(layer, nn.RNNCellBase):
+        return (1, layer.input_size)
+    if isinstance(layer, nn.RNNBase):
+        steps = size or (_DEFAULT_SIDE,)
+        return (1, *steps, layer.input_size) if layer.batch_first else (*steps, 1, layer.input_size)
+    if layer is None:
+        raise ModelError(
+            f"{type_name(model)} has no convolution, Linear, Embedding or RNN to tell what input "
+            "it takes. Use layer_info() with an example input or `input_size`."
+        )
+    tables = [m.num_embeddings for m in model.modules() if isinstance(m, EMBEDDINGS)][1:]
+    # A later table may hold positions, and then bounds the length.
+    return (1, *(size or (min([_DEFAULT_SIDE, *(n for n in tables if n > 2)]),)))
+
+
+def dummy_batch(
+    model: nn.Module, layer: nn.Module | None, shapes: Sequence[tuple[int, ...]]
+) -> Batch:
+    placement = Placement(model)
+
+    def make(shape: tuple[int, ...], ids: bool) -> Tensor:
+        if ids:
+            return torch.zeros(shape, dtype=torch.int64, device=placement.device)
+        values = torch.empty(shape, dtype=placement.dtype, device=placement.device)
+        return values.uniform_(-1, 1)
+
+    args = tuple(make(s, i == 0 and isinstance(layer, EMBEDDINGS)) for i, s in enumerate(shapes))
+    return Batch(args, decoder_start(model, named_inputs(unwrap(model), args, {})), range(1))

@@ -1,0 +1,105 @@
+"""Output sizes, from a run on made-up input."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.errors import CaptureError, ShapeError
+from ..core.guard import looking
+from ..core.layers import ByLayer, as_module, call_names, check_hookable, select_layers, type_name, walk
+from ..core.nested import first_tensor
+from ..core.replica import stand_in
+from ..core.tensors import shape_of
+from ..hooks import silence
+from ..hooks.tap import Call, Watcher
+from ..run.loop import forward
+from .dummy import CONVOLUTION, ENTRY_LAYERS, as_sizes, dummy_batch, first_layer, fitting_shape
+
+# A tuple of its own, so that identity tells the default from the same numbers given on purpose.
+DEFAULT_SIZE = tuple(64 for _ in range(2))
+_SIDES_TO_TRY = (None, 128, 256, 512, 1024, 2048)
+
+
+def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | None) -> Any:
+    with looking(model):
+        return forward(model, dummy_batch(model, layer, [fitting_shape(model, layer, size)]))
+
+
+def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
+    """The output for one made-up sample. `size` gives what the first layer leaves free."""
+    model = _checked(m)
+    lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+    return _run(stand_in(model).model if lazy else model, size)
+
+
+def _checked(m: Any) -> nn.Module:
+    model = as_module(m)
+    check_hookable(type_name(model), model)
+    return model
+
+
+def _run(model: nn.Module, size: Any) -> Any:
+    sizes = None if size is None or size is DEFAULT_SIZE else as_sizes(size, "size")
+    assumed = first_layer(model)
+    try:
+        return _run_for(model, assumed, sizes)
+    except ShapeError as error:
+        # The layer that is defined first need not run first.
+        failed = dict(walk(model)).get(error.layer or "")
+        if failed is assumed or not isinstance(failed, ENTRY_LAYERS):
+            raise
+        try:
+            return _run_for(model, failed, sizes)
+        except (ShapeError, ValueError):
+            raise error from error.__cause__
+
+
+class _Shapes(Watcher):
+    def __init__(self, layers: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._attach(layers)
+
+    def _start(self, call: Call) -> None:
+        if self.calls and self.calls[0].serial != call.serial:
+            self.calls = []
+        self.calls.append(call)
+
+    def _finish(self, call: Call, output: Any) -> None:
+        tensor = first_tensor(output)
+        call.note = None if tensor is None else torch.Size(shape_of(tensor))
+
+
+def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
+    """The output shape of each call of a child, for one made-up sample."""
+    model = stand_in(_checked(m)).model
+    layers = select_layers(model)
+    with _Shapes(layers) as shapes:
+        _run(model, size)
+    counts = {call.layer: call.number + 1 for call in shapes.calls}
+    causes = silence.structural_causes(model, layers)
+    silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in counts}
+    silence.report_silent(silent, fatal=not counts)
+    return ByLayer({call_names(c.layer, counts[c.layer])[c.number]: c.note for c in shapes.calls})
+
+
+def num_features_model(m: Any) -> int:
+    """The number of channels or features in the model's output."""
+    model = stand_in(_checked(m)).model
+    layer = first_layer(model)
+    for side in _SIDES_TO_TRY:
+        try:
+            output = first_tensor(_run(model, side))
+            break
+        except ShapeError:
+            if not isinstance(layer, CONVOLUTION) or side == _SIDES_TO_TRY[-1]:
+                raise
+            if side is not None and side ** len(layer.kernel_size) > 2**21:
+                raise
+    if output is None:
+        raise CaptureError("The model's output holds no tensor.")
+    if output.ndim < 2:
+        return 1
+    channels_first = isinstance(layer, CONVOLUTION) and output.ndim == len(layer.kernel_size) + 2
+    return output.shape[1 if channels_first else -1]
