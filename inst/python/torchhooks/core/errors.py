@@ -3,7 +3,7 @@
 import importlib
 import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -71,8 +71,15 @@ class TorchhooksWarning(UserWarning):
         self.kind = kind
 
 
+# A host language that has warnings of its own puts its function here.
+warning_sinks: list[Callable[[TorchhooksWarning], None]] = []
+
+
 def warn(kind: str, message: str) -> None:
-    warnings.warn(TorchhooksWarning(message, kind), stacklevel=3)
+    if warning_sinks:
+        warning_sinks[-1](TorchhooksWarning(message, kind))
+    else:
+        warnings.warn(TorchhooksWarning(message, kind), stacklevel=3)
 
 
 def require(module: str, *packages: str) -> ModuleType:
@@ -107,7 +114,9 @@ def shape_text(shape: Iterable[int]) -> str:
 def check_count(value: Any, name: str, minimum: int = 1) -> int:
     whole = isinstance(value, numbers.Real) and float(value).is_integer()
     if isinstance(value, bool) or not whole or value < minimum:
-        raise ArgumentError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
+        raise ArgumentError(
+            f"`{name}` must be a whole number of at least {minimum}, not {value!r}."
+        )
     return int(value)
 
 

@@ -25,7 +25,7 @@ def atomic_file(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "xb") as file:
+        with open(draft, "x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,11 +77,20 @@ def _is_resized_cache(module: nn.Module, name: str, old: Tensor) -> bool:
     return name in module._non_persistent_buffers_set and new is not None and new.shape != old.shape
 
 
+@contextmanager
+def without(backend: Any) -> Iterator[None]:
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled
+
+
 def eagerly() -> AbstractContextManager[object]:
     """Bypass compiled code, which skips hooks. Nothing is compiled before dynamo is imported."""
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
-    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return torch.compiler.set_stance("force_eager")
 
 
 @contextmanager
@@ -93,5 +103,7 @@ def looking(model: nn.Module, grad: bool = False) -> Iterator[None]:
         stack.enter_context(eagerly())
         if grad:
             stack.enter_context(torch.inference_mode(False))
+            if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+                stack.enter_context(without(torch.backends.cudnn))  # it has no backward in eval
         stack.enter_context(torch.set_grad_enabled(grad))
         yield

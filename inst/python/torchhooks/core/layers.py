@@ -54,7 +54,9 @@ def given_module(model: Any) -> nn.Module:
     """The module, or the Learner's, with any wrappers still on."""
     module = model.model if is_learner(model) else model
     if not isinstance(module, nn.Module):
-        raise ModelError(f"Expected a torch module or a fastai Learner, not {type(model).__name__}.")
+        raise ModelError(
+            f"Expected a torch module or a fastai Learner, not {type(model).__name__}."
+        )
     return module
 
 
@@ -180,8 +182,20 @@ def select_layers(model: Any, layers: Layers = None) -> dict[str, nn.Module]:
     return chosen
 
 
-def call_names(layer: str, calls: int) -> list[str]:
-    return [layer] if calls == 1 else [f"{layer}#{number + 1}" for number in range(calls)]
+def by_call(values: Mapping[tuple[str, int], Any]) -> dict[str, Any]:
+    """From keys of (layer, call number) to `layer`, or `layer#k` for one called more than once."""
+    reused = {layer for layer, number in values if number}
+    return {f"{n}#{k + 1}" if n in reused else n: value for (n, k), value in values.items()}
+
+
+def per_layer(option: Any, layers: Iterable[str]) -> dict[str, Any]:
+    """An option for each layer: one for all, or a mapping by path or glob."""
+    if not isinstance(option, Mapping):
+        return dict.fromkeys(layers, option)
+    chosen: dict[str, Any] = dict.fromkeys(layers)
+    for pattern in sorted(option, key=lambda pattern: pattern in chosen):  # exact names win
+        chosen.update(dict.fromkeys(match(chosen, pattern), option[pattern]))
+    return chosen
 
 
 def type_name(module: nn.Module) -> str:

@@ -14,7 +14,7 @@ def bytes_text(size: float) -> str:
 
 
 def default_limit() -> int:
-    """A quarter of the machine's memory, as reading a result as doubles takes twice as much again."""
+    """A quarter of the machine's memory: a copy in doubles takes twice as much again."""
     if os.name == "nt":
         return 4_000_000_000
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4

@@ -139,4 +139,6 @@ def element_path(value: Any, element: Any, layer: str) -> Path:
         path, value = (*path, step), members[step]
     for found, _ in tensor_paths(value, path):
         return found
-    raise CaptureError(f"Layer '{layer}' gave {type(value).__name__}, which holds no tensor.", layer)
+    raise CaptureError(
+        f"Layer '{layer}' gave {type(value).__name__}, which holds no tensor.", layer
+    )

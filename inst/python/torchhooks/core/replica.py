@@ -51,7 +51,7 @@ class Replica:
 
     def of(self, module: nn.Module) -> nn.Module:
         """The copy of one of the model's modules."""
-        return self._memo[id(module)]  # type: ignore[no-any-return]
+        return self._memo[id(module)]
 
     def _reserve(self, module: nn.Module) -> None:
         state = vars(module)

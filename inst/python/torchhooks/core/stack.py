@@ -54,7 +54,7 @@ def current_pass() -> Pass | None:
             scope = frame.f_locals
             if _MARK not in scope:
                 scope[_MARK] = Pass(scope["self"])
-            return scope[_MARK]  # type: ignore[no-any-return]
+            return scope[_MARK]
     return None
 
 
@@ -73,7 +73,9 @@ def forward_parameters(module: nn.Module) -> tuple[str, ...]:
     return _parameter_names(type(module).forward)[0]
 
 
-def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+def named_inputs(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[Any, Any]:
     """A call's arguments in the order of `forward`'s signature, by name where they have one."""
     names, positional = _parameter_names(type(module).forward)
     inputs: dict[Any, Any] = {names[i] if i < positional else i: a for i, a in enumerate(args)}

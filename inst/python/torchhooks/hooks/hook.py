@@ -15,7 +15,7 @@ from ..core.layers import (
     ByLayer,
     Layers,
     as_module,
-    call_names,
+    by_call,
     check_hookable,
     is_model,
     select_layers,
@@ -25,7 +25,7 @@ from ..core.nested import map_tensors, tensors
 from . import silence
 from .buffers import Buffers
 from .probe import with_attributes
-from .tap import Call, Watcher
+from .tap import Call, Watcher, state_of
 
 HookFunction = Callable[..., Any]
 
@@ -39,11 +39,11 @@ def _the_output(module: nn.Module, input: Any, output: Any) -> Any:
     return output
 
 
-def takes_layer(function: HookFunction) -> bool:
+def parameter_names(function: HookFunction) -> list[str]:
     try:
-        return "layer" in list(inspect.signature(function).parameters)[3:]
-    except (TypeError, ValueError):
-        return False
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # built in
+        return ["args"]
 
 
 def _gathered(tensor: Tensor) -> Tensor:
@@ -69,6 +69,8 @@ class Hook(Watcher):
     the processes of torch.distributed, so every process must run the layer.
     """
 
+    _latest: Any
+
     def __init__(
         self,
         m: Any,
@@ -88,8 +90,9 @@ class Hook(Watcher):
         check_hookable(self.name, module)
         self.hook_func: HookFunction | None = hook_func
         self.is_forward, self.detach, self.cpu, self.gather = is_forward, detach, cpu, gather
-        self._takes_layer = takes_layer(hook_func)
+        self._takes_layer = "layer" in parameter_names(hook_func)[1:]
         self._only_stores = hook_func is _the_output
+        self._kind = "output" if self._only_stores else "function"
         self._grad_of_output = not is_forward
         self._grad_of_input = not is_forward and not self._only_stores
         self._cause = silence.structural_causes(None, {self.name: module}).get(self.name)
@@ -109,7 +112,7 @@ class Hook(Watcher):
         self._latest = value
 
     def reset(self) -> None:
-        self._latest: Any = None
+        self._latest = None
         self._results: dict[int, _Result] = {}
         self._calls = 0
         self._serial = self._root = -1
@@ -126,9 +129,6 @@ class Hook(Watcher):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_log": None}
-
-    def __repr__(self) -> str:
-        return f"<Hook on '{self.name}', {state_of(self)}>"
 
     def _enter_pass(self, call: Call) -> None:
         if call.serial != self._serial:
@@ -195,8 +195,8 @@ class Hook(Watcher):
         self._results[call.number] = _Result(call.order, value[0] if unwrapped else value)
 
     def _named_results(self) -> dict[str, _Result]:
-        names = call_names(self.name, self._calls)
-        return {} if self._skipped else {names[n]: r for n, r in sorted(self._results.items())}
+        calls = by_call({(self.name, n): self._results.get(n) for n in range(self._calls)})
+        return {} if self._skipped else {name: found for name, found in calls.items() if found}
 
     def _why_silent(self) -> str:
         if self._cause:
@@ -269,7 +269,7 @@ class Hooks:
             raise
 
     @property
-    def names(self) -> list[str]:
+    def layers(self) -> list[str]:
         return [hook.name for hook in self.hooks]
 
     @property
@@ -291,7 +291,11 @@ class Hooks:
         return all(hook.paused for hook in self.hooks)
 
     def __getitem__(self, key: Any) -> Any:
-        return ByLayer({h.name: h for h in self.hooks})[key] if isinstance(key, str) else self.hooks[key]
+        return (
+            ByLayer({h.name: h for h in self.hooks})[key]
+            if isinstance(key, str)
+            else self.hooks[key]
+        )
 
     def __len__(self) -> int:
         return len(self.hooks)
@@ -327,10 +331,6 @@ class Hooks:
         return f"<Hooks on {len(self)} layers, {state_of(self)}>"
 
 
-def state_of(hook: Watcher | Hooks) -> str:
-    return "removed" if hook.removed else "paused" if hook.paused else "active"
-
-
 def hook_output(
     module: Any, detach: bool = True, cpu: bool = False, grad: bool = False, gather: bool = False
 ) -> Hook:
@@ -350,13 +350,19 @@ def hook_outputs(
     return Hooks(modules, _the_output, not grad, detach, cpu, layers, gather)
 
 
+def _members(hooks: Hook | Hooks) -> list[Hook]:
+    return [hooks] if isinstance(hooks, Hook) else hooks.hooks
+
+
+def latest_calls(hooks: Hook | Hooks) -> dict[str, Any]:
+    """Every call of the latest pass by name, in call order."""
+    results = [item for hook in _members(hooks) for item in hook._named_results().items()]
+    return {name: result.value for name, result in sorted(results, key=lambda i: i[1].order)}
+
+
 def captured(hooks: Hook | Hooks) -> Any:
-    """Every call of the latest pass by name, in call order; a `Hook`'s only call by itself."""
-    members = [hooks] if isinstance(hooks, Hook) else hooks.hooks
-    named = [hook._named_results() for hook in members]
-    silent = {h.name: h._why_silent() for h, found in zip(members, named, strict=True) if not found}
-    silence.report_silent(silent, fatal=len(silent) == len(members))
-    results = sorted((item for found in named for item in found.items()), key=lambda i: i[1].order)
-    if isinstance(hooks, Hook) and hooks._calls == 1:
-        return results[0][1].value
-    return {name: result.value for name, result in results}
+    """`latest_calls`, reporting the silent layers; a `Hook`'s only call by itself."""
+    values = latest_calls(hooks)
+    silent = {h.name: h._why_silent() for h in _members(hooks) if not h._named_results()}
+    silence.report_silent(silent, fatal=not values)
+    return values[hooks.name] if isinstance(hooks, Hook) and hooks.name in values else values

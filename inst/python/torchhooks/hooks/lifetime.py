@@ -1,13 +1,14 @@
 """Finding, reading, pausing and removing hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError
 from ..core.layers import given_module, is_model, unwrap, walk
-from .hook import Hook, Hooks, _PassLog, captured
+from .hook import Hook, Hooks, captured
 from .tap import Watcher, watchers_on
 
 
@@ -24,7 +25,7 @@ def attached(model: Any) -> Iterator[tuple[str, Watcher]]:
     names = {id(unwrap(module)): name for name, module in reversed(list(walk(root)))}
     for module in root.modules():
         for watcher in watchers_on(module):
-            if not isinstance(watcher, _PassLog):
+            if watcher._kind != "internal":
                 yield names[id(unwrap(module))], watcher
 
 
@@ -35,7 +36,9 @@ def _observers(model: Any) -> list[tuple[str, Watcher]]:
     for module in given_module(model).modules() if found else ():
         for value in vars(module).values():
             members = list(value.values()) if isinstance(value, dict) else value
-            held.update(map(id, members if isinstance(members, list | tuple | Hooks) else [members]))
+            held.update(
+                map(id, members if isinstance(members, list | tuple | Hooks) else [members])
+            )
     return [(layer, watcher) for layer, watcher in found if id(watcher) not in held]
 
 
@@ -48,10 +51,15 @@ def holds_last_batch_only(model: Any) -> list[str]:
     ]
 
 
-def _kind(watcher: Watcher) -> str:
-    if isinstance(watcher, Hook):
-        return "output" if watcher._only_stores else "function"
-    return type(watcher).__name__.lower()
+@contextmanager
+def unobserved(model: Any) -> Iterator[None]:
+    """Pause the hooks that only watch, for runs whose values would mean nothing to them."""
+    active = [hook for _, hook in _observers(model) if not (hook.paused or hook._edits)]
+    pause_hooks(active)
+    try:
+        yield
+    finally:
+        resume_hooks(active)
 
 
 def list_hooks(model: Any) -> list[HookInfo]:
@@ -59,7 +67,7 @@ def list_hooks(model: Any) -> list[HookInfo]:
     return [
         HookInfo(
             layer,
-            _kind(watcher),
+            watcher._kind,
             "backward" if watcher._grad_of_output or watcher._grad_of_input else "forward",
             watcher.paused,
         )

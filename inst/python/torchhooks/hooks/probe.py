@@ -29,12 +29,13 @@ class _Point:
         self.at_base: Tensor | None = None
         self.base: Tensor | None = None
         base = tensor._base
-        if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:
-            if not (tensor.is_nested or base.is_nested):
-                self.base = base.detach()  # shares the version counter, but not the graph
-                self.version = base._version
-                offset = tensor.storage_offset() - base.storage_offset()
-                self.geometry = (tensor.shape, tensor.stride(), offset)
+        if base is None or base.grad_fn is None or base.dtype != tensor.dtype:
+            return
+        if not (tensor.is_nested or base.is_nested):
+            self.base = base.detach()  # shares the version counter, but not the graph
+            self.version = base._version
+            offset = tensor.storage_offset() - base.storage_offset()
+            self.geometry = (tensor.shape, tensor.stride(), offset)
 
     def overwritten(self) -> bool:
         return self.base is not None and self.base._version != self.version

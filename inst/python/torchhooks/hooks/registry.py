@@ -38,24 +38,30 @@ class _Omission:
 
 
 class Entry:
-    """One forward hook or pre-hook, which is called with keyword arguments."""
+    """One key in some hook tables, hidden from copies until it is removed."""
 
-    def __init__(self, hooks: Table, with_kwargs: Table, hook: Callable[..., Any]) -> None:
-        self._tables = (weakref.ref(hooks), weakref.ref(with_kwargs))
-        self.key = RemovableHandle(hooks).id
-        while self.key in hooks:  # an unpickled table has ids from another process
-            self.key = RemovableHandle(hooks).id
-        for table, value in ((hooks, hook), (with_kwargs, True)):
-            vars(table).setdefault("__reduce_ex__", _Omission(table)).keys.add(self.key)
-            table[self.key] = value
+    def __init__(self, key: int, *tables: Table) -> None:
+        self._key = key
+        self._tables = [weakref.ref(table) for table in tables]
+        for table in tables:
+            vars(table).setdefault("__reduce_ex__", _Omission(table)).keys.add(key)
+
+    @classmethod
+    def add(cls, hooks: Table, with_kwargs: Table, hook: Callable[..., Any]) -> "Entry":
+        """What `register_forward_hook(with_kwargs=True)` does, given the tables alone."""
+        key = RemovableHandle(hooks).id
+        while key in hooks:  # an unpickled table has ids from another process
+            key = RemovableHandle(hooks).id
+        hooks[key], with_kwargs[key] = hook, True
+        return cls(key, hooks, with_kwargs)
 
     def remove(self) -> None:
-        for reference in self._tables:
-            table = reference()
-            if table is None or "__reduce_ex__" not in vars(table):
+        while self._tables:
+            table = self._tables.pop()()
+            if table is None:
                 continue
-            table.pop(self.key, None)
+            table.pop(self._key, None)
             omitted = vars(table)["__reduce_ex__"].keys
-            omitted.discard(self.key)
+            omitted.discard(self._key)
             if not omitted:
                 del vars(table)["__reduce_ex__"]

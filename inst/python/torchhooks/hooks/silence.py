@@ -50,7 +50,8 @@ def report_silent(causes: Mapping[str, str], fatal: bool) -> None:
     for layer, cause in causes.items():
         by_cause[cause].append(layer)
     message = " ".join(
-        f"Nothing was captured from {listing(layers)}: {cause}." for cause, layers in by_cause.items()
+        f"Nothing was captured from {listing(layers)}: {cause}."
+        for cause, layers in by_cause.items()
     )
     if fatal:
         raise CaptureError(message or "No layer is hooked.", next(iter(causes), None))

@@ -4,17 +4,21 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import CaptureError
+from ..core.errors import CaptureError, listing
 from ..core.nested import children, map_tensors, tensors
 from ..core.stack import Pass, current_pass, named_inputs
 from .probe import Probe
 from .registry import Entry, Tables
+
+# The layer on whose behalf a user's function is running.
+current_layer: ContextVar[str | None] = ContextVar("current_layer", default=None)
 
 _call_order = itertools.count()
 _MAX_CHECKPOINTED_CALLS = 4096
@@ -46,6 +50,7 @@ class Call:
 class Watcher:
     """Base of hooks, recorders and edits: owns taps, and can be paused, reset and removed."""
 
+    _kind = "internal"  # as list_hooks() shows it
     _edits = False  # runs before observers, and again when a checkpoint recomputes
     _only_stores = False  # of no use once nobody can read it, so the model does not keep it alive
     _grad_of_output = False
@@ -56,6 +61,10 @@ class Watcher:
         self.removed = False
         self._layers: dict[str, nn.Module] = {}
         self._taps: list[Tap] = []
+
+    @property
+    def layers(self) -> list[str]:
+        return list(self._layers)
 
     def _attach(self, layers: Mapping[str, nn.Module]) -> None:
         try:
@@ -81,6 +90,12 @@ class Watcher:
         while self._taps:
             self._taps.pop().remove()
 
+    def _detach(self, layer: str) -> None:
+        for tap in [tap for tap in self._taps if tap.layer == layer]:
+            tap.remove()
+            self._taps.remove(tap)
+        del self._layers[layer]
+
     def pause(self) -> None:
         self.paused = True
 
@@ -100,6 +115,9 @@ class Watcher:
         for tap in vars(self).get("_taps", ()):
             tap.remove()
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {listing(self._layers)}, {state_of(self)}>"
+
     def __getstate__(self) -> dict[str, Any]:
         # Only a watcher that the copied object holds gets here; it taps the copy's own tables.
         blank = object.__new__(type(self))
@@ -111,6 +129,10 @@ class Watcher:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _taps=[])
         self._taps += [Tap(self, layer, Tables(*tables)) for layer, tables in state["_taps"]]
+
+
+def state_of(hook: Any) -> str:
+    return "removed" if hook.removed else "paused" if hook.paused else "active"
 
 
 @torch._disable_dynamo
@@ -135,8 +157,8 @@ class Tap:
         self._checkpointed: deque[Call] = deque(maxlen=_MAX_CHECKPOINTED_CALLS)
         self._inlined = Pass(None)  # compiled code leaves no frames to find the pass in
         self._entries = [
-            Entry(tables.before, tables.before_with_kwargs, self._before),
-            Entry(tables.after, tables.after_with_kwargs, self._after),
+            Entry.add(tables.before, tables.before_with_kwargs, self._before),
+            Entry.add(tables.after, tables.after_with_kwargs, self._after),
         ]
         if self.edits:
             for table in (tables.before, tables.after):
@@ -151,6 +173,13 @@ class Tap:
     def _listener(self) -> Watcher | None:
         watcher = self.watcher() if self._entries else None
         return None if watcher is None or watcher.paused else watcher
+
+    def _tell(self, method: Callable[..., Any], *args: Any) -> Any:
+        token = current_layer.set(self.layer)
+        try:
+            return method(*args)
+        finally:
+            current_layer.reset(token)
 
     # torch leaves out the keyword arguments when an earlier hook has just removed this one.
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
@@ -181,7 +210,7 @@ class Tap:
         call = Call(self.layer, module, number, run)
         call.args, call.kwargs = args, kwargs
         if self.edits or not call.replayed:
-            watcher._start(call)
+            self._tell(watcher._start, call)
         probing = self._start_probe(watcher, call)
         run.open_calls.setdefault(self, []).append((call, probing))
         if call.args is args and call.kwargs is kwargs:
@@ -196,7 +225,7 @@ class Tap:
         watcher = self._listener()
         try:
             if watcher is not None and call.wanted and (self.edits or not call.replayed):
-                replacement = watcher._finish(call, output)
+                replacement = self._tell(watcher._finish, call, output)
                 output = output if replacement is None else replacement
             return output if probing is None else probing.finish(output)
         finally:
@@ -216,7 +245,7 @@ class Tap:
             call = self._checkpointed.pop()  # gradients arrive in the reverse order of the calls
         watcher = self._listener()
         if watcher is not None and call.wanted:
-            watcher._gradients(call, inputs or {}, output)
+            self._tell(watcher._gradients, call, inputs or {}, output)
 
 
 class _Probing:
@@ -230,7 +259,9 @@ class _Probing:
             probe.inputs = probe.watch(call.inputs)
         self._passed = (*call.args, *call.kwargs.values())
         self._versions = {id(t): _version(t) for t in tensors(self._passed)}
-        self._originals = dict(zip(map(id, tensors(self._passed)), tensors(self._given), strict=True))
+        self._originals = dict(
+            zip(map(id, tensors(self._passed)), tensors(self._given), strict=True)
+        )
         self._views = tensors(self._passed)  # keeps the ids above in use
 
     def finish(self, output: Any) -> Any:
@@ -264,5 +295,8 @@ def _taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:
 
 
 def watchers_on(module: nn.Module) -> list[Watcher]:
-    found = (tap.watcher() for _, tap in _taps_in(module._forward_hooks))
-    return [watcher for watcher in found if watcher is not None]
+    """Those that tap the module, then those that sit in one of its hook tables themselves."""
+    tapping = [tap.watcher() for _, tap in _taps_in(module._forward_hooks)]
+    tables = [table for name, table in vars(module).items() if name.endswith("_hooks")]
+    listed = [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+    return [found for found in (*tapping, *listed) if isinstance(found, Watcher)]

@@ -60,7 +60,7 @@ def _load_transformers(name: str, weights: bool, options: dict[str, Any]) -> nn.
         architecture = architecture or transformers.AutoModel
         if not weights:
             build = getattr(architecture, "_from_config", None) or architecture.from_config
-            return build(config)  # type: ignore[no-any-return]
+            return build(config)
         hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
         rest.pop("name_or_path", None)
         model, report = architecture.from_pretrained(
@@ -69,7 +69,7 @@ def _load_transformers(name: str, weights: bool, options: dict[str, Any]) -> nn.
     if report["missing_keys"]:
         missing = listing(sorted(report["missing_keys"]))
         warn("missing_weights", f"'{name}' has no weights for {missing}, so these are random.")
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
@@ -106,7 +106,8 @@ def load_model(name: str | Path, device: Any = None, **options: Any) -> nn.Modul
                 return _load(name, False, options).eval()
     except (OSError, ValueError, TypeError) as error:
         raise ModelError(
-            f"Could not load '{name}' as a Hugging Face model or a folder with a config.json: {error}"
+            f"Could not load '{name}' as a Hugging Face model or a folder with a config.json: "
+            f"{error}"
         ) from error
 
 
@@ -133,7 +134,9 @@ def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...]
 def class_labels(model: Any) -> list[str] | None:
     """The names of a classifier's classes in output order, or None if it has none."""
     if (vocab := getattr(getattr(model, "dls", None), "vocab", None)) is not None:
-        labels = vocab if isinstance(vocab[-1], str) or not hasattr(vocab[-1], "__len__") else vocab[-1]
+        labels = (
+            vocab if isinstance(vocab[-1], str) or not hasattr(vocab[-1], "__len__") else vocab[-1]
+        )
         return [str(label) for label in labels]
     module = unwrap(given_module(model))
     if config := transformers_config(module):

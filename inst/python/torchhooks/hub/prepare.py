@@ -55,7 +55,10 @@ class Sentences:
         config = transformers_config(model)
         positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
         self.limit = min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
-        ids = (tokenizer.pad_token_id, config.pad_token_id if hasattr(config, "pad_token_id") else None)
+        ids = (
+            tokenizer.pad_token_id,
+            config.pad_token_id if hasattr(config, "pad_token_id") else None,
+        )
         self._pad_id = next((i for i in (*ids, tokenizer.eos_token_id) if i is not None), 0)
         # Such a classifier finds a sentence's end by the pad token, and refuses batches without.
         self.can_pad = not (

@@ -30,7 +30,9 @@ def read_image(path: Path, grey: bool = False) -> Any:
             )
         image = pillow.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
-        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = pillow.alpha_composite(
+            pillow.new("RGBA", image.size, "white"), image.convert("RGBA")
+        )
     return image.convert("L" if grey else "RGB")
 
 

@@ -83,7 +83,7 @@ class LoaderSource(Source):
         )
 
     def take(self, rows: Rows) -> Batch:
-        return list(self.batches(len(rows), rows))[0] if self._order else next(self.own_batches())
+        return next(self.batches(len(rows), rows))
 
     def _numbered(self, loader: Iterable[Any]) -> Iterator[Batch]:
         done = 0

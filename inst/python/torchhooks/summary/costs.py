@@ -53,7 +53,7 @@ class CostCounter(TorchDispatchMode):
     """Charges each operator to `current`, the cost of the innermost module call."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.current = Cost()
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

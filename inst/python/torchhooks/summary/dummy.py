@@ -20,7 +20,9 @@ _DEFAULT_SIDE = 64
 
 
 def as_sizes(size: Any, name: str) -> tuple[int, ...]:
-    return tuple(check_count(side, name) for side in (size if isinstance(size, Iterable) else [size]))
+    return tuple(
+        check_count(side, name) for side in (size if isinstance(size, Iterable) else [size])
+    )
 
 
 def first_layer(model: nn.Module) -> nn.Module | None:

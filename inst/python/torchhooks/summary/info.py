@@ -7,7 +7,15 @@ from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, warn
 from ..core.guard import kept_random_state
-from ..core.layers import as_module, is_leaf, is_learner, named_tensors, select_layers, type_name, unwrap
+from ..core.layers import (
+    as_module,
+    is_leaf,
+    is_learner,
+    named_tensors,
+    select_layers,
+    type_name,
+    unwrap,
+)
 from ..core.stack import forward_parameters
 from ..run.batch import Batch
 from ..run.inputs import source_for
@@ -24,7 +32,9 @@ def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_si
     if input_size is not None:
         if args or kwargs:
             raise ArgumentError("Give example inputs or `input_size`, not both.")
-        several = isinstance(input_size, Iterable) and all(isinstance(s, Iterable) for s in input_size)
+        several = isinstance(input_size, Iterable) and all(
+            isinstance(s, Iterable) for s in input_size
+        )
         sizes = input_size if several else [input_size]
         return dummy_batch(model, layer, [(1, *as_sizes(size, "input_size")) for size in sizes])
     if not (args or kwargs):
@@ -48,14 +58,14 @@ def _with_parameters(traced: Trace) -> list[LayerRow]:
     """The rows with their parameters, each at its first owner, then the owners that never ran."""
     rows = list(traced.rows)
     first_call = {row.layer: row for row in reversed(rows)}
-    for name, module in traced.layers.items():
+    for name, module in traced.modules.items():
         if name not in first_call and _own_parameters(module):
             depth = (nearest_ancestor(name, first_call) or rows[0]).depth + 1
             first_call[name] = LayerRow(name, 0, type_name(module), depth, is_leaf(module))
             rows.append(first_call[name])
     counted: set[int] = set()
     for row in rows:
-        for parameter in _own_parameters(traced.layers[row.layer]):
+        for parameter in _own_parameters(traced.modules[row.layer]):
             if id(parameter) not in counted:
                 counted.add(id(parameter))
                 row.params += elements(parameter)
@@ -84,7 +94,9 @@ def layer_info(
             "uncounted",
             f"The MACs leave out {where}. Give such a module a method macs(out, *inputs).",
         )
-    parameters, buffers = (named_tensors(traced.model, kind) for kind in ("_parameters", "_buffers"))
+    parameters, buffers = (
+        named_tensors(traced.model, kind) for kind in ("_parameters", "_buffers")
+    )
     warn_lazy(parameters)
     table = LayerTable(
         _with_parameters(traced),

@@ -76,7 +76,10 @@ def _fit(rows: Sequence[Any], width: int) -> dict[str, list[str]]:
 def format_table(rows: Sequence[Any], totals: dict[str, int], width: int | None = None) -> str:
     columns = _fit(rows, width or shutil.get_terminal_size().columns)
     aligned = [
-        [(str.ljust if title in _LEFT_ALIGNED else str.rjust)(c, size) for c in [title, *columns[title]]]
+        [
+            (str.ljust if title in _LEFT_ALIGNED else str.rjust)(c, size)
+            for c in [title, *columns[title]]
+        ]
         for title, size in _widths(columns).items()
     ]
     header, *lines = ("  ".join(cells) for cells in zip(*aligned, strict=True))

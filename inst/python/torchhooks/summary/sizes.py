@@ -7,7 +7,15 @@ from torch import nn
 
 from ..core.errors import CaptureError, ShapeError
 from ..core.guard import looking
-from ..core.layers import ByLayer, as_module, call_names, check_hookable, select_layers, type_name, walk
+from ..core.layers import (
+    ByLayer,
+    as_module,
+    by_call,
+    check_hookable,
+    select_layers,
+    type_name,
+    walk,
+)
 from ..core.nested import first_tensor
 from ..core.replica import stand_in
 from ..core.tensors import shape_of
@@ -77,11 +85,11 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     layers = select_layers(model)
     with _Shapes(layers) as shapes:
         _run(model, size)
-    counts = {call.layer: call.number + 1 for call in shapes.calls}
+    called = {call.layer for call in shapes.calls}
     causes = silence.structural_causes(model, layers)
-    silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in counts}
-    silence.report_silent(silent, fatal=not counts)
-    return ByLayer({call_names(c.layer, counts[c.layer])[c.number]: c.note for c in shapes.calls})
+    silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in called}
+    silence.report_silent(silent, fatal=not called)
+    return ByLayer(by_call({(call.layer, call.number): call.note for call in shapes.calls}))
 
 
 def num_features_model(m: Any) -> int:

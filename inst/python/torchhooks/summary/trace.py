@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.guard import looking
+from ..core.guard import looking, without
 from ..core.layers import distinct, is_container, is_leaf, type_name, walk
 from ..core.nested import first_tensor, tensors
 from ..core.replica import Replica, stand_in
@@ -39,18 +39,20 @@ class Trace(Watcher):
         self.uncounted: dict[str, str] = {}  # operator: the first layer that used it
         self._counter = counter
         self._open: list[tuple[LayerRow, Cost]] = []
-        self.layers = {
+        self.modules = {
             name: module
             for name, module in distinct(walk(model)).items()
             if "parametrizations" not in name.split(".")
         }
-        self._attach({n: module for n, module in self.layers.items() if not is_container(module)})
+        self._attach({n: module for n, module in self.modules.items() if not is_container(module)})
         with self, looking(model), _unfused(), counter:
             forward(model, batch)
 
     def _start(self, call: Call) -> None:
         module = call.module
-        row = LayerRow(call.layer, call.number + 1, type_name(module), len(self._open), is_leaf(module))
+        row = LayerRow(
+            call.layer, call.number + 1, type_name(module), len(self._open), is_leaf(module)
+        )
         row.input_shape = _shape(call.inputs)
         self.rows.append(row)
         call.note = len(self._open)
@@ -78,15 +80,13 @@ class Trace(Watcher):
 @contextmanager
 def _unfused() -> Iterator[None]:
     """Fused attention and recurrent kernels hide their matrix products, and their submodules."""
-    backends: Any = torch.backends
-    before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
-    backends.mha.set_fastpath_enabled(False)
-    backends.mkldnn.enabled = backends.cudnn.enabled = False
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
-        yield
+        with without(torch.backends.mkldnn), without(torch.backends.cudnn):
+            yield
     finally:
-        backends.mha.set_fastpath_enabled(before[0])
-        backends.mkldnn.enabled, backends.cudnn.enabled = before[1:]
+        torch.backends.mha.set_fastpath_enabled(was_fast)
 
 
 def _empty_on(device: str) -> Any:

@@ -1,0 +1,40 @@
+"""Moving numbers between tensors and R's column-major vectors with one copy."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import warn
+from ..core.tensors import borrow, copy_into, dense, is_padding, padding_value
+
+_NA_BITS = 0x7FF00000000007A2
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+def r_type(tensor: Tensor) -> str:
+    """Integers become doubles, since R's own stop at 2^31."""
+    return (
+        "logical" if tensor.dtype == torch.bool else "complex" if tensor.is_complex() else "double"
+    )
+
+
+def fill(vector: np.ndarray, tensor: Tensor) -> None:
+    """Write into an R vector that was allocated for this purpose and that nothing else shares."""
+    target, source = borrow(vector), dense(tensor).cpu()
+    if not source.numel():
+        return
+    source = source.reshape(target.shape)
+    if source.dtype == torch.int64 and source.double().abs().max() > _LARGEST_EXACT_INTEGER:
+        warn("rounded", "Integers beyond 2^53 were rounded to the nearest double.")
+    copy_into(target, source)
+    if source.dtype in (torch.float32, torch.float64) and source.sum().isnan():
+        target.view(torch.int64).masked_fill_(is_padding(source), _NA_BITS)
+
+
+def with_padding(vector: np.ndarray) -> Tensor:
+    """An R array with its NAs as padding. Other NaNs stay NaN."""
+    tensor = borrow(vector)
+    if not tensor.is_floating_point() or not tensor.sum().isnan():
+        return tensor
+    missing = tensor.isnan() & (tensor.view(torch.int64) & 0xFFFFFFFF == _NA_BITS & 0xFFFFFFFF)
+    return torch.where(missing, padding_value(tensor.dtype), tensor)

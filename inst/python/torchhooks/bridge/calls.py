@@ -1,0 +1,60 @@
+"""The one entry point for R. It never raises: R gets the outcome, and signals it itself."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ..core import errors
+from ..core.errors import TorchhooksError, TorchhooksWarning
+from . import adapters
+from .encode import Parcel
+from .functions import RError, RFunction, on_r_thread
+
+_package = importlib.import_module("torchhooks")
+_NOISE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ResourceWarning)
+
+
+def wrap_function(guarded: Callable[..., Any], parameters: list[str]) -> RFunction:
+    return RFunction(guarded, parameters)
+
+
+def connect(hold_warning: Callable[[str, str], None]) -> None:
+    """Send our warnings to R, also those raised while R calls a model directly."""
+
+    def sink(warning: TorchhooksWarning) -> None:
+        if on_r_thread():
+            hold_warning(warning.kind, str(warning))
+        else:
+            warnings.warn(warning, stacklevel=2)
+
+    errors.warning_sinks.append(sink)
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    ours = isinstance(error, TorchhooksError)
+    return {
+        "kind": getattr(error, "kind", None) if ours else "python",
+        "message": str(error) if ours else f"{type(error).__name__}: {error}",
+        "layer": getattr(error, "layer", None) if ours else None,
+        "packages": list(getattr(error, "packages", ())) if ours else [],
+        "condition": error.condition if isinstance(error, RError) else None,
+    }
+
+
+def call(name: str, args: list[Any], kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...]:
+    """A status, the result or the failure, and other libraries' warnings."""
+    origin = errors.index_origin.set(1)
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            function = vars(adapters).get(name) or getattr(_package, name)
+            outcome: tuple[str, Any] = "ok", Parcel(live).pack(function(*args, **(kwargs or {})))
+        except KeyboardInterrupt:
+            outcome = "interrupt", None
+        except Exception as error:
+            outcome = "error", _failure(error)
+            importlib.invalidate_caches()  # R may install a missing package and try again
+        finally:
+            errors.index_origin.reset(origin)
+    notes = dict.fromkeys(str(w.message) for w in caught if not issubclass(w.category, _NOISE))
+    return *outcome, list(notes)

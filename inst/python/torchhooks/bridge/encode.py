@@ -1,0 +1,108 @@
+"""Values on their way to R, as tagged tuples that reticulate converts without guessing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ..core.errors import CaptureError
+from ..core.layers import ByLayer
+from ..core.nested import MAX_DEPTH, children
+from ..core.tensors import borrow, shape_of, unpack
+from . import arrays
+
+_COLLECT_AFTER = 512_000_000  # bytes
+_lent = [0]
+
+
+@dataclass(frozen=True)
+class RValue:
+    """What an R function returned, kept as R made it."""
+
+    capsule: Any
+
+
+class Column:
+    """Scalars of one type, which become one R vector. None is NA."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+    def encoded(self) -> tuple[Any, ...]:
+        present = [_scalar(value) for value in self.values if value is not None]
+        return "column", present, [value is not None for value in self.values]
+
+
+def columns(rows: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: Column([getattr(row, name) for row in rows]) for name in names}
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if isinstance(value, Path | torch.device):
+        return str(value)
+    return float(value) if type(value) is int else value
+
+
+_SCALARS = (bool, int, float, complex, str, np.generic, datetime, Path, torch.device)
+
+
+class Parcel:
+    """One result. With `live`, tensors and other objects go as they are; otherwise as data."""
+
+    def __init__(self, live: bool) -> None:
+        self._live = live
+        self._tensors: dict[int, Tensor] = {}
+
+    def pack(self, value: Any) -> tuple[Any, ...]:
+        """The tree, this parcel if R has arrays to fetch, and whether R should collect garbage.
+
+        R's collector cannot see the memory behind the tensors it is lent, so we count it.
+        """
+        tree = self._encode(value, 0)
+        overdue = _lent[0] > _COLLECT_AFTER
+        _lent[0] *= not overdue
+        return tree, self if self._tensors else None, overdue
+
+    def fill(self, index: int, vector: np.ndarray) -> None:
+        arrays.fill(vector, self._tensors.pop(index))
+
+    def _array(self, tensor: Tensor) -> tuple[Any, ...]:
+        if tensor.is_meta:
+            raise CaptureError("A tensor on the meta device has a shape but no values.")
+        index = len(self._tensors)
+        self._tensors[index] = tensor
+        return "array", index, arrays.r_type(tensor), [float(size) for size in shape_of(tensor)]
+
+    def _encode(self, value: Any, depth: int) -> tuple[Any, ...]:
+        if depth > MAX_DEPTH:
+            raise CaptureError(f"A value is nested more than {MAX_DEPTH} levels deep.")
+        if value is None or isinstance(value, _SCALARS):
+            return "value", _scalar(value)
+        if isinstance(value, Column):
+            return value.encoded()
+        if isinstance(value, RValue):
+            return "boxed", value.capsule, self._live
+        if isinstance(value, torch.Size):
+            return "shape", [float(size) for size in value]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return self._array(borrow(value))
+        if isinstance(value, Tensor | PackedSequence) and not self._live:
+            return self._array(value if isinstance(value, Tensor) else unpack(value))
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            _lent[0] += value.numel() * value.itemsize
+        members = value.as_dict() if isinstance(value, ByLayer) else children(value)
+        if members is None or isinstance(value, PackedSequence):
+            return "value", value if self._live else None
+        named = isinstance(value, Mapping) or not all(isinstance(key, int) for key in members)
+        encoded = tuple(self._encode(member, depth + 1) for member in members.values())
+        return "list", encoded, [str(key) for key in members] if named else None

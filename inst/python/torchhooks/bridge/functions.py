@@ -1,0 +1,86 @@
+"""R functions as Python callables that are safe to use as hooks."""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core.errors import TorchhooksError
+from ..hooks.tap import current_layer
+from .encode import Parcel, RValue
+
+_r_thread = threading.get_ident()
+
+
+class RError(TorchhooksError):
+    """Carries an R condition through the Python frames, so that they unwind in order."""
+
+    kind = "callback"
+    condition: Any = None
+
+
+class ThreadError(TorchhooksError):
+    kind = "thread"
+
+
+def on_r_thread() -> bool:
+    return threading.get_ident() == _r_thread
+
+
+class _SingleThreadedBackward:
+    """On a GPU, autograd runs hooks on threads of its own, where R cannot be called."""
+
+    _in_force: "weakref.ref[_SingleThreadedBackward] | None" = None
+
+    def __init__(self) -> None:
+        weakref.finalize(
+            self, torch._C._set_multithreading_enabled, torch._C._is_multithreading_enabled()
+        )
+        torch._C._set_multithreading_enabled(False)
+
+    @classmethod
+    def share(cls) -> "_SingleThreadedBackward":
+        """It lasts while somebody holds the result."""
+        current = (cls._in_force and cls._in_force()) or cls()
+        cls._in_force = weakref.ref(current)
+        return current
+
+
+class RFunction:
+    """`guarded` is the R side's wrapper, which reports how the call ended instead of jumping."""
+
+    foreign = True
+
+    def __init__(self, guarded: Callable[..., Any], parameters: list[str]) -> None:
+        self._guarded = guarded
+        self._backward = _SingleThreadedBackward.share()
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        names = [name if name == "layer" else f"arg{i}" for i, name in enumerate(parameters)]
+        self.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = current_layer.get()
+        if not on_r_thread():
+            where = f" on layer '{layer}'" if layer else ""
+            raise ThreadError(
+                f"An R function{where} was called from another thread, where R cannot run. Use "
+                "hook_outputs(), a Recorder or a Python function, which work on any thread.",
+                layer,
+            )
+        status, value, *about = self._guarded(Parcel(live=True).pack([args, kwargs]), layer)
+        if status == "interrupt":
+            raise KeyboardInterrupt
+        if status == "error":
+            error = RError(about[0], layer)
+            vars(error).update(about[1] or {}, condition=value, layer=layer)
+            raise error
+        return RValue(value) if status == "boxed" else value
+
+    def __deepcopy__(self, memo: Any) -> "RFunction":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An R function cannot be saved with a model. Remove its hook first.")

@@ -1,0 +1,1 @@
+"""Gradients at layers, Grad-CAM, and per-sample gradients."""

@@ -1,0 +1,80 @@
+"""Attaching a function to any object that has a `register_<event>_hook` method."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ..core.errors import ArgumentError, check_function, listing
+from ..core.layers import as_module, is_learner, type_name
+from .conform import conform
+from .registry import Entry
+from .tap import Watcher, current_layer
+
+
+class EventHook(Watcher):
+    """The registered function, and the handle that pauses or removes it."""
+
+    _kind = "event"
+
+    def __init__(self, x: Any, event: str, fn: Callable[..., Any], modify: bool) -> None:
+        super().__init__()
+        self.event = event
+        self._fn: Callable[..., Any] | None = fn
+        self._edits = modify
+        self._grad_of_output = "backward" in event
+        self._layer = type_name(x) if isinstance(x, nn.Module) else None
+        self._handles: list[Any] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.paused or self._fn is None:
+            return None
+        token = current_layer.set(self._layer)
+        try:
+            result = self._fn(*args, **kwargs)
+        finally:
+            current_layer.reset(token)
+        if not self._edits or result is None:
+            return None
+        return conform(result, self._replaced(args))
+
+    def _replaced(self, args: tuple[Any, ...]) -> Any:
+        """The part of its arguments that a hook's result stands in for."""
+        if self.event in ("full_backward", "backward"):
+            return args[1]
+        if self.event in ("step_pre", "forward_pre") and len(args) == 3:
+            return args[1:]
+        return args[-1] if args else None
+
+    def remove(self) -> None:
+        super().remove()
+        self._fn = None
+        while self._handles:
+            self._handles.pop().remove()
+
+    def __repr__(self) -> str:
+        return f"<EventHook for '{self.event}'>"
+
+
+def register_hook(
+    x: Any, event: str, fn: Callable[..., Any], modify: bool = False, **options: Any
+) -> EventHook:
+    """Call `x.register_<event>_hook`. Only with `modify` is the function's result passed back."""
+    check_function(fn, "fn")
+    x = as_module(x) if is_learner(x) else x
+    register = getattr(x, f"register_{event}_hook", None)
+    if not callable(register):
+        events = [m[1] for name in dir(x) if (m := re.fullmatch(r"register_(\w+)_hook", name))]
+        known = f"It has {listing(events, 30)}." if events else "It has none."
+        raise ArgumentError(f"{type(x).__name__} has no event '{event}'. {known}")
+    hook = EventHook(x, event, fn, modify)
+    handle = register(hook, **options)
+    if isinstance(handle, RemovableHandle):
+        tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+        hook._handles.append(Entry(handle.id, *(t for t in tables if isinstance(t, OrderedDict))))
+    if hasattr(handle, "remove"):
+        hook._handles.append(handle)
+    return hook

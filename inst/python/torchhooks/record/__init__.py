@@ -1,0 +1,1 @@
+"""Recorders, statistics, extraction and the store."""

@@ -1,0 +1,121 @@
+"""From a layer's value to rows: choose the tensor, find the batch axis, mark padding, pool."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..core.errors import CaptureError, check_choice, check_count, position, shape_text
+from ..core.layers import per_layer
+from ..core.nested import Path, element_path, get_at
+from ..core.tensors import dense, is_padding, padding_value, unpack, widened
+from ..hooks.conform import as_result
+from ..hooks.tap import Call
+from .pooling import OTHER_POOLS, TOKEN_POOLS
+from .surroundings import Surroundings
+
+
+class RowReader:
+    """Each option is one value for all layers, or a mapping by layer."""
+
+    def __init__(self, layers: Iterable[str], pool: Any, element: Any, batch_dim: Any) -> None:
+        self.pools = per_layer(pool, layers)
+        self.elements = per_layer(element, layers)
+        self.batch_dims = per_layer(batch_dim, layers)
+        for layer in layers:
+            if self.pools[layer] is not None and not callable(self.pools[layer]):
+                check_choice(self.pools[layer], "pool", OTHER_POOLS | TOKEN_POOLS)
+            if self.batch_dims[layer] is not None:
+                self.batch_dims[layer] = check_count(self.batch_dims[layer], "batch_dim", 0)
+
+    @property
+    def ignores_padding(self) -> bool:
+        return all(isinstance(pool, str) and pool in TOKEN_POOLS for pool in self.pools.values())
+
+    def read(self, call: Call, value: Any, around: Surroundings, rows: int | None = None) -> Tensor:
+        """[row, ...], which may share the layer's memory. `rows` is their number, if certain."""
+        path = element_path(value, self.elements[call.layer], call.layer)
+        holder, tensor = get_at(value, path[:-1]), get_at(value, path)
+        if isinstance(holder, PackedSequence) or tensor.is_nested:
+            packed = isinstance(holder, PackedSequence)
+            tensor = unpack(holder._replace(data=dense(tensor))) if packed else dense(tensor)
+            steps = tensor.flatten(2)[..., 0] if tensor.ndim > 2 else tensor
+            masks = [~is_padding(steps)]
+        else:
+            tensor = dense(tensor)
+            tensor = tensor.movedim(self._batch_axis(call, path, tensor, around, rows), 0)
+            masks = around.masks
+        return self._pooled(call.layer, widened(tensor), masks)
+
+    def _batch_axis(
+        self, call: Call, path: Path, tensor: Tensor, around: Surroundings, rows: int | None
+    ) -> int:
+        axis = self.batch_dims[call.layer]
+        if axis is None:
+            axis = _declared_axis(call.module, path, tensor, around.sequence_first)
+            rows = rows or (around.rows if axis == 0 else None)
+        if axis >= tensor.ndim or rows not in (None, tensor.shape[axis]):
+            raise CaptureError(
+                f"Layer '{call.layer}' gave shape {shape_text(tensor.shape)}, whose dimension "
+                f"{position(axis)} is not the batch{f' of {rows} rows' if rows else ''}. Say which "
+                "dimension is with `batch_dim`, or leave the layer out.",
+                call.layer,
+            )
+        return int(axis)
+
+    def _pooled(self, layer: str, tensor: Tensor, masks: list[Tensor]) -> Tensor:
+        pool = self.pools[layer]
+        if callable(pool):
+            pooled = dense(as_result(pool(tensor.clone())))
+            if len(tensor) == 1 and pooled.ndim == 1 and len(pooled) > 1:
+                pooled = pooled[None]  # as when R drops a dimension of length one
+            if pooled.shape[:1] != tensor.shape[:1]:
+                raise CaptureError(
+                    f"`pool` turned {len(tensor)} rows of layer '{layer}' into shape "
+                    f"{shape_text(pooled.shape)}; it must keep the rows first.",
+                    layer,
+                )
+            return widened(pooled)
+        if tensor.ndim <= 2:
+            return tensor
+        real = _mask_for(tensor, masks)
+        if pool is not None and not tensor.is_floating_point():
+            tensor = tensor.double()
+        if pool in TOKEN_POOLS:
+            if real is None and masks and not masks[0].all() and not _fits(tensor, masks):
+                raise CaptureError(
+                    f"Layer '{layer}' gave shape {shape_text(tensor.shape)}, which the padding "
+                    f"mask ({shape_text(masks[0].shape)}) does not fit, so '{pool}' would pool the "
+                    "padding too. Use a function as `pool`, or batches without padding.",
+                    layer,
+                )
+            return TOKEN_POOLS[pool](tensor.flatten(1, -2), real)
+        if real is not None and pool in (None, "flatten"):
+            marker = padding_value(tensor.dtype).to(tensor.device)
+            tensor = torch.where(real[..., None], tensor.to(marker.dtype), marker)
+        return tensor if pool is None else OTHER_POOLS[pool](tensor)
+
+
+def _declared_axis(module: nn.Module, path: Path, tensor: Tensor, sequence_first: bool) -> int:
+    if isinstance(module, nn.RNNBase) and path[:1] in ((1,), ("hx",)):
+        return 1  # hidden states ignore batch_first
+    if isinstance(module, nn.MultiheadAttention) and path == (1,):
+        return 0  # and so do attention weights
+    return int(sequence_first and tensor.ndim >= 3)
+
+
+def _fits(tensor: Tensor, masks: list[Tensor]) -> list[Tensor]:
+    if tensor.ndim != 3:
+        return []
+    exact = [mask for mask in masks if mask.shape == tensor.shape[:2]]
+    # With a key-value cache, the mask also covers the tokens of earlier steps.
+    newest = [mask[:, -1:] for mask in masks if (len(mask), 1) == tensor.shape[:2]]
+    return exact + newest
+
+
+def _mask_for(tensor: Tensor, masks: list[Tensor]) -> Tensor | None:
+    """The mask of real tokens, if there is padding."""
+    fitting = _fits(tensor, masks)
+    return fitting[0].to(tensor.device) if fitting and not fitting[0].all() else None

@@ -1,0 +1,168 @@
+"""The activation store: Parquet parts and a manifest. The format is in docs/formats.md."""
+
+import glob
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import StoreError, require
+from ..core.files import atomic_file
+from ..core.tensors import borrow, is_padding, padding_value
+
+FORMAT, VERSION = "torchhooks-activations", 1
+MANIFEST = "_manifest.json"  # Arrow skips files that start with an underscore or a dot
+ROW, NAME = ".row", ".name"  # no layer's name starts with a dot
+
+_PART_BYTES = 32_000_000
+_PART_ROWS = (32, 4096)
+_PARTS_AIMED_AT = 64
+
+
+def import_parquet() -> tuple[ModuleType, ModuleType]:
+    return require("pyarrow"), require("pyarrow.parquet")
+
+
+def digest(pieces: Iterable[bytes | memoryview]) -> str:
+    hasher = hashlib.sha256()
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.hexdigest()[:32]
+
+
+def _rows_per_part(rows: int, row_bytes: int) -> int:
+    """Enough parts to share among workers, each small enough to hold in memory."""
+    fewest, most = _PART_ROWS
+    wanted = min(max(math.ceil(rows / _PARTS_AIMED_AT), fewest), most)
+    return max(1, min(wanted, _PART_BYTES // max(row_bytes, 1)))
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            known, version = manifest["format"] == FORMAT, manifest["version"]
+            if known and version > VERSION:
+                raise ValueError(f"it has format version {version}; update torchhooks")
+            self.rows: int = manifest["rows"]
+            self.rows_per_part: int = manifest["rows_per_part"]
+            self.layers: list[str] = manifest["layers"]
+            self._identity, self._check = manifest["identity"], manifest["check"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StoreError(f"Cannot read '{path}' as an activation store: {error}") from error
+
+    @classmethod
+    def open_for_writing(
+        cls,
+        path: Path,
+        rows: int,
+        row_bytes: int,
+        layers: list[str],
+        identity: dict[str, str],
+        check: list[float],
+    ) -> "Store":
+        """Start a store, or join one that the same run started."""
+        # Listed first, since another shard writes its manifest before any part.
+        occupied = path.is_file() or bool(glob.glob("*", root_dir=path))
+        if not (path / MANIFEST).exists():
+            if occupied:
+                raise StoreError(f"'{path}' is neither an empty folder nor an activation store.")
+            manifest = {
+                "format": FORMAT,
+                "version": VERSION,
+                "rows": rows,
+                "rows_per_part": _rows_per_part(rows, row_bytes),
+                "layers": layers,
+                "identity": identity,
+                "check": check,
+            }
+            with suppress(FileExistsError), atomic_file(path / MANIFEST, overwrite=False) as file:
+                file.write(json.dumps(manifest, indent=2).encode())
+        store = cls(path)
+        store._refuse_other(layers, identity, check)
+        return store
+
+    def _refuse_other(
+        self, layers: list[str], identity: dict[str, str], check: list[float]
+    ) -> None:
+        different = [what for what, found in identity.items() if self._identity.get(what) != found]
+        if not different and (
+            layers != self.layers or not np.allclose(check, self._check, 1e-2, 1e-2 * min(check))
+        ):
+            different = ["pooling function or set of edits"]
+        if different:
+            raise StoreError(
+                f"The store at '{self.path}' was made with another {' and '.join(different)}. "
+                "Choose a new `path`, or delete that folder."
+            )
+
+    def parts(self) -> list[range]:
+        starts = range(0, self.rows, self.rows_per_part)
+        return [range(start, min(start + self.rows_per_part, self.rows)) for start in starts]
+
+    def file_of(self, part: range) -> Path:
+        return self.path / f"part-{part.start + 1:012d}-{part.stop:012d}.parquet"
+
+    def has(self, part: range) -> bool:
+        return self.file_of(part).exists()
+
+    def write(self, part: range, values: Mapping[str, Tensor], names: Sequence[str] | None) -> None:
+        arrow, parquet = import_parquet()
+        columns = {ROW: arrow.array(np.arange(part.start + 1, part.stop + 1))}
+        if names:
+            columns[NAME] = arrow.array(names, arrow.string())
+        for layer, value in values.items():
+            flat = value.to(padding_value(value.dtype).dtype).reshape(-1)
+            numbers = arrow.array(flat.numpy(), mask=is_padding(flat).numpy())
+            offsets = np.arange(len(part) + 1, dtype=np.int32) * value[0].numel()
+            columns[layer] = arrow.ListArray.from_arrays(offsets, numbers)
+        shapes = {layer: list(value.shape[1:]) for layer, value in values.items()}
+        table = arrow.table(columns, metadata={"torchhooks.shapes": json.dumps(shapes)})
+        file = self.file_of(part)
+        for leftover in self.path.glob(f".{file.name}.*.tmp"):  # from a run that was killed
+            leftover.unlink(missing_ok=True)
+        with atomic_file(file) as sink:
+            parquet.write_table(table, sink, **_WRITE_OPTIONS)
+
+    def read(self, part: range, layers: list[str]) -> tuple[dict[str, Tensor], list[str] | None]:
+        arrow, parquet = import_parquet()
+        try:
+            with parquet.ParquetFile(self.file_of(part), page_checksum_verification=True) as file:
+                has_names = NAME in file.schema_arrow.names
+                shapes = json.loads(file.schema_arrow.metadata[b"torchhooks.shapes"])
+                # By position: Parquet would read the dots in a name as a path.
+                leaves = [file.schema_arrow.get_field_index(n) for n in [NAME] * has_names + layers]
+                table = file.reader.read_all(column_indices=leaves)
+            values = {n: _tensor(table[n]).reshape(len(part), *shapes[n]) for n in layers}
+        except (OSError, arrow.ArrowException, KeyError, TypeError, RuntimeError) as error:
+            raise StoreError(
+                f"'{self.file_of(part)}' is damaged ({error}). Delete it, and run the extraction "
+                "again to rewrite it."
+            ) from error
+        return values, table[NAME].to_pylist() if has_names else None
+
+
+_WRITE_OPTIONS = {
+    "compression": "none",  # activations hardly compress
+    "use_dictionary": False,
+    "write_statistics": [ROW],
+    "write_page_checksum": True,
+}
+
+
+def _tensor(column: Any) -> Tensor:
+    numbers = column.combine_chunks().flatten()
+    flat = borrow(numbers.to_numpy(zero_copy_only=False))
+    if not numbers.null_count:
+        return flat
+    absent = borrow(numbers.is_null().to_numpy(zero_copy_only=False))
+    return torch.where(absent, padding_value(flat.dtype), flat)

@@ -1,0 +1,127 @@
+"""A trial run that finds out which shortcuts an extraction may take."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..core.guard import looking
+from ..core.nested import tensors
+from ..core.replica import stand_in
+from ..hooks.lifetime import list_hooks
+from ..hooks.tap import Call, Watcher
+from ..run.arrays import ArraySource
+from ..run.batch import Batch, Source
+from ..run.text import TextSource
+
+_FEWEST_ROWS = 8  # below this a trial costs more than it saves
+_FEWEST_ROWS_FOR_LAYOUT = 64
+
+# How a tensor's values get into Python, or into a shape, where they can steer the model.
+_READS = {
+    *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "is_nonzero"),
+    *("item", "tolist", "numpy", "equal", "allclose", "nonzero", "argwhere", "masked_select"),
+    *("unique", "unique_consecutive", "bincount", "repeat_interleave"),
+}
+# These read masks and lengths only to choose a kernel or to check them.
+_HARMLESS_READERS = (
+    "torch.nn.",
+    "transformers.masking_utils",
+    "transformers.modeling_attn_mask_utils",
+    "transformers.modeling_utils",
+)
+
+
+class _ValueReads(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors(args[1]))
+        if name in _READS or masked or (name == "where" and len(args) == 1 and not kwargs):
+            reader = sys._getframe(1).f_globals.get("__name__", "")
+            self.seen |= not reader.startswith(_HARMLESS_READERS)
+        return func(*args, **(kwargs or {}))
+
+
+class _Calls(Watcher):
+    def __init__(self, layers: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+        self._attach(layers)
+
+    def _start(self, call: Call) -> None:
+        self.counts[call.layer] += 1
+
+
+def _sample_shapes(batch: Batch) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in tensors((batch.args, batch.kwargs))]
+
+
+@dataclass
+class Survey:
+    """How many wanted calls a pass makes, where that is certain."""
+
+    calls: int | None = None
+    shapes: list[torch.Size] | None = None  # None: for any shape
+
+    def calls_for(self, batch: Batch) -> int | None:
+        return self.calls if self.shapes in (None, _sample_shapes(batch)) else None
+
+
+def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
+    return len(expected) == len(found) and all(
+        a.shape == b.shape and torch.dist(a.double(), b.double()) <= 1e-4 * a.double().norm()
+        for a, b in zip(expected, found, strict=True)
+    )
+
+
+def _try_channels_last(source: ArraySource, trial: nn.Module, expected: Any) -> None:
+    """CPU convolutions are faster on channels-last input, but some models cannot take it."""
+    source.memory_format = torch.channels_last
+    try:
+        suits = _agree(tensors(expected), tensors(source.take(range(2)).run(trial)))
+    except RuntimeError:
+        suits = False
+    if not suits:
+        source.memory_format = torch.contiguous_format
+
+
+def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
+    """Run two rows to the end on a copy of the model, and set the source's memory layout.
+
+    A pass can stop early only if no value steered this one, and for input of the same shape.
+    Sentences differ in length, so for them the longest must call each layer once.
+    """
+    if (source.size or 0) < _FEWEST_ROWS:
+        return Survey()
+    text = isinstance(source, TextSource)
+    rows = (
+        [max(source.all_rows(), key=source.length)] if isinstance(source, TextSource) else range(2)
+    )
+    batch, replica = source.take(rows), stand_in(source.model)
+    counter = _Calls({name: replica.of(module) for name, module in layers.items()})
+    with looking(replica.model):
+        try:
+            with counter, _ValueReads() as reads:
+                output = batch.run(replica.model)
+        except Exception:  # the real run reports it, if it is real
+            return Survey()
+        if _may_change_layout(source) and isinstance(source, ArraySource):
+            _try_channels_last(source, replica.model, output)
+    counts = [counter.counts[layer] for layer in layers]
+    if reads.seen or min(counts) == 0 or (text and max(counts) > 1):
+        return Survey()
+    return Survey(sum(counts), None if text else _sample_shapes(batch))
+
+
+def _may_change_layout(source: Source) -> bool:
+    if source.placement.device.type != "cpu" or (source.size or 0) < _FEWEST_ROWS_FOR_LAYOUT:
+        return False
+    # The copy has no edits, and other hooks should see the layout that they would without us.
+    convolves = any(isinstance(module, nn.Conv2d) for module in source.model.modules())
+    return convolves and not list_hooks(source.model)

@@ -1,0 +1,99 @@
+"""Losses by name, and targets in the type and shape that a loss takes."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text
+from ..core.nested import first_tensor, map_tensors
+from ..core.tensors import borrow, is_whole
+from .arrays import as_array, take_rows
+from .batch import Batch, Source
+
+_BY_NAME: dict[str, Callable[..., Tensor]] = {
+    "cross_entropy": F.cross_entropy,
+    "mse": F.mse_loss,
+    "bce_with_logits": F.binary_cross_entropy_with_logits,
+}
+_TAKES_CLASSES = re.compile(r"cross_entropy|nll_loss|CrossEntropyLoss.*|NLLLoss|MultiMarginLoss")
+
+
+def scores_of(output: Any) -> Tensor:
+    """The tensor that stands for a model's prediction."""
+    scores = output.get("logits") if isinstance(output, Mapping) else None
+    scores = first_tensor(output if scores is None else scores)
+    if scores is None:
+        raise ShapeError("The model's output holds no tensor.")
+    return scores
+
+
+class Loss:
+    """torch's losses get the prediction and a fitting target; other functions the raw output."""
+
+    def __init__(self, loss: Any) -> None:
+        self.is_named = isinstance(loss, str)
+        self._fn = _BY_NAME[check_choice(loss, "loss", _BY_NAME)] if self.is_named else loss
+        check_function(self._fn, "loss")
+        name = getattr(self._fn, "__name__", type(self._fn).__name__)
+        self._takes_classes = bool(_TAKES_CLASSES.fullmatch(name))
+        home = str(getattr(self._fn, "__module__", ""))
+        self._is_torchs = self._takes_classes or home.startswith("torch.")
+        # Another language would keep vmap's temporary tensors, and report its refusals as errors.
+        self.vectorises = not getattr(self._fn, "foreign", False)
+
+    def fit(self, output: Any, target: Any) -> Any:
+        """The target as the loss takes it."""
+        if target is None and self._is_torchs:
+            raise InputError("This loss needs targets: give `y`, or a loader that yields them.")
+        scores = scores_of(output)
+        target = map_tensors(lambda tensor: tensor.to(scores.device), target)
+        if not isinstance(target, Tensor):
+            return target
+        if self._takes_classes and (target.shape != scores.shape or scores.ndim == 1):
+            return _classes(target, scores)
+        if not self._is_torchs:
+            return target.to(scores.dtype) if target.is_floating_point() else target
+        if target.numel() != scores.numel():  # torch would broadcast, and fit nonsense
+            raise ShapeError(
+                f"The targets have shape {shape_text(target.shape)}, but the predictions "
+                f"{shape_text(scores.shape)}."
+            )
+        return target.to(scores.dtype).reshape(scores.shape)
+
+    def of_fitted(self, output: Any, target: Any, **options: Any) -> Any:
+        return self._fn(scores_of(output) if self._is_torchs else output, target, **options)
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        return self.of_fitted(output, self.fit(output, target))
+
+
+def _classes(target: Tensor, scores: Tensor) -> Tensor:
+    count = scores.shape[min(1, scores.ndim - 1)]
+    outside = ((target < 0) | (target >= count)) & (target != -100)  # torch's "ignore"
+    if not is_whole(target) or outside.any():
+        raise InputError(
+            f"Class labels must be whole numbers from 0 to {count - 1}, or a factor; these go "
+            f"from {target.min().item():g} to {target.max().item():g}."
+        )
+    return (target.squeeze(1) if target.ndim == scores.ndim > 1 else target).long()
+
+
+class Targets:
+    """`y` if it is given, and otherwise what the loader yields."""
+
+    def __init__(self, y: Any, source: Source) -> None:
+        y = as_array(y)
+        self._all = y if y is None or isinstance(y, Tensor) else borrow(np.atleast_1d(y))
+        if self._all is not None and len(self._all) != source.size:
+            raise InputError(f"`x` has {source.size} rows, but `y` has {len(self._all)}.")
+
+    def of(self, batch: Batch) -> Any:
+        if self._all is None:
+            return batch.target
+        part = take_rows(self._all, batch.rows).clone(memory_format=torch.contiguous_format)
+        return part.long() if part.dtype == torch.int32 else part

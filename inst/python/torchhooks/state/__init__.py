@@ -1,0 +1,1 @@
+"""Freezing, moving and snapshotting models."""

@@ -1,0 +1,105 @@
+"""One snapshot: an independent copy of a model, or of its state alone."""
+
+import uuid
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..core.errors import ArgumentError, StateError, listing, shape_text
+from ..core.layers import given_module, named_tensors, unwrap, wrapped_module
+from ..core.replica import Replica
+
+_latest = [datetime.min.replace(tzinfo=timezone.utc)]
+
+
+def _now() -> datetime:
+    """Strictly increasing, since a saved folder is put back in order by it."""
+    _latest[0] = max(datetime.now(timezone.utc), _latest[0] + timedelta(microseconds=1))
+    return _latest[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    content: nn.Module | dict[str, Any]
+    parameters: list[str]  # the keys of the state that are not buffers
+    type: str
+    label: str | None
+    timestamp: datetime = field(default_factory=_now)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def of(cls, model: Any, label: str | None) -> "Entry":
+        if not isinstance(label, str | None):
+            raise ArgumentError(f"`label` must be a string, not {type(label).__name__}.")
+        module = unwrap(given_module(model))
+        if any(is_lazy(p) or p.is_meta for p in module.parameters()):
+            raise StateError("A model with lazy or meta parameters has no values to keep yet.")
+        if isinstance(module, torch.jit.ScriptModule):
+            content: Any = {name: _own_copy(value) for name, value in module.state_dict().items()}
+        else:
+            content = Replica(module, _own_copy).model
+        return cls(content, list(named_tensors(module)), type(module).__name__, label)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.content.state_dict() if isinstance(self.content, nn.Module) else self.content
+
+    def restore(self, model: Any) -> None:
+        module, saved = unwrap(given_module(model)), self.state
+        live = module.state_dict(keep_vars=True)
+        keys = _plain_keys(module, list(live))
+        if problems := _mismatches(saved, {plain: live[key] for plain, key in keys.items()}):
+            raise StateError(
+                f"The snapshot does not fit the model, which is unchanged: {'; '.join(problems)}."
+            )
+        state = type(saved)((key, saved[plain]) for plain, key in keys.items())
+        if hasattr(saved, "_metadata"):  # the layers' versions, without which they expect old keys
+            vars(state)["_metadata"] = getattr(live, "_metadata", None)
+        module.load_state_dict(state)
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return tensor.to("cpu", copy=True)
+
+
+def _plain_keys(model: nn.Module, keys: list[str]) -> dict[str, str]:
+    """The keys of a state, by their spelling without the prefixes of inner wrappers."""
+    plain = dict(zip(keys, keys, strict=True))
+    for path, module in reversed(list(model.named_modules(remove_duplicate=False))):
+        if wrapped_module(module) is not None:
+            wrapped = f"{path}.{next(iter(module._modules))}."
+            plain = {
+                f"{path}.{name[len(wrapped) :]}" if name.startswith(wrapped) else name: key
+                for name, key in plain.items()
+            }
+    return plain
+
+
+def _mismatches(saved: dict[str, Any], live: dict[str, Any]) -> list[str]:
+    problems = []
+    if missing := [name for name in live if name not in saved]:
+        problems.append(f"the snapshot lacks {listing(missing)}")
+    if extra := [name for name in saved if name not in live]:
+        problems.append(f"the model lacks {listing(extra)}")
+    first_owner: dict[int, str] = {}
+    for name, value in live.items():
+        if name not in saved or not isinstance(value, Tensor) or is_lazy(value):
+            continue
+        tied = first_owner.setdefault(id(value), name)
+        if value.is_meta:
+            problems.append(f"'{name}' is on the meta device, which holds no values")
+        elif value.shape != saved[name].shape:
+            shapes = shape_text(saved[name].shape), shape_text(value.shape)
+            problems.append(f"'{name}' is {shapes[0]} in the snapshot and {shapes[1]} in the model")
+        elif tied != name and not _same(saved[tied], saved[name]):
+            problems.append(f"'{name}' is tied to '{tied}' in the model, but not in the snapshot")
+    return problems if len(problems) <= 8 else [*problems[:8], f"and {len(problems) - 8} more"]
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -1,0 +1,107 @@
+"""Snapshots on disk. The format is in docs/formats.md."""
+
+import json
+import pickle
+import zipfile
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import nn
+
+from ..core.errors import StateError, StoreError, listing, position, warn
+from ..core.files import atomic_file
+from .entry import Entry
+
+FORMAT, VERSION = "torchhooks-snapshot", 1
+_RECORD = "torchhooks.json"
+
+
+def _write(file: BinaryIO, entry: Entry, state: bool) -> None:
+    """An ordinary torch file, with our description as one more record of its zip archive."""
+    try:
+        torch.save(entry.state if state else entry.content, file)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise StateError(
+            f"The model cannot be pickled ({error}). Save its state instead."
+        ) from error
+    description = {
+        "format": FORMAT,
+        "version": VERSION,
+        "content": "state" if state else "model",
+        "id": entry.id,
+        "timestamp": entry.timestamp.isoformat(),
+        "label": entry.label,
+        "type": entry.type,
+        "parameters": entry.parameters,
+    }
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr(_record_name(archive), json.dumps(description))
+
+
+def _record_name(archive: zipfile.ZipFile) -> str:
+    return f"{archive.namelist()[0].partition('/')[0]}/{_RECORD}"
+
+
+def save_entry(entry: Entry, index: int, folder: Path, state: bool) -> Path:
+    if not state and not isinstance(entry.content, nn.Module):
+        raise StateError(f"Snapshot {position(index)} holds only a state, not a whole model.")
+    moment = entry.timestamp
+    while True:
+        name = f"module_{'state_' * state}{position(index)}_{moment:%Y%m%dT%H%M%S%fZ}.pt"
+        moment += timedelta(microseconds=1)
+        if (folder / name).exists():
+            continue
+        try:
+            with atomic_file(folder / name, overwrite=False) as file:
+                _write(file, entry, state)
+        except FileExistsError:  # another process took the name meanwhile
+            continue
+        return folder / name
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip() is not None:
+            raise ValueError("its checksum is wrong")
+        description = dict(json.loads(archive.read(_record_name(archive))))
+    if description["version"] > VERSION:
+        raise ValueError(f"it has format version {description['version']}; update torchhooks")
+    return description
+
+
+def _read(path: Path, about: dict[str, Any], trust: bool) -> Entry:
+    content = torch.load(path, map_location="cpu", weights_only=not trust)
+    moment = datetime.fromisoformat(about["timestamp"])
+    return Entry(content, about["parameters"], about["type"], about["label"], moment, about["id"])
+
+
+def load_entries(folder: Path, trust: bool) -> list[Entry]:
+    """In the order they were taken. One that was saved twice comes back once."""
+    paths = sorted(folder.glob("module_*.pt"))
+    if not paths:
+        raise StoreError(f"There are no snapshots in '{folder}'.")
+    entries: dict[str, Entry] = {}
+    untrusted: dict[str, str] = {}
+    damaged = []
+    for path in paths:  # whole models sort before states
+        try:
+            about = _describe(path)
+            if about["content"] == "model" and not trust:
+                untrusted[about["id"]] = path.name
+            elif about["id"] not in entries:
+                entries[about["id"]] = _read(path, about, trust)
+        except Exception as error:  # unpickling can fail in any way
+            damaged.append(f"'{path.name}' ({str(error).partition(chr(10))[0]})")
+    if pickles := [name for key, name in untrusted.items() if key not in entries]:
+        raise StoreError(
+            f"{listing(pickles)}: a whole model is a pickle, which can run any code when it is "
+            "opened. If you trust the source, set `trust`."
+        )
+    problem = f"Could not read {listing(damaged, 20, quote='')} in '{folder}'."
+    if not entries:
+        raise StoreError(problem)
+    if damaged:
+        warn("damaged", f"{problem} The other snapshots were loaded.")
+    return sorted(entries.values(), key=lambda entry: entry.timestamp)

@@ -1,0 +1,48 @@
+"""Choosing parameters by name or kind."""
+
+from typing import Any
+
+from torch import nn
+
+from ..core.errors import ArgumentError
+from ..core.layers import ByLayer, as_module, named_tensors, unwrap
+
+
+def kind_of(name: str) -> str | None:
+    """ "weight" or "bias", by the parameter's own name and not its parents'."""
+    parts = name.split(".")
+    own = parts[-2] if parts[-3:-2] == ["parametrizations"] else parts[-1]
+    return "bias" if "bias" in own else "weight" if "weight" in own else None
+
+
+def _parameters(module: Any, prefix: str, recurse: bool) -> dict[str, nn.Parameter]:
+    root = unwrap(as_module(module))
+    found = named_tensors(root) if recurse else dict(root.named_parameters(recurse=False))
+    return {f"{prefix}.{name}" if prefix else name: value for name, value in found.items()}
+
+
+def named_parameters(
+    module: Any, name: str, prefix: str = "", recurse: bool = True
+) -> list[tuple[str, nn.Parameter]]:
+    """The parameters whose dotted name, without `prefix`, contains `name`."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"`name` must be a string, not {type(name).__name__}.")
+    start = len(prefix) + bool(prefix)
+    return [
+        item for item in _parameters(module, prefix, recurse).items() if name in item[0][start:]
+    ]
+
+
+def _of_kind(kind: str, module: Any, prefix: str, recurse: bool) -> ByLayer:
+    found = _parameters(module, prefix, recurse)
+    return ByLayer({name: value for name, value in found.items() if kind_of(name) == kind})
+
+
+def weight_parameters(module: Any, prefix: str = "", recurse: bool = True) -> ByLayer:
+    """A list of the weights, which can also be indexed by name."""
+    return _of_kind("weight", module, prefix, recurse)
+
+
+def bias_parameters(module: Any, prefix: str = "", recurse: bool = True) -> ByLayer:
+    """A list of the biases, which can also be indexed by name."""
+    return _of_kind("bias", module, prefix, recurse)
