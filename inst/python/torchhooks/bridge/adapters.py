@@ -1,16 +1,14 @@
 """The calls whose arguments or results need another shape for R. Others go straight through."""
 
-import platform
-import sys
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import require
+from ..core.errors import ArgumentError, require
 from ..core.layers import find_layers as _find_layers
-from ..core.nested import tensor_paths
+from ..core.nested import children, tensor_paths
 from ..core.tensors import shape_of
 from ..gradients import cam, per_sample
 from ..hooks import lifetime
@@ -26,10 +24,17 @@ from ..summary import info
 from ..summary.table import COUNTS
 from .arrays import with_padding
 from .encode import Column, columns
+from .functions import RFunction
 
 
-def identity(value: Any) -> Any:
+def as_data(value: Any) -> Any:
+    if not isinstance(value, Tensor | np.ndarray) and children(value) is None:
+        raise ArgumentError(f"Expected a tensor, not {type(value).__name__}.")
     return value
+
+
+def wrap_function(guarded: Any, parameters: list[str]) -> RFunction:
+    return RFunction(guarded, parameters)
 
 
 def attribute(obj: Any, name: str) -> Any:
@@ -142,9 +147,3 @@ def snapshot_rows(held: snapshot.Snapshot) -> dict[str, Any]:
 
 def snapshot_diff(*args: Any) -> dict[str, Any]:
     return columns(snapshot.snapshot_diff(*args), snapshot.Change._fields)
-
-
-def versions(modules: list[str]) -> dict[str, str]:
-    """Of Python, and of those among `modules` that are in use."""
-    loaded = {name: sys.modules[name].__version__ for name in modules if name in sys.modules}
-    return {"Python": platform.python_version(), **{n: str(v) for n, v in loaded.items()}}

@@ -9,14 +9,10 @@ from ..core import errors
 from ..core.errors import TorchhooksError, TorchhooksWarning
 from . import adapters
 from .encode import Parcel
-from .functions import RError, RFunction, on_r_thread
+from .functions import RError, on_r_thread
 
 _package = importlib.import_module("torchhooks")
 _NOISE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ResourceWarning)
-
-
-def wrap_function(guarded: Callable[..., Any], parameters: list[str]) -> RFunction:
-    return RFunction(guarded, parameters)
 
 
 def connect(hold_warning: Callable[[str, str], None]) -> None:
@@ -53,7 +49,6 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any] | None, live: bool) 
             outcome = "interrupt", None
         except Exception as error:
             outcome = "error", _failure(error)
-            importlib.invalidate_caches()  # R may install a missing package and try again
         finally:
             errors.index_origin.reset(origin)
     notes = dict.fromkeys(str(w.message) for w in caught if not issubclass(w.category, _NOISE))

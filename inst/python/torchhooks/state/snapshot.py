@@ -28,8 +28,9 @@ class Change(NamedTuple):
     parameter: str
     layer: str
     elements: int
+    norm: float  # of the earlier values
     distance: float  # Euclidean
-    relative: float  # to the norm of the earlier values
+    relative: float  # distance / norm
     max_change: float
 
 
@@ -75,6 +76,10 @@ class Snapshot:
 
     def __repr__(self) -> str:
         return f"<Snapshot of {len(self)} models>"
+
+    def select(self, indices: Iterable[Index]) -> "Snapshot":
+        """Another collection of some of the same copies."""
+        return _holding([self._entries[self._position(index)] for index in indices])
 
     def add(self, model: Any, label: str | None = None) -> "Snapshot":
         self._entries.append(Entry.of(model, label))
@@ -149,7 +154,7 @@ def _change(name: str, before: Tensor, after: Tensor) -> Change:
     relative = distance / before.norm() if distance else distance
     largest = step.max().item() if step.numel() else 0.0
     layer = name.rpartition(".")[0] or ROOT
-    return Change(name, layer, step.numel(), distance.item(), relative.item(), largest)
+    return Change(name, layer, step.numel(), before.norm().item(), distance.item(), relative.item(), largest)
 
 
 snapshot_add = Snapshot.add

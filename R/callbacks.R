@@ -1,0 +1,110 @@
+# Wraps an R function so that nothing can jump out of it through Python's frames, which would skip
+# their clean-up or crash R. `result` says what Python gets back: the value converted ("value"),
+# the R value in a box that Python hands back untouched ("boxed"), or a "flag".
+as_callback <- function(fn, result, arg = rlang::caller_arg(fn), call = rlang::caller_env()) {
+  if (is_python(fn)) {
+    return(fn)
+  }
+  check_that(is.function(fn), "a function", fn, arg, call)
+  guarded <- reticulate::r_to_py(guard(fn, result), convert = TRUE)
+  call_python("wrap_function", guarded, as.list(names(formals(args(fn)))), .live = TRUE)
+}
+
+guard <- function(fn, result) {
+  force(fn)
+  force(result)
+  function(parcel, layer) {
+    outcome <- NULL
+    on.exit(if (is.null(outcome)) return(failed(jump_error(), layer)))
+    outcome <- tryCatch(
+      withCallingHandlers(
+        {
+          given <- unpack(parcel)
+          returned(do.call(fn, c(given[[1]], given[[2]]), quote = TRUE), result)
+        },
+        warning = function(condition) hold(condition, layer, "muffleWarning"),
+        message = function(condition) hold(condition, layer, "muffleMessage")
+      ),
+      error = function(condition) failed(condition, layer),
+      interrupt = function(condition) list("interrupt", NULL)
+    )
+    outcome
+  }
+}
+
+returned <- function(value, result) {
+  force(value)
+  switch(result,
+    flag = list("value", as_flag(if (is_python(value)) to_array(value)[[1]] else value, "the result")),
+    boxed = list("boxed", box(value)),
+    value = list("value", as_returned(value))
+  )
+}
+
+box <- function(value) list2env(list(value = value), parent = emptyenv())
+
+jump_error <- function() {
+  simpleError(paste(
+    "The function tried to jump out of the model, by a condition, a restart or return().",
+    "Use stop() to end the run."
+  ))
+}
+
+with_layer <- function(condition, layer) {
+  if (is.null(layer) || is_python(condition)) {
+    return(condition)
+  }
+  condition$layer <- layer
+  if (!inherits(condition, "message")) {
+    condition$message[1] <- paste0("In the hook on layer '", layer, "': ", condition$message[1])
+  }
+  condition
+}
+
+failed <- function(condition, layer) {
+  if (is_python(condition)) {
+    condition <- simpleError(sub("\nRun `reticulate::py_last.*", "", conditionMessage(condition)))
+  }
+  condition <- with_layer(condition, layer)
+  class(condition) <- union(
+    setdiff(class(condition), c("error", "condition")),
+    c(error_classes("callback"), "error", "condition")
+  )
+  the$failure_classes <- setdiff(class(condition), c("rlang_error", "simpleError"))
+  fields <- Filter(is.atomic, unclass(condition))
+  fields <- fields[setdiff(names(fields), c("", "message", "call", "args"))]
+  list("error", box(condition), conditionMessage(condition), if (length(fields) > 0) fields)
+}
+
+# Signals the condition when the R call that entered Python returns, whoever made that call.
+hold <- function(condition, layer = NULL, muffle = NULL) {
+  if (!is.null(muffle) && is.null(findRestart(muffle, condition))) {
+    return()
+  }
+  entries <- vapply(sys.calls(), is_call_from_python, logical(1))
+  frame <- sys.frame(max(which(entries)) - 1)
+  if (is.null(frame$.torchhooks_held)) {
+    frame$.torchhooks_held <- queue <- new.env(parent = emptyenv())
+    do.call(on.exit, list(as.call(list(release, queue)), TRUE), envir = frame)
+  }
+  queue <- frame$.torchhooks_held
+  queue$size <- (queue$size %||% 0L) + 1L
+  queue[[as.character(queue$size)]] <- with_layer(condition, layer)
+  if (!is.null(muffle)) invokeRestart(muffle)
+}
+
+is_call_from_python <- function(call) {
+  is.language(call[[1]]) && identical(utils::tail(all.names(call[[1]]), 1), "call_r_function")
+}
+
+release <- function(queue) {
+  for (i in seq_len(queue$size)) {
+    condition <- queue[[as.character(i)]]
+    if (inherits(condition, "warning")) warning(condition) else message(condition)
+  }
+}
+
+hold_python_warning <- function(kind, message) {
+  hold(torchhooks_warning(kind, message))
+  NULL
+}

@@ -1,0 +1,114 @@
+#' Extract layers for a whole data set
+#'
+#' Runs `x` through the model in eval mode and returns the chosen layers for every row, in input
+#' order. The result does not depend on `batch_size`, beyond rounding, and the model is left as
+#' it was.
+#'
+#' @section Images and sentences:
+#' Images are turned upright, reduced to 8 bits and put on white where transparent. Sentences are
+#' batched by length and cut to the model's limit, with one warning. An empty sentence is its
+#' special tokens alone. A data loader's items are taken in the data set's order, even if the
+#' loader shuffles or drops some.
+#'
+#' @section Stores:
+#' With `path`, rows go to a folder of Parquet files in constant memory; read it with
+#' [read_activations()]. If a run is interrupted, the same call resumes it. A store that was made
+#' from another model, input or set of layers is refused. Workers that share the folder can each
+#' write one `shard`; `vignette("features")` shows how.
+#'
+#' @inheritParams run_model
+#' @inheritParams hook_outputs
+#' @param pool How to shrink each row. `"spatial_mean"` and `"spatial_max"` keep dimension 2, the
+#'   channels. `"token_mean"`, `"token_max"`, `"first_token"` and `"last_token"` keep the last
+#'   dimension and skip padding. `"flatten"` keeps everything, with the last dimension varying
+#'   fastest. A function gets a tensor, rows first, and returns a tensor or an array. A list or
+#'   vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
+#' @param batch_size Rows per forward pass.
+#' @param what `"output"` or `"input"`.
+#' @param path A folder to write to, instead of returning the rows.
+#' @param shard `c(i, n)`: write the `i`th of `n` shares of the store. Under `torchrun` the default
+#'   is this process's share.
+#' @param progress Whether to show a progress bar. It is never shown while knitting.
+#' @param element Which part of a nested value to take, by name or position, or a list of those to
+#'   go deeper. By default its first tensor. Name it by layer to give one per layer.
+#' @param batch_dim The dimension that holds the rows, for layers where it is not the first and
+#'   the module does not say so. Name it by layer to give one per layer.
+#' @param max_bytes A larger result is refused after the first batch. By default, a quarter of
+#'   the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
+#' @param stop_early If `TRUE`, each pass ends after the last wanted call, provided that a trial
+#'   on two rows shows that no tensor's values steer the model. Use `FALSE` for a model whose
+#'   calls depend on something else, such as a counter.
+#' @returns A named list of arrays as from [activations()], with the input's row names. Unpooled
+#'   sequences of unequal length are padded with `NA`. With `path`, that path, invisibly.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' model <- load_model("sentence-transformers/all-MiniLM-L6-v2")
+#' sentences <- c(cat = "A cat sleeps.", dog = "The dog is asleep.", tax = "Taxes are due in May.")
+#' features <- extract_activations(model, sentences, "encoder", pool = "token_mean")
+#' cor(t(features$encoder))
+#' @export
+extract_activations <- function(model, x, layers = NULL, pool = NULL, batch_size = 32,
+                                what = "output", path = NULL, shard = NULL,
+                                progress = interactive(), element = NULL, batch_dim = NULL,
+                                max_bytes = NULL, stop_early = TRUE) {
+  if (!is.null(shard)) {
+    ok <- is_whole(shard, 1) && length(shard) == 2
+    check_that(ok, "c(i, n), from 1", shard, "shard", environment())
+    shard <- as.list(as.integer(shard - c(1, 0)))
+  }
+  found <- call_python(
+    "extract_activations", as_model(model), as_input(x, model), as_strings(layers),
+    per_layer(pool, as_pool), as_count(batch_size), as_string(what), as_path(path, null = TRUE),
+    shard, as_progress(progress), per_layer(element, as_element),
+    per_layer(batch_dim, as_batch_dim), as_bytes(max_bytes), as_flag(stop_early),
+    input_row_names(x)
+  )
+  if (is.null(path)) do.call(new_activations, found) else invisible(path)
+}
+
+as_progress <- function(progress, call = rlang::caller_env()) {
+  as_flag(progress, call = call) && !isTRUE(getOption("knitr.in.progress"))
+}
+
+#' Read and write activation stores
+#'
+#' A store is a folder of Parquet files with a small manifest, as written by
+#' [extract_activations()] with `path`. `arrow::open_dataset(path)` reads it without Python: the
+#' column `.row` numbers the rows from 1, `.name` has their names, and each layer is a list column
+#' in which the last dimension varies fastest.
+#'
+#' Only the files and columns that hold the wanted rows and layers are read. Asking for rows that
+#' an unfinished store lacks is an error that lists them.
+#'
+#' @param path The store's folder.
+#' @param layers Paths or globs of the layers to read. By default, all.
+#' @param rows The rows to read, in the order wanted. By default, all.
+#' @param x A named list of arrays with the same number of rows. `NA` is kept.
+#' @inheritParams extract_activations
+#' @returns `read_activations()` returns a named list of arrays as from [activations()].
+#'   `write_activations()` returns `path`, invisibly.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' path <- tempfile()
+#' write_activations(list(cars = as.matrix(mtcars)), path)
+#' read_activations(path, rows = c(3, 1))$cars
+#' unlink(path, recursive = TRUE)
+#' @export
+read_activations <- function(path, layers = NULL, rows = NULL, max_bytes = NULL) {
+  found <- call_python(
+    "read_activations", as_path(path), as_strings(layers), as_indices(rows), as_bytes(max_bytes)
+  )
+  do.call(new_activations, found)
+}
+
+#' @rdname read_activations
+#' @export
+write_activations <- function(x, path) {
+  call <- environment()
+  ok <- is.list(x) && !is.data.frame(x) && length(x) > 0 && rlang::is_dictionaryish(x)
+  check_that(ok, "a list of arrays with distinct names", x, "x", call)
+  arrays <- Map(
+    function(values, name) as_numbers(values, paste0("x$", name), call, allow = "NA"),
+    unclass(x), names(x)
+  )
+  call_python("write_activations", arrays, as_path(path), input_row_names(x[[1]]))
+  invisible(path)
+}

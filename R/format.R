@@ -1,0 +1,47 @@
+shape_text <- function(shape) {
+  if (is.null(shape)) "" else if (length(shape) == 0) "scalar" else paste(shape, collapse = "x")
+}
+
+commas <- function(x) formatC(x, format = "f", digits = 0, big.mark = ",", decimal.mark = ".")
+
+# Three significant digits and a unit, for each power of a thousand.
+scaled_text <- function(x, units, gap) {
+  power <- findInterval(x, 999.5 * 1000^(0:3))
+  scaled <- x / 1000^power
+  number <- sprintf("%.3g", scaled)
+  number[power == 4] <- formatC(scaled[power == 4], digits = 1, format = "f", big.mark = ",")
+  paste0(number, gap, units[power + 1])
+}
+
+count_text <- function(x) scaled_text(x, c("", "k", "M", "G", "T"), "")
+
+bytes_text <- function(x) scaled_text(x, c("B", "kB", "MB", "GB", "TB"), " ")
+
+# Indented lines of a name and a description, at most `most` of them.
+listing_lines <- function(names, descriptions, most = 20) {
+  if (length(names) == 0) {
+    return(character())
+  }
+  shown <- seq_len(min(length(names), most))
+  lines <- paste0("  ", format(names[shown]), "  ", descriptions[shown])
+  c(lines, if (length(names) > most) paste0("  ... and ", length(names) - most, " more"))
+}
+
+# Users' text in a Markdown table: every punctuation mark is escaped, so none can be markup.
+markdown_table <- function(columns, align) {
+  escape <- function(text) {
+    gsub("([!-/:-@\\[-`{-~])", "\\\\\\1", gsub("[\r\n\t]+", " ", text), perl = TRUE)
+  }
+  cells <- lapply(columns, escape)
+  # Pandoc sets the columns' relative widths by their dashes.
+  widths <- pmax(vapply(columns, function(text) max(nchar(text)), 1), nchar(names(columns))) + 2
+  rules <- ifelse(align == "r", paste0(strrep("-", widths), ":"), paste0(":", strrep("-", widths)))
+  rows <- c(
+    paste(names(columns), collapse = " | "),
+    paste(rules, collapse = "|"),
+    do.call(paste, c(unname(cells), sep = " | "))
+  )
+  c("", paste0("| ", rows, " |"), "")
+}
+
+as_markdown <- function(lines) knitr::asis_output(paste(c("", lines, ""), collapse = "\n"))

@@ -1,0 +1,140 @@
+#' What a layer does for a prediction
+#'
+#' `layer_gradients()` gives the gradient of each row's target score at the layers' outputs.
+#' `grad_cam()` turns it into a map of where an image supports the target. Both work on frozen
+#' models, and leave every parameter's `grad` and `requires_grad` alone.
+#'
+#' @inheritParams run_model
+#' @inheritParams hook_outputs
+#' @param layer The path of one layer that gives feature maps or a vision transformer's tokens.
+#'   For a transformer, choose one before the last attention, such as the last block's first norm.
+#' @param target A class by its index from 1 or by its label (see [class_labels()]), either one
+#'   for all rows or one per row; or a function that computes a tensor with one number per row
+#'   from the model's output. By default, each row's predicted class. For a language model the
+#'   classes are the next token's, so a token's index is its id plus 1.
+#' @param element Which part of a nested output to take, by name or position. By default its first
+#'   tensor.
+#' @returns `layer_gradients()` returns a named list of arrays as from [activations()].
+#'   `grad_cam()` returns an array `[row, height, width]` at the size of the model's input, scaled
+#'   so that each map's largest value is 1. Its attributes are `image`, the pictures as the model
+#'   saw them (`[row, channel, height, width]`, from 0 to 1), and `target` and `label`.
+#'   [autoplot()] draws the maps over the pictures.
+#' @references Selvaraju et al. (2017). Grad-CAM: Visual explanations from deep networks via
+#'   gradient-based localization. *ICCV*.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' model <- load_model("timm/resnet18.a1_in1k")
+#' picture <- file.path(R.home("doc"), "html", "logo.jpg")
+#' layer_gradients(model, picture, c("layer3", "layer4"), target = "tabby")
+#' grad_cam(model, picture, "layer4")
+#' @export
+layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size = NULL,
+                            element = NULL) {
+  gradients <- call_python(
+    "layer_gradients", as_model(model), as_input(x, model), as_strings(layers), as_target(target),
+    as_count(batch_size, null = TRUE), as_element(element)
+  )
+  new_activations(gradients)
+}
+
+as_target <- function(target, call = rlang::caller_env()) {
+  if (is.function(target)) {
+    as_callback(target, "value", call = call)
+  } else if (is.character(target) || is.factor(target)) {
+    as_strings(as.character(target), "target", call)
+  } else {
+    as_indices(target, call = call)
+  }
+}
+
+#' @rdname layer_gradients
+#' @export
+grad_cam <- function(model, x, layer, target = NULL, batch_size = 32) {
+  found <- call_python(
+    "grad_cam", as_model(model), as_input(x, model), as_string(layer), as_target(target),
+    as_count(batch_size)
+  )
+  rownames(found$maps) <- unlist(input_row_names(x))
+  new_result(
+    found$maps, c("torchhooks_cam", "array"),
+    image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label
+  )
+}
+
+cam_titles <- function(x) {
+  target <- attr(x, "target")
+  class <- sub(",.*", "", attr(x, "label") %||% if (!is.null(target)) paste("class", target))
+  paste0(rownames(x) %||% seq_len(nrow(x)), if (length(class) > 0) paste(":", class))
+}
+
+#' @export
+print.torchhooks_cam <- function(x, ...) {
+  heading <- paste0("<Grad-CAM> ", shape_text(dim(x)), " [row, height, width]")
+  writeLines(trimws(c(heading, listing_lines(cam_titles(x), rep("", nrow(x)))), "right"))
+  invisible(x)
+}
+
+#' Each row's gradient of its own loss
+#'
+#' The result is what running each row alone in eval mode would give: the score matrix for
+#' influence measures and sandwich variances, or what private training clips. Frozen parameters
+#' are skipped, and every parameter's `grad` is left alone.
+#'
+#' @section Methods:
+#' `"layers"` runs one backward pass and computes the gradients of `Linear` and convolution layers
+#' from their inputs and output gradients; norms of `Linear` layers never build the gradients.
+#' `"vmap"` uses `torch.func`, and `"loop"` runs row by row. `"auto"` takes the first of these that
+#' is right for each parameter: `"layers"` steps aside for a weight that is also used elsewhere or
+#' a layer whose first dimension is not the batch, and both fast methods are compared with one row
+#' run alone. A method that is asked for by name and does not apply is an error.
+#'
+#' @inheritParams run_model
+#' @param y The targets, one per row of `x`, or `NULL` if a data loader supplies them. A factor
+#'   becomes its 0-based codes, and numeric class labels must start at 0.
+#' @param loss `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, a torch loss, or a
+#'   `function(output, target)` that computes with tensors, given a batch of one row.
+#' @param params Paths or globs of parameters, or of layers for all the parameters in them. By
+#'   default, all.
+#' @param batch_size Rows per forward pass.
+#' @param method `"auto"`, `"layers"`, `"vmap"` or `"loop"`.
+#' @param max_bytes A larger result is refused beforehand. By default, a quarter of the machine's
+#'   memory (4 GB on Windows).
+#' @param type A Python class of modules. The rule does not apply to its subclasses.
+#' @param rule A `function(layer, input, grad_output)` that returns a list, named like the layer's
+#'   own parameters, of their gradients as `[row, ...]`.
+#' @returns `per_sample_grads()` returns a list of arrays `[row, ...]` named by parameter.
+#'   `per_sample_norms()` returns a matrix `[row, parameter]` of their Euclidean norms.
+#'   `register_per_sample_rule()` extends the method `"layers"` and returns `NULL`, invisibly.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Sequential(nn$Linear(4L, 8L), nn$PReLU(), nn$Linear(8L, 3L))
+#' per_sample_grads(model, iris[1:4], iris$Species, "cross_entropy", params = "2")
+#'
+#' register_per_sample_rule(nn$PReLU, function(layer, input, grad_output) {
+#'   list(weight = (input$clamp(max = 0) * grad_output)$sum(1L, keepdim = TRUE))
+#' })
+#' head(per_sample_norms(model, iris[1:4], iris$Species, "cross_entropy", method = "layers"))
+#' @export
+per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto",
+                             max_bytes = NULL) {
+  gradients <- call_python(
+    "per_sample_grads", as_model(model), as_input(x, model), as_targets(y), as_loss(loss),
+    as_strings(params), as_count(batch_size), as_string(method), as_bytes(max_bytes)
+  )
+  lapply(gradients, `rownames<-`, unlist(input_row_names(x)))
+}
+
+#' @rdname per_sample_grads
+#' @export
+per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto") {
+  found <- call_python(
+    "per_sample_norms", as_model(model), as_input(x, model), as_targets(y), as_loss(loss),
+    as_strings(params), as_count(batch_size), as_string(method)
+  )
+  structure(found$norms, dimnames = list(unlist(input_row_names(x)), found$params))
+}
+
+#' @rdname per_sample_grads
+#' @export
+register_per_sample_rule <- function(type, rule) {
+  invisible(call_python("register_per_sample_rule", type, as_callback(rule, "value")))
+}

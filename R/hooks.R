@@ -1,0 +1,154 @@
+#' Keep the outputs or gradients of layers
+#'
+#' After each forward pass, the hooks hold a copy of what every call of their layer returned,
+#' made before any later in-place operation could change it. Read them with [activations()].
+#' They hold the latest pass only; use a [Recorder()] or [extract_activations()] for many batches.
+#'
+#' Hooks never change the model's outputs or gradients. These ones remove themselves once nothing
+#' refers to them; see [with_hooks()] to remove them at a known point.
+#'
+#' @param module A torch module or a Learner.
+#' @param modules A model, or a list of modules. Unnamed modules are named by their position.
+#' @param detach If `FALSE`, the tensors in `$stored` stay in the autograd graph. The loss then
+#'   depends on them, except where the output shares memory with the layer's input (an in-place
+#'   `ReLU`, `Flatten`), whose copy branches off instead.
+#' @param cpu If `TRUE`, values from another device are kept on the CPU.
+#' @param grad If `TRUE`, keep the gradient at each output during a backward pass instead.
+#' @param layers Paths or globs of layers: `*` stays within a segment and `**` crosses segments.
+#'   By default, the model's direct children.
+#' @param gather If `TRUE`, join the rows of all `torch.distributed` processes. Every process must
+#'   then run the layer, or the others wait for it.
+#' @returns A live `Hook`, or for `hook_outputs()` live `Hooks`; see [Hook()] for their fields.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Sequential(nn$Linear(4L, 3L), nn$ReLU(inplace = TRUE))
+#'
+#' hooks <- hook_outputs(model)
+#' output <- with_hooks(hooks, run_model(model, iris[1:2, 1:4]))
+#' activations(hooks)[["0"]]
+#'
+#' hook <- hook_output(model[[0]], grad = TRUE)
+#' with_hooks(hook, model(to_tensor(iris[1:2, 1:4]))$sum()$backward())
+#' activations(hook)
+#' @export
+hook_outputs <- function(modules, detach = TRUE, cpu = FALSE, grad = FALSE, layers = NULL,
+                         gather = FALSE) {
+  hooks <- call_python(
+    "hook_outputs", as_modules(modules), as_flag(detach), as_flag(cpu), as_flag(grad),
+    as_strings(layers), as_flag(gather),
+    .live = TRUE
+  )
+  new_hooks(hooks)
+}
+
+#' @rdname hook_outputs
+#' @export
+hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather = FALSE) {
+  hook <- call_python(
+    "hook_output", as_model(module), as_flag(detach), as_flag(cpu), as_flag(grad), as_flag(gather),
+    .live = TRUE
+  )
+  new_hook(hook)
+}
+
+#' Run a function on the values of layers
+#'
+#' `hook_func` is called each time a layer runs. It gets copies, and what it returns goes to
+#' `$stored` and never into the model; to change a layer's value, use [hook_edit()].
+#'
+#' @section R functions inside a model:
+#' An error stops the run cleanly, and arrives with its own class and a field `layer`. Warnings
+#' and messages are held until Python has returned, so use [cat()] for output that must appear at
+#' once. R cannot be called from another thread: that is an error, and while an R function is
+#' attached, autograd runs backward passes on R's thread.
+#'
+#' @param m A torch module or a Learner.
+#' @param ms A model, or a list of modules. Unnamed modules are named by their position.
+#' @param hook_func An R or Python function of `(module, input, output)`. `input` is a list of the
+#'   call's arguments, and `output` a tensor or a list. If it has an argument `layer`, that gets
+#'   the layer's name.
+#' @param is_forward If `FALSE`, the function is called in the backward pass, with lists of the
+#'   gradients at the inputs and the outputs.
+#' @inheritParams hook_outputs
+#' @returns A live `Hook` or `Hooks`. `$stored` is the latest call's value, for `Hooks` in a named
+#'   list, and `$remove()` takes the hooks off. [length()], [names()], `[[` and [as.list()] work
+#'   on `Hooks`, and `with(hooks, code)` is [with_hooks()].
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Sequential(nn$Linear(4L, 3L), nn$ReLU())
+#'
+#' hooks <- Hooks(model, function(module, input, output) range(to_array(output)))
+#' output <- with(hooks, run_model(model, iris[1:4]))
+#' hooks$stored
+#' @export
+Hook <- function(m, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, gather = FALSE) {
+  hook <- call_python(
+    "Hook", as_model(m), as_callback(hook_func, "boxed"), as_flag(is_forward), as_flag(detach),
+    as_flag(cpu), as_flag(gather),
+    .live = TRUE
+  )
+  new_hook(hook)
+}
+
+#' @rdname Hook
+#' @export
+Hooks <- function(ms, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, layers = NULL,
+                  gather = FALSE) {
+  hooks <- call_python(
+    "Hooks", as_modules(ms), as_callback(hook_func, "boxed"), as_flag(is_forward), as_flag(detach),
+    as_flag(cpu), as_strings(layers), as_flag(gather),
+    .live = TRUE
+  )
+  new_hooks(hooks)
+}
+
+new_watcher <- function(object, class = NULL) new_live(object, c(class, "torchhooks_watcher"))
+
+new_hook <- function(object) new_watcher(object, "torchhooks_hook")
+
+new_hooks <- function(object) new_watcher(object, "torchhooks_hooks")
+
+#' @export
+names.torchhooks_hooks <- function(x) as.character(call_python("status", x)$layers)
+
+#' @export
+length.torchhooks_hooks <- function(x) {
+  if (reticulate::py_is_null_xptr(x)) 0L else length(names(x))
+}
+
+#' @export
+`[[.torchhooks_hooks` <- function(x, i) {
+  key <- if (is.character(i)) as_string(i) else as_count(i) - 1L
+  check_that(is.character(i) || i <= length(x), paste("at most", length(x)), i, "i", environment())
+  new_hook(call_python("method", x, "__getitem__", key, .live = TRUE))
+}
+
+#' @export
+`$.torchhooks_hooks` <- function(x, name) {
+  check_alive(x, call = NULL)
+  if (name == "stored" || reticulate::py_has_attr(x, name)) NextMethod() else x[[name]]
+}
+
+#' @export
+as.list.torchhooks_hooks <- function(x, ...) {
+  hooks <- call_python("attribute", x, "hooks", .live = TRUE)
+  stats::setNames(lapply(hooks, new_hook), names(x))
+}
+
+#' @export
+format.torchhooks_hooks <- function(x, ...) c(hook_heading(x, "Hooks"), held_lines(x))
+
+#' @export
+format.torchhooks_hook <- function(x, ...) c(hook_heading(x, "Hook"), held_lines(x))
+
+held_lines <- function(x) {
+  held <- call_python("held_shapes", x)
+  describe_call <- function(shapes) {
+    if (length(shapes) == 0) "a value" else toString(vapply(shapes, shape_text, ""), width = 60)
+  }
+  silent <- setdiff(call_python("status", x)$layers, sub("#[0-9]+$", "", names(held)))
+  listing_lines(
+    c(names(held), silent),
+    c(vapply(held, describe_call, ""), rep("nothing captured", length(silent)))
+  )
+}

@@ -1,0 +1,143 @@
+# An input `x` in the form that reticulate converts without surprises.
+as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  if (is_python(x)) {
+    return(x)
+  }
+  if (is.data.frame(x) && inherits(model, "fastai.learner.Learner")) {
+    return(as_pandas(x))
+  }
+  if (is.character(x) && length(dim(x)) < 2) {
+    return(as_text(x, arg, call))
+  }
+  if (is.list(x) && !is.data.frame(x)) {
+    return(as_arguments(x, arg, call))
+  }
+  as_numbers(x, arg, call)
+}
+
+as_arguments <- function(x, arg, call) {
+  check_that(length(x) > 0, "an input", x, arg, call)
+  named <- any(rlang::have_name(x))
+  check_that(!named || rlang::is_dictionaryish(x), "named throughout or not at all", x, arg, call)
+  labels <- if (named) paste0(arg, "$", names(x)) else paste0(arg, "[[", seq_along(x), "]]")
+  Map(as_argument, unclass(x), labels, list(call), USE.NAMES = named)
+}
+
+# Among several arguments, a lone number or flag is an option rather than data.
+as_argument <- function(x, arg, call) {
+  if (is.null(x)) {
+    return(NULL)
+  }
+  if (!rlang::is_bare_atomic(x, n = 1) || is.array(x) || is.na(x)) {
+    return(as_input(x, arg = arg, call = call))
+  }
+  if (is_whole(x, -Inf)) as.integer(x) else x
+}
+
+as_text <- function(x, arg, call) {
+  check_complete(x, arg, call)
+  if (length(x) == 0) {
+    abort_torchhooks("input", paste0("`", arg, "` has no rows."), call = call)
+  }
+  garbled <- which(!validEnc(x))
+  if (length(garbled) > 0) {
+    message <- c(
+      paste0("`", arg, "[", garbled[[1]], "]` is not valid text in its encoding."),
+      i = "Declare the encoding when you read it, or convert it with `iconv()`."
+    )
+    abort_torchhooks("input", message, call = call)
+  }
+  as.list(enc2utf8(as.vector(x)))
+}
+
+# Always with a `dim`, as only then does reticulate make a NumPy array of it.
+as_numbers <- function(x, arg, call, allow = "nothing") {
+  if (is.data.frame(x)) {
+    x <- frame_as_matrix(x, arg, call)
+  }
+  ok <- is.numeric(x) || is.logical(x) || is.factor(x) || is.complex(x)
+  check_that(ok && is.atomic(x), "numeric", x, arg, call)
+  shape <- dim(x) %||% length(x)
+  if (is.factor(x)) {
+    x <- as.integer(x) - 1L
+  } else if (is.object(x) || (allow == "NA" && !is.complex(x))) {
+    x <- as.double(x)
+  }
+  if (is.null(dim(x))) {
+    dim(x) <- shape
+  }
+  if (allow != "NA") {
+    check_complete(x, arg, call, nan_is_fine = allow == "NaN")
+  }
+  x
+}
+
+frame_as_matrix <- function(x, arg, call) {
+  numeric <- vapply(x, function(column) is.numeric(column) || is.logical(column), logical(1))
+  if (!all(numeric)) {
+    kinds <- vapply(x[!numeric], function(column) class(column)[[1]], character(1))
+    message <- c(
+      paste0("Every column of `", arg, "` must be numeric."),
+      x = paste0("Not numeric: ", paste0(names(kinds), " (", kinds, ")", collapse = ", "), "."),
+      i = "Leave them out, or encode them with `model.matrix()`."
+    )
+    abort_torchhooks("input", message, call = call)
+  }
+  x[] <- lapply(x, function(column) if (is.object(column)) column + 0 else column)
+  as.matrix(x)
+}
+
+check_complete <- function(x, arg, call, nan_is_fine = FALSE) {
+  missing <- if (anyNA(x)) which(is.na(x) & !(nan_is_fine & is.double(x) & is.nan(x)))
+  if (length(missing) == 0) {
+    return()
+  }
+  place <- arrayInd(missing[[1]], dim(x) %||% length(x))
+  column <- if (is.matrix(x)) colnames(x)[place[[2]]]
+  message <- paste0(
+    "`", arg, "[", paste(place, collapse = ", "), "]` is ", format(x[[missing[[1]]]]),
+    if (!is.null(column)) paste0(", in column '", column, "'"),
+    if (length(missing) > 1) paste0(" (", length(missing), " values are missing in all)"),
+    ". A model cannot take missing values."
+  )
+  abort_torchhooks("input", message, call = call)
+}
+
+as_pandas <- function(x) {
+  column <- function(values) {
+    if (is.numeric(values)) {
+      return(array(as.double(values)))
+    }
+    values <- if (is.logical(values)) values else enc2utf8(as.character(values))
+    lapply(values, function(value) if (!is.na(value)) value)
+  }
+  reticulate::py_call(bridge()$adapters$data_frame, lapply(x, column))
+}
+
+as_targets <- function(y, arg = rlang::caller_arg(y), call = rlang::caller_env()) {
+  if (is.data.frame(y) && ncol(y) == 1) {
+    y <- y[[1]]
+  }
+  if (is.null(y) || is_python(y)) y else as_numbers(y, arg, call)
+}
+
+# What a user's function returned, on its way into the model.
+as_returned <- function(value) {
+  if (is_python(value) || is.null(value) || is.character(value)) {
+    return(value)
+  }
+  if (is.list(value) && !is.data.frame(value)) {
+    return(lapply(value, as_returned))
+  }
+  numbers <- as_numbers(value, "the function's result", NULL, allow = "NaN")
+  if (length(value) == 1 && is.null(dim(value))) numbers[[1]] else numbers
+}
+
+input_row_names <- function(x) {
+  given <- if (is.data.frame(x)) {
+    if (.row_names_info(x) > 0) rownames(x)
+  } else if (is.atomic(x)) {
+    rownames(x) %||% names(x)
+  }
+  if (!is.null(given)) as.list(enc2utf8(ifelse(is.na(given), "", given)))
+}

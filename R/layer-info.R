@@ -1,0 +1,141 @@
+#' Tabulate a model's layers and costs
+#'
+#' Follows one forward pass through a copy of the model that has shapes but no values. It runs for
+#' real only if the model depends on its data or has other libraries' hooks on it.
+#'
+#' @section What is counted:
+#' `macs` are the multiply-accumulates of convolutions, matrix products, attention and recurrent
+#' layers, without biases, norms or activation functions. Attention counts in full even if it is
+#' causal. Operations that should count and could not are named in a warning. `activations` is the
+#' number of output elements of convolutions.
+#'
+#' Work is charged to the module whose `forward` did it, and a tied parameter to its first owner.
+#' A Python module replaces its own share, not its children's, with a method
+#' `macs(self, out, *inputs)` or `activations(self, out, *inputs)`.
+#'
+#' @param learn,m A torch module or a Learner.
+#' @param ... Example inputs, as for [run_model()]; named ones are keyword arguments. Without
+#'   these or `input_size`, a Learner supplies one row of its data, and for other models the input
+#'   is made up as for [dummy_eval()]. Not used by `print()`.
+#' @param input_size One sample's shape, such as `c(3, 224, 224)`, run as a batch of one; or a list
+#'   of shapes for several inputs.
+#' @param depth Leave out deeper rows, adding their counts to their ancestors so that sums hold.
+#' @param x A table from `layer_info()`.
+#' @param width The width to fit the table into.
+#' @returns `layer_info()` returns a tibble with a row for each module call in the order the calls
+#'   start, the model first. Modules that own parameters and never ran follow with `call = 0`.
+#'   * `layer`, `call`, `type`: the path, the number of this call, and the class.
+#'   * `depth`, `leaf`: how many calls enclose this one, and whether the module has no children.
+#'   * `input_shape`, `output_shape`: list columns with the shape of the first tensor.
+#'   * `params`, `trainable_params`, `macs`, `activations`: the row's own share, so the sum of a
+#'     column is the model's total.
+#'   * `output_bytes`: the size of all that the call returned.
+#'
+#'   It prints as a tree with totals, and as an ordinary tibble once you subset or change it.
+#'   `count_macs()` and `count_activations()` return the totals.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' block <- nn$Sequential(nn$Conv2d(3L, 8L, 3L), nn$ReLU())
+#' model <- nn$Sequential(block, nn$Flatten(), nn$Linear(288L, 10L))
+#'
+#' info <- layer_info(model, input_size = c(3, 8, 8))
+#' info
+#' print(info, depth = 1)
+#' count_macs(model, input_size = c(3, 8, 8))
+#' count_activations(model, input_size = c(3, 8, 8))
+#' @export
+layer_info <- function(learn, ..., input_size = NULL, depth = NULL) {
+  depth <- as_count(depth, min = 0, null = TRUE)
+  found <- trace_layers(as_model(learn), rlang::list2(...), input_size)
+  counts <- stats::setNames(rep("double", 5), c(count_columns, "output_bytes"))
+  types <- c(layer = "character", call = "integer", type = "character", depth = "integer")
+  rows <- as_table(found$rows, c(types, leaf = "logical", counts))
+  shapes <- lapply(found$rows[c("input_shape", "output_shape")], new_shapes)
+  rows <- tibble::add_column(rows, !!!shapes, .after = "leaf")
+  new_layer_info(roll_up(rows, depth), found$totals)
+}
+
+trace_layers <- function(model, inputs, input_size, call = rlang::caller_env()) {
+  convert <- function(x, name) {
+    if (nzchar(name)) as_argument(x, name, call) else as_input(x, model, "...", call)
+  }
+  named <- rlang::have_name(inputs)
+  inputs <- Map(convert, inputs, rlang::names2(inputs))
+  several <- is.list(input_size) && any(lengths(input_size) > 1)
+  sizes <- lapply(if (several) input_size else list(input_size)[!is.null(input_size)], function(size) {
+    as_counts(size, "input_size", call)
+  })
+  call_python(
+    "layer_info", model, unname(inputs[!named]), if (any(named)) inputs[named],
+    if (length(sizes) > 0) unname(sizes),
+    .call = call
+  )
+}
+
+#' @rdname layer_info
+#' @export
+count_macs <- function(m, ..., input_size = NULL) {
+  trace_layers(as_model(m), rlang::list2(...), input_size)$totals$macs
+}
+
+#' @rdname layer_info
+#' @export
+count_activations <- function(m, ..., input_size = NULL) {
+  trace_layers(as_model(m), rlang::list2(...), input_size)$totals$activations
+}
+
+count_columns <- c("params", "trainable_params", "macs", "activations")
+
+new_layer_info <- function(rows, totals) {
+  new_result(rows, "torchhooks_layer_info", totals = totals, whole = table_signature(rows))
+}
+
+table_signature <- function(x) {
+  columns <- unclass(x)
+  c(list(names(columns)), unname(columns[intersect(c("layer", "call", count_columns), names(x))]))
+}
+
+# The tree and the totals are true only of the table as it was made.
+is_whole_table <- function(x) identical(attr(x, "whole"), table_signature(x))
+
+# In R as well as in Python, since a saved table must print without Python.
+roll_up <- function(rows, depth) {
+  if (is.null(depth)) {
+    return(rows)
+  }
+  kept <- which(rows$depth <= depth)
+  parent <- kept[findInterval(seq_len(nrow(rows)), kept)]
+  for (i in setdiff(which(rows$call == 0), kept)) {
+    ancestors <- kept[startsWith(rows$layer[[i]], paste0(rows$layer[kept], "."))]
+    parent[[i]] <- c(ancestors[which.max(nchar(rows$layer[ancestors]))], 1L)[[1]]
+  }
+  rolled <- rows[kept, ]
+  for (count in count_columns) {
+    rolled[[count]] <- as.vector(rowsum(rows[[count]], parent))
+  }
+  rolled
+}
+
+# A list column with a class, which is what lets write.csv() turn it into text.
+new_shapes <- function(x) structure(x, class = c("torchhooks_shapes", "list"))
+
+#' @export
+`[.torchhooks_shapes` <- function(x, i) new_shapes(NextMethod())
+
+#' @export
+as.character.torchhooks_shapes <- function(x, ...) vapply(unclass(x), shape_text, character(1))
+
+#' @export
+format.torchhooks_shapes <- function(x, ...) as.character(x)
+
+#' @exportS3Method pillar::pillar_shaft
+pillar_shaft.torchhooks_shapes <- function(x, ...) pillar::new_pillar_shaft_simple(format(x))
+
+#' @exportS3Method pillar::type_sum
+type_sum.torchhooks_shapes <- function(x) "list"
+
+#' @export
+print.torchhooks_shapes <- function(x, ...) {
+  print(format(x), quote = FALSE)
+  invisible(x)
+}

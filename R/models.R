@@ -1,0 +1,76 @@
+#' Load a pretrained model
+#'
+#' Loads a timm or transformers model in eval mode. It is downloaded from huggingface.co on first
+#' use, and then cached by those libraries. Code that comes with a model is never run.
+#'
+#' @param name A model's name on the Hugging Face hub, such as `"timm/resnet18.a1_in1k"`, or a
+#'   folder that holds one.
+#' @param ... Named options for timm's `create_model()` or transformers' `from_pretrained()`,
+#'   such as `num_classes = 2` or `revision`.
+#' @param device Where to put the model, such as `"cuda"`. With `"meta"` it is built from its
+#'   configuration without fetching the weights, which is enough for [layer_info()].
+#' @param model A torch module or a Learner.
+#' @returns `load_model()` returns the torch module. `class_labels()` returns the names of a
+#'   classifier's classes in output order, or `NULL` if it has none.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' model <- load_model("timm/resnet18.a1_in1k")
+#' head(class_labels(model))
+#' @export
+load_model <- function(name, ..., device = NULL) {
+  options <- rlang::list2(...)
+  check_that(rlang::is_dictionaryish(options), "named options", options, "...", environment())
+  options <- lapply(options, function(value) if (is_whole(value, -Inf)) as.integer(value) else value)
+  call_python("load_model", as_path(name), as_device(device), !!!options, .live = TRUE)
+}
+
+as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  if (is_python(x)) x else as_string(x, null = TRUE, arg, call)
+}
+
+#' @rdname load_model
+#' @export
+class_labels <- function(model) call_python("class_labels", as_model(model))
+
+#' Run a model
+#'
+#' Runs in eval mode, without gradients and without compiled code. Afterwards the model's modes
+#' and buffers, the random state and the input are as they were, also after an error.
+#'
+#' @param model A torch module or a Learner.
+#' @param x The input: an array, numeric data frame or tensor with one row per sample; a list of
+#'   those as positional or, if named, keyword arguments; a data loader; or image paths or
+#'   sentences for a pretrained model. See [torchhooks-package].
+#' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
+#'   as many as it serves at a time.
+#' @returns The output as an array, or as a list of arrays if it is nested.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' run_model(nn$Linear(4L, 2L), iris[1:3, 1:4])
+#' @export
+run_model <- function(model, x, batch_size = NULL) {
+  call_python("run_model", as_model(model), as_input(x, model), as_count(batch_size, null = TRUE))
+}
+
+#' Find layers by name, type or state
+#'
+#' @param model A torch module or a Learner.
+#' @param pattern Paths or globs: `*` stays within a segment and `**` crosses segments. By
+#'   default, all layers at any depth.
+#' @param type Class names, such as `"Conv2d"`. Subclasses count.
+#' @param leaves If `TRUE`, only layers without children.
+#' @param trainable `TRUE` keeps layers with some parameter that trains, and `FALSE` those with
+#'   parameters of which none does.
+#' @returns The layers' paths in the order they are defined, to be used as `layers` elsewhere.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Sequential(nn$Sequential(nn$Linear(4L, 3L), nn$ReLU()), nn$Linear(3L, 1L))
+#' find_layers(model, type = "Linear")
+#' find_layers(model, "0.*")
+#' @export
+find_layers <- function(model, pattern = NULL, type = NULL, leaves = FALSE, trainable = NULL) {
+  found <- call_python(
+    "find_layers", as_model(model), as_strings(pattern), as_strings(type), as_flag(leaves),
+    if (!is.null(trainable)) as_flag(trainable)
+  )
+  as.character(found)
+}

@@ -1,0 +1,51 @@
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_layer_info <- function(object, ...) {
+  innermost <- c(diff(object$depth) <= 0 | object$call[-1] == 0, TRUE)
+  object$layer <- paste0(object$layer, call_suffix(object))
+  object$output_bytes[!innermost] <- 0
+  rows <- object[innermost | object$params > 0 | object$macs > 0, ]
+  measures <- c("Parameters", "MACs", "Output (bytes)")
+  data <- data.frame(
+    layer = in_order(rows$layer),
+    measure = in_order(rep(measures, each = nrow(rows))),
+    value = c(rows$params, rows$macs, rows$output_bytes)
+  )
+  ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
+    ggplot2::geom_col(fill = ink, width = if (nrow(rows) > 80) 1 else 0.8) +
+    ggplot2::facet_wrap(~measure, nrow = 1, scales = "free_x") +
+    ggplot2::scale_x_continuous(NULL, labels = count_text, n.breaks = 4) +
+    scale_y_layers() +
+    theme_layers()
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_diff <- function(object, ...) {
+  moved <- rowsum(object$distance^2, object$layer, reorder = FALSE)
+  size <- rowsum(object$norm^2, object$layer, reorder = FALSE)
+  data <- data.frame(layer = in_order(rownames(moved)), change = as.vector(sqrt(moved / size)))
+  data$change[moved == 0] <- 0
+  ggplot2::ggplot(data, ggplot2::aes(.data$change, .data$layer)) +
+    ggplot2::geom_col(fill = ink, width = if (nrow(data) > 80) 1 else 0.8) +
+    ggplot2::labs(x = "Distance moved, relative to the layer's norm") +
+    scale_y_layers() +
+    theme_layers()
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_losses <- function(object, ...) {
+  names <- setdiff(names(object), c("epoch", "batch", "rows"))
+  check_plottable(length(names) > 0, "There is no loss to plot; give the Runner one.")
+  data <- data.frame(
+    step = seq_len(nrow(object)),
+    name = in_order(rep(names, each = nrow(object))),
+    loss = unlist(object[names], use.names = FALSE)
+  )
+  ggplot2::ggplot(data, ggplot2::aes(.data$step, .data$loss, colour = .data$name)) +
+    ggplot2::geom_line(show.legend = length(names) > 1) +
+    ggplot2::scale_colour_viridis_d(NULL, begin = 0.3, end = 0.85) +
+    ggplot2::labs(x = "Batch", y = "Loss") +
+    ggplot2::theme_minimal()
+}

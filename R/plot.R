@@ -1,0 +1,112 @@
+#' Plot a result
+#'
+#' `autoplot()` is ggplot2's generic. It and `plot()` return a ggplot object, to which you can add
+#' themes, labels and layers. Layers are in call order, colours are from the viridis scales, and
+#' where there are many layers only some are labelled.
+#'
+#' * A [layer_info()] table shows parameters, MACs and output memory along the network.
+#' * [activations()] show each layer's distribution. With `layer`, they show one row's feature maps
+#'   (4-D values), one row's tokens by units (3-D), or rows by units (2-D).
+#' * Statistics from [hook_stats()] or [ActivationStats()] show mean, sd and share near zero over
+#'   the steps, or with `type = "hist"` the histograms as heat maps.
+#' * A [grad_cam()] result shows the maps over their pictures.
+#' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
+#' * The result of [run_batches()] shows the losses.
+#'
+#' @param object The result to plot.
+#' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
+#'   evenly spaced layers by default.
+#' @param row The row to show. For Grad-CAM, the rows; by default the first 12.
+#' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
+#'   all units.
+#' @param type `"lines"` or `"hist"`.
+#' @param ... Not used.
+#' @returns A ggplot object.
+#' @examples
+#' # Results plot without Python. This table is of a ResNet-18.
+#' info <- readRDS(system.file("extdata", "resnet18-layers.rds", package = "torchhooks"))
+#' autoplot(info) + ggplot2::labs(title = "ResNet-18")
+#' @name autoplot
+#' @usage NULL
+#' @format NULL
+#' @export
+autoplot <- NULL # Bound to ggplot2's when the package loads.
+
+plot_result <- function(x, ...) ggplot2::autoplot(x, ...)
+
+#' @export
+plot.torchhooks_layer_info <- plot_result
+
+#' @export
+plot.torchhooks_activations <- plot_result
+
+#' @export
+plot.torchhooks_stats <- plot_result
+
+#' @export
+plot.torchhooks_stats_table <- plot_result
+
+#' @export
+plot.torchhooks_cam <- plot_result
+
+#' @export
+plot.torchhooks_diff <- plot_result
+
+#' @export
+plot.torchhooks_losses <- plot_result
+
+ink <- "#31688E"
+
+evenly <- function(x, most) x[unique(round(seq(1, length(x), length.out = min(length(x), most))))]
+
+shorten <- function(text, most = 36) {
+  ifelse(nchar(text) > most, paste0("...", substring(text, nchar(text) - most + 4)), text)
+}
+
+in_order <- function(x) factor(x, levels = unique(x))
+
+# For a factor of layers in call order, from the top down.
+scale_y_layers <- function() {
+  ggplot2::scale_y_discrete(
+    NULL,
+    limits = rev, breaks = function(layers) evenly(layers, 30), labels = shorten
+  )
+}
+
+theme_layers <- function() {
+  ggplot2::theme_minimal() +
+    ggplot2::theme(
+      panel.grid.major.y = ggplot2::element_blank(),
+      panel.grid.minor = ggplot2::element_blank(),
+      panel.spacing.x = ggplot2::unit(1.5, "lines")
+    )
+}
+
+theme_pictures <- function() {
+  ggplot2::theme_void() +
+    ggplot2::theme(
+      strip.text = ggplot2::element_text(margin = ggplot2::margin(3, 0, 3, 0)),
+      plot.margin = ggplot2::margin(5, 5, 5, 5),
+      plot.background = ggplot2::element_rect(fill = "white", colour = NA)
+    )
+}
+
+check_plottable <- function(ok, message, call = rlang::caller_env()) {
+  if (!ok) abort_torchhooks("argument", message, call = call)
+}
+
+check_layers_known <- function(layer, known, call = rlang::caller_env()) {
+  unknown <- setdiff(layer, known)
+  if (length(unknown) > 0) {
+    near <- known[order(utils::adist(unknown[[1]], known))]
+    message <- paste0(
+      "There is no layer '", unknown[[1]], "' here. The nearest are ",
+      toString(paste0("'", utils::head(near, 3), "'")), "."
+    )
+    abort_torchhooks("layer", message, layer = unknown[[1]], call = call)
+  }
+}
+
+as_positions <- function(x, size, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  check_that(is_whole(x, 1) && all(x <= size), paste("from 1 to", size), x, arg, call)
+}

@@ -1,0 +1,104 @@
+#' Evaluate or train a model batch by batch
+#'
+#' A small loop for a plain torch model. With an optimizer it trains, in training mode; without,
+#' it evaluates and leaves the model as it was. Either way each layer's mode is restored.
+#'
+#' @section Events:
+#' Attach functions with [register_hook()]. They run in the order they were registered.
+#' * `"batch_start"`: `function(counter, step_count, batch_size, data)` gets the epoch from 1, the
+#'   number of rows run so far in this call, this batch's size, and the batch as a loader yields
+#'   it (for other input, a list of the inputs and the target).
+#' * `"batch_end"`: `function(counter, step_count, batch_size, data, pred, losses)`, after the
+#'   update, also gets the prediction and a named list of the losses. `step_count` now includes
+#'   this batch.
+#'
+#' @param model A torch module or a Learner.
+#' @param loss `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, a torch loss, or a
+#'   `function(output, target)` that computes with tensors. A named list gives several, which are
+#'   added up.
+#' @param optimizer A torch optimizer, or `NULL` to evaluate.
+#' @param runner A `Runner`.
+#' @param y The targets, one per row of `x`. A factor becomes its 0-based codes, and numeric class
+#'   labels must start at 0. Without `y`, a data loader supplies the targets, and keeps its own
+#'   batch size and order.
+#' @param epochs The number of passes over `x`.
+#' @param shuffle If `TRUE`, each epoch has a new order, drawn by torch's random generator.
+#' @inheritParams extract_activations
+#' @returns `Runner()` returns a live `Runner`. `run_batches()` returns a tibble with a row per
+#'   batch and the columns `epoch`, `batch`, `rows`, `loss` and any named losses, which has an
+#'   [autoplot()] method.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' torch <- reticulate::import("torch")
+#' model <- torch$nn$Linear(4L, 3L)
+#' runner <- Runner(model, "cross_entropy", torch$optim$Adam(model$parameters(), lr = 0.1))
+#'
+#' report <- function(counter, step_count, batch_size, data, pred, losses) {
+#'   if (step_count %% 150 == 0) cat("epoch", counter, "loss", losses$loss, "\n")
+#' }
+#' handle <- register_hook(runner, "batch_end", report)
+#' run_batches(runner, iris[1:4], iris$Species, epochs = 2, shuffle = TRUE)
+#' @export
+Runner <- function(model, loss = NULL, optimizer = NULL) {
+  runner <- call_python("Runner", as_model(model), per_layer(loss, as_loss), optimizer, .live = TRUE)
+  new_live(runner, "torchhooks_runner")
+}
+
+as_loss <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  as_name_or_function(x, "value", arg, call)
+}
+
+#' @rdname Runner
+#' @export
+run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffle = FALSE,
+                        progress = interactive()) {
+  check_that(is_python(runner), "a Runner", runner, "runner", environment())
+  history <- call_python(
+    "run_batches", runner, as_input(x), as_targets(y), as_count(batch_size), as_count(epochs),
+    as_flag(shuffle), as_progress(progress)
+  )
+  history$epoch <- history$epoch + 1
+  history$batch <- history$batch + 1
+  new_result(tibble::as_tibble(history), "torchhooks_losses")
+}
+
+# Called directly, these methods would hand Python an unguarded R function.
+#' @export
+`$.torchhooks_runner` <- function(x, name) {
+  event <- sub("^register_(.+)_hook$", "\\1", name)
+  if (event == name) NextMethod() else function(hook) register_hook(x, event, hook)
+}
+
+#' @export
+format.torchhooks_runner <- function(x, ...) {
+  type <- function(object) sub(".*[.]", "", class(object)[[1]])
+  action <- if (is.null(x$optimizer)) "evaluates" else "trains"
+  paste(c("<Runner>", action, type(x$model), if (!is.null(x$optimizer)) c("with", type(x$optimizer))),
+        collapse = " ")
+}
+
+#' Attach a function to any Python hook point
+#'
+#' Calls the method `register_<event>_hook` of `x`: of a [Runner()], a module, an optimizer, a
+#' `PackageExporter`, a PyTorch Geometric layer, or anything else that follows torch's convention.
+#' An R function is as safe here as in [Hook()], but it gets the object's own values, not copies.
+#'
+#' @param x A Python object.
+#' @param event The event's name, such as `"batch_end"`, `"forward_pre"` or `"step_post"`. An
+#'   unknown one is an error that lists those that `x` has.
+#' @param fn An R or Python function with the arguments that the event passes. Tuples and
+#'   dictionaries arrive as lists.
+#' @param modify If `TRUE`, a result other than `NULL` is passed back, with lists and arrays
+#'   turned into the tuples, dictionaries and tensors that they replace.
+#' @param ... Named options for the registering method, such as `with_kwargs = TRUE`.
+#' @returns A live handle, which works with [with_hooks()] and its relatives.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Identity()
+#' double_it <- function(module, args) list(args[[1]] * 2)
+#' with_hooks(register_hook(model, "forward_pre", double_it, modify = TRUE), run_model(model, 1:3))
+#' @export
+register_hook <- function(x, event, fn, modify = FALSE, ...) {
+  check_that(is_python(x), "a Python object", x, "x", environment())
+  fn <- as_callback(fn, if (as_flag(modify)) "value" else "boxed")
+  invisible(new_watcher(call_python("register_hook", x, as_string(event), fn, modify, ..., .live = TRUE)))
+}

@@ -1,0 +1,97 @@
+#' Statistics of layers during training
+#'
+#' At each training step, records for each layer the mean, standard deviation, share near zero
+#' and number of non-finite values of its output (the first tensor, if it is nested). A step is a
+#' forward pass in training mode, so validation batches are left out. No activations are kept.
+#'
+#' @section What `summary()` reports:
+#' * `nonfinite`: the first layer and step with a `NaN` or infinite value.
+#' * `exploding`: a root mean square that ends above 1000, or above 100 times its first value
+#'   (counted as at least 1); or a gradient norm above 10,000.
+#' * `vanishing`: a root mean square below 0.001 that is not zero; or a gradient norm below a
+#'   millionth of the largest layer's.
+#' * `dead`: at least 98% of the values near zero.
+#'
+#' All but the first two use the median of the last five recorded steps. They are rules of thumb.
+#'
+#' @inheritParams Recorder
+#' @param every Record every so many steps, starting with the first.
+#' @param hist If `TRUE`, also keep a histogram for [autoplot()], with four bins per decade on
+#'   each side of zero, from 0.0001 to 10,000. For large outputs it is estimated from an even
+#'   sample of about 65,536 values; the other statistics are always exact.
+#' @param grad If `TRUE`, also record the norm of the gradient at the output. Under a gradient
+#'   scaler it is the scaled one.
+#' @param near_zero `"abs"` counts values with `abs(x) <= threshold`. `"fastai"` counts
+#'   `x <= threshold` as fastai does, which includes every negative value.
+#' @param threshold The limit for `near_zero`.
+#' @param training_only If `FALSE`, passes in eval mode count as steps too.
+#' @param x,object The statistics hook, or an [ActivationStats()] callback after a fit.
+#' @param row.names,optional,... Not used.
+#' @returns A live hook, which works with [with_hooks()] and its relatives. `as.data.frame()`
+#'   gives a table with the columns `step`, `layer`, `mean`, `sd`, `near_zero`, `nonfinite` and, if
+#'   asked for, `grad_norm`; it can be saved and plotted without Python. `summary()` gives a tibble
+#'   of findings with the columns `layer`, `problem`, `step` (since when) and `detail`.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' torch <- reticulate::import("torch")
+#' model <- torch$nn$Sequential(torch$nn$Linear(4L, 8L), torch$nn$ReLU(), torch$nn$Linear(8L, 3L))
+#' runner <- Runner(model, "cross_entropy", torch$optim$SGD(model$parameters(), lr = 0.05))
+#'
+#' stats <- hook_stats(model, grad = TRUE)
+#' losses <- with_hooks(stats, run_batches(runner, iris[1:4], iris$Species, shuffle = TRUE))
+#' head(as.data.frame(stats))
+#' summary(stats)
+#' @export
+hook_stats <- function(model, layers = NULL, every = 1, hist = FALSE, grad = FALSE,
+                       near_zero = "abs", threshold = 0.05, training_only = TRUE) {
+  stats <- call_python(
+    "hook_stats", as_modules(model), as_strings(layers), as_count(every), as_flag(hist),
+    as_flag(grad), as_string(near_zero), threshold, as_flag(training_only),
+    .live = TRUE
+  )
+  new_watcher(stats, "torchhooks_stats")
+}
+
+#' @rdname hook_stats
+#' @export
+as.data.frame.torchhooks_stats <- function(x, row.names = NULL, optional = FALSE, ...) {
+  found <- call_python("stats_table", x)
+  types <- stats::setNames(rep("double", length(found$rows)), names(found$rows))
+  rows <- as.data.frame(as_table(found$rows, replace(types, "layer", "character")))
+  rows$step <- rows$step + 1
+  histogram <- if (!is.null(found$edges)) c(rows[c("step", "layer")], found[c("edges", "counts")])
+  new_result(rows, "torchhooks_stats_table", histogram = histogram)
+}
+
+#' @rdname hook_stats
+#' @export
+summary.torchhooks_stats <- function(object, ...) {
+  types <- c(layer = "character", problem = "character", step = "double", detail = "character")
+  findings <- as_table(call_python("stats_findings", object), types)
+  findings$step <- findings$step + 1
+  new_result(findings, "torchhooks_findings")
+}
+
+#' @export
+format.torchhooks_stats <- function(x, ...) {
+  paste0(hook_heading(x, "Statistics"), ", ", commas(x$steps), " steps seen")
+}
+
+all_is_well <- "No layer looks dead, exploding or vanishing, and all values are finite."
+
+has_finding_columns <- function(x) identical(names(x), c("layer", "problem", "step", "detail"))
+
+#' @export
+print.torchhooks_findings <- function(x, ...) {
+  if (!has_finding_columns(x)) {
+    return(NextMethod())
+  }
+  lines <- paste0("Layer '", x$layer, "': ", x$problem, " since step ", x$step, ". ", x$detail)
+  writeLines(if (nrow(x) == 0) all_is_well else strwrap(lines, getOption("width"), exdent = 2))
+  invisible(x)
+}
+
+#' @exportS3Method knitr::knit_print
+knit_print.torchhooks_findings <- function(x, ...) {
+  columns <- lapply(x, as.character)
+  as_markdown(if (nrow(x) == 0) all_is_well else markdown_table(columns, rep("l", ncol(x))))
+}

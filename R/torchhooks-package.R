@@ -1,0 +1,48 @@
+#' @description
+#' Hook layers of PyTorch and fastai models and get their activations and gradients as R arrays.
+#' What you get back is what the layer computed, and your model is as you left it.
+#'
+#' @section Models and layers:
+#' A *model* is any `torch.nn.Module` or a fastai `Learner`, from [load_model()] or made through
+#' reticulate. Layers are named by torch's dotted paths, such as `"layer1.0.conv1"`; the model
+#' itself is `"(model)"`. [find_layers()] and [layer_info()] list them.
+#'
+#' `layers` takes paths or globs: `*` stays within one segment and `**` crosses segments. `NULL`
+#' means the model's direct children, where a `ModuleList` or `ModuleDict` stands for its members.
+#' A layer called several times in one pass gives `name#1`, `name#2` and so on.
+#'
+#' @section Inputs:
+#' An input `x` is one of:
+#' * an array, matrix, numeric data frame or tensor, with one row per sample;
+#' * an unnamed list of those (positional arguments), or a named list or tokenizer output (keyword
+#'   arguments);
+#' * a torch or fastai data loader;
+#' * a character vector: image paths for a pretrained vision model, or sentences for a pretrained
+#'   text model, prepared as the model's own configuration says;
+#' * for a Learner, also the items or data frame that its loaders take.
+#'
+#' R numbers become the model's floating type. Whole numbers become integers where an embedding
+#' needs them, or for arguments named like `input_ids` or `edge_index`. For any other integer
+#' input, use [to_tensor()]. Token ids and numeric labels pass unchanged, and a factor becomes its
+#' 0-based codes. `NA` is an error.
+#'
+#' @section Results:
+#' Results are plain R data, which survive [saveRDS()] and print and plot without Python.
+#' `dim(a)` is the tensor's shape, and `a[i, j]` is `t[i - 1, j - 1]`. All indices that you give
+#' or get start at 1. Numbers are doubles, and padding is `NA`.
+#'
+#' Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
+#' survive `saveRDS()` or a cached chunk, so make them in an uncached one.
+#'
+#' @section Conditions:
+#' Errors have the class `torchhooks_error` and warnings `torchhooks_warning`, beside a specific
+#' one such as `torchhooks_layer_error`. Where a layer is at fault, the field `layer` names it.
+#'
+#' @section Python:
+#' Python starts on first use. Unless you have chosen one, for instance with the environment
+#' variable `RETICULATE_PYTHON`, reticulate provides it with the packages that each feature needs.
+#' The examples run only if the environment variable `TORCHHOOKS_USE_PYTHON` is `true`, since a
+#' first start downloads torch.
+#' @importFrom rlang .data %||%
+#' @keywords internal
+"_PACKAGE"
