@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +14,12 @@ def as_path(path: object, name: str = "path") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"`{name}` must be a file path, not {path!r}.")
     return Path(path).expanduser()
+
+
+def remove_drafts(path: Path) -> None:
+    """What killed processes left of their attempts at this file."""
+    for draft in path.parent.glob(f".{path.name}.*.tmp"):
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -35,5 +41,5 @@ def atomic_file(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
             raise
         raise StoreError(f"Could not write '{path}': {error.__context__ or error}") from error
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()

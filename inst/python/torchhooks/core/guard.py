@@ -47,7 +47,7 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 def _has_values(buffer: Tensor | None) -> bool:
     if buffer is None or is_lazy(buffer):
         return False
-    return not buffer.is_meta and buffer.layout == torch.strided
+    return not (buffer.is_meta or hasattr(buffer, "fake_mode")) and buffer.layout == torch.strided
 
 
 @contextmanager

@@ -31,7 +31,9 @@ def is_model(value: Any) -> bool:
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What a compile or data-parallel wrapper wraps."""
-    return module.module if isinstance(module, _PARALLEL) else module._modules.get("_orig_mod")
+    if isinstance(module, _PARALLEL):
+        return module.module
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -47,7 +49,8 @@ def _entry(module: nn.Module) -> nn.Module:
     it would wait for the other processes.
     """
     inner = unwrap(module)
-    return module if module._modules.get("_orig_mod") is inner else inner
+    compiled = not isinstance(module, _PARALLEL) and wrapped_module(module) is inner
+    return module if compiled else inner
 
 
 def given_module(model: Any) -> nn.Module:

@@ -44,7 +44,7 @@ def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
         centre, raw = chunk.sum().item() / size, torch.dot(chunk, chunk).item()
         spread = raw - size * centre * centre
         # Plain sums lose the spread of values far from zero, and overflow or underflow early.
-        if not (1e-20 < raw < math.inf and spread > 0.05 * raw):
+        if not (1e-20 < raw < math.inf and spread > 0.3 * raw):
             exact = chunk.double()
             centre = exact.mean().item()
             spread = (exact - centre).square_().sum().item()

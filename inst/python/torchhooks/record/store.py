@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import StoreError, require
-from ..core.files import atomic_file
+from ..core.files import atomic_file, remove_drafts
 from ..core.tensors import borrow, is_padding, padding_value
 
 FORMAT, VERSION = "torchhooks-activations", 1
@@ -85,10 +84,15 @@ class Store:
                 "identity": identity,
                 "check": check,
             }
-            with suppress(FileExistsError), atomic_file(path / MANIFEST, overwrite=False) as file:
-                file.write(json.dumps(manifest, indent=2).encode())
+            try:
+                with atomic_file(path / MANIFEST, overwrite=False) as file:
+                    file.write(json.dumps(manifest, indent=2).encode())
+            except OSError:
+                if not (path / MANIFEST).exists():  # otherwise another shard was first
+                    raise
         store = cls(path)
         store._refuse_other(layers, identity, check)
+        remove_drafts(path / MANIFEST)
         return store
 
     def _refuse_other(
@@ -128,8 +132,7 @@ class Store:
         shapes = {layer: list(value.shape[1:]) for layer, value in values.items()}
         table = arrow.table(columns, metadata={"torchhooks.shapes": json.dumps(shapes)})
         file = self.file_of(part)
-        for leftover in self.path.glob(f".{file.name}.*.tmp"):  # from a run that was killed
-            leftover.unlink(missing_ok=True)
+        remove_drafts(file)
         with atomic_file(file) as sink:
             parquet.write_table(table, sink, **_WRITE_OPTIONS)
 

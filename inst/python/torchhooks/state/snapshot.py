@@ -154,7 +154,9 @@ def _change(name: str, before: Tensor, after: Tensor) -> Change:
     relative = distance / before.norm() if distance else distance
     largest = step.max().item() if step.numel() else 0.0
     layer = name.rpartition(".")[0] or ROOT
-    return Change(name, layer, step.numel(), before.norm().item(), distance.item(), relative.item(), largest)
+    return Change(
+        name, layer, step.numel(), before.norm().item(), distance.item(), relative.item(), largest
+    )
 
 
 snapshot_add = Snapshot.add

@@ -106,6 +106,8 @@ class MetaCostCounter(CostCounter):
 
 
 def _signature(value: Any) -> Any:
+    if torch.nn.parameter.is_lazy(value):
+        return object()
     if isinstance(value, torch.nn.Parameter) and not value.is_meta:
         raise RuntimeError("The model reaches a parameter by a way that its copy does not have.")
     if isinstance(value, Tensor):

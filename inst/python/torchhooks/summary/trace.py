@@ -89,18 +89,15 @@ def _unfused() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_fast)
 
 
-def _empty_on(device: str) -> Any:
-    def convert(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-
-    return convert
+def _meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _on_meta(model: nn.Module, batch: Batch) -> Trace | None:
-    replica = Replica(model, _empty_on("meta"), foreign_hooks=True)
+    replica = Replica(model, _meta, foreign_hooks=True)
     if replica.has_foreign_hooks and Placement(model).device.type != "meta":
         return None  # they may change the computation, and they expect real values
-    return Trace(replica.model, batch.mapped(_empty_on("meta")), MetaCostCounter())
+    return Trace(replica.model, batch.mapped(_meta), MetaCostCounter())
 
 
 def _on_fakes(model: nn.Module, batch: Batch) -> Trace:
@@ -109,10 +106,16 @@ def _on_fakes(model: nn.Module, batch: Batch) -> Trace:
 
     errors = logging.getLogger(fake_tensor.__name__)
     was_disabled, errors.disabled = errors.disabled, True
+    mode = fake_tensor.FakeTensorMode()
+
+    def fake(tensor: Tensor) -> Tensor:
+        with mode:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
     try:
-        with fake_tensor.FakeTensorMode():
-            replica = Replica(model, _empty_on("cpu"), foreign_hooks=True)
-            return Trace(replica.model, batch.mapped(_empty_on("cpu")), CostCounter())
+        replica, inputs = Replica(model, fake, foreign_hooks=True), batch.mapped(fake)
+        with mode:
+            return Trace(replica.model, inputs, CostCounter())
     finally:
         errors.disabled = was_disabled
 

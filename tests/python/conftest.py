@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import torchhooks as th
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def photos():
+    import skimage
+
+    names = ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png")
+    return [str(Path(skimage.data_dir, name)) for name in names]
+
+
+@pytest.fixture(scope="session")
+def resnet():
+    return th.load_model("timm/resnet18.a1_in1k")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return th.load_model("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return th.load_model("distilbert/distilgpt2")

@@ -1,0 +1,127 @@
+import copy
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchhooks as th
+from toys import Net, in_place_model, rows, same
+from torchhooks.bridge.functions import RFunction
+
+pytestmark = pytest.mark.gpu
+
+
+def cnn():
+    layers = (nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(144, 3))
+    return nn.Sequential(*layers).double().eval()
+
+
+@pytest.mark.parametrize("cpu", [False, True])
+def test_hooks(cpu):
+    model = in_place_model().cuda()
+    with (
+        th.hook_outputs(model, cpu=cpu) as values,
+        th.hook_outputs(model, cpu=cpu, grad=True) as grads,
+    ):
+        model(rows(3).cuda()).sum().backward()
+    same(values.stored[0], [[3, -6]])
+    same(grads.stored[0][0], [[1, 0]])
+    assert values.stored[0].is_cpu == grads.stored[0][0].is_cpu == cpu
+
+
+def test_an_r_function_gets_gradients_on_rs_thread():
+    threads, model = [], in_place_model().cuda()
+
+    def guarded(parcel, layer):
+        threads.append(threading.get_ident())
+        return "value", None
+
+    with th.Hooks(model, RFunction(guarded, ["m", "i", "o"]), is_forward=False):
+        model(rows(3).cuda()).sum().backward()
+    assert threads == [threading.get_ident()] * 2
+    assert torch._C._is_multithreading_enabled()
+
+
+def test_statistics_never_wait_for_the_device():
+    model, x = cnn().float().train(), torch.randn(8, 3, 8, 8) + 100
+    twin, on_device = copy.deepcopy(model).cuda(), x.cuda()
+    with th.hook_stats(model, hist=True, grad=True) as expected:
+        model(x).square().sum().backward()
+    with (
+        th.hook_stats(twin, hist=True, grad=True) as found,
+        torch.backends.cudnn.flags(allow_tf32=False),
+    ):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            twin(on_device).square().sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    for ours, theirs in zip(found.rows(), expected.rows(), strict=True):
+        for field in ("mean", "sd", "near_zero", "nonfinite", "grad_norm"):
+            assert getattr(ours, field) == pytest.approx(getattr(theirs, field), 2e-3, 2e-3)
+        assert ours.hist == pytest.approx(theirs.hist, abs=2)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda m, x: th.run_model(m, x, 7),
+        lambda m, x: th.extract_activations(m, x, pool="spatial_mean", batch_size=7),
+        lambda m, x: th.layer_gradients(m, x),
+        lambda m, x: th.grad_cam(m, x, "2"),
+        lambda m, x: th.per_sample_grads(m, x, [1] * 20, "cross_entropy"),
+        lambda m, x: th.run_batches(th.Runner(m, "cross_entropy"), x, [1] * 20),
+        lambda m, x: th.layer_info(m, x).totals,
+    ],
+)
+def test_results_equal_the_cpus(job):
+    model, x = cnn(), torch.randn(20, 3, 8, 8).numpy()
+    with th.hook_ablate(model, "0", [1], value="mean"):
+        expected, state = job(model, x), torch.cuda.get_rng_state()
+        torch.testing.assert_close(job(model.cuda(), x), expected, check_device=False)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_recurrent_gradients_and_recorded_reductions():
+    model = Net(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.LSTM(2, 3, batch_first=True)).double()
+    x = torch.randn(4, 5, 2).double()
+    expected = th.per_sample_grads(model, x, None, lambda output, _: output.sum())
+    torch.testing.assert_close(
+        th.per_sample_grads(model.cuda(), x, None, lambda o, _: o.sum()), expected
+    )
+    with th.Recorder(model, reduction="var") as recorder:
+        th.run_model(model, x, 3)
+    same(recorder.data["rnn"], model.rnn(x.cuda())[0].var(0).cpu())
+
+
+def test_switch_device_puts_each_tensor_back():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2), nn.PReLU().cuda())
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.Adam(model[:3].parameters())
+
+    def step(device):
+        F.relu(model[:3](torch.randn(4, 2, device=device))).sum().backward()
+        optimizer.step()
+
+    step("cpu")
+    with pytest.raises(KeyError), th.switch_device(model, "cuda", optimizer):
+        assert th.device(model).type == "cuda"
+        step("cuda")
+        trained, snapshot = model[0].weight.tolist(), th.Snapshot(model)
+        raise KeyError
+    assert (th.device(model[:3]).type, th.device(model[3]).type) == ("cpu", "cuda")
+    assert model[2].weight is model[0].weight
+    assert model[0].weight.tolist() == trained
+    assert (model[1].num_batches_tracked, th.device(snapshot[0]).type) == (2, "cpu")
+    step("cpu")
+    snapshot.restore(model)
+    assert model[0].weight.tolist() == trained
+
+
+def test_switch_device_moves_a_tensor():
+    tensor = rows(1)
+    with th.switch_device(tensor, "cuda"):
+        assert tensor.add_(1).is_cuda
+    assert (tensor.is_cpu, tensor.item()) == (True, 2)
