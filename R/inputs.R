@@ -6,13 +6,19 @@ as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::
   if (is.data.frame(x) && inherits(model, "fastai.learner.Learner")) {
     return(as_pandas(x))
   }
-  if (is.character(x) && length(dim(x)) < 2) {
+  if ((is.character(x) || (is.factor(x) && takes_text(model))) && length(dim(x)) < 2) {
     return(as_text(x, arg, call))
   }
   if (is.list(x) && !is.data.frame(x)) {
     return(as_arguments(x, arg, call))
   }
   as_numbers(x, arg, call)
+}
+
+# For these, a factor can only be sentences or paths that were read in as one.
+takes_text <- function(model) {
+  is_python(model) && !reticulate::py_is_null_xptr(model) &&
+    (reticulate::py_has_attr(model, "pretrained_cfg") || reticulate::py_has_attr(model, "name_or_path"))
 }
 
 as_arguments <- function(x, arg, call) {
@@ -35,6 +41,7 @@ as_argument <- function(x, arg, call) {
 }
 
 as_text <- function(x, arg, call) {
+  x <- as.character(x)
   check_complete(x, arg, call)
   if (length(x) == 0) {
     abort_torchhooks("input", paste0("`", arg, "` has no rows."), call = call)
@@ -47,7 +54,7 @@ as_text <- function(x, arg, call) {
     )
     abort_torchhooks("input", message, call = call)
   }
-  as.list(enc2utf8(as.vector(x)))
+  as.list(enc2utf8(x))
 }
 
 # Always with a `dim`, as only then does reticulate make a NumPy array of it.

@@ -61,10 +61,9 @@ trace_layers <- function(model, inputs, input_size, call = rlang::caller_env()) 
   }
   named <- rlang::have_name(inputs)
   inputs <- Map(convert, inputs, rlang::names2(inputs))
-  several <- is.list(input_size) && any(lengths(input_size) > 1)
-  sizes <- lapply(if (several) input_size else list(input_size)[!is.null(input_size)], function(size) {
-    as_counts(size, "input_size", call)
-  })
+  several <- is.list(input_size) && !all(vapply(input_size, rlang::is_scalar_atomic, logical(1)))
+  sizes <- if (several || is.null(input_size)) input_size else list(input_size)
+  sizes <- lapply(sizes, as_counts, "input_size", call)
   call_python(
     "layer_info", model, unname(inputs[!named]), if (any(named)) inputs[named],
     if (length(sizes) > 0) unname(sizes),

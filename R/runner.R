@@ -53,7 +53,7 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
                         progress = interactive()) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
   history <- call_python(
-    "run_batches", runner, as_input(x), as_targets(y), as_count(batch_size), as_count(epochs),
+    "run_batches", runner, as_input(x, runner$model), as_targets(y), as_count(batch_size), as_count(epochs),
     as_flag(shuffle), as_progress(progress)
   )
   history$epoch <- history$epoch + 1

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import warn
-from ..core.tensors import borrow, copy_into, dense, is_padding, padding_value
+from ..core.tensors import borrow, copy_into, dense, is_padding, padding_value, unlocked
 
 _NA_BITS = 0x7FF00000000007A2
 _LARGEST_EXACT_INTEGER = 2**53
@@ -20,10 +20,11 @@ def r_type(tensor: Tensor) -> str:
 
 def fill(vector: np.ndarray, tensor: Tensor) -> None:
     """Write into an R vector that was allocated for this purpose and that nothing else shares."""
-    target, source = borrow(vector), dense(tensor).cpu()
-    if not source.numel():
+    source = dense(tensor).cpu().reshape(vector.shape)
+    if source.is_complex() or not source.numel():
+        unlocked(vector)[...] = source.cdouble().numpy() if source.numel() else 0
         return
-    source = source.reshape(target.shape)
+    target = borrow(vector)
     if source.dtype == torch.int64 and source.double().abs().max() > _LARGEST_EXACT_INTEGER:
         warn("rounded", "Integers beyond 2^53 were rounded to the nearest double.")
     copy_into(target, source)

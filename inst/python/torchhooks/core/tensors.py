@@ -105,12 +105,17 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
 
 
 def borrow(array: np.ndarray) -> Tensor:
-    """A tensor on the array's own memory, even if that is flagged read-only."""
+    """A tensor on the array's own memory where torch can use that, even if it is read-only."""
     if array.dtype.kind not in "biufc":
         raise InputError(f"Expected numbers, but got values of type {array.dtype}.")
-    if not array.dtype.isnative or any(stride < 0 for stride in array.strides):
+    misaligned = array.ctypes.data % array.itemsize  # torch would crash, as on R's complex numbers
+    if misaligned or not array.dtype.isnative or any(stride < 0 for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Unlocked(array)))
+    return torch.from_numpy(unlocked(array))
+
+
+def unlocked(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.writeable else np.asarray(_Unlocked(array))
 
 
 class _Unlocked:

@@ -1,0 +1,4 @@
+library(testthat)
+library(torchhooks)
+
+test_check("torchhooks")

@@ -1,0 +1,96 @@
+test_that("a CNN learns the digits, watched by an R hook and statistics", {
+  torch <- use_python()
+  nn <- torch$nn
+  digits <- reticulate::import("sklearn.datasets")$load_digits()
+  x <- array(digits$images / 16, c(1797, 1, 8, 8))
+  model <- nn$Sequential(nn$Conv2d(1L, 8L, 3L), nn$ReLU(TRUE), nn$Flatten(), nn$Linear(288L, 10L))
+  runner <- Runner(model, "cross_entropy", torch$optim$Adam(model$parameters(), 0.01))
+  calls <- 0
+  stats <- hook_stats(model, every = 10, grad = TRUE)
+  counter <- Hook(model[[3]], function(...) calls <<- calls + 1)
+  losses <- with_hooks(list(stats, counter), {
+    run_batches(runner, x, factor(digits$target), 64, epochs = 3, shuffle = TRUE)
+  })
+  expect_identical(c(calls, nrow(losses), sum(losses$rows), max(losses$epoch)), c(87, 87, 5391, 3))
+  expect_gt(mean(max.col(run_model(model, x)) - 1 == digits$target), 0.9)
+  table <- as.data.frame(stats)
+  expect_named(table, c("step", "layer", "mean", "sd", "near_zero", "nonfinite", "grad_norm"))
+  expect_identical(unique(table$step), seq(1, 81, 10))
+  expect_output(print(summary(stats)), "No layer looks dead")
+})
+
+test_that("summary() diagnoses a broken network", {
+  nn <- use_python()$nn
+  model <- nn$Sequential(linear(-1), nn$ReLU(), nn$Linear(1L, 1L), nn$Tanh())
+  runner <- Runner(model, "mse", use_python()$optim$SGD(model$parameters(), 0.1))
+  register_hook(runner, "batch_end", function(counter, ...) {
+    if (counter == 3) model[[2]]$bias$data$fill_(NaN)
+  })
+  stats <- hook_stats(model, c("1", "2", "3"))
+  with_hooks(stats, run_batches(runner, cbind(1:4), 1:4, epochs = 5))
+  findings <- summary(stats)
+  expect_identical(paste(findings$layer, findings$problem, findings$step), c("2 nonfinite 4", "1 dead 1"))
+  expect_output(print(findings), "Layer '1': dead since step 1")
+})
+
+test_that("the runner's events reach R, and an R loss works", {
+  runner <- Runner(linear(2), list(gap = function(output, target) (output - target)$abs()$sum()))
+  log <- list()
+  start <- register_hook(runner, "batch_start", function(counter, step_count, batch_size, data) {
+    log[[length(log) + 1]] <<- c(counter, step_count, batch_size, to_array(data[[1]]))
+    remove_hooks(start)
+  })
+  runner$register_batch_end_hook(function(counter, step_count, batch_size, data, pred, losses) {
+    log[[length(log) + 1]] <<- c(step_count, to_array(pred), losses$gap)
+  })
+  losses <- run_batches(runner, cbind(1:3), cbind(c(0, 0, 1)), batch_size = 2)
+  expect_identical(log, list(c(1, 0, 2, 1, 2), c(2, 2, 4, 6), c(3, 6, 5)))
+  expect_named(losses, c("epoch", "batch", "rows", "loss", "gap"))
+  expect_error(register_hook(runner, "epoch_end", print), "'batch_end', 'batch_start'")
+  expect_output(print(runner), "evaluates Linear")
+})
+
+test_that("register_hook() works on modules and optimizers", {
+  layer <- linear(2)
+  tenfold <- function(module, args) list(to_array(args[[1]]) * 10)
+  with_hooks(register_hook(layer, "forward_pre", tenfold), expect_equal(run_model(layer, 3)[[1]], 6))
+  with_hooks(register_hook(layer, "forward_pre", tenfold, modify = TRUE), {
+    expect_equal(run_model(layer, 3)[[1]], 60)
+  })
+
+  optimizer <- use_python()$optim$SGD(layer$parameters(), 1)
+  weights <- NULL
+  register_hook(optimizer, "step_post", function(...) weights <<- c(weights, layer$weight$item()))
+  run_batches(Runner(layer, function(output, target) output$sum(), optimizer), cbind(1), epochs = 2)
+  expect_identical(weights, c(1, 0))
+})
+
+test_that("register_hook() works on a PackageExporter", {
+  torch <- use_python()
+  exporter <- torch$package$PackageExporter(withr::local_tempfile())
+  log <- character()
+  note <- function(tag) {
+    function(from, name) log <<- c(log, paste(tag, name, class(from)[[1]] == class(exporter)[[1]]))
+  }
+  register_hook(exporter, "intern", note("a"))
+  register_hook(exporter, "intern", note("b"))
+  exporter$intern("**")
+  exporter$save_source_string("first", "")
+  exporter$save_source_string("second", "")
+  exporter$close()
+  expect_identical(log, paste(c("a", "b"), rep(c("first", "second"), each = 2), TRUE))
+})
+
+test_that("register_hook() can change a graph layer's input", {
+  use_python()
+  layer <- reticulate::import("torch_geometric.nn")$SimpleConv()
+  graph <- list(x = cbind(c(1, 2, 3)), edge_index = rbind(c(0, 1), c(1, 2)))
+  expect_identical(run_model(layer, graph), cbind(c(0, 1, 2)))
+  local_hooks(register_hook(layer, "propagate_forward_pre", modify = TRUE, function(module, inputs) {
+    keywords <- inputs[[length(inputs)]]
+    keywords$x <- lapply(keywords$x, function(x) to_array(x) * 10)
+    inputs[[length(inputs)]] <- keywords
+    inputs
+  }))
+  expect_identical(run_model(layer, graph), cbind(c(0, 10, 20)))
+})

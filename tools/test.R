@@ -1,0 +1,10 @@
+# Runs testthat on the installed package: all of it, or the files that match an argument.
+filter <- commandArgs(trailingOnly = TRUE)
+results <- as.data.frame(testthat::test_dir(
+  "tests/testthat",
+  filter = if (length(filter) > 0) filter,
+  package = "torchhooks", load_package = "installed", reporter = "check"
+))
+if (any(results$skipped)) {
+  stop("Everything is installed here, so a skipped test is a failure.")
+}
