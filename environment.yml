@@ -1,4 +1,5 @@
 # The development environment: `make demo` and `make test` build it outside the checkout.
+# Tools whose output is compared with committed files are held to one minor version.
 name: torchhooks
 channels:
   - conda-forge
@@ -13,19 +14,18 @@ dependencies:
   - r-rlang
   - r-tibble
   - r-withr
-  - r-ggplot2
+  - r-ggplot2=4.0
   - r-knitr
   - r-rmarkdown
   - r-arrow
   - r-mirai
   - r-dplyr
   - r-callr
-  - r-jsonlite
   - r-testthat
-  - r-vdiffr
+  - r-vdiffr=1.0
   - r-sandwich
-  - r-roxygen2
-  - r-lintr
+  - r-roxygen2=8.1
+  - r-lintr=3.3
   - r-pkgdown
   - r-rcmdcheck
   - r-remotes
@@ -34,8 +34,8 @@ dependencies:
   - pip
   - pip:
       - fastai>=2.8,<2.9
-      - timm
-      - transformers
+      - timm==1.0.*
+      - transformers==5.27.*
       - pillow
       - pyarrow
       - scikit-image
@@ -46,8 +46,9 @@ dependencies:
       - torchlens
       - torch_geometric
       - psutil
+      - setuptools
       - pytest
       - hypothesis
-      - ruff
-      - mypy
+      - ruff==0.17.*
+      - mypy==2.5.*
       - import-linter

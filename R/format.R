@@ -27,12 +27,17 @@ listing_lines <- function(names, descriptions, most = 20) {
   c(lines, if (length(names) > most) paste0("  ... and ", length(names) - most, " more"))
 }
 
-# Users' text in a Markdown table: every punctuation mark is escaped, so none can be markup.
+# Entities rather than backslashes, since R Markdown reads an escaped bracket as mathematics.
+escape_markdown <- function(text) {
+  marks <- gregexpr("[!-\\-/:-@\\[-`{-~\r\n\t]|[.](?=[.])", text, perl = TRUE)
+  regmatches(text, marks) <- lapply(regmatches(text, marks), function(found) {
+    sprintf("&#%d;", vapply(found, utf8ToInt, integer(1)))
+  })
+  text
+}
+
 markdown_table <- function(columns, align) {
-  escape <- function(text) {
-    gsub("([!-/:-@\\[-`{-~])", "\\\\\\1", gsub("[\r\n\t]+", " ", text), perl = TRUE)
-  }
-  cells <- lapply(columns, escape)
+  cells <- lapply(columns, escape_markdown)
   # Pandoc sets the columns' relative widths by their dashes.
   widths <- pmax(vapply(columns, function(text) max(nchar(text)), 1), nchar(names(columns))) + 2
   rules <- ifelse(align == "r", paste0(strrep("-", widths), ":"), paste0(":", strrep("-", widths)))

@@ -8,7 +8,7 @@
 #' @inheritParams hook_outputs
 #' @param layer The path of one layer that gives feature maps or a vision transformer's tokens.
 #'   For a transformer, choose one before the last attention, such as the last block's first norm.
-#' @param target A class by its index from 1 or by its label (see [class_labels()]), either one
+#' @param target A class by its index from 1 or by its label (see [class_names()]), either one
 #'   for all rows or one per row; or a function that computes a tensor with one number per row
 #'   from the model's output. By default, each row's predicted class. For a language model the
 #'   classes are the next token's, so a token's index is its id plus 1.

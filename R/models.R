@@ -10,11 +10,11 @@
 #' @param device Where to put the model, such as `"cuda"`. With `"meta"` it is built from its
 #'   configuration without fetching the weights, which is enough for [layer_info()].
 #' @param model A torch module or a Learner.
-#' @returns `load_model()` returns the torch module. `class_labels()` returns the names of a
+#' @returns `load_model()` returns the torch module. `class_names()` returns the names of a
 #'   classifier's classes in output order, or `NULL` if it has none.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("timm/resnet18.a1_in1k")
-#' head(class_labels(model))
+#' head(class_names(model))
 #' @export
 load_model <- function(name, ..., device = NULL) {
   options <- rlang::list2(...)
@@ -29,7 +29,7 @@ as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env())
 
 #' @rdname load_model
 #' @export
-class_labels <- function(model) call_python("class_labels", as_model(model))
+class_names <- function(model) call_python("class_names", as_model(model))
 
 #' Run a model
 #'

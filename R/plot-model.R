@@ -15,7 +15,7 @@ autoplot.torchhooks_layer_info <- function(object, ...) {
     ggplot2::geom_col(fill = ink, width = if (nrow(rows) > 80) 1 else 0.8) +
     ggplot2::facet_wrap(~measure, nrow = 1, scales = "free_x") +
     ggplot2::scale_x_continuous(NULL, labels = count_text, n.breaks = 4) +
-    scale_y_layers() +
+    scale_y_layers(if (nrow(rows) > 30 && any(rows$macs > 0)) rows$layer[rows$macs > 0]) +
     theme_layers()
 }
 

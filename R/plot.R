@@ -66,10 +66,17 @@ shorten <- function(text, most = 36) {
 in_order <- function(x) factor(x, levels = unique(x))
 
 # For a factor of layers in call order, from the top down.
-scale_y_layers <- function() {
+scale_y_layers <- function(labelled = NULL) {
+  breaks <- function(layers) {
+    layers <- labelled %||% layers
+    step <- ceiling(length(layers) / 30)
+    spaced <- seq(1, max(length(layers) - step, 1), by = step)
+    layers[unique(c(spaced, length(layers)))]
+  }
   ggplot2::scale_y_discrete(
     NULL,
-    limits = rev, breaks = function(layers) evenly(layers, 30), labels = shorten
+    limits = rev, breaks = breaks, labels = shorten,
+    guide = ggplot2::guide_axis(check.overlap = TRUE)
   )
 }
 

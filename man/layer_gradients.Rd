@@ -26,7 +26,7 @@ sentences for a pretrained model. See \link{torchhooks-package}.}
 \item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
 By default, the model's direct children.}
 
-\item{target}{A class by its index from 1 or by its label (see \code{\link[=class_labels]{class_labels()}}), either one
+\item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one
 for all rows or one per row; or a function that computes a tensor with one number per row
 from the model's output. By default, each row's predicted class. For a language model the
 classes are the next token's, so a token's index is its id plus 1.}

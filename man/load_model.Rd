@@ -2,12 +2,12 @@
 % Please edit documentation in R/models.R
 \name{load_model}
 \alias{load_model}
-\alias{class_labels}
+\alias{class_names}
 \title{Load a pretrained model}
 \usage{
 load_model(name, ..., device = NULL)
 
-class_labels(model)
+class_names(model)
 }
 \arguments{
 \item{name}{A model's name on the Hugging Face hub, such as \code{"timm/resnet18.a1_in1k"}, or a
@@ -22,7 +22,7 @@ configuration without fetching the weights, which is enough for \code{\link[=lay
 \item{model}{A torch module or a Learner.}
 }
 \value{
-\code{load_model()} returns the torch module. \code{class_labels()} returns the names of a
+\code{load_model()} returns the torch module. \code{class_names()} returns the names of a
 classifier's classes in output order, or \code{NULL} if it has none.
 }
 \description{
@@ -32,6 +32,6 @@ use, and then cached by those libraries. Code that comes with a model is never r
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
 model <- load_model("timm/resnet18.a1_in1k")
-head(class_labels(model))
+head(class_names(model))
 \dontshow{\}) # examplesIf}
 }

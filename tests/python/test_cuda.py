@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchhooks as th
-from toys import Net, in_place_model, rows, same
 from torchhooks.bridge.functions import RFunction
+from toys import Net, in_place_model, rows, same
 
 pytestmark = pytest.mark.gpu
 

@@ -92,7 +92,7 @@ def test_pretrained_resnet_matches_timm(resnet, photos):
     output = th.run_model(resnet, photos)
     same(output, expected)
     assert not resnet.training
-    assert th.class_labels(resnet)[output[1].argmax()] == "espresso"
+    assert th.class_names(resnet)[output[1].argmax()] == "espresso"
 
 
 def test_models_load_from_local_folders(tmp_path, resnet, photos):
@@ -107,7 +107,7 @@ def test_models_load_from_local_folders(tmp_path, resnet, photos):
     peer.save_pretrained(tmp_path / "vit"), processor.save_pretrained(tmp_path / "vit")
     expected = peer(**processor(Image.open(photos[0]), return_tensors="pt")).logits
     same(th.run_model(th.load_model(tmp_path / "vit"), photos[0]).logits, expected)
-    assert len(th.class_labels(th.load_model(tmp_path / "vit", num_labels=2))) == 2
+    assert len(th.class_names(th.load_model(tmp_path / "vit", num_labels=2))) == 2
 
 
 def test_code_that_comes_with_a_model_is_never_run(tmp_path):

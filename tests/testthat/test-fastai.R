@@ -46,7 +46,7 @@ test_that("a Learner supplies its own batch, labels and preprocessing", {
   made <- iris_learner()
   learn <- made$learn
   expect_identical(sum(layer_info(learn)$params), count_params(learn))
-  expect_identical(class_labels(learn), levels(iris$Species))
+  expect_identical(class_names(learn), levels(iris$Species))
   rows <- made$data[c(1, 60, 150), -5]
   expected <- run_model(learn, list(cbind(as.double(rows$Wide)), rows[1:4]))
   expect_equal(run_model(learn, rows), expected)

@@ -3,7 +3,7 @@ test_that("the main job: every leaf of a pretrained ResNet, as R arrays", {
   hooks <- hook_outputs(model, layers = find_layers(model, leaves = TRUE))
   scores <- with_hooks(hooks, run_model(model, photos()))
   values <- activations(hooks)
-  expect_identical(class_labels(model)[which.max(scores[2, ])], "espresso")
+  expect_identical(class_names(model)[which.max(scores[2, ])], "espresso")
   expect_identical(dim(values$conv1), c(3L, 64L, 112L, 112L))
   expect_lt(min(values$bn1), 0)
   expect_identical(values$act1, pmax(values$bn1, 0))

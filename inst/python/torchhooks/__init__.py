@@ -26,7 +26,7 @@ from .hooks.lifetime import (
     reset_hooks,
     resume_hooks,
 )
-from .hub.load import class_labels, load_model
+from .hub.load import class_names, load_model
 from .record.extract import extract_activations
 from .record.recorder import Recorder, n_samples
 from .record.stats import hook_stats
@@ -61,7 +61,7 @@ __all__ = [
     "TorchhooksWarning",
     "activations",
     "bias_parameters",
-    "class_labels",
+    "class_names",
     "count_activations",
     "count_macs",
     "count_params",

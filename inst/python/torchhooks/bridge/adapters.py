@@ -64,8 +64,8 @@ def find_layers(*args: Any, **kwargs: Any) -> Column:
     return Column(_find_layers(*args, **kwargs))
 
 
-def class_labels(model: Any) -> Column | None:
-    labels = load.class_labels(model)
+def class_names(model: Any) -> Column | None:
+    labels = load.class_names(model)
     return None if labels is None else Column(labels)
 
 

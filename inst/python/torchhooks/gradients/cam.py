@@ -20,7 +20,7 @@ from ..core.guard import looking
 from ..core.layers import as_module, select_layers
 from ..core.nested import tensors
 from ..core.tensors import dense, join_rows, widened
-from ..hub.load import class_labels
+from ..hub.load import class_names
 from ..run.batch import Batch, Source
 from ..run.images import ImageSource
 from ..run.inputs import source_for
@@ -114,7 +114,7 @@ def grad_cam(model: Any, x: Any, layer: str, target: Any = None, batch_size: int
             f"The target does not depend on any position of layer '{layer}', so the map is blank. "
             "In a vision transformer, choose a layer before the last attention.",
         )
-    labels = class_labels(model)
+    labels = class_names(model)
     result: Any = join_rows(maps)
     result.image = join_rows(images)
     result.target = aim.chosen or None

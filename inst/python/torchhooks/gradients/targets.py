@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, check_count, listing, position, shape_text
-from ..hub.load import class_labels
+from ..hub.load import class_names
 from ..run.batch import Batch
 from ..run.losses import scores_of
 
@@ -24,7 +24,7 @@ def _index_of(label: str, labels: list[str] | None) -> int:
         raise ArgumentError(f"Classes {listing(map(position, found), quote='')} are all '{label}'.")
     if not found:
         near = difflib.get_close_matches(label.lower(), [p for parts in synonyms for p in parts])
-        hint = f"Did you mean {listing(near)}?" if near else "class_labels() lists them."
+        hint = f"Did you mean {listing(near)}?" if near else "class_names() lists them."
         raise ArgumentError(f"No class is labelled '{label}'. {hint}")
     return found[0]
 
@@ -52,7 +52,7 @@ class Target:
         if target is None or callable(target):
             return
         given = np.atleast_1d(target).tolist()
-        labels = class_labels(model) if any(isinstance(item, str) for item in given) else None
+        labels = class_names(model) if any(isinstance(item, str) for item in given) else None
         indices = {
             item: _index_of(item, labels)
             if isinstance(item, str)

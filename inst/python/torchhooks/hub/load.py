@@ -131,7 +131,7 @@ def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...]
     return (size, size) if isinstance(size, int) else tuple(size) if size else None
 
 
-def class_labels(model: Any) -> list[str] | None:
+def class_names(model: Any) -> list[str] | None:
     """The names of a classifier's classes in output order, or None if it has none."""
     if (vocab := getattr(getattr(model, "dls", None), "vocab", None)) is not None:
         labels = (

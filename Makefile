@@ -1,0 +1,41 @@
+RUN := tools/with-env
+PYTHON := $(RUN) env PYTHONPATH=inst/python
+
+.PHONY: demo test test-python test-r install lint check bench docs vignettes site
+
+demo: install
+	$(RUN) Rscript tools/demo.R
+
+test: test-python test-r
+
+test-python:
+	$(RUN) pytest
+
+test-r: install
+	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(FILTER)
+
+# Into build/library, which only the targets here use.
+install:
+	$(RUN) R CMD INSTALL --no-test-load . > /dev/null
+
+lint: install
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(PYTHON) lint-imports
+	$(RUN) Rscript tools/lint.R
+
+check:
+	$(RUN) tools/check-package
+
+bench: install
+	$(PYTHON) python bench/run.py $(ONLY)
+
+docs:
+	$(RUN) Rscript -e 'roxygen2::roxygenise()'
+
+vignettes: install
+	$(RUN) Rscript tools/vignettes.R
+
+site: install
+	$(RUN) Rscript -e 'pkgdown::build_site(install = FALSE, preview = FALSE)'

@@ -1,0 +1,16 @@
+lints <- lintr::lint_dir(".", exclusions = list("build", "site"))
+print(lints)
+
+# man/ and NAMESPACE must be what roxygen2 makes of the sources.
+copy <- withr::local_tempdir(.local_envir = globalenv())
+invisible(file.copy(c("DESCRIPTION", "NAMESPACE", "R", "man"), copy, recursive = TRUE))
+suppressMessages(roxygen2::roxygenise(copy))
+sums <- function(root) {
+  files <- c("NAMESPACE", file.path("man", list.files(file.path(root, "man"), "[.]Rd$")))
+  paste(files, tools::md5sum(file.path(root, files)))
+}
+stale <- !identical(sums("."), sums(copy))
+if (stale) {
+  message("man/ or NAMESPACE is out of date. Run `make docs`.")
+}
+quit(status = as.integer(stale || length(lints) > 0))
