@@ -29,7 +29,7 @@ check:
 	$(RUN) tools/check-package
 
 bench: install
-	$(PYTHON) python bench/run.py $(ONLY)
+	$(RUN) env PYTHONPATH=inst/python:bench python bench/run.py $(ONLY)
 
 docs:
 	$(RUN) Rscript -e 'roxygen2::roxygenise()'

@@ -72,7 +72,7 @@ def test_a_transformer_keeps_its_ties_and_can_be_saved_whole(tmp_path):
 
 def test_wrappers_do_not_matter_to_a_restore():
     inner = nn.BatchNorm1d(1)
-    wrapped = nn.DataParallel(nn.Sequential(torch.compile(inner, backend="eager")))
+    wrapped = nn.DataParallel(nn.Sequential(torch.compile(inner, backend="eager"))).cpu()
     snapshot = th.Snapshot(wrapped)
     inner(rows(4, 6))
     snapshot.restore(wrapped)
