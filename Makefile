@@ -16,7 +16,8 @@ test-r: install
 
 # Into build/library, which only the targets here use.
 install:
-	$(RUN) R CMD INSTALL --no-test-load . > /dev/null
+	@$(RUN) true
+	@$(RUN) R CMD INSTALL --no-test-load . > build/install.log 2>&1 || { cat build/install.log; exit 1; }
 
 lint: install
 	$(RUN) ruff check

@@ -64,9 +64,11 @@ scale_y_bins <- function(edges) {
     marks <- which(edges %% 2 == 0)
     return(ggplot2::scale_y_continuous("Value", breaks = marks - 0.5, labels = edges[marks]))
   }
-  marks <- which(round(log10(abs(edges)), 6) %in% c(-2, 0, 2, 4))
+  marks <- c(-1e4, -100, -1, -0.01, 0.01, 1, 100, 1e4)
+  finite <- which(is.finite(edges))
+  places <- stats::approx(edges[finite], finite - 0.5, marks)$y
   ggplot2::scale_y_continuous(
     "Value",
-    breaks = c(marks - 0.5, length(edges) / 2), labels = c(sprintf("%g", edges[marks]), "0")
+    breaks = c(places, length(edges) / 2), labels = sprintf("%g", c(marks, 0))
   )
 }

@@ -16,8 +16,8 @@
 #'
 #' @inheritParams Recorder
 #' @param every Record every so many steps, starting with the first.
-#' @param hist If `TRUE`, also keep a histogram for [autoplot()], with four bins per decade on
-#'   each side of zero, from 0.0001 to 10,000. For large outputs it is estimated from an even
+#' @param hist If `TRUE`, also keep a histogram for [autoplot()], with a bin for each factor of two
+#'   from 2^-14 to 2^14 on each side of zero. For large outputs it is estimated from an even
 #'   sample of about 65,536 values; the other statistics are always exact.
 #' @param grad If `TRUE`, also record the norm of the gradient at the output. Under a gradient
 #'   scaler it is the scaled one.

@@ -5,9 +5,16 @@ import gc
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+Job = Callable[[], object]
 
 
 def memory(field: str) -> float:
@@ -25,7 +32,7 @@ def start_peak() -> float:
     return memory("VmRSS")
 
 
-def peak(job: Callable[[], object]) -> float:
+def peak(job: Job) -> float:
     before = start_peak()
     job()
     return memory("VmHWM") - before
@@ -43,15 +50,56 @@ def report(title: str, times: dict[str, list[float]], peaks: dict[str, float]) -
         print(f"| {name} | {cells} |", flush=True)
 
 
-def compare(title: str, jobs: dict[str, Callable[[], object]], rounds: int = 15) -> None:
-    for job in jobs.values():
-        job()
-    peaks = {name: peak(job) for name, job in jobs.items()}
-    times: dict[str, list[float]] = {name: [] for name in jobs}
+def seconds(job: Job) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def _in_turn(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each round has a new order, and the first two only warm up."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
     order = np.random.default_rng(0)
-    for _ in range(rounds + 1):
-        for name in order.permutation(list(jobs)):
-            start = time.perf_counter()
-            jobs[name]()
-            times[name].append(time.perf_counter() - start)
-    report(title, {name: own[1:] for name, own in times.items()}, peaks)
+    for _ in range(rounds + 2):
+        for name in order.permutation(list(timers)):
+            times[name].append(timers[name]())
+    return {name: own[2:] for name, own in times.items()}
+
+
+def compare(title: str, jobs: dict[str, Job], rounds: int = 15) -> None:
+    times = _in_turn({name: partial(seconds, job) for name, job in jobs.items()}, rounds)
+    report(title, times, {name: peak(job) for name, job in jobs.items()})
+
+
+_worker: dict[str, Any] = {}
+
+
+def _set_up(make: Callable[[], Job]) -> None:
+    _worker.update(job=make(), before=start_peak())
+
+
+def _time_in_worker() -> float:
+    elapsed = seconds(_worker["job"])
+    time.sleep(0.02)  # until its threads stop spinning
+    return elapsed
+
+
+def _peak_in_worker() -> float:
+    return memory("VmHWM") - _worker["before"]
+
+
+def _ask(pool: ProcessPoolExecutor, question: Callable[[], float]) -> float:
+    return pool.submit(question).result()
+
+
+def compare_apart(title: str, makers: dict[str, Callable[[], Job]], rounds: int = 21) -> None:
+    """With a process for each contender. In one heap, what one frees speeds up the next."""
+    with ExitStack() as stack:
+        pools = {
+            name: stack.enter_context(
+                ProcessPoolExecutor(1, get_context("spawn"), _set_up, (make,))
+            )
+            for name, make in makers.items()
+        }
+        times = _in_turn({n: partial(_ask, p, _time_in_worker) for n, p in pools.items()}, rounds)
+        report(title, times, {name: _ask(pool, _peak_in_worker) for name, pool in pools.items()})

@@ -29,8 +29,8 @@ By default, the model's direct children.}
 
 \item{every}{Record every so many steps, starting with the first.}
 
-\item{hist}{If \code{TRUE}, also keep a histogram for \code{\link[=autoplot]{autoplot()}}, with four bins per decade on
-each side of zero, from 0.0001 to 10,000. For large outputs it is estimated from an even
+\item{hist}{If \code{TRUE}, also keep a histogram for \code{\link[=autoplot]{autoplot()}}, with a bin for each factor of two
+from 2^-14 to 2^14 on each side of zero. For large outputs it is estimated from an even
 sample of about 65,536 values; the other statistics are always exact.}
 
 \item{grad}{If \code{TRUE}, also record the norm of the gradient at the output. Under a gradient

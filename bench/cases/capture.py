@@ -1,93 +1,103 @@
 """Capturing, and taking statistics of, every leaf of ResNet-18."""
 
-import copy
+from functools import partial
 from typing import Any
 
 import torch
-import torchlens
 import torchvision
-from fastai.callback import hook as fastai
 
 import torchhooks as th
-from measure import compare
+from measure import compare, compare_apart
 
 torch.set_grad_enabled(False)
-bare, x = torchvision.models.resnet18().eval(), torch.randn(16, 3, 224, 224)
-names = th.find_layers(bare, leaves=True)
+model, x = torchvision.models.resnet18().eval(), torch.randn(16, 3, 224, 224)
+names = th.find_layers(model, leaves=True)
+leaves = [model.get_submodule(name) for name in names]
 
 
-def leaves(model: Any) -> list[Any]:
-    return [model.get_submodule(name) for name in names]
+class CloneHooks(list[torch.Tensor]):
+    """Written by hand, and keeping every call of the latest pass as ours do."""
+
+    def __init__(self) -> None:
+        self.handles = [model.register_forward_pre_hook(lambda *_: self.clear())]
+        for leaf in leaves:
+            self.handles.append(leaf.register_forward_hook(lambda m, i, o: self.append(o.clone())))
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
 
 
-def hooked(attach: Any) -> Any:
-    model = copy.deepcopy(bare)
-    hooks = attach(model)
-    return lambda: (model(x), hooks)[1]
-
-
-def clone_hooks(model: Any) -> dict[Any, Any]:
-    """Keeps every call, as ours do."""
-    kept: dict[Any, Any] = {}
-    model.register_forward_pre_hook(lambda *_: kept.clear())
-    for leaf in leaves(model):
-        leaf.register_forward_hook(lambda m, i, o: kept.update({len(kept): o.clone()}))
-    return kept
-
-
-def our_hooks(model: Any) -> Any:
+def capture() -> Any:
     return th.hook_outputs(model, layers=names)
 
 
 def statistics(hist: bool) -> Any:
-    return hooked(lambda model: th.hook_stats(model, names, hist=hist, training_only=False))
+    return th.hook_stats(model, names, hist=hist, training_only=False)
 
 
-def their_statistics(hist: bool) -> Any:
-    return hooked(lambda model: fastai.Hooks(leaves(model), fastai.ActivationStats(hist).hook))
+def fastai(hist: bool | None = None) -> Any:
+    from fastai.callback import hook
+
+    if hist is None:
+        return hook.hook_outputs(leaves)
+    return hook.Hooks(leaves, hook.ActivationStats(hist).hook)
 
 
-expected = list(hooked(clone_hooks)().values())
-torch.testing.assert_close(list(th.activations(hooked(our_hooks)()).values()), expected)
-for row, value in zip(statistics(True)().rows(), expected, strict=True):
-    exact = (value.double().mean(), value.double().std(), (value.abs() <= 0.05).double().mean())
-    torch.testing.assert_close(
-        (row.mean, row.sd, row.near_zero), tuple(map(float, exact)), atol=1e-6, rtol=1e-5
+def passes(attach: Any = list, *args: Any) -> Any:
+    hooks = attach(*args)
+    return lambda: (model(x), hooks)
+
+
+def first_passes(attach: Any) -> Any:
+    return lambda: passes(attach)()[1].remove()
+
+
+def torchlens() -> Any:
+    from torchlens import trace
+
+    return lambda: trace(model, x)
+
+
+def check() -> None:
+    expected = CloneHooks()
+    with capture() as hooks, statistics(True) as stats:
+        model(x)
+    expected.remove()
+    torch.testing.assert_close(list(th.activations(hooks).values()), list(expected))
+    for row, value in zip(stats.rows(), expected, strict=True):
+        exact = value.double().mean(), value.double().std(), (value.abs() <= 0.05).double().mean()
+        found = torch.tensor([row.mean, row.sd, row.near_zero], dtype=torch.float64)
+        torch.testing.assert_close(found, torch.stack(exact), atol=1e-6, rtol=1e-5)
+
+
+if __name__ == "__main__":
+    check()
+    compare_apart(
+        "Capture, pass after pass",
+        {
+            "bare forward pass": passes,
+            "torchhooks": partial(passes, capture),
+            "fastai (wrong values)": partial(passes, fastai),
+            "clone hooks": partial(passes, CloneHooks),
+        },
     )
-del expected
-
-compare(
-    "Capture, pass after pass",
-    {
-        "bare forward pass": lambda: bare(x),
-        "torchhooks": hooked(our_hooks),
-        "fastai (wrong values)": hooked(lambda model: fastai.hook_outputs(leaves(model))),
-        "clone hooks": hooked(clone_hooks),
-    },
-    rounds=21,
-)
-compare(
-    "Statistics",
-    {
-        "bare forward pass": lambda: bare(x),
-        "torchhooks": statistics(False),
-        "fastai": their_statistics(False),
-        "torchhooks, histograms": statistics(True),
-        "fastai, histograms": their_statistics(True),
-    },
-    rounds=21,
-)
-compare(
-    "Capture, a first pass on a fresh copy",
-    {
-        "clone hooks": lambda: hooked(clone_hooks)(),
-        "torchhooks": lambda: hooked(our_hooks)(),
-    },
-    rounds=21,
-)
-# Last and by itself, since it patches torch for the rest of the process.
-compare(
-    "Capture by TorchLens",
-    {"bare forward pass": lambda: bare(x), "TorchLens": lambda: torchlens.trace(bare, x)},
-    5,
-)
+    compare_apart(
+        "Attach, capture once, remove",
+        {
+            "clone hooks": partial(first_passes, CloneHooks),
+            "torchhooks": partial(first_passes, capture),
+        },
+    )
+    compare_apart(
+        "Statistics",
+        {
+            "bare forward pass": passes,
+            "torchhooks": partial(passes, statistics, False),
+            "fastai": partial(passes, fastai, False),
+            "torchhooks, histograms": partial(passes, statistics, True),
+            "fastai, histograms": partial(passes, fastai, True),
+        },
+    )
+    # TorchLens runs only in the main process, and patches torch there, so it comes last.
+    compare("Capture by TorchLens", {"bare forward pass": passes(), "TorchLens": torchlens()}, 5)

@@ -1,7 +1,6 @@
 """Time and memory at ten times the size."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 import torchhooks as th
-from measure import peak
+from measure import peak, seconds
 
 wide = nn.Sequential(nn.Linear(32, 512), nn.ReLU(), nn.Linear(512, 512))
 table = np.random.default_rng(0).normal(size=(100_000, 32))
@@ -78,9 +77,7 @@ for title, (size, make) in CASES.items():
     jobs[0]()
     peaks = [peak(job) for job in jobs]
     for turn, which in np.ndindex(3, 2):
-        start = time.perf_counter()
-        jobs[which]()
-        times[turn, which] = time.perf_counter() - start
+        times[turn, which] = seconds(jobs[which])
     small, large = np.median(times, 0)
     cells = f"{small:.2f} | {large:.2f} | {large / small:.1f} | {peaks[0]:.0f} | {peaks[1]:.0f}"
     print(f"| {title} | {size:,} | {cells} |", flush=True)

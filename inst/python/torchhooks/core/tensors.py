@@ -14,6 +14,7 @@ from .errors import ArgumentError, CaptureError, InputError
 # Padding is a NaN with a payload of its own, so that a NaN the layer computed stays distinct.
 _PADDING = torch.tensor(0x7FC007A2, dtype=torch.int32, device="cpu").view(torch.float32)
 _BLOCK_ELEMENTS = 1 << 18
+_HUGE_BYTES, _ALIGNMENT = 1 << 22, 64
 
 
 def padding_value(dtype: torch.dtype) -> Tensor:
@@ -74,6 +75,23 @@ def dense(tensor: Tensor) -> Tensor:
 def widened(tensor: Tensor) -> Tensor:
     """Half and quarter precision as float32; anything else as it is."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """All elements in one dimension, without the copy that a permuted tensor would need."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).reshape(-1)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty CPU tensor. NumPy asks Linux for huge pages, which are quicker to touch at first."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_BYTES:
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -158,7 +176,9 @@ def to_tensor(x: Any, dtype: Any = None) -> Tensor:
         dtype = source.dtype
     else:
         dtype = torch.get_default_dtype() if source.is_floating_point() else torch.int64
-    return copy_into(torch.empty(source.shape, dtype=dtype, device=source.device), source)
+    if not source.is_cpu:
+        return source.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return copy_into(allocate(source.shape, dtype), source)
 
 
 def to_array(x: Tensor) -> np.ndarray:

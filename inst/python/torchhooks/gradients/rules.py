@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, check_function
+from ..core.tensors import allocate
 
 Rule = Callable[[Any, Tensor, Tensor], Mapping[str, Tensor]]
+
+_WINDOW_ELEMENTS = 1 << 19  # unfolded at a time, to stay in the cache
 
 
 def as_steps(tensor: Tensor) -> Tensor:
@@ -18,9 +21,15 @@ def as_steps(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1, tensor.shape[-1])
 
 
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    return allocate(shape, like.dtype) if like.is_cpu else like.new_empty(shape)
+
+
 def _linear(layer: nn.Linear, given: Tensor, gradient: Tensor) -> dict[str, Tensor]:
     given, gradient = as_steps(given), as_steps(gradient)
-    return {"weight": gradient.mT @ given, "bias": gradient.sum(1)}
+    weight = _empty(gradient, len(given), *layer.weight.shape)
+    (torch.mul if given.shape[1] == 1 else torch.matmul)(gradient.mT, given, out=weight)
+    return {"weight": weight, "bias": gradient.sum(1)}
 
 
 def linear_weight_norms(given: Tensor, gradient: Tensor) -> Tensor:
@@ -43,8 +52,8 @@ def _convolution(layer: Any, given: Tensor, gradient: Tensor) -> dict[str, Tenso
         given = given.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
     windows = given.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
     places = math.prod(gradient.shape[2:])
-    weight = gradient.new_empty(
-        rows, layer.groups, len(layer.weight) // layer.groups, layer.weight[0].numel()
+    weight = _empty(
+        gradient, rows, layer.groups, len(layer.weight) // layer.groups, layer.weight[0].numel()
     )
     step = max(1, _WINDOW_ELEMENTS // windows[0].numel())
     for out, part, part_gradient in zip(
@@ -54,8 +63,6 @@ def _convolution(layer: Any, given: Tensor, gradient: Tensor) -> dict[str, Tenso
         torch.matmul(part_gradient.reshape(grouped), part.reshape(grouped).mT, out=out)
     return {"weight": weight.view(rows, *layer.weight.shape), "bias": gradient.flatten(2).sum(2)}
 
-
-_WINDOW_ELEMENTS = 1 << 19  # unfolded at a time, to stay in the cache
 
 RULES: dict[type, Rule] = {
     nn.Linear: _linear,

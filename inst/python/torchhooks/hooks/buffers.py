@@ -8,6 +8,8 @@ import sys
 import torch
 from torch import Tensor
 
+from ..core.tensors import allocate
+
 _SMALL = 1 << 16  # bytes; the allocator recycles blocks of this size by itself
 
 
@@ -19,7 +21,9 @@ def _users(buffer: Tensor) -> tuple[int, int]:
 
 class _Buffer:
     def __init__(self, like: Tensor) -> None:
-        self.tensor = torch.empty_like(like, requires_grad=False)
+        self.tensor = (
+            allocate(like.shape, like.dtype) if like.is_contiguous() else torch.empty_like(like)
+        )
         self._layout = _layout(like)
         self._users_when_idle = _users(self.tensor)
 

@@ -13,7 +13,8 @@ from ..core.tensors import dense, is_padding, widened
 from ..hooks import silence
 from ..hooks.tap import Call, Watcher
 from .diagnose import Finding, StatsRow, diagnose
-from .moments import NearZero, histogram, histogram_edges, moments
+from .histogram import histogram, histogram_edges
+from .moments import NearZero, moments
 
 _MOST_LEFT_ON_DEVICE = 4096
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import CaptureError, shape_text
-from ..core.tensors import corner, padded, padding_value
+from ..core.tensors import allocate, corner, padded, padding_value
 from ..run.batch import Rows
 
 
@@ -14,11 +14,7 @@ class RowTable:
     def __init__(self, layer: str, rows: int, like: Tensor) -> None:
         self.layer = layer
         self.written = torch.zeros(rows, dtype=torch.bool)
-        self._data = torch.empty((rows, *like.shape[1:]), dtype=like.dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return self._data.nbytes
+        self._data = allocate((rows, *like.shape[1:]), like.dtype)
 
     def _make_room(self, rows: int, batch: Tensor) -> None:
         old = self._data
@@ -34,7 +30,7 @@ class RowTable:
         uneven = batch.shape[1:] != old.shape[1:]
         dtype = padding_value(dtype).dtype if uneven else dtype
         if (shape, dtype) != (old.shape, old.dtype):
-            self._data = padded(shape, dtype) if uneven else torch.empty(shape, dtype=dtype)
+            self._data = padded(shape, dtype) if uneven else allocate(shape, dtype)
             self._data[corner(old.shape)] = old
             self.written = torch.cat([self.written, self.written.new_zeros(length - len(old))])
 
