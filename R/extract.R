@@ -10,6 +10,9 @@
 #' special tokens alone. A data loader's items are taken in the data set's order, even if the
 #' loader shuffles or drops some.
 #'
+#' Padding is read from an argument named `attention_mask` or torch's `*_key_padding_mask`, or
+#' from a packed sequence.
+#'
 #' @section Stores:
 #' With `path`, rows go to a folder of Parquet files in constant memory; read it with
 #' [read_activations()]. If a run is interrupted, the same call resumes it. A store that was made

@@ -23,18 +23,24 @@ takes_text <- function(model) {
 
 as_arguments <- function(x, arg, call) {
   check_that(length(x) > 0, "an input", x, arg, call)
+  if (is.null(names(x)) && all(vapply(x, rlang::is_scalar_character, logical(1)))) {
+    return(as_text(unlist(x), arg, call))
+  }
   named <- any(rlang::have_name(x))
   check_that(!named || rlang::is_dictionaryish(x), "named throughout or not at all", x, arg, call)
   labels <- if (named) paste0(arg, "$", names(x)) else paste0(arg, "[[", seq_along(x), "]]")
-  Map(as_argument, unclass(x), labels, list(call), USE.NAMES = named)
+  all_lone <- all(vapply(x, is_lone, logical(1)))
+  Map(if (all_lone) as_numbers else as_argument, unclass(x), labels, list(call), USE.NAMES = named)
 }
 
-# Among several arguments, a lone number or flag is an option rather than data.
+is_lone <- function(x) rlang::is_bare_atomic(x, n = 1) && !is.array(x) && !is.na(x)
+
+# Beside an array, a lone number or flag is an option rather than data.
 as_argument <- function(x, arg, call) {
   if (is.null(x)) {
     return(NULL)
   }
-  if (!rlang::is_bare_atomic(x, n = 1) || is.array(x) || is.na(x)) {
+  if (!is_lone(x)) {
     return(as_input(x, arg = arg, call = call))
   }
   if (is_whole(x, -Inf)) as.integer(x) else x

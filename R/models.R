@@ -9,6 +9,7 @@
 #'   such as `num_classes = 2` or `revision`.
 #' @param device Where to put the model, such as `"cuda"`. With `"meta"` it is built from its
 #'   configuration without fetching the weights, which is enough for [layer_info()].
+#' @param progress Whether to show the progress of downloads. It is never shown while knitting.
 #' @param model A torch module or a Learner.
 #' @returns `load_model()` returns the torch module. `class_names()` returns the names of a
 #'   classifier's classes in output order, or `NULL` if it has none.
@@ -16,11 +17,14 @@
 #' model <- load_model("timm/resnet18.a1_in1k")
 #' head(class_names(model))
 #' @export
-load_model <- function(name, ..., device = NULL) {
+load_model <- function(name, ..., device = NULL, progress = interactive()) {
   options <- rlang::list2(...)
   check_that(rlang::is_dictionaryish(options), "named options", options, "...", environment())
-  options <- lapply(options, function(value) if (is_whole(value, -Inf)) as.integer(value) else value)
-  call_python("load_model", as_path(name), as_device(device), !!!options, .live = TRUE)
+  options <- lapply(options, function(x) if (is_whole(x, -Inf)) as.integer(x) else x)
+  call_python(
+    "load_model", as_path(name), as_device(device), as_progress(progress), !!!options,
+    .live = TRUE
+  )
 }
 
 as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {

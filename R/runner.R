@@ -15,7 +15,8 @@
 #' @param model A torch module or a Learner.
 #' @param loss `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, a torch loss, or a
 #'   `function(output, target)` that computes with tensors. A named list gives several, which are
-#'   added up.
+#'   added up. A function of yours gets the target in the shape you gave it, so mind that torch
+#'   broadcasts a vector against a column.
 #' @param optimizer A torch optimizer, or `NULL` to evaluate.
 #' @param runner A `Runner`.
 #' @param y The targets, one per row of `x`. A factor becomes its 0-based codes, and numeric class

@@ -44,5 +44,4 @@
 #' The examples run only if the environment variable `TORCHHOOKS_USE_PYTHON` is `true`, since a
 #' first start downloads torch.
 #' @importFrom rlang .data %||%
-#' @keywords internal
 "_PACKAGE"

@@ -22,7 +22,8 @@ run_batches(
 
 \item{loss}{\code{"cross_entropy"}, \code{"mse"}, \code{"bce_with_logits"}, a torch loss, or a
 \verb{function(output, target)} that computes with tensors. A named list gives several, which are
-added up.}
+added up. A function of yours gets the target in the shape you gave it, so mind that torch
+broadcasts a vector against a column.}
 
 \item{optimizer}{A torch optimizer, or \code{NULL} to evaluate.}
 

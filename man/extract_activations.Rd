@@ -75,6 +75,9 @@ Images are turned upright, reduced to 8 bits and put on white where transparent.
 batched by length and cut to the model's limit, with one warning. An empty sentence is its
 special tokens alone. A data loader's items are taken in the data set's order, even if the
 loader shuffles or drops some.
+
+Padding is read from an argument named \code{attention_mask} or torch's \verb{*_key_padding_mask}, or
+from a packed sequence.
 }
 
 \section{Stores}{

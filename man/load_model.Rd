@@ -5,7 +5,7 @@
 \alias{class_names}
 \title{Load a pretrained model}
 \usage{
-load_model(name, ..., device = NULL)
+load_model(name, ..., device = NULL, progress = interactive())
 
 class_names(model)
 }
@@ -18,6 +18,8 @@ such as \code{num_classes = 2} or \code{revision}.}
 
 \item{device}{Where to put the model, such as \code{"cuda"}. With \code{"meta"} it is built from its
 configuration without fetching the weights, which is enough for \code{\link[=layer_info]{layer_info()}}.}
+
+\item{progress}{Whether to show the progress of downloads. It is never shown while knitting.}
 
 \item{model}{A torch module or a Learner.}
 }

@@ -72,4 +72,3 @@ Authors:
 }
 
 }
-\keyword{internal}

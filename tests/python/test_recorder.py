@@ -181,3 +181,15 @@ def test_at_max_bytes_it_stops_and_keeps_whole_batches():
     with pytest.warns(th.TorchhooksWarning, match="max_bytes") as caught:
         recorder = feed(th.Recorder(model, max_bytes=56), model, *[rows(1, 2)] * 3)
     assert (recorder.samples, recorder.full, len(caught)) == ({"0": 2, "1": 2}, True, 1)
+
+
+def test_padding_masks_are_honoured_or_pointed_out():
+    x, real = rows(1, 3, 9).reshape(1, 3, 1), torch.tensor([[True, True, False]])
+    model = Net(lambda m, x, **masks: m.f(x), f=nn.Identity())
+    with th.Recorder(model, pool="token_mean") as recorder:
+        model(x, attention_mask=real)
+        model(x, src_key_padding_mask=~real)
+        model(x[:, :1], attention_mask=real)
+        with pytest.warns(th.TorchhooksWarning, match="`mask` marks"):
+            model(x, mask=real)
+    same(recorder.data["f"], rows(2, 2, 1, 13 / 3))

@@ -37,7 +37,7 @@ test_that("pause, resume and reset", {
   pause_hooks(layer)
   run_model(layer, 2)
   expect_identical(list(list_hooks(layer)$paused, activations(hook)), list(TRUE, array(2)))
-  run_model(layer, list(array(3)))
+  run_model(layer, list(input = 3))
   resume_hooks(list(hook))
   run_model(layer, 4)
   expect_identical(activations(hook), array(8))

@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CaptureError
 from ..core.layers import ByLayer
+from ..core.memory import Ledger
 from ..core.nested import MAX_DEPTH, children
 from ..core.tensors import borrow, shape_of, unpack
 from . import arrays
 
 _COLLECT_AFTER = 512_000_000  # bytes
-_lent = [0]
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,12 @@ class Parcel:
     def pack(self, value: Any) -> tuple[Any, ...]:
         """The tree, this parcel if R has arrays to fetch, and whether R should collect garbage.
 
-        R's collector cannot see the memory behind the tensors it is lent, so we count it.
+        R's collector cannot see the memory behind its tensors and hooks, so we count it.
         """
         tree = self._encode(value, 0)
-        overdue = _lent[0] > _COLLECT_AFTER
-        _lent[0] *= not overdue
+        overdue = Ledger.unreported > _COLLECT_AFTER
+        if overdue:
+            Ledger.unreported = 0
         return tree, self if self._tensors else None, overdue
 
     def fill(self, index: int, vector: np.ndarray) -> None:
@@ -98,8 +99,8 @@ class Parcel:
             return self._array(borrow(value))
         if isinstance(value, Tensor | PackedSequence) and not self._live:
             return self._array(value if isinstance(value, Tensor) else unpack(value))
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            _lent[0] += value.numel() * value.itemsize
+        if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):
+            Ledger.add(value)
         members = value.as_dict() if isinstance(value, ByLayer) else children(value)
         if members is None or isinstance(value, PackedSequence):
             return "value", value if self._live else None

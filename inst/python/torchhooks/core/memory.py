@@ -1,8 +1,20 @@
-"""Refusing results that would not fit in memory."""
+"""Keeping count of memory, and refusing results that would not fit."""
 
 import os
 
+from torch import Tensor
+
 from .errors import SizeError
+
+
+class Ledger:
+    """Counts the bytes newly put into a caller's hands, for a collector that cannot see them."""
+
+    unreported = 0
+
+    @classmethod
+    def add(cls, tensor: Tensor) -> None:
+        cls.unreported += tensor.numel() * tensor.itemsize
 
 
 def bytes_text(size: float) -> str:

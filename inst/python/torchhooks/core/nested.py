@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 from .errors import CaptureError, listing, position
@@ -17,7 +18,7 @@ Path = tuple[Any, ...]
 
 def children(value: Any) -> dict[Any, Any] | None:
     """A container's members by key, or None for a leaf."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Module):
         return None
     if isinstance(value, PackedSequence):
         return {"data": value.data}

@@ -8,6 +8,7 @@ import sys
 import torch
 from torch import Tensor
 
+from ..core.memory import Ledger
 from ..core.tensors import allocate
 
 _SMALL = 1 << 16  # bytes; the allocator recycles blocks of this size by itself
@@ -57,12 +58,12 @@ class Buffers:
 
     def copy(self, tensor: Tensor, cpu: bool) -> Tensor:
         tensor = tensor.detach()
-        if cpu and not tensor.is_cpu and not tensor.is_meta:
-            return tensor.cpu()
         if not _is_ordinary(tensor) or tensor.nbytes < _SMALL:
-            return tensor.clone()
+            Ledger.add(tensor)
+            return tensor.to("cpu" if cpu and not tensor.is_meta else tensor.device, copy=True)
         buffer = self._buffers.get(self._used)
         if buffer is None or not buffer.can_hold(tensor):
             buffer = self._buffers[self._used] = _Buffer(tensor)
+            Ledger.add(tensor)
         self._used += 1
         return buffer.tensor.copy_(tensor).detach()

@@ -21,18 +21,30 @@ def import_timm() -> ModuleType:
 
 @contextmanager
 def quiet_transformers() -> Iterator[ModuleType]:
-    """transformers without its progress bars and log lines, which would flood a report."""
+    """transformers without its log lines and its bar for weights, which would flood a report."""
     transformers = require("transformers")
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    own_bars, logging._tqdm_active = logging._tqdm_active, False
     try:
         yield transformers
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+        logging._tqdm_active = own_bars
+
+
+@contextmanager
+def download_bars(show: bool) -> Iterator[None]:
+    hub = require("huggingface_hub.utils", "huggingface_hub")
+    hide = not show and not hub.are_progress_bars_disabled()
+    if hide:
+        hub.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            hub.enable_progress_bars()
 
 
 def _read_config(name: str, revision: str | None) -> dict[str, Any]:
@@ -85,11 +97,14 @@ def _load(name: str, weights: bool, options: dict[str, Any]) -> nn.Module:
     return _load_transformers(name, weights, options)
 
 
-def load_model(name: str | Path, device: Any = None, **options: Any) -> nn.Module:
+def load_model(
+    name: str | Path, device: Any = None, progress: bool = False, **options: Any
+) -> nn.Module:
     """A timm or transformers model in eval mode, by its Hugging Face name or from a folder.
 
     On the "meta" device it is built from its configuration and no weights are fetched. `options`
-    go to the library's own loader. Code that comes with a model is never run.
+    go to the library's own loader, and `progress` shows downloads. Code that comes with a model
+    is never run.
     """
     if options.pop("trust_remote_code", False):
         raise ArgumentError("load_model() never runs code that comes with a model.")
@@ -99,7 +114,7 @@ def load_model(name: str | Path, device: Any = None, **options: Any) -> nn.Modul
     name = str(folder.resolve()) if folder.is_dir() else str(name)
     on_meta = device is not None and torch.device(device).type == "meta"
     try:
-        with kept_random_state():
+        with kept_random_state(), download_bars(progress):
             if not on_meta:
                 return _load(name, True, options).to(device).eval()
             with torch.device("meta"):

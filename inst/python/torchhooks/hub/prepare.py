@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from ..core.errors import InputError, require, warn
 from ..core.layers import type_name, unwrap
 from ..core.stack import forward_parameters
-from .load import configured_image_size, quiet_transformers, timm_config, transformers_config
+from .load import (
+    configured_image_size,
+    download_bars,
+    quiet_transformers,
+    timm_config,
+    transformers_config,
+)
 
 _NO_LIMIT = 1_000_000  # tokenizers report a missing limit as a huge number
 
@@ -106,7 +112,7 @@ _preparers: "weakref.WeakKeyDictionary[nn.Module, Preparer]" = weakref.WeakKeyDi
 def _from_pretrained(kind: str, model: nn.Module) -> Any:
     config = transformers_config(model)
     options = {"trust_remote_code": False, "revision": getattr(config, "_commit_hash", None)}
-    with quiet_transformers() as transformers:
+    with quiet_transformers() as transformers, download_bars(False):
         try:
             return getattr(transformers, kind).from_pretrained(config.name_or_path, **options)
         except (OSError, ValueError, TypeError) as error:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import check_choice
+from ..core.memory import Ledger
 from ..core.tensors import corner, is_padding, join_rows, padding_value
 
 REDUCTIONS = ("sum", "mean", "var", "min", "max")
@@ -45,6 +46,7 @@ class AllRows(Accumulator):
         super().add(batch, serial)
         own = batch.to("cpu", copy=True, memory_format=torch.contiguous_format)
         self._batches.append((serial, own))
+        Ledger.add(own)
 
     def keep_first(self, rows: int) -> None:
         while self.rows > rows:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.errors import CaptureError, check_choice, check_count, position, shape_text
+from ..core.errors import CaptureError, check_choice, check_count, position, shape_text, warn
 from ..core.layers import per_layer
 from ..core.nested import Path, element_path, get_at
 from ..core.tensors import dense, is_padding, padding_value, unpack, widened
@@ -24,6 +24,7 @@ class RowReader:
         self.pools = per_layer(pool, layers)
         self.elements = per_layer(element, layers)
         self.batch_dims = per_layer(batch_dim, layers)
+        self._mentioned: set[str] = set()
         for layer in layers:
             if self.pools[layer] is not None and not callable(self.pools[layer]):
                 check_choice(self.pools[layer], "pool", OTHER_POOLS | TOKEN_POOLS)
@@ -47,7 +48,23 @@ class RowReader:
             tensor = dense(tensor)
             tensor = tensor.movedim(self._batch_axis(call, path, tensor, around, rows), 0)
             masks = around.masks
+            self._mention(call.layer, tensor, around.unread_masks)
         return self._pooled(call.layer, widened(tensor), masks)
+
+    def _mention(self, layer: str, tensor: Tensor, unread: dict[str, Tensor]) -> None:
+        """Such a mask may mark either the padding or the tokens, so guessing could be wrong."""
+        pool = self.pools[layer]
+        if not isinstance(pool, str) or pool not in TOKEN_POOLS or layer in self._mentioned:
+            return
+        for name, mask in unread.items():
+            if tensor.ndim > 2 and mask.shape == tensor.shape[:2] and mask.any() and not mask.all():
+                self._mentioned.add(layer)
+                warn(
+                    "unknown_mask",
+                    f"'{pool}' of layer '{layer}' includes any padding, as it cannot tell what the "
+                    f"argument `{name}` marks. Name it `attention_mask` (1 for a token) or "
+                    "`src_key_padding_mask` (true for padding), or use a function as `pool`.",
+                )
 
     def _batch_axis(
         self, call: Call, path: Path, tensor: Tensor, around: Surroundings, rows: int | None
@@ -110,9 +127,8 @@ def _fits(tensor: Tensor, masks: list[Tensor]) -> list[Tensor]:
     if tensor.ndim != 3:
         return []
     exact = [mask for mask in masks if mask.shape == tensor.shape[:2]]
-    # With a key-value cache, the mask also covers the tokens of earlier steps.
-    newest = [mask[:, -1:] for mask in masks if (len(mask), 1) == tensor.shape[:2]]
-    return exact + newest
+    # One token per row is a real one: a summary, or the newest when decoding with a cache.
+    return exact or [torch.ones(len(tensor), 1, dtype=torch.bool)] * (tensor.shape[1] == 1)
 
 
 def _mask_for(tensor: Tensor, masks: list[Tensor]) -> Tensor | None:

@@ -1,5 +1,6 @@
 """What the calls around a layer say about its rows: how many, which axis, and the padding."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from ..core.nested import first_tensor
 from ..core.stack import enclosing_calls
 from ..core.tensors import shape_of
 
+_OTHER_MASK = re.compile(r"(.*pad.*_|token_|input_)?masks?")
+
 Calls = list[tuple[nn.Module, dict[Any, Any]]]
 
 
@@ -19,6 +22,7 @@ class Surroundings(NamedTuple):
     rows: int | None  # of the model's input, if that is batch-first
     sequence_first: bool
     masks: list[Tensor]  # [row, token], true for real tokens; the layer's own sequence first
+    unread_masks: dict[str, Tensor]  # the model's own, under names that we do not know
 
 
 def _says_batch_first(module: Any) -> bool | None:
@@ -68,10 +72,12 @@ def surroundings(model: nn.Module | None) -> Surroundings:
     """For the layer that is being called now, inside `model` if that is known."""
     calls = [(unwrap(module), inputs) for module, inputs in enclosing_calls()]
     if not calls:
-        return Surroundings(None, False, [])
+        return Surroundings(None, False, [], {})
     root = next(
         (call for call in calls if model is not None and call[0] is unwrap(model)), calls[-1]
     )
     orders = (_says_batch_first(module) for module, _ in calls)
     batch_first = next((order for order in orders if order is not None), True)
-    return Surroundings(_rows(*root), not batch_first, _nearest_masks(calls))
+    masks = _nearest_masks(calls)
+    others = {n: v for n, v in root[1].items() if _OTHER_MASK.fullmatch(str(n)) and _is_matrix(v)}
+    return Surroundings(_rows(*root), not batch_first, masks, {} if masks else others)

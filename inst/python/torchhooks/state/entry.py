@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..core.errors import ArgumentError, StateError, listing, shape_text
 from ..core.layers import given_module, named_tensors, unwrap, wrapped_module
+from ..core.memory import Ledger
 from ..core.replica import Replica
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]
@@ -63,6 +64,7 @@ class Entry:
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
+    Ledger.add(tensor)
     with torch.inference_mode(False):
         return tensor.to("cpu", copy=True)
 

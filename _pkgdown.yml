@@ -1,0 +1,27 @@
+destination: site
+
+template:
+  bootstrap: 5
+
+reference:
+  - title: Models and data
+    contents: [torchhooks-package, load_model, run_model, find_layers, to_array]
+  - title: Hooks
+    contents: [hook_outputs, Hook, activations, with_hooks]
+  - title: Sizes and costs
+    contents: [layer_info, model_sizes, count_params]
+  - title: Data sets
+    contents: [extract_activations, Recorder, read_activations]
+  - title: Training
+    contents: [hook_stats, Runner, register_hook, HookCallback]
+  - title: Gradients and edits
+    contents: [layer_gradients, per_sample_grads, hook_edit]
+  - title: State
+    contents: [freeze, named_parameters, device, Snapshot, snapshot_save]
+  - title: Plots and reports
+    contents: [autoplot, model_report]
+
+articles:
+  - title: Jobs
+    navbar: ~
+    contents: [torchhooks, features, training, gradients, fastai]

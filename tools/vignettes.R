@@ -1,0 +1,12 @@
+# Runs the vignettes here, so that building the package needs neither Python nor a network.
+setwd("vignettes")
+unlink("figures", recursive = TRUE)
+options(width = 90)
+for (source in list.files("sources", full.names = TRUE)) {
+  knitr::opts_chunk$set(
+    collapse = TRUE, comment = "#>", error = FALSE, fig.width = 7, fig.height = 4.5, dpi = 90,
+    fig.path = paste0("figures/", tools::file_path_sans_ext(basename(source)), "-")
+  )
+  knitr::knit(source, basename(source), quiet = TRUE, envir = new.env())
+}
+invisible(file.copy("figures/torchhooks-maps-1.png", "../man/figures/maps.png", overwrite = TRUE))
