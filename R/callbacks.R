@@ -35,7 +35,7 @@ guard <- function(fn, result) {
 returned <- function(value, result) {
   force(value)
   switch(result,
-    flag = list("value", as_flag(if (is_python(value)) to_array(value)[[1]] else value, "the result")),
+    flag = list("value", as_flag(as.vector(as_data(value)), "the result")),
     boxed = list("boxed", box(value)),
     value = list("value", as_returned(value))
   )

@@ -60,6 +60,10 @@ as_counts <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env())
 }
 
 # From R's indices to Python's.
+as_index <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  as_count(x, arg = arg, call = call) - 1L
+}
+
 as_indices <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
   if (is.null(x)) {
     return(NULL)
@@ -112,7 +116,7 @@ per_layer <- function(x, convert, arg = rlang::caller_arg(x), call = rlang::call
 
 as_element <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
   step <- function(key) {
-    if (is.character(key)) as_string(key, FALSE, arg, call) else as_count(key, 1, FALSE, arg, call) - 1L
+    if (is.character(key)) as_string(key, FALSE, arg, call) else as_index(key, arg, call)
   }
   if (!is.null(x)) lapply(unname(as.list(x)), step)
 }

@@ -62,7 +62,7 @@ extract_activations <- function(model, x, layers = NULL, pool = NULL, batch_size
     "extract_activations", as_model(model), as_input(x, model), as_strings(layers),
     per_layer(pool, as_pool), as_count(batch_size), as_string(what), as_path(path, null = TRUE),
     shard, as_progress(progress), per_layer(element, as_element),
-    per_layer(batch_dim, as_batch_dim), as_bytes(max_bytes), as_flag(stop_early),
+    per_layer(batch_dim, as_index), as_bytes(max_bytes), as_flag(stop_early),
     input_row_names(x)
   )
   if (is.null(path)) do.call(new_activations, found) else invisible(path)

@@ -87,5 +87,8 @@ callback_options <- function(modules = NULL, every = NULL, remove_end = TRUE, is
 #' @export
 format.torchhooks_callback <- function(x, ...) {
   title <- reticulate::py_repr(x)
-  if (is.null(x$hooks)) paste0("<", title, "> not yet used in a fit") else hook_heading(x$hooks, title)
+  if (is.null(x$hooks)) {
+    return(paste0("<", title, "> not yet used in a fit"))
+  }
+  hook_heading(x$hooks, title)
 }

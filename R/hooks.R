@@ -118,7 +118,7 @@ length.torchhooks_hooks <- function(x) {
 
 #' @export
 `[[.torchhooks_hooks` <- function(x, i) {
-  key <- if (is.character(i)) as_string(i) else as_count(i) - 1L
+  key <- if (is.character(i)) as_string(i) else as_index(i)
   check_that(is.character(i) || i <= length(x), paste("at most", length(x)), i, "i", environment())
   new_hook(call_python("method", x, "__getitem__", key, .live = TRUE))
 }

@@ -18,7 +18,7 @@ as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::
 # For these, a factor can only be sentences or paths that were read in as one.
 takes_text <- function(model) {
   is_python(model) && !reticulate::py_is_null_xptr(model) &&
-    (reticulate::py_has_attr(model, "pretrained_cfg") || reticulate::py_has_attr(model, "name_or_path"))
+    any(vapply(c("pretrained_cfg", "name_or_path"), reticulate::py_has_attr, TRUE, x = model))
 }
 
 as_arguments <- function(x, arg, call) {

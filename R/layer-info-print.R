@@ -85,8 +85,9 @@ fit_columns <- function(rows, width) {
 
 total_lines <- function(x) {
   totals <- attr(x, "totals")
+  trainable <- paste0("(", commas(totals$trainable_params), " trainable)")
   c(
-    Parameters = paste0(commas(totals$params), " (", commas(totals$trainable_params), " trainable)"),
+    Parameters = paste(commas(totals$params), trainable),
     Buffers = commas(totals$buffers),
     MACs = commas(totals$macs),
     Activations = commas(totals$activations),

@@ -37,7 +37,7 @@ Recorder <- function(model, layers = NULL, what = "output", pool = NULL, reducti
     if (!is.null(reduction)) as_name_or_function(reduction, "boxed"),
     if (!is.null(condition)) as_callback(condition, "flag"),
     as_flag(training_only), as_flag(trainable_only), as_bytes(max_bytes),
-    per_layer(element, as_element), per_layer(batch_dim, as_batch_dim),
+    per_layer(element, as_element), per_layer(batch_dim, as_index),
     .live = TRUE
   )
   structure(new_watcher(recorder, "torchhooks_recorder"), reduces = !is.null(reduction))
@@ -48,8 +48,6 @@ as_name_or_function <- function(x, result, arg = rlang::caller_arg(x), call = rl
 }
 
 as_pool <- function(x, arg, call) as_name_or_function(x, "value", arg, call)
-
-as_batch_dim <- function(x, arg, call) as_count(x, arg = arg, call = call) - 1L
 
 #' @rdname Recorder
 #' @export

@@ -40,7 +40,9 @@
 #' run_batches(runner, iris[1:4], iris$Species, epochs = 2, shuffle = TRUE)
 #' @export
 Runner <- function(model, loss = NULL, optimizer = NULL) {
-  runner <- call_python("Runner", as_model(model), per_layer(loss, as_loss), optimizer, .live = TRUE)
+  runner <- call_python(
+    "Runner", as_model(model), per_layer(loss, as_loss), optimizer, .live = TRUE
+  )
   new_live(runner, "torchhooks_runner")
 }
 
@@ -54,8 +56,8 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
                         progress = interactive()) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
   history <- call_python(
-    "run_batches", runner, as_input(x, runner$model), as_targets(y), as_count(batch_size), as_count(epochs),
-    as_flag(shuffle), as_progress(progress)
+    "run_batches", runner, as_input(x, runner$model), as_targets(y), as_count(batch_size),
+    as_count(epochs), as_flag(shuffle), as_progress(progress)
   )
   history$epoch <- history$epoch + 1
   history$batch <- history$batch + 1
@@ -73,8 +75,8 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
 format.torchhooks_runner <- function(x, ...) {
   type <- function(object) sub(".*[.]", "", class(object)[[1]])
   action <- if (is.null(x$optimizer)) "evaluates" else "trains"
-  paste(c("<Runner>", action, type(x$model), if (!is.null(x$optimizer)) c("with", type(x$optimizer))),
-        collapse = " ")
+  optimizer <- if (!is.null(x$optimizer)) paste(" with", type(x$optimizer))
+  paste0("<Runner> ", action, " ", type(x$model), optimizer)
 }
 
 #' Attach a function to any Python hook point
@@ -101,5 +103,6 @@ format.torchhooks_runner <- function(x, ...) {
 register_hook <- function(x, event, fn, modify = FALSE, ...) {
   check_that(is_python(x), "a Python object", x, "x", environment())
   fn <- as_callback(fn, if (as_flag(modify)) "value" else "boxed")
-  invisible(new_watcher(call_python("register_hook", x, as_string(event), fn, modify, ..., .live = TRUE)))
+  handle <- call_python("register_hook", x, as_string(event), fn, modify, ..., .live = TRUE)
+  invisible(new_watcher(handle))
 }

@@ -57,7 +57,7 @@ as_item <- function(index, snapshot, arg = rlang::caller_arg(index), call = rlan
   if (length(snapshot) == 0) {
     abort_torchhooks("argument", "The snapshot is empty.", call = call)
   }
-  if (is.character(index)) as_string(index, FALSE, arg, call) else as_count(index, 1, FALSE, arg, call) - 1L
+  if (is.character(index)) as_string(index, FALSE, arg, call) else as_index(index, arg, call)
 }
 
 #' @rdname Snapshot
@@ -139,13 +139,13 @@ snapshot_load <- function(folder, trust = FALSE) {
 
 #' @export
 `[.torchhooks_snapshot` <- function(x, i) {
-  positions <- stats::setNames(seq_len(length(x)), as.data.frame(x)$label)[i]
+  positions <- stats::setNames(seq_along(x), as.data.frame(x)$label)[i]
   check_that(!anyNA(positions), "positions or labels in the snapshot", i, "i", environment())
   new_snapshot(call_python("method", x, "select", as.list(unname(positions) - 1L), .live = TRUE))
 }
 
 #' @export
-as.list.torchhooks_snapshot <- function(x, ...) lapply(seq_len(length(x)), function(i) x[[i]])
+as.list.torchhooks_snapshot <- function(x, ...) lapply(seq_along(x), function(i) x[[i]])
 
 #' @export
 as.data.frame.torchhooks_snapshot <- function(x, row.names = NULL, optional = FALSE, ...) {

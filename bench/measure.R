@@ -1,6 +1,5 @@
 library(torchhooks)
 
-torch <- reticulate::import("torch")
 measure <- reticulate::import("measure")
 
 # As measure.compare(), with R's garbage collected between runs and off the clock.

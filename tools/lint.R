@@ -2,7 +2,8 @@ lints <- lintr::lint_dir(".", exclusions = list("build", "site"))
 print(lints)
 
 # man/ and NAMESPACE must be what roxygen2 makes of the sources.
-copy <- withr::local_tempdir(.local_envir = globalenv())
+copy <- tempfile()
+dir.create(copy)
 invisible(file.copy(c("DESCRIPTION", "NAMESPACE", "R", "man"), copy, recursive = TRUE))
 suppressMessages(roxygen2::roxygenise(copy))
 sums <- function(root) {

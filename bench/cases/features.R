@@ -1,5 +1,6 @@
 # Pooled features from R, beside the loops that one would write with reticulate.
 source("bench/measure.R")
+torch <- reticulate::import("torch")
 set.seed(1)
 invisible(torch$set_grad_enabled(FALSE))
 

@@ -1,6 +1,8 @@
 # Rounds of hook, run, read and remove with 50 MB of activations each, and no call of gc().
 source("bench/measure.R")
 
+measure <- reticulate::import("measure")
+torch <- reticulate::import("torch")
 model <- torch$nn$Sequential(torch$nn$Upsample(scale_factor = 1000), torch$nn$AdaptiveMaxPool1d(1L))
 x <- array(1, c(10, 10, 125))
 

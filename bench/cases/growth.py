@@ -70,7 +70,8 @@ CASES = {
 }
 
 print(
-    "\n| Growth | size | s | s at 10x | ratio | peak MB | peak MB at 10x |\n|---|--:|--:|--:|--:|--:|--:|"
+    "\n| Growth | size | s | s at 10x | ratio | peak MB | peak MB at 10x |\n"
+    "|---|--:|--:|--:|--:|--:|--:|"
 )
 for title, (size, make) in CASES.items():
     jobs, times = [make(size), make(10 * size)], np.zeros((3, 2))

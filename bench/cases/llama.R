@@ -10,4 +10,6 @@ info <- torchhooks::layer_info(torchhooks::load_model(folder, device = "meta"), 
 seconds <- proc.time()[["elapsed"]]
 stopifnot(sum(info$params) == 6738415616)
 peak <- reticulate::import("measure")$memory("VmHWM")
-cat(sprintf("\nLlama 7B on 2,048 tokens: %d rows in %.1f s and %.0f MB\n", nrow(info), seconds, peak))
+cat(
+  sprintf("\nLlama 7B on 2,048 tokens: %d rows in %.1f s and %.0f MB\n", nrow(info), seconds, peak)
+)

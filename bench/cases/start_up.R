@@ -1,6 +1,6 @@
 # Whole new R processes, so the peak memory is theirs and not this one's.
 measure <- reticulate::import("measure")
-peak <- "cat(sub('[^0-9]*([0-9]+).*', '\\\\1', grep('VmHWM', readLines('/proc/self/status'), value = TRUE)))"
+peak <- "cat(gsub('[^0-9]', '', grep('VmHWM', readLines('/proc/self/status'), value = TRUE)))"
 scripts <- c(
   `reticulate imports torch` = "torch <- reticulate::import('torch')",
   `torchhooks, to its first hook` = paste(
@@ -12,7 +12,8 @@ scripts <- c(
 )
 times <- peaks <- lapply(scripts, function(script) numeric())
 for (name in rep(names(scripts), 9)) {
-  file <- withr::local_tempfile(lines = c(scripts[[name]], peak), .local_envir = globalenv())
+  file <- tempfile()
+  writeLines(c(scripts[[name]], peak), file)
   seconds <- system.time(kilobytes <- system2("Rscript", file, stdout = TRUE))[["elapsed"]]
   times[[name]] <- c(times[[name]], seconds)
   peaks[[name]] <- as.double(kilobytes) * 1024 / 1e6

@@ -141,6 +141,7 @@ def test_importing_and_hooking_loads_no_heavy_library():
     code = (
         "import sys, torch, torchhooks as th; m = torch.nn.Linear(1, 1); h = th.hook_outputs(m);"
         "th.run_model(m, torch.ones(1));"
-        "assert not {'fastai', 'timm', 'transformers', 'pyarrow', 'torch._dynamo'} & set(sys.modules)"
+        "heavy = {'fastai', 'timm', 'transformers', 'pyarrow', 'torch._dynamo'};"
+        "assert not heavy & set(sys.modules)"
     )
     assert python("-c", code).wait() == 0

@@ -49,3 +49,31 @@ in_new_r <- function(fn, ..., env = character()) {
 }
 
 no_python <- c(RETICULATE_PYTHON = "/no/such/python")
+
+hooked <- function(way, fn, env = parent.frame()) {
+  model <- toys()$Careful(linear(2))
+  local_hooks(Hooks(model, function(...) fn(), is_forward = way != "backward"), env)
+  model
+}
+
+expect_left_clean <- function(model) {
+  testthat::expect_identical(
+    list(model$cleaned, model$training, use_python()$is_grad_enabled()), list(1L, TRUE, TRUE)
+  )
+}
+
+iris_learner <- function(env = parent.frame()) {
+  use_python()
+  folder <- withr::local_tempdir(.local_envir = env)
+  tabular <- reticulate::import("fastai.tabular.all")
+  data <- transform(iris, Wide = factor(ifelse(iris$Sepal.Width > 3, "yes", "no")))
+  loaders <- tabular$TabularDataLoaders$from_df(
+    data,
+    path = folder, procs = list(tabular$Categorify),
+    cat_names = list("Wide"), cont_names = names(iris)[1:4], y_names = "Species", bs = 12L
+  )
+  learn <- tabular$tabular_learner(loaders, layers = list(8L))
+  learn$remove_cb(learn$progress)
+  learn$logger <- tabular$noop
+  list(learn = learn, data = data)
+}

@@ -4,25 +4,15 @@ ways <- list(
   backward = function(model) model(to_tensor(cbind(3)))$sum()$backward()
 )
 
-hooked <- function(way, fn, env = parent.frame()) {
-  model <- toys()$Careful(linear(2))
-  local_hooks(Hooks(model, function(...) fn(), is_forward = way != "backward"), env)
-  model
-}
-
-expect_left_clean <- function(model) {
-  testthat::expect_identical(
-    list(model$cleaned, model$training, use_python()$is_grad_enabled()), list(1L, TRUE, TRUE)
-  )
-}
-
 test_that("what a hook returns never reaches the model", {
   layer <- linear(2)
   seen <- NULL
   hook <- local_hooks(Hook(layer, function(module, input, output) seen <<- output * 10))
   output <- layer(to_tensor(3))
   output$backward()
-  expect_identical(to_array(list(output, seen, layer$weight$grad)), list(array(6), array(60), cbind(3)))
+  expect_identical(
+    to_array(list(output, seen, layer$weight$grad)), list(array(6), array(60), cbind(3))
+  )
   expect_identical(activations(hook), array(60))
 })
 

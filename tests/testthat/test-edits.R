@@ -1,6 +1,8 @@
 test_that("units and dimensions start at 1", {
   layer <- linear(c(1, -2))
-  ablated <- function(...) with_hooks(hook_ablate(layer, NULL, ...), run_model(layer, cbind(c(1, 3))))
+  ablated <- function(...) {
+    with_hooks(hook_ablate(layer, NULL, ...), run_model(layer, cbind(c(1, 3))))
+  }
   expect_identical(ablated(units = 1), cbind(0, c(-2, -6)))
   expect_identical(ablated(units = 2, dim = -1, value = "mean"), cbind(c(1, 3), -4))
   expect_identical(ablated(units = 2, dim = 1, value = 9), rbind(c(1, -2), 9))
@@ -26,5 +28,7 @@ test_that("patching the last block reproduces the other prompt exactly", {
   expected <- with_hooks(hooks, run_model(model, "The capital of France is"))$logits
   other <- function() run_model(model, "The colour of grass is")$logits
   expect_false(identical(other(), expected))
-  expect_identical(with_hooks(hook_patch(model, names(hooks), activations(hooks)), other()), expected)
+  expect_identical(
+    with_hooks(hook_patch(model, names(hooks), activations(hooks)), other()), expected
+  )
 })

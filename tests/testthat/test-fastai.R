@@ -1,19 +1,3 @@
-iris_learner <- function(env = parent.frame()) {
-  use_python()
-  folder <- withr::local_tempdir(.local_envir = env)
-  tabular <- reticulate::import("fastai.tabular.all")
-  data <- transform(iris, Wide = factor(ifelse(iris$Sepal.Width > 3, "yes", "no")))
-  loaders <- tabular$TabularDataLoaders$from_df(
-    data,
-    path = folder, procs = list(tabular$Categorify),
-    cat_names = list("Wide"), cont_names = names(iris)[1:4], y_names = "Species", bs = 12L
-  )
-  learn <- tabular$tabular_learner(loaders, layers = list(8L))
-  learn$remove_cb(learn$progress)
-  learn$logger <- tabular$noop
-  list(learn = learn, data = data)
-}
-
 test_that("a tabular Learner trains with an R hook and statistics", {
   learn <- iris_learner()$learn
   steps <- integer()

@@ -60,7 +60,9 @@ test_that("a tensor that R holds never changes", {
 
 test_that("mistakes are named", {
   model <- in_place_model()
-  expect_error(hook_outputs(resnet(), layers = "layr4"), "'layer4'", class = "torchhooks_layer_error")
+  expect_error(
+    hook_outputs(resnet(), layers = "layr4"), "'layer4'", class = "torchhooks_layer_error"
+  )
   expect_error(hook_outputs(use_python()$jit$script(model)), "TorchScript")
   expect_error(hook_outputs(model, detach = "yes"), "`detach` must be TRUE or FALSE")
   expect_error(Hook(model, "mean"), "`hook_func` must be a function")

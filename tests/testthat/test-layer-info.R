@@ -34,7 +34,9 @@ test_that("the two languages also agree on reused and uncalled layers", {
     table <- reticulate::import("torchhooks", convert = FALSE)$layer_info(model, x, depth = depth)
     layout <- reticulate::import("torchhooks.summary.layout")
     expected <- layout$format_table(table, table$totals, 60L)
-    expect_identical(paste(utils::capture.output(print(info, width = 60)), collapse = "\n"), expected)
+    expect_identical(
+      paste(utils::capture.output(print(info, width = 60)), collapse = "\n"), expected
+    )
     expect_identical(sum(info$params), count_params(model))
   }
 })

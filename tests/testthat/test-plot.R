@@ -24,7 +24,9 @@ test_that("a long network keeps its order and a readable number of labels", {
   names(values) <- paste0("layer", 400:1)
   labels <- ggplot2::get_guide_data(autoplot(values), "y")
   expect_lte(nrow(labels), 30)
-  expect_identical(labels$.label[c(which.max(labels$y), which.min(labels$y))], c("layer400", "layer1"))
+  expect_identical(
+    labels$.label[c(which.max(labels$y), which.min(labels$y))], c("layer400", "layer1")
+  )
 })
 
 test_that("mistakes are named", {

@@ -30,14 +30,18 @@ test_that("a report is one self-contained file in which names stay text", {
 test_that("a failed report keeps the error's class and the old file", {
   use_pandoc()
   file <- withr::local_tempfile(lines = "old")
-  expect_error(model_report(in_place_model(), cbind(1), file, "9"), class = "torchhooks_layer_error")
+  expect_error(
+    model_report(in_place_model(), cbind(1), file, "9"), class = "torchhooks_layer_error"
+  )
   expect_identical(readLines(file), "old")
 })
 
 test_that("tables become real tables in HTML, LaTeX and Word", {
   use_pandoc()
   info <- saved("layer_info")
-  markdown <- withr::local_tempfile(lines = c(knitr::knit_print(info), knitr::knit_print(saved("findings"))))
+  markdown <- withr::local_tempfile(
+    lines = c(knitr::knit_print(info), knitr::knit_print(saved("findings")))
+  )
   for (format in c("html", "latex", "docx")) {
     made <- withr::local_tempfile()
     back <- withr::local_tempfile()

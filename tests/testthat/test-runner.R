@@ -29,7 +29,9 @@ test_that("summary() diagnoses a broken network", {
   stats <- hook_stats(model, c("1", "2", "3"))
   with_hooks(stats, run_batches(runner, cbind(1:4), 1:4, epochs = 5))
   findings <- summary(stats)
-  expect_identical(paste(findings$layer, findings$problem, findings$step), c("2 nonfinite 4", "1 dead 1"))
+  expect_identical(
+    paste(findings$layer, findings$problem, findings$step), c("2 nonfinite 4", "1 dead 1")
+  )
   expect_output(print(findings), "Layer '1': dead since step 1")
 })
 
@@ -53,7 +55,9 @@ test_that("the runner's events reach R, and an R loss works", {
 test_that("register_hook() works on modules and optimizers", {
   layer <- linear(2)
   tenfold <- function(module, args) list(to_array(args[[1]]) * 10)
-  with_hooks(register_hook(layer, "forward_pre", tenfold), expect_equal(run_model(layer, 3)[[1]], 6))
+  with_hooks(
+    register_hook(layer, "forward_pre", tenfold), expect_equal(run_model(layer, 3)[[1]], 6)
+  )
   with_hooks(register_hook(layer, "forward_pre", tenfold, modify = TRUE), {
     expect_equal(run_model(layer, 3)[[1]], 60)
   })
@@ -86,11 +90,12 @@ test_that("register_hook() can change a graph layer's input", {
   layer <- reticulate::import("torch_geometric.nn")$SimpleConv()
   graph <- list(x = cbind(c(1, 2, 3)), edge_index = rbind(c(0, 1), c(1, 2)))
   expect_identical(run_model(layer, graph), cbind(c(0, 1, 2)))
-  local_hooks(register_hook(layer, "propagate_forward_pre", modify = TRUE, function(module, inputs) {
+  tenfold <- function(module, inputs) {
     keywords <- inputs[[length(inputs)]]
     keywords$x <- lapply(keywords$x, function(x) to_array(x) * 10)
     inputs[[length(inputs)]] <- keywords
     inputs
-  }))
+  }
+  local_hooks(register_hook(layer, "propagate_forward_pre", tenfold, modify = TRUE))
   expect_identical(run_model(layer, graph), cbind(c(0, 10, 20)))
 })

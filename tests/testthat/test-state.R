@@ -11,7 +11,8 @@ test_that("parameter lists can be given to an optimizer", {
   torch <- use_python()
   model <- torch$nn$LSTM(1L, 1L)
   expect_named(named_parameters(model, "_hh", "p"), c("p.weight_hh_l0", "p.bias_hh_l0"))
-  for (chosen in list(weight_parameters(model), c(bias_parameters(model)[1], weight_parameters(model)[1]))) {
+  weights <- weight_parameters(model)
+  for (chosen in list(weights, c(bias_parameters(model)[1], weights[1]))) {
     expect_length(torch$optim$SGD(chosen, 0.1)$param_groups[[1]]$params, 2)
   }
   expect_output(print(weight_parameters(model)), "weight_ih_l0  4x1")

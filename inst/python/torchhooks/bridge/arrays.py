@@ -22,7 +22,7 @@ def fill(vector: np.ndarray, tensor: Tensor) -> None:
     """Write into an R vector that was allocated for this purpose and that nothing else shares."""
     source = dense(tensor).cpu().reshape(vector.shape)
     if source.is_complex() or not source.numel():
-        unlocked(vector)[...] = source.cdouble().numpy() if source.numel() else 0
+        unlocked(vector)[...] = source.to(torch.complex128).numpy() if source.numel() else 0
         return
     target = borrow(vector)
     if source.dtype == torch.int64 and source.double().abs().max() > _LARGEST_EXACT_INTEGER:

@@ -91,7 +91,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(tuple(shape))
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
