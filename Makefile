@@ -14,10 +14,10 @@ test-python:
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(FILTER)
 
-# Into build/library, which only the targets here use.
+# Into .dev/library, which only the targets here use.
 install:
 	@$(RUN) true
-	@$(RUN) R CMD INSTALL --no-test-load . > build/install.log 2>&1 || { cat build/install.log; exit 1; }
+	@$(RUN) R CMD INSTALL --no-test-load . > .dev/install.log 2>&1 || { cat .dev/install.log; exit 1; }
 
 lint: install
 	$(RUN) ruff check

@@ -1,4 +1,4 @@
-lints <- lintr::lint_dir(".", exclusions = list("build", "site"))
+lints <- lintr::lint_dir(".", exclusions = list(".dev", "site"))
 print(lints)
 
 # man/ and NAMESPACE must be what roxygen2 makes of the sources.
