@@ -17,7 +17,8 @@
 #' @param dim The dimension that `units` counts along: 2 for channels and features, or `-1` for
 #'   the last, which holds a transformer's units.
 #' @param value A number, one number per unit, or `"mean"` for each unit's mean over the batch and
-#'   all positions.
+#'   all positions. That makes the result depend on the batch; for a data set's means, pass them as
+#'   numbers.
 #' @param values An array for one layer, a list named by layer as from [activations()], or the
 #'   hooks that hold them. A single row is used for every row of the batch.
 #' @param element Which part of a nested value to change, by name or position. By default its
@@ -57,8 +58,19 @@ hook_ablate <- function(model, layers, units = NULL, dim = 2, value = 0, element
 #' @export
 hook_patch <- function(model, layers, values, units = NULL, dim = 2, element = NULL) {
   new_watcher(call_python(
-    "hook_patch", as_model(model), as_strings(layers), as_input(values), as_indices(units),
+    "hook_patch", as_model(model), as_strings(layers), as_patches(values), as_indices(units),
     as_dimension(dim), as_element(element),
     .live = TRUE
   ))
+}
+
+# Padding may be there, as long as it is not patched in.
+as_patches <- function(values, call = rlang::caller_env()) {
+  if (is_python(values) || is.null(values)) {
+    return(values)
+  }
+  if (is.list(values) && !is.data.frame(values)) {
+    return(lapply(values, as_patches, call = call))
+  }
+  as_numbers(values, "values", call, allow = "NA")
 }

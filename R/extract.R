@@ -24,7 +24,8 @@
 #' @param pool How to shrink each row. `"spatial_mean"` and `"spatial_max"` keep dimension 2, the
 #'   channels. `"token_mean"`, `"token_max"`, `"first_token"` and `"last_token"` keep the last
 #'   dimension and skip padding. `"flatten"` keeps everything, with the last dimension varying
-#'   fastest. A function gets a tensor, rows first, and returns a tensor or an array. A list or
+#'   fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
+#'   [Recorder()] can that tensor have padding, which is `NA`. A list or
 #'   vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
 #' @param batch_size Rows per forward pass.
 #' @param what `"output"` or `"input"`.

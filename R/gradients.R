@@ -83,9 +83,10 @@ print.torchhooks_cam <- function(x, ...) {
 #' `"layers"` runs one backward pass and computes the gradients of `Linear` and convolution layers
 #' from their inputs and output gradients; norms of `Linear` layers never build the gradients.
 #' `"vmap"` uses `torch.func`, and `"loop"` runs row by row. `"auto"` takes the first of these that
-#' is right for each parameter: `"layers"` steps aside for a weight that is also used elsewhere or
-#' a layer whose first dimension is not the batch, and both fast methods are compared with one row
-#' run alone. A method that is asked for by name and does not apply is an error.
+#' is right for each parameter: `"layers"` steps aside for a weight that is also used elsewhere, a
+#' layer whose first dimension is not the batch, or a model that branches on its data, and both
+#' fast methods are compared with one row run alone. A method that is asked for by name and does
+#' not apply is an error.
 #'
 #' @inheritParams run_model
 #' @param y The targets, one per row of `x`, or `NULL` if a data loader supplies them. A factor
@@ -117,7 +118,7 @@ print.torchhooks_cam <- function(x, ...) {
 per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto",
                              max_bytes = NULL) {
   gradients <- call_python(
-    "per_sample_grads", as_model(model), as_input(x, model), as_targets(y), as_loss(loss),
+    "per_sample_grads", as_model(model), as_input(x, model), as_targets(y, model), as_loss(loss),
     as_strings(params), as_count(batch_size), as_string(method), as_bytes(max_bytes)
   )
   lapply(gradients, `rownames<-`, unlist(input_row_names(x)))
@@ -127,7 +128,7 @@ per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, 
 #' @export
 per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto") {
   found <- call_python(
-    "per_sample_norms", as_model(model), as_input(x, model), as_targets(y), as_loss(loss),
+    "per_sample_norms", as_model(model), as_input(x, model), as_targets(y, model), as_loss(loss),
     as_strings(params), as_count(batch_size), as_string(method)
   )
   structure(found$norms, dimnames = list(unlist(input_row_names(x)), found$params))

@@ -92,7 +92,8 @@ frame_as_matrix <- function(x, arg, call) {
     message <- c(
       paste0("Every column of `", arg, "` must be numeric."),
       x = paste0("Not numeric: ", paste0(names(kinds), " (", kinds, ")", collapse = ", "), "."),
-      i = "Leave them out, or encode them with `model.matrix()`."
+      i = "Leave them out, or encode them with `model.matrix()`.",
+      i = if ("character" %in% kinds) "For sentences or image paths, pass that column by itself."
     )
     abort_torchhooks("input", message, call = call)
   }
@@ -127,11 +128,32 @@ as_pandas <- function(x) {
   reticulate::py_call(bridge()$adapters$data_frame, lapply(x, column))
 }
 
-as_targets <- function(y, arg = rlang::caller_arg(y), call = rlang::caller_env()) {
+as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang::caller_env()) {
   if (is.data.frame(y) && ncol(y) == 1) {
     y <- y[[1]]
   }
+  if (is.factor(y) && !is.null(model)) {
+    check_levels(levels(y), class_names(model), arg, call)
+  }
   if (is.null(y) || is_python(y)) y else as_numbers(y, arg, call)
+}
+
+# A factor becomes its codes, which is wrong if the model numbers the same names otherwise.
+check_levels <- function(levels, classes, arg, call) {
+  short <- function(names) tolower(sub(",.*", "", names))
+  known <- short(levels) %in% short(classes)
+  misplaced <- which(known & short(levels) != short(classes)[seq_along(levels)])
+  if (length(misplaced) > 0) {
+    level <- levels[[misplaced[[1]]]]
+    message <- c(
+      paste0(
+        "'", level, "' is level ", misplaced[[1]], " of `", arg, "`, but class ",
+        match(short(level), short(classes)), " of the model."
+      ),
+      i = "Give the factor the levels `class_names(model)`, or pass 0-based class numbers."
+    )
+    abort_torchhooks("input", message, call = call)
+  }
 }
 
 # What a user's function returned, on its way into the model.

@@ -1,7 +1,8 @@
 #' Remove, pause and list hooks
 #'
 #' These work on everything that this package attaches to a model: hooks, recorders, statistics,
-#' edits and event hooks. What was captured stays readable after removal.
+#' edits and event hooks. What was captured stays readable after removal, but a removed hook
+#' cannot be used again; to switch one on and off, pause it.
 #'
 #' A copy or a saved file of a model has none of these hooks and no activations. The exception is
 #' hooks that the model itself holds as attributes, as a U-Net does for its skip connections:
@@ -42,6 +43,7 @@ with_hooks <- function(hooks, code) {
 local_hooks <- function(hooks, .env = parent.frame()) {
   check_alive(as_hooks(hooks))
   withr::defer(remove_hooks(hooks), envir = .env)
+  call_python("check_usable", as_hooks(hooks))
   invisible(hooks)
 }
 

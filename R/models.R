@@ -46,7 +46,9 @@ class_names <- function(model) call_python("class_names", as_model(model))
 #'   sentences for a pretrained model. See [torchhooks-package].
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
-#' @returns The output as an array, or as a list of arrays if it is nested.
+#' @returns The output as an array, or as a list of arrays if it is nested. For sentences of
+#'   unequal length it includes what the model computed at the padded positions; use
+#'   [extract_activations()] to skip those.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' run_model(nn$Linear(4L, 2L), iris[1:3, 1:4])

@@ -20,8 +20,9 @@ model_report <- function(model, x, file, layers = NULL) {
   rlang::check_installed(c("rmarkdown", "htmltools"), "to write a report.")
   check_alive(list(as_model(model), as_input(x, model), as_strings(layers)))
   path <- as_path(file)
-  ok <- dir.exists(dirname(path)) && !dir.exists(path)
-  check_that(ok, "a file in a folder that exists", file, "file", environment())
+  other_format <- grepl("[.](pdf|docx?|r?md)$", path, ignore.case = TRUE)
+  ok <- dir.exists(dirname(path)) && !dir.exists(path) && !other_format
+  check_that(ok, "an HTML file in a folder that exists", file, "file", environment())
 
   folder <- withr::local_tempdir()
   template <- file.path("rmarkdown", "templates", "model-report", "skeleton", "skeleton.Rmd")

@@ -19,9 +19,9 @@
 #'   broadcasts a vector against a column.
 #' @param optimizer A torch optimizer, or `NULL` to evaluate.
 #' @param runner A `Runner`.
-#' @param y The targets, one per row of `x`. A factor becomes its 0-based codes, and numeric class
-#'   labels must start at 0. Without `y`, a data loader supplies the targets, and keeps its own
-#'   batch size and order.
+#' @param y The targets, one per row of `x`. A factor becomes its 0-based codes, so its levels must
+#'   be all the model's classes in order. Numeric class labels must start at 0. Without `y`, a data
+#'   loader supplies the targets, and keeps its own batch size and order.
 #' @param epochs The number of passes over `x`.
 #' @param shuffle If `TRUE`, each epoch has a new order, drawn by torch's random generator.
 #' @inheritParams extract_activations
@@ -56,8 +56,8 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
                         progress = interactive()) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
   history <- call_python(
-    "run_batches", runner, as_input(x, runner$model), as_targets(y), as_count(batch_size),
-    as_count(epochs), as_flag(shuffle), as_progress(progress)
+    "run_batches", runner, as_input(x, runner$model), as_targets(y, runner$model),
+    as_count(batch_size), as_count(epochs), as_flag(shuffle), as_progress(progress)
   )
   history$epoch <- history$epoch + 1
   history$batch <- history$batch + 1

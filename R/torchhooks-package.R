@@ -29,10 +29,15 @@
 #' @section Results:
 #' Results are plain R data, which survive [saveRDS()] and print and plot without Python.
 #' `dim(a)` is the tensor's shape, and `a[i, j]` is `t[i - 1, j - 1]`. All indices that you give
-#' or get start at 1. Numbers are doubles, and padding is `NA`.
+#' or get start at 1. Numbers are doubles.
+#'
+#' Sentences of unequal length are padded on the right. [extract_activations()] and a [Recorder()]
+#' give `NA` for the padding. [run_model()], hooks and gradients give what the model computed
+#' there, so for those run one sentence at a time if you need its last token.
 #'
 #' Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
-#' survive `saveRDS()` or a cached chunk, so make them in an uncached one.
+#' survive `saveRDS()` or a cached chunk. Nor does a cached chunk repeat what it did to them, such
+#' as training, so a chunk that makes or changes a model must be uncached, or the last to use it.
 #'
 #' @section Conditions:
 #' Errors have the class `torchhooks_error` and warnings `torchhooks_warning`, beside a specific

@@ -32,7 +32,8 @@ By default, the model's direct children.}
 \item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
 channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
 dimension and skip padding. \code{"flatten"} keeps everything, with the last dimension varying
-fastest. A function gets a tensor, rows first, and returns a tensor or an array. A list or
+fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
+\code{\link[=Recorder]{Recorder()}} can that tensor have padding, which is \code{NA}. A list or
 vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.}
 
 \item{reduction}{\code{NULL} keeps all rows. \code{"sum"}, \code{"mean"}, \code{"var"}, \code{"min"} or \code{"max"} reduce

@@ -32,7 +32,8 @@ first tensor.}
 the last, which holds a transformer's units.}
 
 \item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over the batch and
-all positions.}
+all positions. That makes the result depend on the batch; for a data set's means, pass them as
+numbers.}
 
 \item{values}{An array for one layer, a list named by layer as from \code{\link[=activations]{activations()}}, or the
 hooks that hold them. A single row is used for every row of the batch.}

@@ -72,9 +72,10 @@ are skipped, and every parameter's \code{grad} is left alone.
 \code{"layers"} runs one backward pass and computes the gradients of \code{Linear} and convolution layers
 from their inputs and output gradients; norms of \code{Linear} layers never build the gradients.
 \code{"vmap"} uses \code{torch.func}, and \code{"loop"} runs row by row. \code{"auto"} takes the first of these that
-is right for each parameter: \code{"layers"} steps aside for a weight that is also used elsewhere or
-a layer whose first dimension is not the batch, and both fast methods are compared with one row
-run alone. A method that is asked for by name and does not apply is an error.
+is right for each parameter: \code{"layers"} steps aside for a weight that is also used elsewhere, a
+layer whose first dimension is not the batch, or a model that branches on its data, and both
+fast methods are compared with one row run alone. A method that is asked for by name and does
+not apply is an error.
 }
 
 \examples{

@@ -17,7 +17,9 @@ sentences for a pretrained model. See \link{torchhooks-package}.}
 as many as it serves at a time.}
 }
 \value{
-The output as an array, or as a list of arrays if it is nested.
+The output as an array, or as a list of arrays if it is nested. For sentences of
+unequal length it includes what the model computed at the padded positions; use
+\code{\link[=extract_activations]{extract_activations()}} to skip those.
 }
 \description{
 Runs in eval mode, without gradients and without compiled code. Afterwards the model's modes

@@ -43,10 +43,15 @@ input, use \code{\link[=to_tensor]{to_tensor()}}. Token ids and numeric labels p
 
 Results are plain R data, which survive \code{\link[=saveRDS]{saveRDS()}} and print and plot without Python.
 \code{dim(a)} is the tensor's shape, and \code{a[i, j]} is \code{t[i - 1, j - 1]}. All indices that you give
-or get start at 1. Numbers are doubles, and padding is \code{NA}.
+or get start at 1. Numbers are doubles.
+
+Sentences of unequal length are padded on the right. \code{\link[=extract_activations]{extract_activations()}} and a \code{\link[=Recorder]{Recorder()}}
+give \code{NA} for the padding. \code{\link[=run_model]{run_model()}}, hooks and gradients give what the model computed
+there, so for those run one sentence at a time if you need its last token.
 
 Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
-survive \code{saveRDS()} or a cached chunk, so make them in an uncached one.
+survive \code{saveRDS()} or a cached chunk. Nor does a cached chunk repeat what it did to them, such
+as training, so a chunk that makes or changes a model must be uncached, or the last to use it.
 }
 
 \section{Conditions}{

@@ -41,7 +41,8 @@ return their first argument, invisibly; \code{reset_hooks()} frees what was capt
 }
 \description{
 These work on everything that this package attaches to a model: hooks, recorders, statistics,
-edits and event hooks. What was captured stays readable after removal.
+edits and event hooks. What was captured stays readable after removal, but a removed hook
+cannot be used again; to switch one on and off, pause it.
 }
 \details{
 A copy or a saved file of a model has none of these hooks and no activations. The exception is

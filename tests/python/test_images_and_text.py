@@ -116,3 +116,11 @@ def test_no_pad_token_and_left_padding(gpt2, tmp_path):
     own = tokenizer(texts[:2], padding=True, return_tensors="pt")
     first = th.extract_activations(model, own, "wte", "first_token")["wte"]
     same(first[0], model.wte.weight[tokenizer(texts[0])["input_ids"][0]])
+
+
+def test_pools_that_would_include_padding_say_so(minilm, alone):
+    with th.Recorder(minilm, "encoder", pool=lambda batch: batch.nanmean(1)) as recorder:
+        th.run_model(minilm, SENTENCES[:3])
+    same(recorder.data["encoder"][0], alone[0].mean(0), atol=1e-4, rtol=1e-4)
+    with pytest.warns(th.TorchhooksWarning, match="looks like the tokens"):
+        th.extract_activations(minilm, SENTENCES[:1], "encoder", "spatial_mean")

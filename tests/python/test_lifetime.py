@@ -68,6 +68,8 @@ def test_pause_resume_and_reset():
         same(hooks.stored[0], [[6]])
         th.reset_hooks(hooks)
         assert hooks.stored == [None]
+    with pytest.raises(th.TorchhooksError, match="has been removed"), hooks:
+        pass
 
 
 def test_a_hook_may_remove_itself_and_a_later_one():

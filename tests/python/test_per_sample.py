@@ -39,6 +39,11 @@ def test_a_weight_that_is_also_used_elsewhere():
         th.per_sample_grads(model, rows(1, 2), None, total, method="layers")
 
 
+def test_a_row_that_alone_takes_another_branch():
+    model = Net(lambda m, x: m.f(x) if x.sum() > 0 else -m.f(x), f=linear([[1]]))
+    same(th.per_sample_grads(model, rows(-1, 2), None, total)["f.weight"].flatten(), [1, 2])
+
+
 def test_gru_by_hand():
     gru = nn.GRU(1, 1, bias=False, batch_first=True)
     for parameter in gru.parameters():

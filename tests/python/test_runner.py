@@ -50,11 +50,22 @@ def test_lbfgs_and_named_losses():
 
 @pytest.mark.parametrize(
     ("loss", "y", "message"),
-    [("cross_entropy", [1, 2], "from 0 to 1"), ("mse", [1, 2], "shape 2,"), ("mse", [1], "2 rows")],
+    [
+        ("cross_entropy", [1, 2], "from 0 to 1"),
+        ("mse", [1, 2], "shape 2,"),
+        ("mse", [1], "2 rows"),
+        ("bce_with_logits", [[1, 2], [1, 1]], "targets from 0 to 1"),
+    ],
 )
 def test_targets_that_do_not_fit(loss, y, message):
     with pytest.raises(th.TorchhooksError, match=message):
         th.run_batches(th.Runner(nn.Linear(1, 2), loss), rows(1, 2), y)
+
+
+def test_another_models_optimizer_is_refused():
+    runner = th.Runner(linear([[1]]), "mse", torch.optim.SGD(linear([[1]]).parameters(), 1))
+    with pytest.raises(th.TorchhooksError, match="another model"):
+        th.run_batches(runner, rows(1), [2])
 
 
 def test_events_get_their_arguments_in_order():

@@ -21,6 +21,15 @@ test_that("an edit returns a tensor or an array, which is never written to", {
   expect_error(edited(function(value) cbind(NA, 1)), "layer '0'.*is NA")
 })
 
+test_that("a patch may have padding where it is not used", {
+  layer <- linear(c(1, -2))
+  patched <- function(units) {
+    with_hooks(hook_patch(layer, NULL, cbind(7, NA), units), run_model(layer, cbind(1)))
+  }
+  expect_identical(patched(1), cbind(7, -2))
+  expect_error(patched(2), "padding")
+})
+
 test_that("patching the last block reproduces the other prompt exactly", {
   use_python()
   model <- load_model("distilbert/distilgpt2")

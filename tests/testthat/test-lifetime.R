@@ -9,6 +9,13 @@ test_that("scoped hooks go, also after an error", {
   expect_identical(nrow(list_hooks(model)), 0L)
 })
 
+test_that("a removed hook is refused, as it would silently do nothing", {
+  layer <- linear(2)
+  edit <- hook_ablate(layer, NULL)
+  expect_identical(with_hooks(edit, run_model(layer, 3)), array(0))
+  expect_error(with_hooks(edit, run_model(layer, 3)), "has been removed")
+})
+
 test_that("dropped hooks remove themselves", {
   model <- in_place_model()
   for (i in 1:3) hook_outputs(model)

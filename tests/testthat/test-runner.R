@@ -99,3 +99,9 @@ test_that("register_hook() can change a graph layer's input", {
   local_hooks(register_hook(layer, "propagate_forward_pre", tenfold, modify = TRUE))
   expect_identical(run_model(layer, graph), cbind(c(0, 10, 20)))
 })
+
+test_that("factor levels that contradict the model's classes are refused", {
+  runner <- Runner(resnet(), "cross_entropy")
+  expect_error(run_batches(runner, photos()[2], factor("espresso")), "level 1 .* class 968")
+  expect_lt(run_batches(runner, photos()[2], 967)$loss, 0.1)
+})

@@ -69,6 +69,9 @@ def class_names(model: Any) -> Column | None:
     return None if labels is None else Column(labels)
 
 
+check_usable = lifetime.check_usable
+
+
 def list_hooks(model: Any) -> dict[str, Any]:
     return columns(lifetime.list_hooks(model), lifetime.HookInfo._fields)
 

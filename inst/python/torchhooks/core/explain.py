@@ -5,27 +5,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .errors import ShapeError, TorchhooksError, shape_text
 from .layers import type_name, unwrap, walk
-from .nested import tensors
+from .nested import first_tensor, tensors
 from .stack import MODULE_CALL, frame_call
 from .tensors import shape_of
 
 _EXPECTS = {
-    "in_features": "{} features in its last dimension",
-    "in_channels": "{} channels",
-    "input_size": "{} features in its last dimension",
-    "num_features": "{} channels",
-    "num_embeddings": "whole-number ids below {}",
+    "in_features": (-1, "{} features in its last dimension"),
+    "in_channels": (1, "{} channels"),
+    "input_size": (-1, "{} features in its last dimension"),
+    "num_features": (1, "{} channels"),
+    "num_embeddings": (None, "whole-number ids below {}"),
 }
 
 
-def _expectation(module: nn.Module) -> str:
-    for attribute, text in _EXPECTS.items():
-        if isinstance(size := getattr(module, attribute, None), int):
+def _expectation(module: nn.Module, given: Tensor | None) -> str:
+    """What the layer takes, unless the input has that and the fault lies elsewhere."""
+    for attribute, (axis, text) in _EXPECTS.items():
+        size = getattr(module, attribute, None)
+        shape = () if given is None else shape_of(given)
+        if isinstance(size, int) and (axis is None or len(shape) < 2 or shape[axis] != size):
             return f"takes {text.format(size)}, and "
+    return ""
+
+
+def _hint(module: nn.Module, given: Tensor | None) -> str:
+    if given is None or given.is_nested:
+        return ""
+    if isinstance(module, nn.Linear) and given.ndim == 1:
+        return ". A vector is not a table: give a matrix with one row per sample."
+    if isinstance(module, nn.modules.batchnorm._BatchNorm) and given.shape[:1] == (1,):
+        return (
+            ". If the last batch has a single row, choose another `batch_size`." * module.training
+        )
     return ""
 
 
@@ -49,11 +64,11 @@ def naming_the_layer(model: nn.Module) -> Iterator[None]:
         if not calls or _raised_in_hook(error):
             raise
         module, inputs = calls[-1]
-        name = names[id(module)]
+        name, first = names[id(module)], first_tensor(inputs)
         shapes = " and ".join(shape_text(shape_of(t)) for t in tensors(inputs)[:4])
         got = f"an input of shape {shapes}" if shapes else "no tensor"
         raise ShapeError(
-            f"Layer '{name}' ({type_name(module)}) {_expectation(module)}got {got}, "
-            f"on which it failed: {error}",
+            f"Layer '{name}' ({type_name(module)}) {_expectation(module, first)}got {got}, "
+            f"on which it failed: {error}{_hint(module, first)}",
             name,
         ) from error

@@ -1,6 +1,7 @@
 """The fast path: one backward pass for the batch, then each layer's rule."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..core.layers import distinct, type_name, unwrap, walk
 from ..core.nested import first_tensor
+from ..core.steering import ValueReads
 from ..core.tensors import dense
 from ..hooks.conform import tensor_like
 from ..hooks.tap import Call, Tap
@@ -31,6 +33,8 @@ class _Use(NamedTuple):
 class _Uses(OutputGradients):
     """Also notes each call's input, and which autograd nodes it made."""
 
+    _latest: tuple[Call, Mapping[str, Tensor]] | None = None
+
     def _start(self, call: Call) -> None:
         super()._start(call)
         given = first_tensor(call.inputs)
@@ -40,6 +44,13 @@ class _Uses(OutputGradients):
     def _finish(self, call: Call, output: Any) -> Any:
         call.note = call.note._replace(last_node=torch.autograd._get_sequence_nr())
         return super()._finish(call, output)
+
+    def by_rule(self, call: Call) -> Mapping[str, Tensor]:
+        """One rule gives all of a layer's parameters, which are asked for one after another."""
+        if self._latest is None or self._latest[0] is not call:
+            given, gradient = dense(call.note.given), dense(self.gradients[call])
+            self._latest = call, RULES[type(call.module)](call.module, given, gradient)
+        return self._latest[1]
 
 
 def _users(total: Tensor) -> dict[int, list[int]]:
@@ -90,7 +101,13 @@ class LayerPath:
         if self.reasons.keys() == self._wanted.keys():
             return {}
         with _Uses(self._layers) as uses:
-            total = row_losses(forward(self._model, batch.copy()), batch, loss)
+            inputs = batch.copy()
+            with ValueReads() as reads:
+                output = forward(self._model, inputs)
+            if reads.seen:  # a row alone might take another branch than its batch
+                self.reasons = dict.fromkeys(self._wanted, "the model's path depends on its data")
+                return {}
+            total = row_losses(output, batch, loss)
             users = _users(total)
             uses.backward(total)
         calls = defaultdict(list)
@@ -98,28 +115,27 @@ class LayerPath:
             for own, name in self._owned[call.layer].items():
                 calls[name].append((call, own))
         rows, results = len(batch.rows), {}
-        computed: dict[Call, Any] = {}
-        with torch.no_grad():
-            for name, parameter in self._wanted.items():
-                reason = self.reasons.get(name) or _misuse(
-                    calls[name], users[id(parameter)], uses, rows
-                )
-                if reason:
-                    self.reasons[name] = reason
-                    continue
-                reached = [(c, own) for c, own in calls[name] if c in uses.gradients]
-                if norms and reached and all(is_plain_linear(c.module) for c, _ in reached):
+        for name, parameter in self._wanted.items():
+            reason = self.reasons.get(name) or _misuse(
+                calls[name], users[id(parameter)], uses, rows
+            )
+            if reason:
+                self.reasons[name] = reason
+                continue
+            reached = [(call, own) for call, own in calls[name] if call in uses.gradients]
+            with torch.no_grad():
+                if norms and reached and all(is_plain_linear(call.module) for call, _ in reached):
                     results[name] = _linear_norms(reached, uses)
                     continue
-                for call, _ in reached:
-                    if call not in computed:
-                        given, gradient = dense(call.note.given), dense(uses.gradients[call])
-                        computed[call] = RULES[type(call.module)](call.module, given, gradient)
-                parts = [_as_gradient(computed[call][own], parameter) for call, own in reached]
-                parts = parts or [parameter.new_zeros(rows, *parameter.shape)]
-                gradients = sum(parts[1:], parts[0]).reshape(rows, *parameter.shape)
+                gradients = _summed(reached, uses, parameter, rows)
                 results[name] = gradients.reshape(rows, -1).norm(dim=1) if norms else gradients
         return results
+
+
+def _summed(reached: list[tuple[Call, str]], uses: _Uses, parameter: Tensor, rows: int) -> Tensor:
+    parts = [_as_gradient(uses.by_rule(call)[own], parameter) for call, own in reached]
+    parts = parts or [parameter.new_zeros(rows, *parameter.shape)]
+    return sum(parts[1:], parts[0]).reshape(rows, *parameter.shape)
 
 
 def _as_gradient(value: Any, parameter: Tensor) -> Tensor:

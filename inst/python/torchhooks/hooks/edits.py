@@ -69,10 +69,10 @@ class Edit(Watcher):
         return None if self._on_input else self._edited(call, output)
 
 
-def _wrong_shape(call: Call, got: Tensor, wanted: Tensor) -> ShapeError:
+def _wrong_shape(call: Call, got: Tensor, wanted: Tensor, hint: str = "") -> ShapeError:
     return ShapeError(
         f"The replacement for layer '{call.layer}' has shape {shape_text(got.shape)}, "
-        f"but the layer's value has shape {shape_text(wanted.shape)}.",
+        f"but the layer's value has shape {shape_text(wanted.shape)}.{hint}",
         call.layer,
     )
 
@@ -221,7 +221,11 @@ def hook_patch(
         if new is None:
             return old
         if new.shape not in (old.shape, (1, *old.shape[1:])):
-            raise _wrong_shape(call, new, old)
-        return chosen.replace(call, old, new)
+            rows_only = new.shape[1:] == old.shape[1:]
+            raise _wrong_shape(call, new, old, " Set `batch_size` to its rows." * rows_only)
+        patched = chosen.replace(call, old, new)
+        if new.isnan().any() and (patched.isnan() & ~old.isnan()).any():
+            raise ShapeError(f"The patch for '{call.layer}' has padding or NaN.", call.layer)
+        return patched
 
     return Edit(model, layers, "patch", change, "output", element)

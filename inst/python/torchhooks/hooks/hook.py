@@ -25,7 +25,7 @@ from ..core.nested import map_tensors, tensors
 from . import silence
 from .buffers import Buffers
 from .probe import with_attributes
-from .tap import Call, Watcher, state_of
+from .tap import Call, Watcher, check_attached, state_of
 
 HookFunction = Callable[..., Any]
 
@@ -284,7 +284,7 @@ class Hooks:
 
     @property
     def removed(self) -> bool:
-        return all(hook.removed for hook in self.hooks)
+        return bool(self.hooks) and all(hook.removed for hook in self.hooks)
 
     @property
     def paused(self) -> bool:
@@ -322,6 +322,7 @@ class Hooks:
             hook.reset()
 
     def __enter__(self) -> "Hooks":
+        check_attached(self)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from ..core.errors import ArgumentError
 from ..core.layers import given_module, is_model, unwrap, walk
 from .hook import Hook, Hooks, captured
-from .tap import Watcher, watchers_on
+from .tap import Watcher, check_attached, watchers_on
 
 
 class HookInfo(NamedTuple):
@@ -104,6 +104,12 @@ def remove_hooks(x: Any) -> None:
 def pause_hooks(x: Any) -> None:
     """Let passes go by unseen until `resume_hooks`."""
     _apply(x, "pause")
+
+
+def check_usable(x: Any) -> None:
+    """Refuse hooks that have been removed, and anything that is no hook."""
+    for member in _members(x, "remove"):
+        check_attached(member)
 
 
 def resume_hooks(x: Any) -> None:

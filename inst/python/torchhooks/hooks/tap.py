@@ -106,6 +106,7 @@ class Watcher:
         """Free what was captured."""
 
     def __enter__(self: W) -> W:
+        check_attached(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -129,6 +130,14 @@ class Watcher:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _taps=[])
         self._taps += [Tap(self, layer, Tables(*tables)) for layer, tables in state["_taps"]]
+
+
+def check_attached(hook: Any) -> None:
+    if getattr(hook, "removed", False):
+        raise CaptureError(
+            "This hook has been removed, so it would do nothing and keep its old values. Make a "
+            "new one. To switch one hook on and off, use pause_hooks() and resume_hooks()."
+        )
 
 
 def state_of(hook: Any) -> str:

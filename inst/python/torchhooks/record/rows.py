@@ -51,15 +51,20 @@ class RowReader:
             self._mention(call.layer, tensor, around.unread_masks)
         return self._pooled(call.layer, widened(tensor), masks)
 
+    def _warn_once(self, layer: str, kind: str, message: str) -> None:
+        if layer not in self._mentioned:
+            self._mentioned.add(layer)
+            warn(kind, message)
+
     def _mention(self, layer: str, tensor: Tensor, unread: dict[str, Tensor]) -> None:
         """Such a mask may mark either the padding or the tokens, so guessing could be wrong."""
         pool = self.pools[layer]
-        if not isinstance(pool, str) or pool not in TOKEN_POOLS or layer in self._mentioned:
+        if not isinstance(pool, str) or pool not in TOKEN_POOLS:
             return
         for name, mask in unread.items():
             if tensor.ndim > 2 and mask.shape == tensor.shape[:2] and mask.any() and not mask.all():
-                self._mentioned.add(layer)
-                warn(
+                self._warn_once(
+                    layer,
                     "unknown_mask",
                     f"'{pool}' of layer '{layer}' includes any padding, as it cannot tell what the "
                     f"argument `{name}` marks. Name it `attention_mask` (1 for a token) or "
@@ -85,7 +90,7 @@ class RowReader:
     def _pooled(self, layer: str, tensor: Tensor, masks: list[Tensor]) -> Tensor:
         pool = self.pools[layer]
         if callable(pool):
-            pooled = dense(as_result(pool(tensor.clone())))
+            pooled = dense(as_result(pool(_marked(tensor, _mask_for(tensor, masks)).clone())))
             if len(tensor) == 1 and pooled.ndim == 1 and len(pooled) > 1:
                 pooled = pooled[None]  # as when R drops a dimension of length one
             if pooled.shape[:1] != tensor.shape[:1]:
@@ -109,10 +114,23 @@ class RowReader:
                     layer,
                 )
             return TOKEN_POOLS[pool](tensor.flatten(1, -2), real)
-        if real is not None and pool in (None, "flatten"):
-            marker = padding_value(tensor.dtype).to(tensor.device)
-            tensor = torch.where(real[..., None], tensor.to(marker.dtype), marker)
+        if pool in (None, "flatten"):
+            tensor = _marked(tensor, real)
+        elif any(mask.shape == tensor.shape[:2] for mask in masks) and tensor.ndim == 3:
+            self._warn_once(
+                layer,
+                "pool",
+                f"'{pool}' of layer '{layer}' keeps dimension {position(1)}, which looks like the "
+                "tokens. To pool over tokens, use 'token_mean' or 'token_max'.",
+            )
         return tensor if pool is None else OTHER_POOLS[pool](tensor)
+
+
+def _marked(tensor: Tensor, real: Tensor | None) -> Tensor:
+    if real is None:
+        return tensor
+    marker = padding_value(tensor.dtype).to(tensor.device)
+    return torch.where(real[..., None], tensor.to(marker.dtype), marker)
 
 
 def _declared_axis(module: nn.Module, path: Path, tensor: Tensor, sequence_first: bool) -> int:

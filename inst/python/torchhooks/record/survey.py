@@ -1,17 +1,16 @@
 """A trial run that finds out which shortcuts an extraction may take."""
 
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..core.guard import looking
 from ..core.nested import tensors
 from ..core.replica import stand_in
+from ..core.steering import ValueReads
 from ..hooks.lifetime import list_hooks
 from ..hooks.tap import Call, Watcher
 from ..run.arrays import ArraySource
@@ -20,32 +19,6 @@ from ..run.text import TextSource
 
 _FEWEST_ROWS = 8  # below this a trial costs more than it saves
 _FEWEST_ROWS_FOR_LAYOUT = 64
-
-# How a tensor's values get into Python, or into a shape, where they can steer the model.
-_READS = {
-    *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "is_nonzero"),
-    *("item", "tolist", "numpy", "equal", "allclose", "nonzero", "argwhere", "masked_select"),
-    *("unique", "unique_consecutive", "bincount", "repeat_interleave"),
-}
-# These read masks and lengths only to choose a kernel or to check them.
-_HARMLESS_READERS = (
-    "torch.nn.",
-    "transformers.masking_utils",
-    "transformers.modeling_attn_mask_utils",
-    "transformers.modeling_utils",
-)
-
-
-class _ValueReads(TorchFunctionMode):
-    seen = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors(args[1]))
-        if name in _READS or masked or (name == "where" and len(args) == 1 and not kwargs):
-            reader = sys._getframe(1).f_globals.get("__name__", "")
-            self.seen |= not reader.startswith(_HARMLESS_READERS)
-        return func(*args, **(kwargs or {}))
 
 
 class _Calls(Watcher):
@@ -107,7 +80,7 @@ def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
     counter = _Calls({name: replica.of(module) for name, module in layers.items()})
     with looking(replica.model):
         try:
-            with counter, _ValueReads() as reads:
+            with counter, ValueReads() as reads:
                 output = batch.run(replica.model)
         except Exception:  # the real run reports it, if it is real
             return Survey()

@@ -41,6 +41,7 @@ class Loss:
         check_function(self._fn, "loss")
         name = getattr(self._fn, "__name__", type(self._fn).__name__)
         self._takes_classes = bool(_TAKES_CLASSES.fullmatch(name))
+        self._takes_chances = name.startswith(("binary_cross_entropy", "BCE"))
         home = str(getattr(self._fn, "__module__", ""))
         self._is_torchs = self._takes_classes or home.startswith("torch.")
         # Another language would keep vmap's temporary tensors, and report its refusals as errors.
@@ -63,6 +64,12 @@ class Loss:
                 f"The targets have shape {shape_text(target.shape)}, but the predictions "
                 f"{shape_text(scores.shape)}."
             )
+        if self._takes_chances and ((target < 0) | (target > 1)).any():
+            raise InputError(
+                "This loss needs targets from 0 to 1, but this batch has "
+                f"{target.min().item():g} to {target.max().item():g}. A factor must have exactly "
+                "two levels, with no unused one."
+            )
         return target.to(scores.dtype).reshape(scores.shape)
 
     def of_fitted(self, output: Any, target: Any, **options: Any) -> Any:
@@ -77,8 +84,9 @@ def _classes(target: Tensor, scores: Tensor) -> Tensor:
     outside = ((target < 0) | (target >= count)) & (target != -100)  # torch's "ignore"
     if not is_whole(target) or outside.any():
         raise InputError(
-            f"Class labels must be whole numbers from 0 to {count - 1}, or a factor; these go "
-            f"from {target.min().item():g} to {target.max().item():g}."
+            f"The model has {count} classes, so labels must be whole numbers from 0 to "
+            f"{count - 1}, or a factor with {count} levels. This batch has labels from "
+            f"{target.min().item():g} to {target.max().item():g}."
         )
     return (target.squeeze(1) if target.ndim == scores.ndim > 1 else target).long()
 

@@ -80,6 +80,12 @@ class Runner:
                     "compute with the tensors it was given."
                 )
             losses["loss"].backward()
+            groups = self.optimizer.param_groups
+            if not first and all(p.grad is None for group in groups for p in group["params"]):
+                raise ArgumentError(
+                    "The loss depends on none of the optimizer's parameters, so nothing would "
+                    "train. Was the optimizer made for another model, or are they all frozen?"
+                )
             first[:] = first or [(output, losses)]
             return losses["loss"]
 
