@@ -87,6 +87,7 @@ BLOCKS = [
     lambda: Net(lambda m, x: m.f(x) @ m.f.weight, f=nn.Linear(4, 4)),
     lambda: Net(lambda m, x: m.f(x) if x.sum() > 0 else x * 2, f=nn.Linear(4, 4)),
     lambda: Net(lambda m, x: x + m.f(torch.eye(4, dtype=x.dtype)), f=nn.Linear(4, 4)),
+    lambda: Net(lambda m, x: x + 1e-3 * x.mean(0)),
     lambda: nn.Linear(4, 4).requires_grad_(False),
     lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
 ]

@@ -95,6 +95,8 @@ class LayerPath:
                 self.reasons.update(dict.fromkeys(owned.values(), objection))
             elif owned:
                 self._layers[layer], self._owned[layer] = module, owned
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+                self.reasons = dict.fromkeys(wanted, f"'{layer}' normalises over the batch")
 
     def run(self, batch: Batch, loss: Loss, norms: bool) -> Parameters:
         """Gradients or norms of the parameters it can do; `reasons` gains those it cannot."""

@@ -39,6 +39,13 @@ def _norms(gradients: Parameters) -> Parameters:
     return {name: value.reshape(len(value), -1).norm(dim=1) for name, value in gradients.items()}
 
 
+def _rounding(gradient: Tensor) -> float:
+    """The relative difference that another order of summation can explain."""
+    if gradient.dtype == torch.float64:
+        return 1e-9
+    return 2e-4 if gradient.is_cpu else 1e-2  # GPUs may round to TF32
+
+
 class _Methods:
     """Takes each parameter by the fastest way that agrees with a row run alone."""
 
@@ -65,8 +72,8 @@ class _Methods:
         wanted = {name: self.wanted[name] for name in found}
         alone = one_row(self.model, wanted, batch, len(batch.rows) - 1, self.loss)
         sizes = {name: gradient.norm() for name, gradient in alone.items()}
-        slack = 1e-4 * max(sizes.values())
-        tolerance = 1e-3 if next(iter(alone.values())).is_cpu else 1e-2  # GPUs round to TF32
+        tolerance = _rounding(next(iter(alone.values())))
+        slack = tolerance / 10 * max(sizes.values())
         expected = sizes if self.norms else alone
         return not any(
             torch.dist(found[name][-1], expected[name]) > tolerance * sizes[name] + slack
