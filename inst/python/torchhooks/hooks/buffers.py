@@ -38,7 +38,9 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, torch.is_inference_mode_enabled()
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def _is_reusable(tensor: Tensor) -> bool:
+    if not hasattr(torch._C, "_storage_Use_Count"):  # CPU builds of torch 2.6 lack it
+        return False
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
     special = tensor.is_nested or tensor.is_quantized
@@ -58,7 +60,7 @@ class Buffers:
 
     def copy(self, tensor: Tensor, cpu: bool) -> Tensor:
         tensor = tensor.detach()
-        if not _is_ordinary(tensor) or tensor.nbytes < _SMALL:
+        if not _is_reusable(tensor) or tensor.nbytes < _SMALL:
             Ledger.add(tensor)
             return tensor.to("cpu" if cpu and not tensor.is_meta else tensor.device, copy=True)
         buffer = self._buffers.get(self._used)
