@@ -1,5 +1,6 @@
 """Capturing, and taking statistics of, every leaf of ResNet-18."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -97,6 +98,18 @@ if __name__ == "__main__":
             "fastai": partial(passes, fastai, False),
             "torchhooks, histograms": partial(passes, statistics, True),
             "fastai, histograms": partial(passes, fastai, True),
+        },
+    )
+    # Much of a bare pass is page faults, which flatters any overhead. This takes them away.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**32), MALLOC_TRIM_THRESHOLD_=str(2**33))
+    compare_apart(
+        "With an allocator that keeps its memory",
+        {
+            "bare forward pass": passes,
+            "torchhooks, capture": partial(passes, capture),
+            "clone hooks": partial(passes, CloneHooks),
+            "torchhooks, statistics": partial(passes, statistics, False),
+            "torchhooks, histograms": partial(passes, statistics, True),
         },
     )
     # TorchLens runs only in the main process, and patches torch there, so it comes last.

@@ -21,9 +21,9 @@ profile("hook, run, read, remove", 1000, function() {
   with_hooks(hooks, run_model(model, x))
   stopifnot(length(activations(hooks)[[1]]) == 12.5e6)
 })
-profile("an R hook that is handed the tensor", 400, function() {
+profile("an R hook that is handed the tensor", 200, function() {
   with_hooks(Hook(model[[0]], function(module, input, output) NULL), run_model(model, x))
 })
-profile("hook, run, remove, never read", 400, function() {
+profile("hook, run, remove, never read", 200, function() {
   with_hooks(hook_outputs(model, layers = "0"), run_model(model, x))
 })
