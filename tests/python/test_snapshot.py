@@ -156,6 +156,8 @@ def test_a_kill_during_a_save_leaves_only_whole_files(tmp_path):
 
 def test_format_1_opens():
     snapshot = th.snapshot_load(FIXTURES / "snapshot-v1", trust=True)
-    assert [row.label for row in snapshot.rows()] == ["state é", "frozen"]
+    assert [row.label for row in snapshot.rows()] == ["state é", "frozen", "holds hooks"]
     assert snapshot[0]["weight"].tolist() == [[1]]
     assert not snapshot[1].train().training
+    snapshot[2](rows(-1, 2))
+    same(snapshot[2].held.stored["0"], rows(0, 2))

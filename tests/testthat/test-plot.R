@@ -13,10 +13,10 @@ test_that("each kind of result has its plot", {
 
 test_that("pictures are the right way up", {
   values <- saved("activations")
-  drawn <- ggplot2::layer_data(autoplot(values, "0", units = 2) + ggplot2::aes(group = .data$value))
-  data <- autoplot(values, "0", units = 2)$data
+  plot <- autoplot(values, "0", units = 2)
+  drawn <- ggplot2::layer_data(plot)
   top_right <- which.max(drawn$x + drawn$y)
-  expect_identical(data$value[[top_right]], unname(values[["0"]][1, 2, 1, 6]))
+  expect_identical(plot$data$value[[top_right]], unname(values[["0"]][1, 2, 1, 6]))
 })
 
 test_that("a long network keeps its order and a readable number of labels", {

@@ -1,6 +1,5 @@
 """Per-sample gradients of one layer from its input and output gradient, by layer type."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,13 +20,10 @@ def as_steps(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1, tensor.shape[-1])
 
 
-def _empty(like: Tensor, *shape: int) -> Tensor:
-    return allocate(shape, like.dtype) if like.is_cpu else like.new_empty(shape)
-
-
 def _linear(layer: nn.Linear, given: Tensor, gradient: Tensor) -> dict[str, Tensor]:
     given, gradient = as_steps(given), as_steps(gradient)
-    weight = _empty(gradient, len(given), *layer.weight.shape)
+    shape = (len(given), *layer.weight.shape)
+    weight = allocate(shape, gradient.dtype) if gradient.is_cpu else gradient.new_empty(shape)
     (torch.mul if given.shape[1] == 1 else torch.matmul)(gradient.mT, given, out=weight)
     return {"weight": weight, "bias": gradient.sum(1)}
 
@@ -40,28 +36,33 @@ def linear_weight_norms(given: Tensor, gradient: Tensor) -> Tensor:
     return products.sum((1, 2)).clamp(min=0).sqrt()
 
 
+def _by_groups(layer: Any, padded: Tensor, gradient: Tensor) -> Tensor:
+    """The rows as groups of one convolution, whose weight gradient then keeps them apart."""
+    rows, (outputs, *rest) = len(padded), layer.weight.shape
+    weight_gradient = getattr(torch.nn.grad, f"conv{len(layer.kernel_size)}d_weight")
+    padded, gradient = padded.flatten(0, 1)[None], gradient.flatten(0, 1)[None]
+    options = (layer.stride, 0, layer.dilation, rows * layer.groups)
+    return weight_gradient(padded, (rows * outputs, *rest), gradient, *options)
+
+
+def _by_windows(layer: Any, padded: Tensor, gradient: Tensor) -> Tensor:
+    """Each row's windows against its output gradient. With one input channel this is faster."""
+    rank = len(layer.kernel_size)
+    for axis in range(rank):
+        size, gap = layer.kernel_size[axis], layer.dilation[axis]
+        padded = padded.unfold(2 + axis, gap * (size - 1) + 1, layer.stride[axis])[..., ::gap]
+    windows = padded.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+    step = max(1, _WINDOW_ELEMENTS // windows[0].numel())
+    parts = zip(gradient.flatten(2).split(step), windows.split(step), strict=True)
+    return torch.cat([part @ seen.reshape(len(seen), -1, part.shape[2]).mT for part, seen in parts])
+
+
 def _convolution(layer: Any, given: Tensor, gradient: Tensor) -> dict[str, Tensor]:
-    """Each row's windows against its output gradient, as one batched product."""
-    rows, rank = len(given), len(layer.kernel_size)
     if any(layer._reversed_padding_repeated_twice):
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         given = F.pad(given, layer._reversed_padding_repeated_twice, mode)
-    for axis, (size, gap, stride) in enumerate(
-        zip(layer.kernel_size, layer.dilation, layer.stride, strict=True)
-    ):
-        given = given.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
-    windows = given.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    places = math.prod(gradient.shape[2:])
-    weight = _empty(
-        gradient, rows, layer.groups, len(layer.weight) // layer.groups, layer.weight[0].numel()
-    )
-    step = max(1, _WINDOW_ELEMENTS // windows[0].numel())
-    for out, part, part_gradient in zip(
-        *(t.split(step) for t in (weight, windows, gradient)), strict=True
-    ):
-        grouped = (len(part), layer.groups, -1, places)
-        torch.matmul(part_gradient.reshape(grouped), part.reshape(grouped).mT, out=out)
-    return {"weight": weight.view(rows, *layer.weight.shape), "bias": gradient.flatten(2).sum(2)}
+    weight = (_by_windows if layer.in_channels == 1 else _by_groups)(layer, given, gradient)
+    return {"weight": weight.reshape(-1, *layer.weight.shape), "bias": gradient.flatten(2).sum(2)}
 
 
 RULES: dict[type, Rule] = {
