@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn import grad
 
 from ..core.errors import ArgumentError, check_function
 from ..core.tensors import allocate
@@ -39,7 +40,7 @@ def linear_weight_norms(given: Tensor, gradient: Tensor) -> Tensor:
 def _by_groups(layer: Any, padded: Tensor, gradient: Tensor) -> Tensor:
     """The rows as groups of one convolution, whose weight gradient then keeps them apart."""
     rows, (outputs, *rest) = len(padded), layer.weight.shape
-    weight_gradient = getattr(torch.nn.grad, f"conv{len(layer.kernel_size)}d_weight")
+    weight_gradient = getattr(grad, f"conv{len(layer.kernel_size)}d_weight")
     padded, gradient = padded.flatten(0, 1)[None], gradient.flatten(0, 1)[None]
     options = (layer.stride, 0, layer.dilation, rows * layer.groups)
     return weight_gradient(padded, (rows * outputs, *rest), gradient, *options)
