@@ -56,6 +56,13 @@ def unpack(sequence: PackedSequence) -> Tensor:
     return join_rows([row[None] for row in unpack_sequence(sequence)])
 
 
+def last_token(tokens: Tensor, real: Tensor | None) -> Tensor:
+    """Each row's last real position. `real` is [row, token], and None without padding."""
+    if real is None:
+        return tokens[:, -1]
+    return tokens[range(len(tokens)), real.shape[1] - 1 - real.flip(1).int().argmax(1)]
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The same numbers as an ordinary strided tensor outside the graph. It may share memory."""
     if tensor.is_meta:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, check_count, listing, position, shape_text
+from ..core.tensors import last_token
 from ..hub.load import class_names
 from ..run.batch import Batch
 from ..run.losses import scores_of
@@ -33,9 +34,10 @@ def _per_class(output: Any, batch: Batch) -> Tensor:
     scores = scores_of(output)
     if scores.ndim == 3 and "input_ids" in batch.kwargs:  # the token that would come next
         mask = batch.kwargs.get("attention_mask")
-        if mask is None or mask.shape != scores.shape[:2] or "decoder_input_ids" in batch.kwargs:
-            return scores[:, -1]
-        return scores[range(len(scores)), mask.shape[1] - 1 - mask.flip(1).int().argmax(1)]
+        fits = mask is not None and mask.shape == scores.shape[:2]
+        return last_token(
+            scores, mask if fits and "decoder_input_ids" not in batch.kwargs else None
+        )
     if scores.ndim not in (1, 2) or len(scores) != len(batch.rows):
         raise ArgumentError(
             f"The output has shape {shape_text(scores.shape)}, not one score per row and class. "

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..core.tensors import last_token
+
 Pool = Callable[[Tensor, Tensor | None], Tensor]
 
 
@@ -22,18 +24,12 @@ def _first_token(tokens: Tensor, real: Tensor | None) -> Tensor:
     return tokens[:, 0] if real is None else tokens[range(len(tokens)), real.int().argmax(1)]
 
 
-def _last_token(tokens: Tensor, real: Tensor | None) -> Tensor:
-    if real is None:
-        return tokens[:, -1]
-    return tokens[range(len(tokens)), real.shape[1] - 1 - real.flip(1).int().argmax(1)]
-
-
 # These take [row, token, unit] and the mask of real tokens.
 TOKEN_POOLS: dict[str, Pool] = {
     "token_mean": _token_mean,
     "token_max": _token_max,
     "first_token": _first_token,
-    "last_token": _last_token,
+    "last_token": last_token,
 }
 
 OTHER_POOLS: dict[str, Callable[[Tensor], Tensor]] = {
