@@ -161,3 +161,14 @@ def test_format_1_opens():
     assert not snapshot[1].train().training
     snapshot[2](rows(-1, 2))
     same(snapshot[2].held.stored["0"], rows(0, 2))
+
+
+def test_format_1_with_every_kind_of_held_watcher_opens():
+    model = th.snapshot_load(FIXTURES / "snapshot-v1-watchers", trust=True)[0]
+    model(rows(-1, 3).requires_grad_()).sum().backward()
+    same(model.hook.stored, rows(0, 3))
+    same(th.activations(model.gradients)["0"], rows(1, 1))
+    same(model.recorder.data["0"], [1.5])
+    assert [(row.mean, row.near_zero, sum(row.hist)) for row in model.stats.rows()] == [
+        (1.5, 0.5, 2)
+    ]
