@@ -19,13 +19,13 @@ from .hooks.edits import hook_ablate, hook_edit, hook_patch
 from .hooks.events import register_hook
 from .hooks.hook import Hook, Hooks, hook_output, hook_outputs
 from .hooks.lifetime import (
-    activations,
     list_hooks,
     pause_hooks,
     remove_hooks,
     reset_hooks,
     resume_hooks,
 )
+from .hooks.reading import activations
 from .hub.load import class_names, load_model
 from .record.extract import extract_activations
 from .record.recorder import Recorder, n_samples

@@ -12,8 +12,9 @@ from ..core.nested import children, tensor_paths
 from ..core.tensors import shape_of
 from ..gradients import cam, per_sample
 from ..hooks import lifetime
-from ..hooks.hook import Hook, Hooks, latest_calls
-from ..hooks.tap import state_of
+from ..hooks.hook import Hook, Hooks
+from ..hooks.reading import latest_calls
+from ..hooks.watcher import state_of
 from ..hub import load
 from ..record import extract, store_io
 from ..record.diagnose import Finding

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..core.errors import TorchhooksError
-from ..hooks.tap import current_layer
+from ..hooks.call import current_layer
 from .encode import Parcel, RValue
 
 _r_thread = threading.get_ident()

@@ -4,6 +4,7 @@ import difflib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -196,9 +197,11 @@ def per_layer(option: Any, layers: Iterable[str]) -> dict[str, Any]:
     if not isinstance(option, Mapping):
         return dict.fromkeys(layers, option)
     chosen: dict[str, Any] = dict.fromkeys(layers)
-    for pattern in sorted(option, key=lambda pattern: pattern in chosen):  # exact names win
-        chosen.update(dict.fromkeys(match(chosen, pattern), option[pattern]))
-    return chosen
+    exact = {name: value for name, value in option.items() if name in chosen}
+    for pattern in option:
+        if pattern not in exact:
+            chosen.update(dict.fromkeys(match(chosen, pattern), option[pattern]))
+    return chosen | exact
 
 
 def type_name(module: nn.Module) -> str:
@@ -246,8 +249,12 @@ class ByLayer(list[Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            key = self.names.index(match(self.names, key)[0])
+            key = self._places[key if key in self._places else match(self.names, key)[0]]
         return super().__getitem__(key)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.names)}
 
     def as_dict(self) -> dict[str, Any]:
         return dict(zip(self.names, self, strict=True))

@@ -18,7 +18,9 @@ Path = tuple[Any, ...]
 
 def children(value: Any) -> dict[Any, Any] | None:
     """A container's members by key, or None for a leaf."""
-    if isinstance(value, Tensor | Module):
+    if type(value) is tuple or type(value) is list:  # every call's arguments, so first
+        return dict(enumerate(value))
+    if value is None or isinstance(value, Tensor | Module):
         return None
     if isinstance(value, PackedSequence):
         return {"data": value.data}

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..core.nested import element_path, get_at, set_at
+from ..hooks.call import Call
 from ..hooks.probe import with_attributes
-from ..hooks.tap import Call, Watcher
+from ..hooks.watcher import Watcher
 
 
 class OutputGradients(Watcher):

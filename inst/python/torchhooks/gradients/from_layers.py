@@ -11,8 +11,9 @@ from ..core.layers import distinct, type_name, unwrap, walk
 from ..core.nested import first_tensor
 from ..core.steering import ValueReads
 from ..core.tensors import dense
+from ..hooks.call import Call
 from ..hooks.conform import tensor_like
-from ..hooks.tap import Call, Tap
+from ..hooks.tap import Tap
 from ..run.batch import Batch
 from ..run.loop import forward
 from ..run.losses import Loss

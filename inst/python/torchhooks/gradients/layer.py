@@ -11,7 +11,7 @@ from ..core.layers import Layers, as_module, by_call, select_layers
 from ..core.nested import get_at
 from ..core.tensors import dense, join_rows
 from ..hooks import silence
-from ..hooks.tap import Call
+from ..hooks.call import Call
 from ..run.batch import Batch
 from ..run.inputs import source_for
 from ..run.loop import forward
@@ -47,7 +47,7 @@ def explain(
     with (_WithValues if with_values else OutputGradients)(layers, element) as watcher:
         output = forward(model, batch.mapped(_differentiable))
         watcher.backward(target.total(output, batch))
-    calls = by_call({(call.layer, call.number): call for call in watcher.calls})
+    calls = by_call({call.key: call for call in watcher.calls})
     causes = silence.structural_causes(None, layers)
     called = {call.layer for call in watcher.calls}
     silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in called}

@@ -1,6 +1,6 @@
 """Hooks that change what a layer gives or takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,12 @@ from ..core.layers import Layers, select_layers
 from ..core.nested import element_path, get_at, map_leaves, set_at
 from ..core.tensors import to_tensor
 from . import silence
+from .call import Call, takes_layer
 from .conform import as_result, tensor_like
-from .hook import Hook, Hooks, parameter_names
-from .lifetime import activations
+from .hook import Hook, Hooks
 from .probe import with_attributes
-from .tap import Call, Watcher
+from .reading import activations
+from .watcher import Watcher
 
 Change = Callable[[Call, Tensor], Tensor]
 
@@ -86,11 +87,11 @@ def hook_edit(
     and the layer's name too if it has an argument `layer`.
     """
     check_function(fn, "fn")
-    takes_layer = "layer" in parameter_names(fn)[1:]
+    named = takes_layer(fn)
     warned: set[str] = set()
 
     def change(call: Call, old: Tensor) -> Tensor:
-        result = fn(old.clone(), **({"layer": call.layer} if takes_layer else {}))
+        result = fn(old.clone(), **({"layer": call.layer} if named else {}))
         if not isinstance(result, Tensor | np.ndarray | float | int):
             raise ShapeError(
                 f"The edit of layer '{call.layer}' must return the replacement, a tensor or an "
@@ -183,16 +184,16 @@ def hook_ablate(
     return Edit(model, layers, "ablate", change, "output", element)
 
 
-def _patches(values: Any, layers: list[str], element: Any) -> dict[str, Tensor]:
+def _patches(values: Any, layers: Collection[str], element: Any) -> dict[str, Tensor]:
     """A private copy of the tensor for each layer or numbered call."""
     if isinstance(values, Hook) and len(layers) == 1:
-        values = {layers[0]: values.stored}
+        values = dict.fromkeys(layers, values.stored)
     elif isinstance(values, Hooks | Watcher):
         values = activations(values)
     names = values if isinstance(values, Mapping) else ()
     named = {name: values[name] for name in names if str(name).partition("#")[0] in layers}
     if not named and len(layers) == 1 and (not names or element is not None):
-        named = {layers[0]: values}
+        named = dict.fromkeys(layers, values)
     covered = {name.partition("#")[0] for name in named}
     if missing := [layer for layer in layers if layer not in covered]:
         raise ArgumentError(f"`values` must be named by layer, and has no {listing(missing)}.")
@@ -214,7 +215,7 @@ def hook_patch(
     single row is used for every row of the batch.
     """
     chosen = _Units(units, dim)
-    patches = _patches(values, list(select_layers(model, layers)), element)
+    patches = _patches(values, select_layers(model, layers), element)
 
     def change(call: Call, old: Tensor) -> Tensor:
         new = patches.get(f"{call.layer}#{call.number + 1}", patches.get(call.layer))

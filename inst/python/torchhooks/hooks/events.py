@@ -10,9 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError, check_function, listing
 from ..core.layers import as_module, is_learner, type_name
+from .call import current_layer
 from .conform import conform
 from .registry import Entry
-from .tap import Watcher, current_layer
+from .watcher import Watcher
 
 
 class EventHook(Watcher):

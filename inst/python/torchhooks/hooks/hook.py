@@ -1,9 +1,9 @@
 """`Hook` and `Hooks`: run a function on a layer's values, or just keep them."""
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +21,12 @@ from ..core.layers import (
     select_layers,
     type_name,
 )
-from ..core.nested import map_tensors, tensors
+from ..core.nested import map_tensors
 from . import silence
 from .buffers import Buffers
-from .probe import with_attributes
-from .tap import Call, Watcher, check_attached, state_of
+from .call import Call, takes_layer
+from .in_graph import branch, copy_in_graph, outside_checkpoints
+from .watcher import Watcher, check_attached, state_of
 
 HookFunction = Callable[..., Any]
 
@@ -39,26 +40,12 @@ def _the_output(module: nn.Module, input: Any, output: Any) -> Any:
     return output
 
 
-def parameter_names(function: HookFunction) -> list[str]:
-    try:
-        return list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):  # built in
-        return ["args"]
-
-
 def _gathered(tensor: Tensor) -> Tensor:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return tensor
     parts: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(parts, tensor.cpu())  # ranks may differ in rows
     return (torch.cat(parts) if tensor.ndim else torch.stack(parts)).to(tensor.device)
-
-
-def _memory_of(tensor: Tensor) -> int | None:
-    ordinary = tensor.layout == torch.strided and not tensor.is_nested
-    if not ordinary or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return None
-    return int(tensor.untyped_storage()._cdata)
 
 
 class Hook(Watcher):
@@ -90,8 +77,8 @@ class Hook(Watcher):
         check_hookable(self.name, module)
         self.hook_func: HookFunction | None = hook_func
         self.is_forward, self.detach, self.cpu, self.gather = is_forward, detach, cpu, gather
-        self._takes_layer = "layer" in parameter_names(hook_func)[1:]
         self._only_stores = hook_func is _the_output
+        self._takes_layer = not self._only_stores and takes_layer(hook_func)
         self._kind = "output" if self._only_stores else "function"
         self._grad_of_output = not is_forward
         self._grad_of_input = not is_forward and not self._only_stores
@@ -141,7 +128,7 @@ class Hook(Watcher):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if not self.detach:
-            return tensor.to("cpu" if self.cpu else tensor.device, copy=True)
+            return copy_in_graph(tensor, self.cpu)
         return self._buffers.copy(_gathered(tensor.detach()) if self.gather else tensor, self.cpu)
 
     def _start(self, call: Call) -> None:
@@ -157,27 +144,9 @@ class Hook(Watcher):
         if self.detach:
             self._run(call, inputs, map_tensors(self._copy, output))
             return None
-        kept, onward = self._split(call, output)
+        kept, onward = branch(call, output, writable=not self._only_stores, cpu=self.cpu)
         self._run(call, inputs, kept)
         return onward
-
-    def _split(self, call: Call, output: Any) -> tuple[Any, Any]:
-        """Keep a value that later losses depend on, and send a clone on for the model to write to.
-
-        An output that shares an input's memory must go on itself, as the model may rely on that.
-        """
-        shared = {_memory_of(tensor) for tensor in tensors((call.args, call.kwargs))} | {None}
-        onward: dict[int, Tensor] = {}
-
-        def keep(tensor: Tensor) -> Tensor:
-            if tensor.grad_fn is None or _memory_of(tensor) in shared:
-                return self._copy(tensor)
-            # A function may write to what it gets, and backward may still need the original.
-            kept = tensor if self._only_stores else tensor.clone()
-            onward[id(tensor)] = with_attributes(kept.clone(), tensor)
-            return kept.cpu() if self.cpu else kept
-
-        return map_tensors(keep, output), map_tensors(lambda t: onward.get(id(t), t), output)
 
     def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
         self._enter_pass(call)
@@ -189,7 +158,7 @@ class Hook(Watcher):
         if self.hook_func is None:
             return
         extra = {"layer": self.name} if self._takes_layer else {}
-        with nullcontext() if self.detach or self._only_stores else _outside_checkpoints():
+        with nullcontext() if self.detach or self._only_stores else outside_checkpoints():
             self._latest = value = self.hook_func(call.module, inputs, output, **extra)
         unwrapped = self._only_stores and not self.is_forward and call.note
         self._results[call.number] = _Result(call.order, value[0] if unwrapped else value)
@@ -206,13 +175,6 @@ class Hook(Watcher):
         if not self.is_forward:
             return silence.NO_BACKWARD
         return silence.SKIPPED if self._skipped else silence.NOT_RUN
-
-
-def _outside_checkpoints() -> Any:
-    """A checkpoint counts the tensors saved inside it, and its recomputation skips the hook."""
-    if torch._C._functorch.maybe_current_level() is not None:
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 class _PassLog(Watcher):
@@ -290,12 +252,15 @@ class Hooks:
     def paused(self) -> bool:
         return all(hook.paused for hook in self.hooks)
 
+    @cached_property
+    def _by_layer(self) -> ByLayer:
+        return ByLayer({hook.name: hook for hook in self.hooks})
+
     def __getitem__(self, key: Any) -> Any:
-        return (
-            ByLayer({h.name: h for h in self.hooks})[key]
-            if isinstance(key, str)
-            else self.hooks[key]
-        )
+        return (self._by_layer if isinstance(key, str) else self.hooks)[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_by_layer"}
 
     def __len__(self) -> int:
         return len(self.hooks)
@@ -349,21 +314,3 @@ def hook_outputs(
 ) -> Hooks:
     """`Hooks` that keep each layer's output, or with `grad` the gradient at its output."""
     return Hooks(modules, _the_output, not grad, detach, cpu, layers, gather)
-
-
-def _members(hooks: Hook | Hooks) -> list[Hook]:
-    return [hooks] if isinstance(hooks, Hook) else hooks.hooks
-
-
-def latest_calls(hooks: Hook | Hooks) -> dict[str, Any]:
-    """Every call of the latest pass by name, in call order."""
-    results = [item for hook in _members(hooks) for item in hook._named_results().items()]
-    return {name: result.value for name, result in sorted(results, key=lambda i: i[1].order)}
-
-
-def captured(hooks: Hook | Hooks) -> Any:
-    """`latest_calls`, reporting the silent layers; a `Hook`'s only call by itself."""
-    values = latest_calls(hooks)
-    silent = {h.name: h._why_silent() for h in _members(hooks) if not h._named_results()}
-    silence.report_silent(silent, fatal=not values)
-    return values[hooks.name] if isinstance(hooks, Hook) and hooks.name in values else values

@@ -1,4 +1,4 @@
-"""Finding, reading, pausing and removing hooks."""
+"""Finding, pausing and removing hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,8 +8,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError
 from ..core.layers import given_module, is_model, unwrap, walk
-from .hook import Hook, Hooks, captured
-from .tap import Watcher, check_attached, watchers_on
+from .hook import Hook, Hooks
+from .watcher import Watcher, check_attached, watchers_on
 
 
 class HookInfo(NamedTuple):
@@ -119,16 +119,3 @@ def resume_hooks(x: Any) -> None:
 def reset_hooks(x: Any) -> None:
     """Free what the hooks have captured. They stay on."""
     _apply(x, "reset")
-
-
-def activations(x: Any) -> Any:
-    """What hooks or a recorder hold, by layer name in call order; a `Hook`'s value by itself.
-
-    A layer called several times in a pass appears as `name#1`, `name#2` and so on. Layers that
-    gave nothing are left out, with a warning that says why.
-    """
-    if isinstance(x, Hook | Hooks):
-        return captured(x)
-    if isinstance(x, Watcher) and hasattr(type(x), "data"):
-        return x.data  # type: ignore[attr-defined]
-    raise ArgumentError(f"Expected hooks or a Recorder, not {type(x).__name__}.")

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.nested import map_leaves, map_tensors
+from ..core.nested import children, map_leaves, map_tensors, tensors
+from .call import Call
 
 
 def with_attributes(replacement: Tensor, original: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ class _Point:
         return laid_out.copy_(at_base).as_strided(*self.geometry)
 
 
-class Probe:
+class _Collector:
     """Collects the gradients of one call and delivers them once per backward pass."""
 
     def __init__(self, deliver: Callable[[Any, Any], None]) -> None:
@@ -61,12 +62,6 @@ class Probe:
         self._waiting = False
         self.inputs: Any = ()
         self.output: Any = None
-
-    @staticmethod
-    def separate(tensor: Tensor) -> Tensor:
-        if not tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
-            return tensor
-        return with_attributes(tensor.view_as(tensor), tensor)
 
     def watch(self, value: Any) -> Any:
         """Hook each tensor. The result mirrors `value` but holds nothing of the graph."""
@@ -105,3 +100,48 @@ class Probe:
             for points in (self.inputs, self.output)
         )
         self._deliver(inputs, output)
+
+
+def _separate(tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
+        return tensor
+    return with_attributes(tensor.view_as(tensor), tensor)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class CallProbe:
+    """Hooks one call's output, and with `of_input` its inputs. It lasts while the call runs."""
+
+    def __init__(self, call: Call, deliver: Callable[[Any, Any], None], of_input: bool) -> None:
+        self._collector = _Collector(deliver)
+        self._given = (*call.args, *call.kwargs.values())
+        originals = self._views = tensors(self._given)
+        if of_input:
+            call.args, call.kwargs = map_tensors(_separate, (call.args, call.kwargs))
+            self._collector.inputs = self._collector.watch(call.inputs)
+            self._views = tensors((call.args, call.kwargs))  # keeps the ids below in use
+        self._passed = (*call.args, *call.kwargs.values())
+        self._versions = {id(view): _version(view) for view in self._views}
+        self._originals = dict(zip(map(id, self._views), originals, strict=True))
+
+    def finish(self, output: Any) -> Any:
+        self._write_back()
+        output = map_tensors(self._own_tensor, output)
+        self._collector.output = self._collector.watch(output)
+        return output
+
+    def _own_tensor(self, tensor: Tensor) -> Tensor:
+        passed_through = self._versions.get(id(tensor), -1) == _version(tensor)
+        return _separate(tensor) if passed_through or tensor.is_leaf else tensor
+
+    def _write_back(self) -> None:
+        """A layer that changed a list or dict it was given has changed only our copy of it."""
+        for given, passed in zip(self._given, self._passed, strict=True):
+            if given is not passed and type(given) in (list, dict):
+                restored = map_tensors(lambda t: self._originals.get(id(t), t), passed)
+                members = children(restored) or {}
+                given.clear()
+                given.update(members) if isinstance(given, dict) else given.extend(members.values())

@@ -25,26 +25,29 @@ class Tables(NamedTuple):
         return cls(*(vars(module)[name + end] for name in names for end in ("", "_with_kwargs")))
 
 
-class _Omission:
-    """Stands in for one table's `__reduce_ex__`, which both pickle and deepcopy look up."""
+class _Omission(set[int]):
+    """The keys to hide. It stands in for one table's `__reduce_ex__`, which copying looks up."""
+
+    __slots__ = ("table",)
 
     def __init__(self, table: Table) -> None:
         self.table = weakref.ref(table)
-        self.keys: set[int] = set()
 
     def __call__(self, protocol: int) -> tuple[Any, ...]:
-        items = [item for item in (self.table() or {}).items() if item[0] not in self.keys]
+        items = [item for item in (self.table() or {}).items() if item[0] not in self]
         return OrderedDict, (), None, None, iter(items)
 
 
 class Entry:
     """One key in some hook tables, hidden from copies until it is removed."""
 
+    __slots__ = ("_key", "_omissions")
+
     def __init__(self, key: int, *tables: Table) -> None:
         self._key = key
-        self._tables = [weakref.ref(table) for table in tables]
-        for table in tables:
-            vars(table).setdefault("__reduce_ex__", _Omission(table)).keys.add(key)
+        self._omissions = [vars(t).setdefault("__reduce_ex__", _Omission(t)) for t in tables]
+        for omission in self._omissions:
+            omission.add(key)
 
     @classmethod
     def add(cls, hooks: Table, with_kwargs: Table, hook: Callable[..., Any]) -> "Entry":
@@ -56,12 +59,10 @@ class Entry:
         return cls(key, hooks, with_kwargs)
 
     def remove(self) -> None:
-        while self._tables:
-            table = self._tables.pop()()
-            if table is None:
-                continue
-            table.pop(self._key, None)
-            omitted = vars(table)["__reduce_ex__"].keys
-            omitted.discard(self._key)
-            if not omitted:
-                del vars(table)["__reduce_ex__"]
+        while self._omissions:
+            omission = self._omissions.pop()
+            omission.discard(self._key)
+            if (table := omission.table()) is not None:
+                table.pop(self._key, None)
+                if not omission:
+                    del vars(table)["__reduce_ex__"]

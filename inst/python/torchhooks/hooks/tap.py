@@ -1,147 +1,24 @@
-"""The one tap: everything that watches or edits a layer is a `Watcher` fed by `Tap`s."""
+"""The one tap on torch's forward hooks. It feeds a `Watcher` the calls of one layer."""
 
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..core.errors import CaptureError, listing
-from ..core.nested import children, map_tensors, tensors
-from ..core.stack import Pass, current_pass, named_inputs
-from .probe import Probe
+from ..core.errors import CaptureError
+from ..core.stack import Pass, current_pass
+from .call import Call, current_layer
+from .probe import CallProbe
 from .registry import Entry, Tables
 
-# The layer on whose behalf a user's function is running.
-current_layer: ContextVar[str | None] = ContextVar("current_layer", default=None)
+if TYPE_CHECKING:
+    from .watcher import Watcher
 
-_call_order = itertools.count()
 _MAX_CHECKPOINTED_CALLS = 4096
-
-W = TypeVar("W", bound="Watcher")
-
-
-class Call:
-    """One call of a layer. `args` and `kwargs` are there only while it runs."""
-
-    def __init__(self, layer: str, module: nn.Module, number: int, run: Pass) -> None:
-        self.layer = layer
-        self.module = module
-        self.number = number  # of this layer's calls in the pass, from 0
-        self.order = next(_call_order)
-        self.serial = run.serial
-        self.root = run.root
-        self.replayed = torch._C._current_graph_task_id() != -1  # by checkpointing, in backward
-        self.wanted = True
-        self.note: Any = None  # the watcher's own
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
-
-    @property
-    def inputs(self) -> dict[Any, Any]:
-        return named_inputs(self.module, self.args, self.kwargs)
-
-
-class Watcher:
-    """Base of hooks, recorders and edits: owns taps, and can be paused, reset and removed."""
-
-    _kind = "internal"  # as list_hooks() shows it
-    _edits = False  # runs before observers, and again when a checkpoint recomputes
-    _only_stores = False  # of no use once nobody can read it, so the model does not keep it alive
-    _grad_of_output = False
-    _grad_of_input = False
-
-    def __init__(self) -> None:
-        self.paused = False
-        self.removed = False
-        self._layers: dict[str, nn.Module] = {}
-        self._taps: list[Tap] = []
-
-    @property
-    def layers(self) -> list[str]:
-        return list(self._layers)
-
-    def _attach(self, layers: Mapping[str, nn.Module]) -> None:
-        try:
-            for name, module in layers.items():
-                self._taps.append(Tap(self, name, Tables.of(module)))
-                self._layers[name] = module
-        except BaseException:
-            self.remove()
-            raise
-
-    def _start(self, call: Call) -> None:
-        """The layer is about to run. An edit may assign `call.args` and `call.kwargs`."""
-
-    def _finish(self, call: Call, output: Any) -> Any:
-        """The layer has run. Anything but None replaces its output."""
-
-    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
-        """The gradients of a call, shaped like its inputs and its output."""
-
-    def remove(self) -> None:
-        """Take the hooks off the model. What was captured stays readable."""
-        self.removed = True
-        while self._taps:
-            self._taps.pop().remove()
-
-    def _detach(self, layer: str) -> None:
-        for tap in [tap for tap in self._taps if tap.layer == layer]:
-            tap.remove()
-            self._taps.remove(tap)
-        del self._layers[layer]
-
-    def pause(self) -> None:
-        self.paused = True
-
-    def resume(self) -> None:
-        self.paused = False
-
-    def reset(self) -> None:
-        """Free what was captured."""
-
-    def __enter__(self: W) -> W:
-        check_attached(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
-
-    def __del__(self) -> None:
-        for tap in vars(self).get("_taps", ()):
-            tap.remove()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {listing(self._layers)}, {state_of(self)}>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Only a watcher that the copied object holds gets here; it taps the copy's own tables.
-        blank = object.__new__(type(self))
-        vars(blank).update(vars(self), _taps=[])
-        blank.reset()
-        taps = [(tap.layer, Tables.of(self._layers[tap.layer])) for tap in self._taps]
-        return {**vars(blank), "_taps": [(layer, tuple(tables)) for layer, tables in taps]}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _taps=[])
-        self._taps += [Tap(self, layer, Tables(*tables)) for layer, tables in state["_taps"]]
-
-
-def check_attached(hook: Any) -> None:
-    if getattr(hook, "removed", False):
-        raise CaptureError(
-            "This hook has been removed, so it would do nothing and keep its old values. Make a "
-            "new one. To switch one hook on and off, use pause_hooks() and resume_hooks()."
-        )
-
-
-def state_of(hook: Any) -> str:
-    return "removed" if hook.removed else "paused" if hook.paused else "active"
 
 
 @torch._disable_dynamo
@@ -158,20 +35,22 @@ def _inside_reentrant_checkpoint() -> bool:
 class Tap:
     """Connects one watcher to one layer."""
 
-    def __init__(self, watcher: Watcher, layer: str, tables: Tables) -> None:
+    # Few layers need these, and a large model has thousands of taps.
+    _checkpointed: deque[Call] | None = None
+    _inlined: Pass | None = None  # compiled code leaves no frames to find the pass in
+
+    def __init__(self, watcher: "Watcher", layer: str, tables: Tables) -> None:
         self.layer = layer
         self.watcher = weakref.ref(watcher)
         self.edits = watcher._edits
         self._kept_alive = None if watcher._only_stores else watcher
-        self._checkpointed: deque[Call] = deque(maxlen=_MAX_CHECKPOINTED_CALLS)
-        self._inlined = Pass(None)  # compiled code leaves no frames to find the pass in
         self._entries = [
             Entry.add(tables.before, tables.before_with_kwargs, self._before),
             Entry.add(tables.after, tables.after_with_kwargs, self._after),
         ]
         if self.edits:
             for table in (tables.before, tables.after):
-                for key in reversed([key for key, tap in _taps_in(table) if tap.edits]):
+                for key in reversed([key for key, tap in taps_in(table) if tap.edits]):
                     table.move_to_end(key, last=False)
 
     def remove(self) -> None:
@@ -179,7 +58,7 @@ class Tap:
             self._entries.pop().remove()
         self._kept_alive = None
 
-    def _listener(self) -> Watcher | None:
+    def _listener(self) -> "Watcher | None":
         watcher = self.watcher() if self._entries else None
         return None if watcher is None or watcher.paused else watcher
 
@@ -220,34 +99,36 @@ class Tap:
         call.args, call.kwargs = args, kwargs
         if self.edits or not call.replayed:
             self._tell(watcher._start, call)
-        probing = self._start_probe(watcher, call)
-        run.open_calls.setdefault(self, []).append((call, probing))
+        probe = self._start_probe(watcher, call)
+        run.open_calls.setdefault(self, []).append((call, probe))
         if call.args is args and call.kwargs is kwargs:
             return None
         return call.args, call.kwargs
 
     def _close(self, output: Any) -> Any:
-        open_calls = (current_pass() or self._inlined).open_calls.get(self)
+        run = current_pass() or self._inlined
+        open_calls = run.open_calls.get(self) if run else None
         if not open_calls:
             return None
-        call, probing = open_calls.pop()
+        call, probe = open_calls.pop()
         watcher = self._listener()
         try:
             if watcher is not None and call.wanted and (self.edits or not call.replayed):
                 replacement = self._tell(watcher._finish, call, output)
                 output = output if replacement is None else replacement
-            return output if probing is None else probing.finish(output)
+            return output if probe is None else probe.finish(output)
         finally:
             call.args, call.kwargs = (), {}
 
-    def _start_probe(self, watcher: Watcher, call: Call) -> "_Probing | None":
+    def _start_probe(self, watcher: "Watcher", call: Call) -> CallProbe | None:
         if not (watcher._grad_of_output or watcher._grad_of_input):
             return None
         if _inside_reentrant_checkpoint():
+            self._checkpointed = self._checkpointed or deque(maxlen=_MAX_CHECKPOINTED_CALLS)
             self._checkpointed.append(call)
         if not (call.wanted and torch.is_grad_enabled()):
             return None
-        return _Probing(call, Probe(partial(self._deliver, call)), watcher._grad_of_input)
+        return CallProbe(call, partial(self._deliver, call), watcher._grad_of_input)
 
     def _deliver(self, call: Call, inputs: Any, output: Any) -> None:
         if call.replayed and self._checkpointed:
@@ -257,55 +138,7 @@ class Tap:
             self._tell(watcher._gradients, call, inputs or {}, output)
 
 
-class _Probing:
-    """Puts a probe on one call's inputs and output."""
-
-    def __init__(self, call: Call, probe: Probe, of_input: bool) -> None:
-        self._probe = probe
-        self._given = (*call.args, *call.kwargs.values())
-        if of_input:
-            call.args, call.kwargs = map_tensors(Probe.separate, (call.args, call.kwargs))
-            probe.inputs = probe.watch(call.inputs)
-        self._passed = (*call.args, *call.kwargs.values())
-        self._versions = {id(t): _version(t) for t in tensors(self._passed)}
-        self._originals = dict(
-            zip(map(id, tensors(self._passed)), tensors(self._given), strict=True)
-        )
-        self._views = tensors(self._passed)  # keeps the ids above in use
-
-    def finish(self, output: Any) -> Any:
-        self._write_back()
-        output = map_tensors(self._own_tensor, output)
-        self._probe.output = self._probe.watch(output)
-        return output
-
-    def _own_tensor(self, tensor: Tensor) -> Tensor:
-        passed_through = self._versions.get(id(tensor), -1) == _version(tensor)
-        return Probe.separate(tensor) if passed_through or tensor.is_leaf else tensor
-
-    def _write_back(self) -> None:
-        """A layer that changed a list or dict it was given has changed only our copy of it."""
-        for given, passed in zip(self._given, self._passed, strict=True):
-            if given is not passed and type(given) in (list, dict):
-                restored = map_tensors(lambda t: self._originals.get(id(t), t), passed)
-                members = children(restored) or {}
-                given.clear()
-                given.update(members) if isinstance(given, dict) else given.extend(members.values())
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:
+def taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:
     for key, hook in list(table.items()):
         if isinstance(tap := getattr(hook, "__self__", None), Tap):
             yield key, tap
-
-
-def watchers_on(module: nn.Module) -> list[Watcher]:
-    """Those that tap the module, then those that sit in one of its hook tables themselves."""
-    tapping = [tap.watcher() for _, tap in _taps_in(module._forward_hooks)]
-    tables = [table for name, table in vars(module).items() if name.endswith("_hooks")]
-    listed = [hook for table in tables if isinstance(table, dict) for hook in table.values()]
-    return [found for found in (*tapping, *listed) if isinstance(found, Watcher)]

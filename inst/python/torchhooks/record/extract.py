@@ -12,7 +12,8 @@ from ..core.guard import looking
 from ..core.layers import Layers, as_module, by_call, select_layers
 from ..core.memory import check_fits
 from ..hooks import silence
-from ..hooks.tap import Call, Watcher
+from ..hooks.call import Call, CallKey
+from ..hooks.watcher import Watcher
 from ..run.batch import Batch, Rows, Source
 from ..run.inputs import source_for
 from ..run.loop import StopPass, counted, forward, progress_bar
@@ -23,8 +24,6 @@ from .rows import RowReader
 from .surroundings import surroundings
 from .survey import Survey, survey
 from .table import RowTable
-
-Key = tuple[str, int]
 
 
 class Extraction(Watcher):
@@ -44,7 +43,7 @@ class Extraction(Watcher):
         self.survey = Survey()
         self._batch_size, self._max_bytes = batch_size, max_bytes
         self._causes = silence.structural_causes(None, layers)
-        self._read: dict[Key, tuple[int, Tensor]] = {}
+        self._read: dict[CallKey, tuple[int, Tensor]] = {}
         self._rows = 0
         self._expected: int | None = None
         self._attach(layers)
@@ -61,11 +60,11 @@ class Extraction(Watcher):
     def _keep(self, call: Call, value: Any) -> None:
         rows = self.reader.read(call, value, call.note, self._rows)
         last = len(self._read) + 1 == self._expected
-        self._read[call.layer, call.number] = call.order, rows if last else rows.clone()
+        self._read[call.key] = call.order, rows if last else rows.clone()
         if last:
             raise StopPass
 
-    def _run(self, batch: Batch) -> dict[Key, Tensor]:
+    def _run(self, batch: Batch) -> dict[CallKey, Tensor]:
         self._read, self._rows = {}, len(batch.rows)
         self._expected = self.survey.calls_for(batch)
         forward(self.source.model, batch)
@@ -76,10 +75,10 @@ class Extraction(Watcher):
     def _batches(self, rows: range | None) -> Iterable[Batch]:
         return self.source.efficient_batches(self._batch_size, rows, self.reader.ignores_padding)
 
-    def collect(self, rows: range | None, bar: Any) -> dict[Key, Tensor]:
+    def collect(self, rows: range | None, bar: Any) -> dict[CallKey, Tensor]:
         """The values for a run of rows, or for all."""
         first, size = (rows.start, len(rows)) if rows else (0, self.source.size or 0)
-        tables: dict[Key, RowTable] = {}
+        tables: dict[CallKey, RowTable] = {}
         done = checked = 0
         for batch in counted(self._batches(rows), bar):
             values = self._run(batch)
@@ -95,7 +94,7 @@ class Extraction(Watcher):
             warn("skipped_rows", f"Only some batches called {listing(partial)}; other rows are NA.")
         return {key: table.result(done) for key, table in tables.items()}
 
-    def report_silent(self, heard: Iterable[Key]) -> None:
+    def report_silent(self, heard: Iterable[CallKey]) -> None:
         layers = {layer for layer, _ in heard}
         cause = "the model's forward pass does not call it"
         silent = {name: self._causes.get(name, cause) for name in self.layers if name not in layers}

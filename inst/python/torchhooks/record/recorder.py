@@ -10,14 +10,12 @@ from ..core.layers import Layers, as_module, by_call, is_model, match, select_la
 from ..core.memory import bytes_text, default_limit
 from ..core.nested import first_tensor, map_tensors
 from ..hooks import silence
-from ..hooks.hook import parameter_names
-from ..hooks.tap import Call, Watcher
+from ..hooks.call import Call, CallKey, parameter_names
+from ..hooks.watcher import Watcher
 from .reductions import Accumulator, AllRows, accumulator_for
 from .result import Activations
 from .rows import RowReader
 from .surroundings import Surroundings, surroundings
-
-Key = tuple[str, int]
 
 
 class _Note(NamedTuple):
@@ -74,11 +72,11 @@ class Recorder(Watcher):
 
     def reset(self) -> None:
         self.full = False
-        self._recorded: dict[Key, Accumulator] = {}
-        self._order: dict[Key, int] = {}
+        self._recorded: dict[CallKey, Accumulator] = {}
+        self._order: dict[CallKey, int] = {}
         self._bytes = 0
         self._serial = -1
-        self._rows_before_pass: dict[Key, int] = {}
+        self._rows_before_pass: dict[CallKey, int] = {}
 
     def remove(self) -> None:
         super().remove()
@@ -88,10 +86,10 @@ class Recorder(Watcher):
 
     def drop(self, layers: Layers) -> None:
         """Stop recording some layers, and free what was recorded from them."""
-        for layer in match(self._layers, layers or ()):
-            self._detach(layer)
-            for key in [key for key in self._recorded if key[0] == layer]:
-                self._bytes -= self._recorded.pop(key).nbytes
+        dropped = set(match(self._layers, layers or ()))
+        self._detach(dropped)
+        for key in [key for key in self._recorded if key[0] in dropped]:
+            self._bytes -= self._recorded.pop(key).nbytes
 
     def _in_call_order(self) -> dict[str, Accumulator]:
         keys = sorted(self._recorded, key=self._order.__getitem__)
@@ -152,7 +150,7 @@ class Recorder(Watcher):
             return
         if call.serial != self._serial:
             self._serial, self._rows_before_pass = call.serial, {}
-        key = (call.layer, call.number)
+        key = call.key
         if key not in self._recorded:
             self._recorded[key], self._order[key] = accumulator_for(self._reduction), call.order
         accumulator = self._recorded[key]

@@ -11,8 +11,8 @@ from ..core.errors import CaptureError, check_choice, check_count, position, sha
 from ..core.layers import per_layer
 from ..core.nested import Path, element_path, get_at
 from ..core.tensors import dense, is_padding, padding_value, unpack, widened
+from ..hooks.call import Call
 from ..hooks.conform import as_result
-from ..hooks.tap import Call
 from .pooling import OTHER_POOLS, TOKEN_POOLS
 from .surroundings import Surroundings
 

@@ -11,7 +11,8 @@ from ..core.layers import Layers, as_module, by_call, is_model, select_layers
 from ..core.nested import first_tensor
 from ..core.tensors import dense, is_padding, widened
 from ..hooks import silence
-from ..hooks.tap import Call, Watcher
+from ..hooks.call import Call, CallKey
+from ..hooks.watcher import Watcher
 from .diagnose import Finding, StatsRow, diagnose
 from .histogram import histogram, histogram_edges
 from .moments import NearZero, moments
@@ -22,7 +23,7 @@ _MOST_LEFT_ON_DEVICE = 4096
 @dataclass(slots=True)
 class _Record:
     step: int
-    key: tuple[str, int]
+    key: CallKey
     ended: int = -1  # a parent ends after the child whose values it passes on
     moments: Any = None
     histogram: Any = None
@@ -88,7 +89,7 @@ class Statistics(Watcher):
                 self._fetch()
         call.wanted = self._sampled
         if call.wanted:
-            call.note = _Record(self.steps - 1, (call.layer, call.number))
+            call.note = _Record(self.steps - 1, call.key)
             self._records.append(call.note)
 
     def _finish(self, call: Call, output: Any) -> None:

@@ -140,10 +140,11 @@ class Store:
         arrow, parquet = import_parquet()
         try:
             with parquet.ParquetFile(self.file_of(part), page_checksum_verification=True) as file:
-                has_names = NAME in file.schema_arrow.names
-                shapes = json.loads(file.schema_arrow.metadata[b"torchhooks.shapes"])
+                schema = file.schema_arrow  # built anew at each access
+                has_names = NAME in schema.names
+                shapes = json.loads(schema.metadata[b"torchhooks.shapes"])
                 # By position: Parquet would read the dots in a name as a path.
-                leaves = [file.schema_arrow.get_field_index(n) for n in [NAME] * has_names + layers]
+                leaves = [schema.get_field_index(name) for name in [NAME] * has_names + layers]
                 table = file.reader.read_all(column_indices=leaves)
             values = {n: _tensor(table[n]).reshape(len(part), *shapes[n]) for n in layers}
         except (OSError, arrow.ArrowException, KeyError, TypeError, RuntimeError) as error:

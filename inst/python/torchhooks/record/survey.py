@@ -11,8 +11,9 @@ from ..core.guard import looking
 from ..core.nested import tensors
 from ..core.replica import stand_in
 from ..core.steering import ValueReads
+from ..hooks.call import Call
 from ..hooks.lifetime import list_hooks
-from ..hooks.tap import Call, Watcher
+from ..hooks.watcher import Watcher
 from ..run.arrays import ArraySource
 from ..run.batch import Batch, Source
 from ..run.text import TextSource

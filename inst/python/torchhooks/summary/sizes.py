@@ -20,7 +20,8 @@ from ..core.nested import first_tensor
 from ..core.replica import stand_in
 from ..core.tensors import shape_of
 from ..hooks import silence
-from ..hooks.tap import Call, Watcher
+from ..hooks.call import Call
+from ..hooks.watcher import Watcher
 from ..run.loop import forward
 from .dummy import CONVOLUTION, ENTRY_LAYERS, as_sizes, dummy_batch, first_layer, fitting_shape
 
@@ -89,7 +90,7 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     causes = silence.structural_causes(model, layers)
     silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in called}
     silence.report_silent(silent, fatal=not called)
-    return ByLayer(by_call({(call.layer, call.number): call.note for call in shapes.calls}))
+    return ByLayer(by_call({call.key: call.note for call in shapes.calls}))
 
 
 def num_features_model(m: Any) -> int:

@@ -15,7 +15,8 @@ from ..core.layers import distinct, is_container, is_leaf, type_name, walk
 from ..core.nested import first_tensor, tensors
 from ..core.replica import Replica, stand_in
 from ..core.tensors import shape_of
-from ..hooks.tap import Call, Watcher
+from ..hooks.call import Call
+from ..hooks.watcher import Watcher
 from ..run.batch import Batch, Placement
 from ..run.loop import forward
 from .costs import Cost, CostCounter, MetaCostCounter

@@ -1,0 +1,47 @@
+"""Keeping a layer's output in the autograd graph, safe from the layers that follow."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.nested import map_tensors, tensors
+from .call import Call
+from .probe import with_attributes
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    ordinary = tensor.layout == torch.strided and not tensor.is_nested
+    if not ordinary or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    return int(tensor.untyped_storage()._cdata)
+
+
+def branch(call: Call, output: Any, writable: bool, cpu: bool) -> tuple[Any, Any]:
+    """A value to keep, which later losses depend on, and a clone for the model to write to.
+
+    An output that shares an input's memory must go on itself, as the model may rely on that.
+    """
+    shared = {_memory_of(tensor) for tensor in tensors((call.args, call.kwargs))} | {None}
+    onward: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is None or _memory_of(tensor) in shared:
+            return copy_in_graph(tensor, cpu)
+        kept = tensor.clone() if writable else tensor  # backward may still need the original
+        onward[id(tensor)] = with_attributes(kept.clone(), tensor)
+        return kept.cpu() if cpu else kept
+
+    return map_tensors(keep, output), map_tensors(lambda t: onward.get(id(t), t), output)
+
+
+def copy_in_graph(tensor: Tensor, cpu: bool) -> Tensor:
+    return tensor.to("cpu" if cpu else tensor.device, copy=True)
+
+
+def outside_checkpoints() -> AbstractContextManager[object]:
+    """A checkpoint counts the tensors saved inside it, and its recomputation skips the hook."""
+    if torch._C._functorch.maybe_current_level() is not None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
