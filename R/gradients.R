@@ -81,7 +81,7 @@ print.torchhooks_cam <- function(x, ...) {
 #'
 #' @section Methods:
 #' `"layers"` runs one backward pass and computes the gradients of `Linear` and convolution layers
-#' from their inputs and output gradients; norms of `Linear` layers never build the gradients.
+#' from their inputs and output gradients; norms of `Linear` layers need not build the gradients.
 #' `"vmap"` uses `torch.func`, and `"loop"` runs row by row. `"auto"` takes the first of these that
 #' is right for each parameter: `"layers"` steps aside for a weight that is also used elsewhere, a
 #' layer whose first dimension is not the batch, or a model that branches on its data, and both

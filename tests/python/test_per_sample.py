@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 
 import torchhooks as th
 from torchhooks.gradients import rules
-from toys import Net, in_place_model, linear, rows, same
+from toys import Net, fingerprint, in_place_model, linear, rows, same
 
 
 def total(output, target):
@@ -124,14 +126,6 @@ def test_the_fast_path_itself_is_right(block):
     torch.testing.assert_close(found, reference(model, x, y, F.mse_loss))
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
-def test_convolutions_of_one_channel(rank):
-    layer = getattr(nn, f"Conv{rank}d")(1, 2, 2, stride=2, padding=1, dilation=2)
-    x = torch.randn(3, 1, *[5] * rank)
-    found = th.per_sample_grads(layer, x, x[:, 0], total, method="layers")
-    torch.testing.assert_close(found, reference(layer, x, x, total))
-
-
 def test_edits_count_and_observers_are_left_alone():
     model = nn.Sequential(linear([[1]]))
     with th.hook_edit(model, "0", lambda value: value * 3), th.Recorder(model) as recorder:
@@ -154,3 +148,80 @@ def test_a_large_result_is_refused_beforehand_but_its_norms_are_not():
         th.per_sample_grads(layer, x, None, total)
     norms = th.per_sample_norms(layer, x[:1000], None, total, batch_size=1000)  # 36 GB if built
     same(norms, [[3000]] * 1000, rtol=1e-4, atol=0)
+
+
+class LayoutSpy(nn.Module):
+    """Two convolutions around pooling, ending in `finish`. Notes the layout of each batch."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(1, 3, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, 1), nn.Conv2d(3, 4, 2)
+        )
+        self.head, self.finish, self.channels_last = nn.Linear(36, 2), finish, []
+
+    def forward(self, x):
+        maps = self.body(x)
+        if len(x) > 1:
+            self.channels_last.append(not maps.is_contiguous())
+        return self.head(self.finish(maps))
+
+
+@pytest.mark.parametrize(
+    ("finish", "layouts"),
+    [
+        (lambda maps: maps.flatten(1), [True, True]),
+        (lambda maps: maps.view(len(maps), -1), [True, False, False]),
+        (lambda maps: maps.as_strided((len(maps), 36), (36, 1)), [True, False, False]),
+    ],
+)
+def test_channels_last_steps_aside_where_it_fails_or_differs(finish, layouts):
+    model, y = LayoutSpy(finish).double(), torch.randint(2, (7,))
+    x = torch.randint(2, (7, 1, 5, 5)).double()  # with ties for the pooling to break
+    before = fingerprint(model)
+    found = th.per_sample_grads(model, x, y, "cross_entropy", batch_size=3, method="layers")
+    assert (model.channels_last, fingerprint(model)) == (layouts, before)
+    torch.testing.assert_close(found, reference(model, x, y, F.cross_entropy))
+    assert all(gradient.is_contiguous() for gradient in found.values())
+
+
+@pytest.mark.parametrize("window_elements", [1, 1200, 10**6])
+@given(
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2)),
+)
+def test_convolutions_by_windows_and_by_groups(window_elements, rank, channels, geometry):
+    layer = getattr(nn, f"Conv{rank}d")(channels, 2, *geometry).double()
+    x = torch.randn(5, channels, *[5, 6, 7][:rank]).double()
+    y = torch.randn_like(layer(x))
+    with mock.patch.object(rules, "_WINDOW_ELEMENTS", window_elements):
+        found = th.per_sample_grads(layer, x, y, "mse", method="layers")
+    torch.testing.assert_close(found, reference(layer, x, y, F.mse_loss))
+
+
+@pytest.mark.parametrize("steps", [1, 3, 200_000])  # the last would need 320 GB a row as GG'
+def test_norms_of_sequences_of_any_length(steps):
+    layer, x = nn.Linear(4, 3).double(), torch.randn(2, steps, 4).double()
+    expected = reference(layer, x, x, total).values()
+    found = th.per_sample_norms(layer, x, None, total, method="layers")
+    same(found, torch.stack([g.flatten(1).norm(dim=1) for g in expected], 1))
+
+
+def test_a_reused_layers_rule_runs_once_for_each_call(monkeypatch):
+    spy = mock.Mock(wraps=rules.RULES[nn.Linear])
+    monkeypatch.setitem(rules.RULES, nn.Linear, spy)
+    model, x = Net(lambda m, x: m.f(m.f(m.f(x))), f=nn.Linear(2, 2)), torch.randn(3, 2)
+    found = th.per_sample_grads(model, x, None, total, method="layers")
+    torch.testing.assert_close(found, reference(model, x, x, total))
+    assert spy.call_count == 3
+
+
+def test_a_model_in_mixed_precision():
+    def run(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.f(x).float()
+
+    model, x = Net(run, f=nn.Conv2d(2, 2, 2)), torch.randn(3, 2, 3, 3)
+    found = th.per_sample_grads(model, x, None, total)
+    torch.testing.assert_close(found, reference(model, x, x, total), atol=0.05, rtol=0.02)

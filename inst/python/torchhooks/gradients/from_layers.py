@@ -1,7 +1,8 @@
 """The fast path: one backward pass for the batch, then each layer's rule."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,15 @@ from ..hooks.call import Call
 from ..hooks.conform import tensor_like
 from ..hooks.tap import Tap
 from ..run.batch import Batch
+from ..run.layout import channels_last_copy
 from ..run.loop import forward
 from ..run.losses import Loss
 from .backward import OutputGradients
 from .rowwise import Parameters, row_losses
-from .rules import RULES, as_steps, is_plain_linear, linear_weight_norms
+from .rules import RULES, as_steps, is_built_in, is_plain_linear, linear_weight_norms, row_norms
 
 Reasons = dict[str, str]  # why a parameter cannot take this path
+Owners = list[tuple[Call, str]]  # the calls that use a parameter, and its name in each one's layer
 
 
 class _Use(NamedTuple):
@@ -34,8 +37,6 @@ class _Use(NamedTuple):
 class _Uses(OutputGradients):
     """Also notes each call's input, and which autograd nodes it made."""
 
-    _latest: tuple[Call, Mapping[str, Tensor]] | None = None
-
     def _start(self, call: Call) -> None:
         super()._start(call)
         given = first_tensor(call.inputs)
@@ -45,13 +46,6 @@ class _Uses(OutputGradients):
     def _finish(self, call: Call, output: Any) -> Any:
         call.note = call.note._replace(last_node=torch.autograd._get_sequence_nr())
         return super()._finish(call, output)
-
-    def by_rule(self, call: Call) -> Mapping[str, Tensor]:
-        """One rule gives all of a layer's parameters, which are asked for one after another."""
-        if self._latest is None or self._latest[0] is not call:
-            given, gradient = dense(call.note.given), dense(self.gradients[call])
-            self._latest = call, RULES[type(call.module)](call.module, given, gradient)
-        return self._latest[1]
 
 
 def _users(total: Tensor) -> dict[int, list[int]]:
@@ -84,8 +78,8 @@ def _objection(module: nn.Module) -> str | None:
 
 
 class LayerPath:
-    def __init__(self, model: nn.Module, wanted: Parameters) -> None:
-        self._model, self._wanted = model, wanted
+    def __init__(self, model: nn.Module, wanted: Parameters, channels_last: bool = False) -> None:
+        self._model, self._wanted, self.channels_last = model, wanted, channels_last
         names = {id(parameter): name for name, parameter in wanted.items()}
         self._layers: dict[str, nn.Module] = {}
         self._owned: dict[str, dict[str, str]] = {}  # layer: its own names to the full ones
@@ -98,13 +92,14 @@ class LayerPath:
                 self._layers[layer], self._owned[layer] = module, owned
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
                 self.reasons = dict.fromkeys(wanted, f"'{layer}' normalises over the batch")
+                break
 
     def run(self, batch: Batch, loss: Loss, norms: bool) -> Parameters:
         """Gradients or norms of the parameters it can do; `reasons` gains those it cannot."""
         if self.reasons.keys() == self._wanted.keys():
             return {}
         with _Uses(self._layers) as uses:
-            inputs = batch.copy()
+            inputs = batch.mapped(channels_last_copy if self.channels_last else Tensor.clone)
             with ValueReads() as reads:
                 output = forward(self._model, inputs)
             if reads.seen:  # a row alone might take another branch than its batch
@@ -113,64 +108,96 @@ class LayerPath:
             total = row_losses(output, batch, loss)
             users = _users(total)
             uses.backward(total)
-        calls = defaultdict(list)
+        reached = self._reached(uses, users, len(batch.rows))
+        with torch.no_grad():
+            found = _linear_norms(reached, uses) if norms else {}
+            rest = {name: owners for name, owners in reached.items() if name not in found}
+            for name, gradients in self._by_rules(rest, uses, len(batch.rows)):
+                found[name] = row_norms(gradients) if norms else gradients
+        return found
+
+    def _reached(self, uses: _Uses, users: dict[int, list[int]], rows: int) -> dict[str, Owners]:
+        """For each parameter that suits this path, its calls that got a gradient."""
+        owners = defaultdict(list)
         for call in uses.calls:
             for own, name in self._owned[call.layer].items():
-                calls[name].append((call, own))
-        rows, results = len(batch.rows), {}
+                owners[name].append((call, own))
+        faults = {call: _fault(call, gradient, rows) for call, gradient in uses.gradients.items()}
         for name, parameter in self._wanted.items():
-            reason = self.reasons.get(name) or _misuse(
-                calls[name], users[id(parameter)], uses, rows
-            )
-            if reason:
-                self.reasons[name] = reason
+            calls = [call for call, _ in owners[name]]
+            if _used_outside(calls, users[id(parameter)]):
+                self.reasons.setdefault(name, "it is also used outside its layer")
+            elif fault := next(filter(None, map(faults.get, calls)), None):
+                self.reasons.setdefault(name, fault)
+        return {
+            name: [owner for owner in owners[name] if owner[0] in uses.gradients]
+            for name in self._wanted
+            if name not in self.reasons
+        }
+
+    def _by_rules(
+        self, reached: dict[str, Owners], uses: _Uses, rows: int
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Runs each call's rule once, and lets go of a parameter's sum after its last call."""
+        for name in (name for name, owners in reached.items() if not owners):
+            yield name, self._wanted[name].new_zeros(rows, *self._wanted[name].shape)
+        left = {name: len(owners) for name, owners in reached.items()}
+        sums: Parameters = {}
+        for call in uses.calls:
+            owned = {own: n for own, n in self._owned[call.layer].items() if n in reached}
+            if not owned or call not in uses.gradients:
                 continue
-            reached = [(call, own) for call, own in calls[name] if call in uses.gradients]
-            with torch.no_grad():
-                if norms and reached and all(is_plain_linear(call.module) for call, _ in reached):
-                    results[name] = _linear_norms(reached, uses)
-                    continue
-                gradients = _summed(reached, uses, parameter, rows)
-                results[name] = gradients.reshape(rows, -1).norm(dim=1) if norms else gradients
-        return results
+            given, gradient = dense(call.note.given), dense(uses.gradients[call])
+            parts = RULES[type(call.module)](call.module, given, gradient)
+            for own, name in owned.items():
+                part = _as_gradient(parts[own], self._wanted[name], rows)
+                sums[name] = sums[name] + part if name in sums else part
+                left[name] -= 1
+                if not left[name]:
+                    yield name, sums.pop(name)
 
 
-def _summed(reached: list[tuple[Call, str]], uses: _Uses, parameter: Tensor, rows: int) -> Tensor:
-    parts = [_as_gradient(uses.by_rule(call)[own], parameter) for call, own in reached]
-    parts = parts or [parameter.new_zeros(rows, *parameter.shape)]
-    return sum(parts[1:], parts[0]).reshape(rows, *parameter.shape)
+def _as_gradient(value: Any, parameter: Tensor, rows: int) -> Tensor:
+    tensor = value if isinstance(value, Tensor) else tensor_like(value, parameter)
+    return tensor.reshape(rows, *parameter.shape).contiguous()
 
 
-def _as_gradient(value: Any, parameter: Tensor) -> Tensor:
-    return value if isinstance(value, Tensor) else tensor_like(value, parameter)
+def _used_outside(calls: list[Call], users: list[int]) -> bool:
+    """The calls follow each other, so a node can only be in the last that began by then."""
+    starts = [call.note.first_node for call in calls]
+    places = ((user, bisect_right(starts, user)) for user in users)
+    return any(not place or user >= calls[place - 1].note.last_node for user, place in places)
 
 
-def _misuse(calls: list[tuple[Call, str]], users: list[int], uses: _Uses, rows: int) -> str | None:
-    spans = [range(call.note.first_node, call.note.last_node) for call, _ in calls]
-    if not all(any(user in span for span in spans) for user in users):
-        return "it is also used outside its layer"
-    for call, _ in calls:
-        given, gradient = call.note.given, uses.gradients.get(call)
-        if gradient is None:
-            continue
-        unbatched = (
-            given is not None and given.ndim <= len(getattr(call.module, "kernel_size", ())) + 1
-        )
-        if given is None or given.shape[:1] != (rows,) or gradient.shape[:1] != (rows,):
-            return "its layer's first dimension is not the batch"
-        if unbatched and given.is_floating_point():
-            return "its layer's first dimension is not the batch"
-        if given._version != call.note.version:
-            return "its layer's input is overwritten later"
+def _fault(call: Call, gradient: Tensor, rows: int) -> str | None:
+    given = call.note.given
+    batched = given is not None and given.shape[:1] == gradient.shape[:1] == (rows,)
+    if batched and given.is_floating_point():  # a lone sample may have as many features as rows
+        batched = given.ndim > len(getattr(call.module, "kernel_size", ())) + 1
+    if not batched:
+        return "its layer's first dimension is not the batch"
+    if given._version != call.note.version:
+        return "its layer's input is overwritten later"
+    if is_built_in(call.module) and gradient.dtype != call.module.weight.dtype:
+        return "its layer runs in mixed precision"
     return None
 
 
-def _linear_norms(reached: list[tuple[Call, str]], uses: _Uses) -> Tensor:
+def _linear_norms(reached: dict[str, Owners], uses: _Uses) -> Parameters:
+    """Of the parameters that only plain `Linear` layers use, whose calls count as more steps."""
+
     def steps(parts: list[Tensor]) -> Tensor:
         joined = [as_steps(dense(part)) for part in parts]
         return joined[0] if len(joined) == 1 else torch.cat(joined, 1)
 
-    gradient = steps([uses.gradients[call] for call, _ in reached])
-    if reached[0][1] == "bias":
-        return gradient.sum(1).norm(dim=1)
-    return linear_weight_norms(steps([call.note.given for call, _ in reached]), gradient)
+    norms = {}
+    for name, owners in reached.items():
+        if not owners or not all(is_plain_linear(call.module) for call, _ in owners):
+            continue
+        gradient = steps([uses.gradients[call] for call, _ in owners])
+        if owners[0][1] == "bias":
+            norms[name] = row_norms(gradient if gradient.shape[1] == 1 else gradient.sum(1))
+        else:
+            given = steps([call.note.given for call, _ in owners])
+            norms[name] = linear_weight_norms(given, gradient)
+    return norms

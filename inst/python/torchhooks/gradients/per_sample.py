@@ -1,25 +1,19 @@
 """`per_sample_grads` and `per_sample_norms`: each row's gradient of its own loss."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ArgumentError, ModelError, TorchhooksError, check_choice, check_count
+from ..core.errors import ArgumentError, check_count
 from ..core.guard import looking
 from ..core.layers import Layers, as_module, match, named_tensors
 from ..core.memory import check_fits
 from ..hooks.lifetime import unobserved
-from ..run.batch import Batch
 from ..run.inputs import source_for
 from ..run.losses import Loss, Targets
-from .from_layers import LayerPath
-from .rowwise import Parameters, by_vmap, one_row
-
-METHODS = ("auto", "layers", "vmap", "loop")
-_MOST_VMAP_BYTES = 1 << 30
-_MIXED = "a row run alone gives another gradient, so the model mixes its rows"
+from .methods import Methods
+from .rowwise import Parameters
 
 
 def _selected(model: nn.Module, params: Layers) -> Parameters:
@@ -35,97 +29,6 @@ def _selected(model: nn.Module, params: Layers) -> Parameters:
     return trainable
 
 
-def _norms(gradients: Parameters) -> Parameters:
-    return {name: value.reshape(len(value), -1).norm(dim=1) for name, value in gradients.items()}
-
-
-def _rounding(gradient: Tensor) -> float:
-    """The relative difference that another order of summation can explain."""
-    if gradient.dtype == torch.float64:
-        return 1e-9
-    return 2e-4 if gradient.is_cpu else 1e-2  # GPUs may round to TF32
-
-
-class _Methods:
-    """Takes each parameter by the fastest way that agrees with a row run alone."""
-
-    def __init__(
-        self, model: nn.Module, wanted: Parameters, loss: Loss, method: str, norms: bool
-    ) -> None:
-        self.model, self.wanted, self.loss, self.method, self.norms = (
-            model,
-            wanted,
-            loss,
-            method,
-            norms,
-        )
-        self._layers = LayerPath(model, wanted) if method in ("auto", "layers") else None
-        recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-        self._vmap = method == "vmap" or (method == "auto" and loss.vectorises and not recurrent)
-        self._checked: set[str] = set()
-
-    def _agrees(self, way: str, found: Parameters, batch: Batch) -> bool:
-        """Compares the last row, once, in the first batch that has rows to mix."""
-        if way in self._checked or len(batch.rows) < 2 or not found:
-            return True
-        self._checked.add(way)
-        wanted = {name: self.wanted[name] for name in found}
-        alone = one_row(self.model, wanted, batch, len(batch.rows) - 1, self.loss)
-        sizes = {name: gradient.norm() for name, gradient in alone.items()}
-        tolerance = _rounding(next(iter(alone.values())))
-        slack = tolerance / 10 * max(sizes.values())
-        expected = sizes if self.norms else alone
-        return not any(
-            torch.dist(found[name][-1], expected[name]) > tolerance * sizes[name] + slack
-            for name in found
-        )
-
-    def _from_layers(self, layers: LayerPath, batch: Batch) -> Parameters:
-        found = layers.run(batch, self.loss, self.norms)
-        if not self._agrees("layers", found, batch):
-            layers.reasons.update(dict.fromkeys(found, _MIXED))
-            found = {}
-        if self.method == "layers" and layers.reasons:
-            name, reason = next(iter(layers.reasons.items()))
-            raise ModelError(f"method 'layers' cannot do '{name}': {reason}. Use 'auto'.", name)
-        return found
-
-    def _vectorised(self, wanted: Parameters, batch: Batch) -> Parameters | None:
-        size = len(batch.rows) * sum(parameter.nbytes for parameter in wanted.values())
-        if not self._vmap or (self.method == "auto" and size > _MOST_VMAP_BYTES):
-            return None
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                found = by_vmap(self.model, wanted, batch, self.loss)
-            found = _norms(found) if self.norms else found
-            if self._agrees("vmap", found, batch):
-                return found
-            failure = _MIXED
-        except TorchhooksError:
-            raise
-        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
-            failure = str(error)
-        if self.method == "vmap":
-            raise ModelError(f"method 'vmap' cannot run this model; use 'auto'. Cause: {failure}")
-        self._vmap = False
-        return None
-
-    def _looped(self, wanted: Parameters, batch: Batch) -> Parameters:
-        rows = len(batch.rows)
-        found = {n: p.new_empty(rows, *(() if self.norms else p.shape)) for n, p in wanted.items()}
-        for row in range(rows):
-            for name, gradient in one_row(self.model, wanted, batch, row, self.loss).items():
-                found[name][row] = gradient.norm() if self.norms else gradient
-        return found
-
-    def run(self, batch: Batch) -> Parameters:
-        found = {} if self._layers is None else self._from_layers(self._layers, batch)
-        if rest := {name: p for name, p in self.wanted.items() if name not in found}:
-            found |= self._vectorised(rest, batch) or self._looped(rest, batch)
-        return found
-
-
 def _per_sample(
     model: Any,
     x: Any,
@@ -139,7 +42,7 @@ def _per_sample(
 ) -> Parameters:
     module = as_module(model)
     wanted, batch_size = _selected(module, params), check_count(batch_size, "batch_size")
-    methods = _Methods(module, wanted, Loss(loss), check_choice(method, "method", METHODS), norms)
+    methods = Methods(module, wanted, Loss(loss), method, norms)
     source = source_for(model, x)
     if source.size is None:
         raise ArgumentError("`x` must have a known length, which a streaming loader lacks.")

@@ -21,18 +21,28 @@ def as_steps(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1, tensor.shape[-1])
 
 
+def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return allocate(shape, like.dtype) if like.is_cpu else like.new_empty(shape)
+
+
 def _linear(layer: nn.Linear, given: Tensor, gradient: Tensor) -> dict[str, Tensor]:
     given, gradient = as_steps(given), as_steps(gradient)
-    shape = (len(given), *layer.weight.shape)
-    weight = allocate(shape, gradient.dtype) if gradient.is_cpu else gradient.new_empty(shape)
+    weight = _empty((len(given), *layer.weight.shape), gradient)
     (torch.mul if given.shape[1] == 1 else torch.matmul)(gradient.mT, given, out=weight)
     return {"weight": weight, "bias": gradient.sum(1)}
 
 
+def row_norms(gradients: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(gradients.reshape(len(gradients), -1), dim=1)
+
+
 def linear_weight_norms(given: Tensor, gradient: Tensor) -> Tensor:
-    """Without the gradients: the squared norm of G'X is the inner product of GG' and XX'."""
-    if given.shape[1] == 1:
-        return given.norm(dim=(1, 2)) * gradient.norm(dim=(1, 2))
+    """Of [row, step, feature] each. The squared norm of G'X is the inner product of GG' and XX'."""
+    steps = given.shape[1]
+    if steps == 1:
+        return row_norms(given) * row_norms(gradient)
+    if steps * steps > given.shape[2] * gradient.shape[2]:  # then G'X itself is the smaller
+        return row_norms(gradient.mT @ given)
     products = (given @ given.mT) * (gradient @ gradient.mT)
     return products.sum((1, 2)).clamp(min=0).sqrt()
 
@@ -46,23 +56,29 @@ def _by_groups(layer: Any, padded: Tensor, gradient: Tensor) -> Tensor:
     return weight_gradient(padded, (rows * outputs, *rest), gradient, *options)
 
 
-def _by_windows(layer: Any, padded: Tensor, gradient: Tensor) -> Tensor:
-    """Each row's windows against its output gradient. With one input channel this is faster."""
+def _by_windows(layer: Any, padded: Tensor, gradient: Tensor, step: int) -> Tensor:
+    """Each row's windows against its output gradient, for `step` rows at a time."""
     rank = len(layer.kernel_size)
     for axis in range(rank):
         size, gap = layer.kernel_size[axis], layer.dilation[axis]
         padded = padded.unfold(2 + axis, gap * (size - 1) + 1, layer.stride[axis])[..., ::gap]
     windows = padded.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    step = max(1, _WINDOW_ELEMENTS // windows[0].numel())
-    parts = zip(gradient.flatten(2).split(step), windows.split(step), strict=True)
-    return torch.cat([part @ seen.reshape(len(seen), -1, part.shape[2]).mT for part, seen in parts])
+    gradient = gradient.flatten(2)
+    weight = _empty((len(windows), *layer.weight.flatten(1).shape), gradient)
+    for part, seen, out in zip(*(t.split(step) for t in (gradient, windows, weight)), strict=True):
+        torch.bmm(part, seen.reshape(len(seen), -1, part.shape[2]).mT, out=out)
+    return weight
 
 
 def _convolution(layer: Any, given: Tensor, gradient: Tensor) -> dict[str, Tensor]:
     if any(layer._reversed_padding_repeated_twice):
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         given = F.pad(given, layer._reversed_padding_repeated_twice, mode)
-    weight = (_by_windows if layer.in_channels == 1 else _by_groups)(layer, given, gradient)
+    step = _WINDOW_ELEMENTS // (layer.weight[0].numel() * gradient[0, 0].numel())
+    if step and given.is_cpu and layer.groups == 1:
+        weight = _by_windows(layer, given, gradient, step)
+    else:
+        weight = _by_groups(layer, given, gradient)
     return {"weight": weight.reshape(-1, *layer.weight.shape), "bias": gradient.flatten(2).sum(2)}
 
 
@@ -72,6 +88,10 @@ RULES: dict[type, Rule] = {
     nn.Conv2d: _convolution,
     nn.Conv3d: _convolution,
 }
+
+
+def is_built_in(layer: nn.Module) -> bool:
+    return RULES.get(type(layer)) in (_linear, _convolution)
 
 
 def is_plain_linear(layer: nn.Module) -> bool:

@@ -12,10 +12,10 @@ from ..core.nested import tensors
 from ..core.replica import stand_in
 from ..core.steering import ValueReads
 from ..hooks.call import Call
-from ..hooks.lifetime import list_hooks
 from ..hooks.watcher import Watcher
 from ..run.arrays import ArraySource
 from ..run.batch import Batch, Source
+from ..run.layout import may_try_channels_last
 from ..run.text import TextSource
 
 _FEWEST_ROWS = 8  # below this a trial costs more than it saves
@@ -55,7 +55,6 @@ def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
 
 
 def _try_channels_last(source: ArraySource, trial: nn.Module, expected: Any) -> None:
-    """CPU convolutions are faster on channels-last input, but some models cannot take it."""
     source.memory_format = torch.channels_last
     try:
         suits = _agree(tensors(expected), tensors(source.take(range(2)).run(trial)))
@@ -85,17 +84,10 @@ def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
                 output = batch.run(replica.model)
         except Exception:  # the real run reports it, if it is real
             return Survey()
-        if _may_change_layout(source) and isinstance(source, ArraySource):
+        large = (source.size or 0) >= _FEWEST_ROWS_FOR_LAYOUT
+        if large and isinstance(source, ArraySource) and may_try_channels_last(source.model):
             _try_channels_last(source, replica.model, output)
     counts = [counter.counts[layer] for layer in layers]
     if reads.seen or min(counts) == 0 or (text and max(counts) > 1):
         return Survey()
     return Survey(sum(counts), None if text else _sample_shapes(batch))
-
-
-def _may_change_layout(source: Source) -> bool:
-    if source.placement.device.type != "cpu" or (source.size or 0) < _FEWEST_ROWS_FOR_LAYOUT:
-        return False
-    # The copy has no edits, and other hooks should see the layout that they would without us.
-    convolves = any(isinstance(module, nn.Conv2d) for module in source.model.modules())
-    return convolves and not list_hooks(source.model)
