@@ -113,7 +113,7 @@ names.torchhooks_hooks <- function(x) as.character(call_python("status", x)$laye
 
 #' @export
 length.torchhooks_hooks <- function(x) {
-  if (reticulate::py_is_null_xptr(x)) 0L else length(names(x))
+  if (reticulate::py_is_null_xptr(x)) 0L else as.integer(call_python("method", x, "__len__"))
 }
 
 #' @export

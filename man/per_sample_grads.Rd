@@ -70,7 +70,7 @@ are skipped, and every parameter's \code{grad} is left alone.
 \section{Methods}{
 
 \code{"layers"} runs one backward pass and computes the gradients of \code{Linear} and convolution layers
-from their inputs and output gradients; norms of \code{Linear} layers never build the gradients.
+from their inputs and output gradients; norms of \code{Linear} layers need not build the gradients.
 \code{"vmap"} uses \code{torch.func}, and \code{"loop"} runs row by row. \code{"auto"} takes the first of these that
 is right for each parameter: \code{"layers"} steps aside for a weight that is also used elsewhere, a
 layer whose first dimension is not the batch, or a model that branches on its data, and both

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,76 +10,98 @@ import torch
 from torch import nn
 
 import torchhooks as th
-from measure import peak, seconds
+from measure import Job, peak, seconds
+
+ROUNDS = 5
 
 wide = nn.Sequential(nn.Linear(32, 512), nn.ReLU(), nn.Linear(512, 512))
 table = np.random.default_rng(0).normal(size=(100_000, 32))
+few_rows = torch.ones(9, 8)
 
 
-def to_store(rows: int) -> Callable[[], Any]:
-    def job() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            th.extract_activations(wide, table[:rows], "2", path=folder)
-
-    return job
+def to_store(rows: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        th.extract_activations(wide, table[:rows], "2", path=folder)
 
 
-def recorded(batches: int) -> Callable[[], Any]:
-    def job() -> None:
-        with th.Recorder(wide, "2", reduction="var") as recorder, torch.no_grad():
-            for _ in range(batches):
-                wide(torch.ones(32, 32))
-        assert recorder.samples == {"2": 32 * batches}
-
-    return job
+def in_memory(rows: int) -> None:
+    assert len(th.extract_activations(wide, table[:rows], "2")["2"]) == rows
 
 
-def deep(modules: int) -> nn.Module:
-    return nn.Sequential(
-        *(nn.Sequential(*(nn.Linear(8, 8) for _ in range(9))) for _ in range(modules // 10))
-    )
+def gradient_norms(rows: int) -> None:
+    norms = th.per_sample_norms(wide, table[:rows], np.zeros(rows), "cross_entropy", None, 256)
+    assert norms.shape == (rows, 4)
 
 
-def hooked(modules: int) -> Callable[[], Any]:
-    model = deep(modules)
-
-    def job() -> None:
-        with th.hook_outputs(model, layers="**") as hooks:
-            th.run_model(model, torch.ones(1, 8))
-        assert len(th.activations(hooks)) == modules
-
-    return job
+def recorded(batches: int) -> None:
+    with th.Recorder(wide, "2", reduction="var") as recorder, torch.no_grad():
+        for _ in range(batches):
+            wide(torch.ones(32, 32))
+    assert recorder.samples == {"2": 32 * batches}
 
 
-def on_deep(function: Any) -> Callable[[int], Callable[[], Any]]:
-    return lambda modules: lambda model=deep(modules): function(model)  # noqa: B008
+def hooked(model: nn.Module) -> None:
+    with th.hook_outputs(model, layers="**") as hooks:
+        th.run_model(model, few_rows)
+    assert list(th.activations(hooks)) == [hooks[layer].name for layer in hooks.layers]
+
+
+def summarised(model: nn.Module) -> None:
+    with th.hook_stats(model, "**", training_only=False) as stats:
+        th.run_model(model, few_rows)
+    assert len(stats.rows()) == len(stats.layers)
+
+
+def stored(model: nn.Module) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        th.read_activations(th.extract_activations(model, few_rows, "**", path=folder))
+
+
+def restored(model: nn.Module) -> None:
+    th.Snapshot(model).restore(model)
+
+
+def sized(work: Callable[[int], Any]) -> Callable[[int], Job]:
+    return lambda size: partial(work, size)
+
+
+def deep(work: Callable[..., Any], *args: Any) -> Callable[[int], Job]:
+    def make(modules: int) -> Job:
+        blocks = (nn.Sequential(*(nn.Linear(8, 8) for _ in range(9))) for _ in range(modules // 10))
+        return partial(work, nn.Sequential(*blocks), *args)
+
+    return make
 
 
 CASES = {
-    "rows to a store (2 kB each)": (10_000, to_store),
-    "rows in memory (2 kB each)": (
-        10_000,
-        lambda n: lambda: th.extract_activations(wide, table[:n], "2"),
-    ),
-    "batches into a reduction": (300, recorded),
-    "modules, all hooked and read": (500, hooked),
-    "modules in `layer_info`": (500, on_deep(th.layer_info)),
-    "modules extracted": (
-        500,
-        on_deep(lambda model: th.extract_activations(model, torch.ones(9, 8), "**")),
-    ),
+    "rows to a store (2 kB each)": (10_000, sized(to_store)),
+    "rows in memory (2 kB each)": (10_000, sized(in_memory)),
+    "rows of per-sample norms": (2_000, sized(gradient_norms)),
+    "batches into a reduction": (300, sized(recorded)),
+    "modules hooked and read by name": (500, deep(hooked)),
+    "modules with statistics": (500, deep(summarised)),
+    "modules extracted": (500, deep(th.extract_activations, few_rows, "**")),
+    "modules stored and read back": (500, deep(stored)),
+    "modules in `layer_info`": (500, deep(th.layer_info)),
+    "modules in per-sample gradients": (500, deep(th.per_sample_grads, few_rows, few_rows, "mse")),
+    "modules snapshotted and restored": (500, deep(restored)),
 }
 
 print(
-    "\n| Growth | size | s | s at 10x | ratio | peak MB | peak MB at 10x |\n"
+    "\n| Growth | size | s | s at 10x | ratio (quartiles) | peak MB | peak MB at 10x |\n"
     "|---|--:|--:|--:|--:|--:|--:|"
 )
 for title, (size, make) in CASES.items():
-    jobs, times = [make(size), make(10 * size)], np.zeros((3, 2))
-    jobs[0]()
-    peaks = [peak(job) for job in jobs]
-    for turn, which in np.ndindex(3, 2):
-        times[turn, which] = seconds(jobs[which])
-    small, large = np.median(times, 0)
-    cells = f"{small:.2f} | {large:.2f} | {large / small:.1f} | {peaks[0]:.0f} | {peaks[1]:.0f}"
-    print(f"| {title} | {size:,} | {cells} |", flush=True)
+    small, large = make(size), make(10 * size)
+    small()
+    peaks = f"{peak(small):.0f} | {peak(large):.0f}"
+    # Ten small runs a round, or their median would miss the occasional full garbage collection.
+    times = np.array(
+        [(np.mean([seconds(small) for _ in range(10)]), seconds(large)) for _ in range(ROUNDS)]
+    )
+    low, mid, high = np.quantile(times[:, 1] / times[:, 0], [0.25, 0.5, 0.75])
+    medians = "{:.2f} | {:.2f}".format(*np.median(times, 0))
+    print(
+        f"| {title} | {size:,} | {medians} | {mid:.1f} ({low:.1f}-{high:.1f}) | {peaks} |",
+        flush=True,
+    )

@@ -34,6 +34,10 @@ def by_opacus(wrapped: Any, x: Any) -> list[Any]:
     return [parameter.grad_sample for parameter in wrapped.parameters()]
 
 
+def channels_last(images: Any) -> Any:
+    return images.clone(memory_format=torch.channels_last)
+
+
 def norms(gradients: Any) -> Any:
     return torch.stack([gradient.flatten(1).norm(dim=1) for gradient in gradients], 1)
 
@@ -43,10 +47,8 @@ cnn = nn.Sequential(
     *(nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.MaxPool2d(2, 1)),
     *(nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, 10)),
 )
-images, opacus_cnn = (
-    torch.randn(256, 1, 28, 28),
-    GradSampleModule(copy.deepcopy(cnn), loss_reduction="sum"),
-)
+images = torch.randn(256, 1, 28, 28)
+opacus_cnn = GradSampleModule(copy.deepcopy(cnn), loss_reduction="sum")
 
 
 def our_gradients() -> Any:
@@ -61,6 +63,8 @@ compare(
         "torchhooks": our_gradients,
         "Opacus": lambda: by_opacus(opacus_cnn, images),
         "vmap": lambda: by_vmap(cnn, images),
+        "plain backward pass, channels-last": lambda: backward(cnn, channels_last(images)),
+        "Opacus, channels-last": lambda: by_opacus(opacus_cnn, channels_last(images)),
     },
     rounds=61,
 )

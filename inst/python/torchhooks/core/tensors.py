@@ -86,6 +86,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 def in_memory_order(tensor: Tensor) -> Tensor:
     """All elements in one dimension, without the copy that a permuted tensor would need."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.permute(order).reshape(-1)
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..core.tensors import in_memory_order, widened
 
 _CHUNK = 1 << 19  # elements; later passes over a chunk find it in the cache
+_ABOVE = torch.ops.aten.threshold_backward.grad_input
+_OUTSIDE = torch.ops.aten.hardshrink_backward.grad_input
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,10 @@ class NearZero:
     threshold: float
     signed: bool  # as fastai does, which counts every negative value
 
-    def count(self, values: Tensor, scratch: Tensor) -> Tensor:
-        """The gradients of these two activations are the comparison that we need, in one pass."""
-        aten = torch.ops.aten
-        compare = aten.threshold_backward if self.signed else aten.hardshrink_backward
-        ones = values.new_ones(()).expand_as(values)
-        compare.grad_input(ones, values, self.threshold, grad_input=scratch)
-        return len(values) - scratch.sum(dtype=None if values.is_cpu else torch.float64)
+    def others(self, values: Tensor, one: Tensor, scratch: Tensor) -> Tensor:
+        """1 where a value is not near zero. Two activations' gradients are just that comparison."""
+        compare = _ABOVE if self.signed else _OUTSIDE
+        return compare(one, values, self.threshold, grad_input=scratch)
 
 
 def _as_floats(values: Tensor) -> Tensor:
@@ -32,15 +31,16 @@ def _as_floats(values: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
+def _workspace(dtype: torch.dtype, thread: int) -> tuple[Tensor, Tensor]:
     """Kept, since touching fresh memory for each layer would cost more than the arithmetic."""
     with torch.inference_mode(False):
-        return torch.empty(_CHUNK, dtype=dtype, device="cpu")
+        scratch = torch.empty(_CHUNK, dtype=dtype, device="cpu")
+        return scratch.new_ones(()), scratch
 
 
 def _centre_and_spread(chunk: Tensor, scratch: Tensor) -> tuple[float, float]:
     """The mean and the sum of squared deviations, by the cheapest way that keeps their digits."""
-    size, origin, values = len(chunk), 0.0, chunk
+    size, origin, values = chunk.numel(), 0.0, chunk
     for _ in range(2):
         centre, squares = values.sum().item() / size, torch.dot(values, values).item()
         if not 1e-20 < squares < math.inf:
@@ -57,15 +57,15 @@ def _centre_and_spread(chunk: Tensor, scratch: Tensor) -> tuple[float, float]:
 
 def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
     count, mean, squares, small, nonfinite = 0, 0.0, 0.0, 0.0, 0.0
-    for chunk in map(_as_floats, flat.split(_CHUNK)):
-        size = len(chunk)
-        scratch = _scratch(chunk.dtype, threading.get_ident())[:size]
+    for chunk in map(_as_floats, flat.split(_CHUNK) if flat.numel() > _CHUNK else [flat]):
+        size = chunk.numel()
+        one, scratch = _workspace(chunk.dtype, threading.get_ident())
+        scratch = scratch if size == _CHUNK else scratch[:size]
         centre, spread = _centre_and_spread(chunk, scratch)
-        if math.isfinite(centre):
-            small += near_zero.count(chunk, scratch).item()
-        else:
+        if not math.isfinite(centre):
             nonfinite += size - chunk.isfinite().sum().item()
-            small += near_zero.count(chunk.nan_to_num(math.inf), scratch).item()
+            chunk = chunk.nan_to_num(math.inf)
+        small += size - near_zero.others(chunk, one, scratch).sum().item()
         shift = centre - mean
         squares += spread + shift * shift * count * size / (count + size)
         count += size
@@ -83,5 +83,6 @@ def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
     origin = flat[0].nan_to_num(0, 0, 0)
     scratch = flat - origin
     sd, mean = torch.std_mean(scratch)
-    share = near_zero.count(flat, scratch) / len(flat)
+    others = near_zero.others(flat, flat.new_ones(()).expand_as(flat), scratch)
+    share = (len(flat) - others.sum(dtype=torch.float64)) / len(flat)
     return torch.stack([mean.double() + origin, sd.double(), share, (~flat.isfinite()).sum()])
