@@ -94,12 +94,42 @@ def test_a_model_cannot_swallow_the_early_stop():
     same(th.extract_activations(Net(run, f=linear([[2]])), rows(*[1] * 9))["f"], rows(*[2] * 9))
 
 
-def test_channels_last_steps_aside_for_a_model_that_views():
-    def run(m, x):
-        return m.head(m.conv(x).view(len(x), -1))
+def insists_on_contiguous(m, maps):
+    assert maps.is_contiguous()
+    return m.head(maps.flatten(1))
 
-    model, x = Net(run, conv=nn.Conv2d(3, 2, 2), head=nn.Linear(8, 2)), torch.randn(70, 3, 3, 3)
-    same(th.extract_activations(model, x.numpy(), "head")["head"], model(x))
+
+def reads_memory_on_the_side(m, maps):
+    m.head(maps.as_strided((len(maps), 8), (8, 1)))
+    return maps
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda m, maps: m.head(maps.view(len(maps), -1)),
+        lambda m, maps: m.head(maps.view(-1, 8) if maps.max() > 50 else maps.flatten(1)),
+        insists_on_contiguous,
+        reads_memory_on_the_side,
+    ],
+)
+def test_channels_last_steps_aside_for_a_model_that_it_does_not_suit(finish):
+    model = Net(lambda m, x: finish(m, m.conv(x)), conv=nn.Conv2d(3, 2, 2), head=nn.Linear(8, 2))
+    x = torch.randn(70, 3, 3, 3)
+    x[-1] *= 1000
+    found = th.extract_activations(model, x.numpy(), "head")["head"]
+    same(found, model.head(model.conv(x).flatten(1)), atol=1e-4, rtol=1e-4)
+
+
+def test_channels_last_is_used_but_a_pooling_function_does_not_see_it():
+    layouts = []
+    model = Net(
+        lambda m, x: (layouts.append(x.is_contiguous()), m.conv(x))[1], conv=nn.Conv2d(3, 2, 2)
+    )
+    x = torch.randn(64, 3, 3, 3)
+    found = th.extract_activations(model, x.numpy(), pool=lambda maps: maps.view(len(maps), -1))
+    assert layouts[-2:] == [False, False]
+    same(found["conv"], model.conv(x).flatten(1))
 
 
 def test_a_result_that_is_too_large_is_refused_after_the_first_batch():

@@ -52,10 +52,20 @@ test_that("printing shows what is held", {
 test_that("a tensor that R holds never changes", {
   layer <- use_python()$nn$Tanh()
   hook <- local_hooks(hook_output(layer))
-  run_model(layer, numeric(1e5))
-  held <- list(hook$stored[1:10], hook$stored$numpy(), activations(hook))
-  for (i in 1:3) run_model(layer, rep(1, 1e5))
-  expect_identical(max(abs(unlist(to_array(held)))), 0)
+  ways <- list(
+    function() hook$stored,
+    function() hook$stored[1:10],
+    function() reticulate::py_call(reticulate::py_get_attr(hook$stored, "numpy")),
+    function() hook$stored$numpy(),
+    function() activations(hook)
+  )
+  for (hold in ways) {
+    run_model(layer, numeric(1e5))
+    held <- hold()
+    gc() # or a forgotten reference to the tensor would protect it
+    for (i in 1:3) run_model(layer, rep(1, 1e5))
+    expect_identical(max(abs(to_array(list(held))[[1]])), 0)
+  }
 })
 
 test_that("mistakes are named", {

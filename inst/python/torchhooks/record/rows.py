@@ -90,7 +90,9 @@ class RowReader:
     def _pooled(self, layer: str, tensor: Tensor, masks: list[Tensor]) -> Tensor:
         pool = self.pools[layer]
         if callable(pool):
-            pooled = dense(as_result(pool(_marked(tensor, _mask_for(tensor, masks)).clone())))
+            marked = _marked(tensor, _mask_for(tensor, masks))
+            # Contiguous, so that view() works whichever layout the model ran in.
+            pooled = dense(as_result(pool(marked.clone(memory_format=torch.contiguous_format))))
             if len(tensor) == 1 and pooled.ndim == 1 and len(pooled) > 1:
                 pooled = pooled[None]  # as when R drops a dimension of length one
             if pooled.shape[:1] != tensor.shape[:1]:

@@ -11,6 +11,7 @@ from ..core.guard import looking
 from ..core.nested import tensors
 from ..core.replica import stand_in
 from ..core.steering import ValueReads
+from ..core.tensors import dense
 from ..hooks.call import Call
 from ..hooks.watcher import Watcher
 from ..run.arrays import ArraySource
@@ -22,14 +23,29 @@ _FEWEST_ROWS = 8  # below this a trial costs more than it saves
 _FEWEST_ROWS_FOR_LAYOUT = 64
 
 
-class _Calls(Watcher):
-    def __init__(self, layers: dict[str, nn.Module]) -> None:
+class _Trial(Watcher):
+    """One pass: how often each layer ran, and with `keep` what they and the model gave."""
+
+    def __init__(
+        self, model: nn.Module, layers: dict[str, nn.Module], batch: Batch, keep: bool
+    ) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
+        self.values: list[Tensor] = []
+        self._keep = keep
         self._attach(layers)
+        with self:
+            self._note(batch.run(model))
+
+    def _note(self, value: Any) -> None:
+        if self._keep:
+            self.values += [dense(tensor).clone() for tensor in tensors(value)]
 
     def _start(self, call: Call) -> None:
         self.counts[call.layer] += 1
+
+    def _finish(self, call: Call, output: Any) -> None:
+        self._note(output)
 
 
 def _sample_shapes(batch: Batch) -> list[torch.Size]:
@@ -54,11 +70,12 @@ def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
     )
 
 
-def _try_channels_last(source: ArraySource, trial: nn.Module, expected: Any) -> None:
+def _try_channels_last(source: ArraySource, trial: _Trial, model: nn.Module) -> None:
     source.memory_format = torch.channels_last
     try:
-        suits = _agree(tensors(expected), tensors(source.take(range(2)).run(trial)))
-    except RuntimeError:
+        again = _Trial(model, trial._layers, source.take(range(2)), keep=True)
+        suits = _agree(trial.values, again.values)
+    except Exception:  # a model may object in any way
         suits = False
     if not suits:
         source.memory_format = torch.contiguous_format
@@ -67,8 +84,9 @@ def _try_channels_last(source: ArraySource, trial: nn.Module, expected: Any) -> 
 def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
     """Run two rows to the end on a copy of the model, and set the source's memory layout.
 
-    A pass can stop early only if no value steered this one, and for input of the same shape.
-    Sentences differ in length, so for them the longest must call each layer once.
+    Nothing is known of other rows if a value steered this pass. Passes stop early only for input
+    of the same shape. Sentences differ in length, so for them the longest must call each layer
+    once.
     """
     if (source.size or 0) < _FEWEST_ROWS:
         return Survey()
@@ -77,17 +95,20 @@ def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
         [max(source.all_rows(), key=source.length)] if isinstance(source, TextSource) else range(2)
     )
     batch, replica = source.take(rows), stand_in(source.model)
-    counter = _Calls({name: replica.of(module) for name, module in layers.items()})
+    copies = {name: replica.of(module) for name, module in layers.items()}
+    large_array = isinstance(source, ArraySource) and (source.size or 0) >= _FEWEST_ROWS_FOR_LAYOUT
+    try_layout = large_array and may_try_channels_last(source.model)
     with looking(replica.model):
         try:
-            with counter, ValueReads() as reads:
-                output = batch.run(replica.model)
+            with ValueReads() as reads:
+                trial = _Trial(replica.model, copies, batch, keep=try_layout)
         except Exception:  # the real run reports it, if it is real
             return Survey()
-        large = (source.size or 0) >= _FEWEST_ROWS_FOR_LAYOUT
-        if large and isinstance(source, ArraySource) and may_try_channels_last(source.model):
-            _try_channels_last(source, replica.model, output)
-    counts = [counter.counts[layer] for layer in layers]
-    if reads.seen or min(counts) == 0 or (text and max(counts) > 1):
+        if reads.seen:
+            return Survey()
+        if try_layout and isinstance(source, ArraySource):
+            _try_channels_last(source, trial, replica.model)
+    counts = [trial.counts[layer] for layer in layers]
+    if min(counts) == 0 or (text and max(counts) > 1):
         return Survey()
     return Survey(sum(counts), None if text else _sample_shapes(batch))
