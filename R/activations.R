@@ -28,7 +28,7 @@ activations <- function(x) {
   by_row <- if (inherits(x, "torchhooks_recorder")) {
     !attr(x, "reduces")
   } else {
-    inherits(x, "torchhooks.hooks.hook.Hooks")
+    is_hooks(x)
   }
   if (by_row) new_activations(values) else values
 }

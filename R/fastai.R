@@ -81,7 +81,7 @@ callback_options <- function(modules = NULL, every = NULL, remove_end = TRUE, is
 #' @export
 `$.torchhooks_callback` <- function(x, name) {
   value <- NextMethod()
-  if (inherits(value, "torchhooks.hooks.hook.Hooks")) new_hooks(value) else value
+  if (is_hooks(value)) new_hooks(value) else value
 }
 
 #' @export

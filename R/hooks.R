@@ -106,6 +106,9 @@ new_watcher <- function(object, class = NULL) new_live(object, c(class, "torchho
 
 new_hook <- function(object) new_watcher(object, "torchhooks_hook")
 
+# By its Python class, as hooks that a model or a callback holds lack ours.
+is_hooks <- function(x) inherits(x, "torchhooks.hooks.hook.Hooks")
+
 new_hooks <- function(object) new_watcher(object, "torchhooks_hooks")
 
 #' @export

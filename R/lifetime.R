@@ -41,9 +41,10 @@ with_hooks <- function(hooks, code) {
 #' @rdname with_hooks
 #' @export
 local_hooks <- function(hooks, .env = parent.frame()) {
-  check_alive(as_hooks(hooks))
-  withr::defer(remove_hooks(hooks), envir = .env)
-  call_python("check_usable", as_hooks(hooks))
+  members <- as_hooks(hooks)
+  check_alive(members)
+  withr::defer(remove_hooks(members), envir = .env)
+  call_python("check_usable", members)
   invisible(hooks)
 }
 

@@ -15,7 +15,8 @@ from ..core.errors import CaptureError
 from ..core.layers import ByLayer
 from ..core.memory import Ledger
 from ..core.nested import MAX_DEPTH, children
-from ..core.tensors import borrow, shape_of, unpack
+from ..core.padding import unpack
+from ..core.tensors import borrow, check_has_values, shape_of
 from . import arrays
 
 _COLLECT_AFTER = 512_000_000  # bytes
@@ -78,8 +79,7 @@ class Parcel:
         arrays.fill(vector, self._tensors.pop(index))
 
     def _array(self, tensor: Tensor) -> tuple[Any, ...]:
-        if tensor.is_meta:
-            raise CaptureError("A tensor on the meta device has a shape but no values.")
+        check_has_values(tensor)
         index = len(self._tensors)
         self._tensors[index] = tensor
         return "array", index, arrays.r_type(tensor), [float(size) for size in shape_of(tensor)]

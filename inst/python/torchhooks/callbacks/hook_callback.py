@@ -9,7 +9,8 @@ from fastai.learner import Learner
 from torch import nn
 
 from ..core.errors import check_count, check_function
-from ..core.layers import as_module, distinct, is_container, is_leaf, is_model, select_layers, walk
+from ..core.layers import distinct, is_container, is_leaf, is_parametrization, select_layers, walk
+from ..core.models import as_module, is_model
 from ..hooks.hook import Hooks, hook_outputs
 
 
@@ -60,7 +61,7 @@ class HookCallback(Callback):
 
     def _is_default(self, name: str, module: nn.Module) -> bool:
         unused = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
-        if unused or is_container(module) or "parametrizations" in name.split("."):
+        if unused or is_container(module) or is_parametrization(name):
             return False
         if is_leaf(module):
             return self.include_paramless or next(module.parameters(), None) is not None

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .errors import ShapeError, TorchhooksError, shape_text
-from .layers import type_name, unwrap, walk
+from .layers import layer_names
+from .models import type_name
 from .nested import first_tensor, tensors
 from .stack import MODULE_CALL, frame_call
 from .tensors import shape_of
@@ -57,7 +58,7 @@ def naming_the_layer(model: nn.Module) -> Iterator[None]:
     except (TorchhooksError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-        names = {id(unwrap(module)): name for name, module in reversed(list(walk(model)))}
+        names = layer_names(model)
         frames = traceback.walk_tb(error.__traceback__)
         calls = [frame_call(frame) for frame, _ in frames if frame.f_code is MODULE_CALL]
         calls = [call for call in calls if id(call[0]) in names]

@@ -2,92 +2,38 @@
 
 import difflib
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
 from .errors import ArgumentError, LayerError, ModelError, listing
+from .models import as_module, check_hookable, entry_point, is_model, unwrap
 
 ROOT = "(model)"
 MAX_MODULE_DEPTH = 200
 
 Layers = str | Iterable[str] | None
 
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-
-
-def is_learner(value: Any) -> bool:
-    fastai = sys.modules.get("fastai.learner")
-    return fastai is not None and isinstance(value, fastai.Learner)
-
-
-def is_model(value: Any) -> bool:
-    return isinstance(value, nn.Module) or is_learner(value)
-
-
-def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """What a compile or data-parallel wrapper wraps."""
-    if isinstance(module, _PARALLEL):
-        return module.module
-    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    while (inner := wrapped_module(module)) is not None:
-        module = inner
-    return module
-
-
-def _entry(module: nn.Module) -> nn.Module:
-    """The module to hook and to call.
-
-    A compile wrapper is kept, as its own hooks always fire. A parallel wrapper is not, as calling
-    it would wait for the other processes.
-    """
-    inner = unwrap(module)
-    compiled = not isinstance(module, _PARALLEL) and wrapped_module(module) is inner
-    return module if compiled else inner
-
-
-def given_module(model: Any) -> nn.Module:
-    """The module, or the Learner's, with any wrappers still on."""
-    module = model.model if is_learner(model) else model
-    if not isinstance(module, nn.Module):
-        raise ModelError(
-            f"Expected a torch module or a fastai Learner, not {type(model).__name__}."
-        )
-    return module
-
-
-def as_module(model: Any) -> nn.Module:
-    return _entry(given_module(model))
-
-
-def check_hookable(name: str, module: nn.Module) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
-        raise ModelError(
-            f"'{name}' is a TorchScript module (scripted or traced), whose layers do not run "
-            "hooks. Use the Python model that it was made from.",
-            name,
-        )
 
 
 def child_layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     prefix = "" if name == ROOT else f"{name}."
     for key, child in unwrap(module)._modules.items():
         if child is not None:
-            yield prefix + key, _entry(child)
+            yield prefix + key, entry_point(child)
 
 
 def is_leaf(module: nn.Module) -> bool:
     """Parametrizations compute a weight; they do not make their layer a parent."""
     members = unwrap(module)._modules.items()
     return all(child is None or key == "parametrizations" for key, child in members)
+
+
+def is_parametrization(name: str) -> bool:
+    return "parametrizations" in name.split(".")
 
 
 def is_container(module: nn.Module) -> bool:
@@ -114,6 +60,11 @@ def distinct(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
     for name, module in layers:
         first.setdefault(id(module), (name, module))
     return dict(first.values())
+
+
+def layer_names(model: nn.Module) -> dict[int, str]:
+    """Each layer's first path, by the id of the module inside any wrapper."""
+    return {id(unwrap(module)): name for name, module in reversed(list(walk(model)))}
 
 
 def named_tensors(model: nn.Module, kind: str = "_parameters") -> dict[str, Any]:
@@ -156,7 +107,7 @@ def _callable_layers(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[
     for name, module in layers:
         if is_container(module):
             yield from _callable_layers(child_layers(name, module))
-        elif "parametrizations" not in name.split("."):
+        elif not is_parametrization(name):
             yield name, module
 
 
@@ -204,10 +155,6 @@ def per_layer(option: Any, layers: Iterable[str]) -> dict[str, Any]:
     return chosen | exact
 
 
-def type_name(module: nn.Module) -> str:
-    return type(unwrap(module)).__name__
-
-
 def find_layers(
     model: Any,
     pattern: Layers = None,
@@ -237,7 +184,7 @@ def find_layers(
         return bool(flags) and any(flags) == trainable
 
     found = distinct((name, paths[name]) for name in names or [ROOT])
-    return [n for n, m in found.items() if "parametrizations" not in n.split(".") and passes(m)]
+    return [n for n, m in found.items() if not is_parametrization(n) and passes(m)]
 
 
 class ByLayer(list[Any]):

@@ -13,7 +13,7 @@ from ..hooks.watcher import Watcher
 
 
 class OutputGradients(Watcher):
-    """Leaves each call's `gradient` on the call, for one tensor of its output."""
+    """Collects `gradients` by call, for one tensor of each call's output."""
 
     _grad_of_output = True
 

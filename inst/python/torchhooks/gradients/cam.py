@@ -17,9 +17,11 @@ from ..core.errors import (
     warn,
 )
 from ..core.guard import looking
-from ..core.layers import as_module, select_layers
+from ..core.layers import select_layers
+from ..core.models import as_module
 from ..core.nested import tensors
-from ..core.tensors import dense, join_rows, widened
+from ..core.padding import join_rows
+from ..core.tensors import dense, widened
 from ..hub.load import class_names
 from ..run.batch import Batch, Source
 from ..run.images import ImageSource

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.layers import distinct, type_name, unwrap, walk
+from ..core.layers import distinct, walk
+from ..core.models import type_name, unwrap
 from ..core.nested import first_tensor
 from ..core.steering import ValueReads
 from ..core.tensors import dense

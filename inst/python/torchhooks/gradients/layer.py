@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from ..core.errors import CaptureError, check_count
 from ..core.guard import looking
-from ..core.layers import Layers, as_module, by_call, select_layers
+from ..core.layers import Layers, by_call, select_layers
+from ..core.models import as_module
 from ..core.nested import get_at
-from ..core.tensors import dense, join_rows
+from ..core.padding import join_rows
+from ..core.tensors import dense
 from ..hooks import silence
 from ..hooks.call import Call
 from ..run.batch import Batch
@@ -50,7 +52,7 @@ def explain(
     calls = by_call({call.key: call for call in watcher.calls})
     causes = silence.structural_causes(None, layers)
     called = {call.layer for call in watcher.calls}
-    silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in called}
+    silent = silence.unheard(layers, called, causes, silence.SKIPPED)
     silent |= {name: _NO_PATH for name, call in calls.items() if call not in watcher.gradients}
     silence.report_silent(silent, fatal=not watcher.gradients)
     return {

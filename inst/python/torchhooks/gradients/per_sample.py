@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, check_count
 from ..core.guard import looking
-from ..core.layers import Layers, as_module, match, named_tensors
+from ..core.layers import Layers, match, named_tensors
 from ..core.memory import check_fits
+from ..core.models import as_module
 from ..hooks.lifetime import unobserved
 from ..run.inputs import source_for
 from ..run.losses import Loss, Targets

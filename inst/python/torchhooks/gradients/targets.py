@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, check_count, listing, position, shape_text
-from ..core.tensors import last_token
+from ..core.padding import last_token
 from ..hub.load import class_names
 from ..run.batch import Batch
 from ..run.losses import scores_of

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError, check_function, listing
-from ..core.layers import as_module, is_learner, type_name
+from ..core.models import as_module, is_learner, type_name
 from .call import current_layer
 from .conform import conform
 from .registry import Entry

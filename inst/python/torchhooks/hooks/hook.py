@@ -10,17 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, check_function
-from ..core.layers import (
-    ROOT,
-    ByLayer,
-    Layers,
-    as_module,
-    by_call,
-    check_hookable,
-    is_model,
-    select_layers,
-    type_name,
-)
+from ..core.layers import ROOT, ByLayer, Layers, by_call, select_layers
+from ..core.models import as_module, check_hookable, is_model, type_name
 from ..core.nested import map_tensors
 from . import silence
 from .buffers import Buffers

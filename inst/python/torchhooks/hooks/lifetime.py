@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError
-from ..core.layers import given_module, is_model, unwrap, walk
+from ..core.layers import layer_names
+from ..core.models import given_module, is_model, unwrap
 from .hook import Hook, Hooks
 from .watcher import Watcher, check_attached, watchers_on
 
@@ -22,7 +23,7 @@ class HookInfo(NamedTuple):
 def attached(model: Any) -> Iterator[tuple[str, Watcher]]:
     """This package's watchers on a model, with the layer that each is on."""
     root = given_module(model)
-    names = {id(unwrap(module)): name for name, module in reversed(list(walk(root)))}
+    names = layer_names(root)
     for module in root.modules():
         for watcher in watchers_on(module):
             if watcher._kind != "internal":

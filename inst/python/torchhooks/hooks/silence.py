@@ -1,14 +1,15 @@
 """Why a hooked layer gave nothing."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..core.errors import CaptureError, listing, warn
-from ..core.layers import ROOT, given_module, is_container, is_model, wrapped_module
+from ..core.layers import ROOT, is_container
+from ..core.models import given_module, is_model, wrapped_module
 
 NOT_RUN = "the model has not run since it was hooked or reset, or its forward pass skips this layer"
 SKIPPED = "the latest forward pass did not call it"
@@ -43,6 +44,14 @@ def structural_causes(model: Any, layers: Mapping[str, nn.Module]) -> dict[str, 
         elif is_container(module):
             causes[id(module)] = _CONTAINER
     return {n: causes[id(m)] for n, m in layers.items() if id(m) in causes and n != ROOT}
+
+
+def unheard(
+    layers: Iterable[str], heard: Iterable[str], known: Mapping[str, str], otherwise: str
+) -> dict[str, str]:
+    """A cause for each layer that is not among those heard from."""
+    spoke = set(heard)
+    return {layer: known.get(layer, otherwise) for layer in layers if layer not in spoke}
 
 
 def report_silent(causes: Mapping[str, str], fatal: bool) -> None:

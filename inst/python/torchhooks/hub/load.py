@@ -12,7 +12,9 @@ from torch import nn
 
 from ..core.errors import ArgumentError, ModelError, listing, require, warn
 from ..core.guard import kept_random_state
-from ..core.layers import given_module, unwrap
+from ..core.models import given_module, unwrap
+
+_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 
 
 def import_timm() -> ModuleType:
@@ -82,9 +84,6 @@ def _load_transformers(name: str, weights: bool, options: dict[str, Any]) -> nn.
         missing = listing(sorted(report["missing_keys"]))
         warn("missing_weights", f"'{name}' has no weights for {missing}, so these are random.")
     return model
-
-
-_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 
 
 def _load(name: str, weights: bool, options: dict[str, Any]) -> nn.Module:

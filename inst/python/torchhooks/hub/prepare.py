@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import InputError, require, warn
-from ..core.layers import type_name, unwrap
+from ..core.models import type_name, unwrap
 from ..core.stack import forward_parameters
 from .load import (
     configured_image_size,
@@ -19,6 +19,7 @@ from .load import (
 )
 
 _NO_LIMIT = 1_000_000  # tokenizers report a missing limit as a huge number
+_WAY_OUT = "Prepare the input yourself and pass arrays, tensors or a data loader."
 
 
 class TimmImages:
@@ -105,7 +106,6 @@ class Sentences:
 
 Preparer = TimmImages | TransformersImages | Sentences
 
-_WAY_OUT = "Prepare the input yourself and pass arrays, tensors or a data loader."
 _preparers: "weakref.WeakKeyDictionary[nn.Module, Preparer]" = weakref.WeakKeyDictionary()
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ..core.errors import ArgumentError, check_choice, check_count, listing, warn
 from ..core.files import as_path
 from ..core.guard import looking
-from ..core.layers import Layers, as_module, by_call, select_layers
+from ..core.layers import Layers, by_call, select_layers
 from ..core.memory import check_fits
+from ..core.models import as_module
 from ..hooks import silence
 from ..hooks.call import Call, CallKey
 from ..hooks.watcher import Watcher
@@ -24,6 +25,8 @@ from .rows import RowReader
 from .surroundings import surroundings
 from .survey import Survey, survey
 from .table import RowTable
+
+_WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
 
 
 class Extraction(Watcher):
@@ -97,11 +100,7 @@ class Extraction(Watcher):
     def report_silent(self, heard: Iterable[CallKey]) -> None:
         layers = {layer for layer, _ in heard}
         cause = "the model's forward pass does not call it"
-        silent = {name: self._causes.get(name, cause) for name in self.layers if name not in layers}
-        silence.report_silent(silent, fatal=not layers)
-
-
-_WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
+        silence.report_silent(silence.unheard(self.layers, layers, self._causes, cause), not layers)
 
 
 def _shifted(rows: Rows, by: int) -> Rows:
@@ -131,8 +130,7 @@ def extract_activations(
     With `path` they go to a store on disk, whose path is returned; the same call resumes an
     unfinished one. `shard=(i, n)` writes share i of n, by default this process's under torchrun.
     """
-    as_module(model)
-    selected = select_layers(model, layers)
+    selected = select_layers(as_module(model), layers)
     reader = RowReader(selected, pool, element, batch_dim)
     what = check_choice(what, "what", ("output", "input"))
     batch_size = check_count(batch_size, "batch_size")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..core.tensors import last_token
+from ..core.padding import last_token
 
 Pool = Callable[[Tensor, Tensor | None], Tensor]
 

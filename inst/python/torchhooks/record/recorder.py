@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.errors import ArgumentError, check_choice, check_function, warn
-from ..core.layers import Layers, as_module, by_call, is_model, match, select_layers
+from ..core.layers import Layers, by_call, match, select_layers
 from ..core.memory import bytes_text, default_limit
+from ..core.models import as_module, is_model
 from ..core.nested import first_tensor, map_tensors
 from ..hooks import silence
 from ..hooks.call import Call, CallKey, parameter_names
@@ -95,9 +96,9 @@ class Recorder(Watcher):
         keys = sorted(self._recorded, key=self._order.__getitem__)
         return by_call({key: self._recorded[key] for key in keys if self._recorded[key].rows})
 
-    def _silent(self) -> list[str]:
-        heard = {layer for (layer, _), accumulator in self._recorded.items() if accumulator.rows}
-        return [layer for layer in self._layers if layer not in heard]
+    def _silent(self, cause: str = "") -> dict[str, str]:
+        heard = (layer for (layer, _), accumulator in self._recorded.items() if accumulator.rows)
+        return silence.unheard(self._layers, heard, self._causes, cause)
 
     @property
     def samples(self) -> dict[str, int]:
@@ -113,8 +114,7 @@ class Recorder(Watcher):
             cause += ", or no call met the recorder's conditions"
         cause = "the first batch was over `max_bytes`" if self.full else cause
         recorded = self._in_call_order()
-        silent = {layer: self._causes.get(layer, cause) for layer in self._silent()}
-        silence.report_silent(silent, fatal=not recorded)
+        silence.report_silent(self._silent(cause), fatal=not recorded)
         return Activations({name: accumulator.result() for name, accumulator in recorded.items()})
 
     def _start(self, call: Call) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.errors import check_choice
 from ..core.memory import Ledger
-from ..core.tensors import corner, is_padding, join_rows, padding_value
+from ..core.padding import corner, is_padding, join_rows, padding_value
 
 REDUCTIONS = ("sum", "mean", "var", "min", "max")
 

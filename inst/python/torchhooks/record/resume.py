@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, InputError, StoreError, check_count, listing, position
-from ..core.layers import by_call, named_tensors, type_name, walk
-from ..core.tensors import padded
+from ..core.layers import by_call, named_tensors, walk
+from ..core.models import type_name
+from ..core.padding import padded
 from ..hooks.lifetime import unobserved
 from ..run.batch import tensor_bytes
 from ..run.loop import progress_bar

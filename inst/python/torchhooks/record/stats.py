@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, check_choice, check_count
-from ..core.layers import Layers, as_module, by_call, is_model, select_layers
+from ..core.layers import Layers, by_call, select_layers
+from ..core.models import as_module, is_model
 from ..core.nested import first_tensor
-from ..core.tensors import dense, is_padding, widened
+from ..core.padding import is_padding
+from ..core.tensors import dense, widened
 from ..hooks import silence
 from ..hooks.call import Call, CallKey
 from ..hooks.watcher import Watcher
@@ -121,8 +123,9 @@ class Statistics(Watcher):
         records = [record for record in self._records if record.moments is not None]
         heard = {record.key[0] for record in records}
         cause = "no pass in training mode has called it; see `training_only`"
-        silent = {name: self._causes.get(name, cause) for name in self._layers if name not in heard}
-        silence.report_silent(silent, fatal=False)
+        silence.report_silent(
+            silence.unheard(self._layers, heard, self._causes, cause), fatal=False
+        )
         keys = dict.fromkeys(record.key for record in records)
         names = dict(zip(keys, by_call(keys), strict=True))
         return [

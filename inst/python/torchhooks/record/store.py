@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..core.errors import StoreError, require
 from ..core.files import atomic_file, remove_drafts
-from ..core.tensors import borrow, is_padding, padding_value
+from ..core.padding import is_padding, padding_value
+from ..core.tensors import borrow
 
 FORMAT, VERSION = "torchhooks-activations", 1
 MANIFEST = "_manifest.json"  # Arrow skips files that start with an underscore or a dot
@@ -24,6 +25,12 @@ ROW, NAME = ".row", ".name"  # no layer's name starts with a dot
 _PART_BYTES = 32_000_000
 _PART_ROWS = (32, 4096)
 _PARTS_AIMED_AT = 64
+_WRITE_OPTIONS = {
+    "compression": "none",  # activations hardly compress
+    "use_dictionary": False,
+    "write_statistics": [ROW],
+    "write_page_checksum": True,
+}
 
 
 def import_parquet() -> tuple[ModuleType, ModuleType]:
@@ -153,14 +160,6 @@ class Store:
                 "again to rewrite it."
             ) from error
         return values, table[NAME].to_pylist() if has_names else None
-
-
-_WRITE_OPTIONS = {
-    "compression": "none",  # activations hardly compress
-    "use_dictionary": False,
-    "write_statistics": [ROW],
-    "write_page_checksum": True,
-}
 
 
 def _tensor(column: Any) -> Tensor:

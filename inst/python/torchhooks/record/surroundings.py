@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.layers import unwrap
+from ..core.models import unwrap
 from ..core.nested import first_tensor
 from ..core.stack import enclosing_calls
 from ..core.tensors import shape_of

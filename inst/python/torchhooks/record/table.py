@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..core.errors import CaptureError, shape_text
-from ..core.tensors import allocate, corner, padded, padding_value
+from ..core.padding import corner, padded, padding_value
+from ..core.tensors import allocate
 from ..run.batch import Rows
 
 

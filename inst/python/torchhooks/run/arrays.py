@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError, listing
 from ..core.guard import looking
-from ..core.layers import unwrap
+from ..core.models import unwrap
 from ..core.nested import children, map_leaves, tensor_paths, tensors
 from ..core.replica import stand_in
 from ..core.stack import named_inputs

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.layers import unwrap
+from ..core.models import unwrap
 from ..core.nested import map_tensors
 from ..core.stack import named_inputs
 from ..core.tensors import dense

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.errors import InputError, position
 from ..core.guard import kept_random_state
-from ..core.layers import as_module, check_hookable, is_learner, type_name
+from ..core.models import hookable_module, is_learner
 from ..hub.prepare import Sentences, preparer_of
 from .arrays import ArraySource
 from .batch import Source
@@ -37,7 +37,7 @@ def _row_names(x: Any) -> list[str] | None:
 
 
 def _choose(model: Any, x: Any) -> Source:
-    module = as_module(model)
+    module = hookable_module(model)
     strings = _as_strings(x)
     if is_learner(model) and (strings is not None or hasattr(x, "columns")):
         x, strings = model.dls.test_dl(strings or x), None
@@ -54,7 +54,6 @@ def _choose(model: Any, x: Any) -> Source:
 
 
 def source_for(model: Any, x: Any, names: list[str] | None = None) -> Source:
-    check_hookable(type_name(as_module(model)), as_module(model))
     with kept_random_state():
         source = _choose(model, x)
     if source.size == 0:

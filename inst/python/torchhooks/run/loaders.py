@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import data
 
 from ..core.errors import InputError
-from ..core.layers import unwrap
+from ..core.models import unwrap
 from ..core.nested import first_tensor, map_tensors, tensors
 from ..core.stack import forward_parameters
 from .batch import Batch, Rows, Source, split, tensor_bytes

@@ -12,7 +12,8 @@ from ..core.errors import CaptureError, check_count, listing, warn
 from ..core.explain import naming_the_layer
 from ..core.guard import looking
 from ..core.nested import children, rebuild
-from ..core.tensors import dense, join_rows, unpack
+from ..core.padding import join_rows, unpack
+from ..core.tensors import dense
 from ..hooks.lifetime import holds_last_batch_only
 from .batch import Batch
 from .inputs import source_for

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError, check_count, check_function, position
 from ..core.guard import eagerly, in_mode, looking
-from ..core.layers import as_module, given_module
+from ..core.models import as_module, given_module
 from ..core.nested import map_tensors
 from ..hooks.conform import as_result
 from ..hooks.lifetime import list_hooks

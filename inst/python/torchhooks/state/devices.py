@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import StateError
-from ..core.layers import given_module
+from ..core.models import given_module
 
 
 def _slots(obj: Any) -> dict[Any, Tensor]:
@@ -51,31 +51,31 @@ def _check_movable(tensor: Tensor, target: torch.device) -> None:
         raise StateError(f"This tensor cannot be moved to '{target}' and back in place.")
 
 
+def _followers(tensor: Tensor, optimizer: Any) -> list[Tensor]:
+    """What must be on the same device. Optimizers keep a step count on the CPU on purpose."""
+    state = {} if optimizer is None else optimizer.state.get(tensor, {})
+    members = [tensor.grad if tensor.is_leaf else None, *(state[k] for k in state if k != "step")]
+    return [member for member in members if isinstance(member, Tensor)]
+
+
+def _memory(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _move(obj: Any, destinations: dict[Any, torch.device], optimizer: Any) -> None:
     """Swaps each tensor's data, so that ties and optimizers still refer to the same objects."""
-    moved: dict[Any, tuple[Tensor, Tensor]] = {}
+    moved: dict[Any, tuple[Tensor, Tensor]] = {}  # the old data too, so its address stays unique
     slots = _slots(obj)
     for slot, tensor in slots.items():
         target = destinations.get(slot) or next(iter(destinations.values()), tensor.device)
-        state = {} if optimizer is None else optimizer.state.get(tensor, {})
-        # Optimizers keep a step count on the CPU on purpose.
-        extras = [
-            value for key, value in state.items() if isinstance(value, Tensor) and key != "step"
-        ]
-        for each in (tensor, tensor.grad if tensor.is_leaf else None, *extras):
-            if each is not None and each.device != target:
-                strided = each.layout == torch.strided
-                memory = (
-                    (each.data_ptr(), each.shape, each.stride(), each.dtype)
-                    if strided
-                    else id(each)
-                )
-                if (
-                    memory,
-                    target,
-                ) not in moved:  # the old data is kept, so its address stays unique
-                    moved[memory, target] = each.data, each.data.to(target)
-                each.data = moved[memory, target][1]
+        for each in (tensor, *_followers(tensor, optimizer)):
+            if each.device != target:
+                key = _memory(each), target
+                if key not in moved:
+                    moved[key] = each.data, each.data.to(target)
+                each.data = moved[key][1]
     for module in {slot[0] for slot in slots if slot is not None} if moved else ():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..core.errors import ArgumentError, StateError, listing, shape_text
-from ..core.layers import given_module, named_tensors, unwrap, wrapped_module
+from ..core.layers import named_tensors
 from ..core.memory import Ledger
+from ..core.models import given_module, unwrap, wrapped_module
 from ..core.replica import Replica
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]

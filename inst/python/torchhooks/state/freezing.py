@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import listing, warn
-from ..core.layers import ROOT, Layers, as_module, is_learner, match, unwrap, walk
+from ..core.layers import ROOT, Layers, match, walk
+from ..core.models import as_module, is_learner, unwrap
 from .parameters import kind_of
 
 

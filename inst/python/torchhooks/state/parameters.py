@@ -5,11 +5,12 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import ArgumentError
-from ..core.layers import ByLayer, as_module, named_tensors, unwrap
+from ..core.layers import ByLayer, named_tensors
+from ..core.models import as_module, unwrap
 
 
 def kind_of(name: str) -> str | None:
-    """ "weight" or "bias", by the parameter's own name and not its parents'."""
+    """Whether it is a "weight" or a "bias", by the parameter's own name and not its parents'."""
     parts = name.split(".")
     own = parts[-2] if parts[-3:-2] == ["parametrizations"] else parts[-1]
     return "bias" if "bias" in own else "weight" if "weight" in own else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, ModelError, check_count
-from ..core.layers import type_name, unwrap
+from ..core.models import type_name, unwrap
 from ..core.stack import named_inputs
 from ..hub.load import configured_image_size
 from ..hub.prepare import decoder_start

@@ -7,15 +7,8 @@ from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, warn
 from ..core.guard import kept_random_state
-from ..core.layers import (
-    as_module,
-    is_leaf,
-    is_learner,
-    named_tensors,
-    select_layers,
-    type_name,
-    unwrap,
-)
+from ..core.layers import is_leaf, named_tensors, select_layers
+from ..core.models import as_module, is_learner, type_name, unwrap
 from ..core.stack import forward_parameters
 from ..run.batch import Batch
 from ..run.inputs import source_for

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..core.errors import listing, warn
-from ..core.layers import as_module, named_tensors
+from ..core.layers import named_tensors
+from ..core.models import as_module
 
 
 class TotalParams(NamedTuple):

@@ -7,15 +7,8 @@ from torch import nn
 
 from ..core.errors import CaptureError, ShapeError
 from ..core.guard import looking
-from ..core.layers import (
-    ByLayer,
-    as_module,
-    by_call,
-    check_hookable,
-    select_layers,
-    type_name,
-    walk,
-)
+from ..core.layers import ByLayer, by_call, select_layers, walk
+from ..core.models import hookable_module
 from ..core.nested import first_tensor
 from ..core.replica import stand_in
 from ..core.tensors import shape_of
@@ -37,15 +30,9 @@ def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | 
 
 def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
     """The output for one made-up sample. `size` gives what the first layer leaves free."""
-    model = _checked(m)
+    model = hookable_module(m)
     lazy = any(map(nn.parameter.is_lazy, model.parameters()))
     return _run(stand_in(model).model if lazy else model, size)
-
-
-def _checked(m: Any) -> nn.Module:
-    model = as_module(m)
-    check_hookable(type_name(model), model)
-    return model
 
 
 def _run(model: nn.Module, size: Any) -> Any:
@@ -82,20 +69,20 @@ class _Shapes(Watcher):
 
 def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     """The output shape of each call of a child, for one made-up sample."""
-    model = stand_in(_checked(m)).model
+    model = stand_in(hookable_module(m)).model
     layers = select_layers(model)
     with _Shapes(layers) as shapes:
         _run(model, size)
     called = {call.layer for call in shapes.calls}
     causes = silence.structural_causes(model, layers)
-    silent = {name: causes.get(name, silence.SKIPPED) for name in layers if name not in called}
+    silent = silence.unheard(layers, called, causes, silence.SKIPPED)
     silence.report_silent(silent, fatal=not called)
     return ByLayer(by_call({call.key: call.note for call in shapes.calls}))
 
 
 def num_features_model(m: Any) -> int:
     """The number of channels or features in the model's output."""
-    model = stand_in(_checked(m)).model
+    model = stand_in(hookable_module(m)).model
     layer = first_layer(model)
     for side in _SIDES_TO_TRY:
         try:

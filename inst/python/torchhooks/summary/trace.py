@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.guard import looking, without
-from ..core.layers import distinct, is_container, is_leaf, type_name, walk
+from ..core.layers import distinct, is_container, is_leaf, is_parametrization, walk
+from ..core.models import type_name
 from ..core.nested import first_tensor, tensors
 from ..core.replica import Replica, stand_in
 from ..core.tensors import shape_of
@@ -43,7 +44,7 @@ class Trace(Watcher):
         self.modules = {
             name: module
             for name, module in distinct(walk(model)).items()
-            if "parametrizations" not in name.split(".")
+            if not is_parametrization(name)
         }
         self._attach({n: module for n, module in self.modules.items() if not is_container(module)})
         with self, looking(model), _unfused(), counter:
