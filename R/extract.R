@@ -27,6 +27,7 @@
 #'   fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
 #'   [Recorder()] can that tensor have padding, which is `NA`. A list or
 #'   vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
+#'   Maps whose channels come last, as a Swin transformer's do, need the token pools.
 #' @param batch_size Rows per forward pass.
 #' @param what `"output"` or `"input"`.
 #' @param path A folder to write to, instead of returning the rows.

@@ -132,14 +132,19 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
   if (is.data.frame(y) && ncol(y) == 1) {
     y <- y[[1]]
   }
-  if (is.factor(y) && !is.null(model)) {
-    check_levels(levels(y), class_names(model), arg, call)
+  if (is.null(y) || is_python(y)) {
+    return(y)
   }
-  if (is.null(y) || is_python(y)) y else as_numbers(y, arg, call)
+  numbers <- as_numbers(y, arg, call)
+  if (!is.factor(y) || is.null(model) || levels_are_certain(levels(y), model, arg, call)) {
+    return(numbers)
+  }
+  call_python("factor", numbers, nlevels(y), .live = TRUE, .call = call)
 }
 
 # A factor becomes its codes, which is wrong if the model numbers the same names otherwise.
-check_levels <- function(levels, classes, arg, call) {
+levels_are_certain <- function(levels, model, arg, call) {
+  classes <- class_names(model)
   short <- function(names) tolower(sub(",.*", "", names))
   known <- short(levels) %in% short(classes)
   misplaced <- which(known & short(levels) != short(classes)[seq_along(levels)])
@@ -154,6 +159,7 @@ check_levels <- function(levels, classes, arg, call) {
     )
     abort_torchhooks("input", message, call = call)
   }
+  all(known) || identical(levels, as.character(seq_along(levels) - 1))
 }
 
 # What a user's function returned, on its way into the model.

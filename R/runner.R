@@ -20,8 +20,9 @@
 #' @param optimizer A torch optimizer, or `NULL` to evaluate.
 #' @param runner A `Runner`.
 #' @param y The targets, one per row of `x`. A factor becomes its 0-based codes, so its levels must
-#'   be all the model's classes in order. Numeric class labels must start at 0. Without `y`, a data
-#'   loader supplies the targets, and keeps its own batch size and order.
+#'   be all the model's classes in order; another number of levels gives a warning. Numeric class
+#'   labels must start at 0. Without `y`, a data loader supplies the targets, and keeps its own
+#'   batch size and order.
 #' @param epochs The number of passes over `x`.
 #' @param shuffle If `TRUE`, each epoch has a new order, drawn by torch's random generator.
 #' @inheritParams extract_activations

@@ -34,8 +34,9 @@ those as positional or, if named, keyword arguments; a data loader; or image pat
 sentences for a pretrained model. See \link{torchhooks-package}.}
 
 \item{y}{The targets, one per row of \code{x}. A factor becomes its 0-based codes, so its levels must
-be all the model's classes in order. Numeric class labels must start at 0. Without \code{y}, a data
-loader supplies the targets, and keeps its own batch size and order.}
+be all the model's classes in order; another number of levels gives a warning. Numeric class
+labels must start at 0. Without \code{y}, a data loader supplies the targets, and keeps its own
+batch size and order.}
 
 \item{batch_size}{Rows per forward pass.}
 

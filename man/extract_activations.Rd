@@ -35,7 +35,8 @@ channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \cod
 dimension and skip padding. \code{"flatten"} keeps everything, with the last dimension varying
 fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
 \code{\link[=Recorder]{Recorder()}} can that tensor have padding, which is \code{NA}. A list or
-vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.}
+vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
+Maps whose channels come last, as a Swin transformer's do, need the token pools.}
 
 \item{batch_size}{Rows per forward pass.}
 

@@ -193,3 +193,15 @@ def test_padding_masks_are_honoured_or_pointed_out():
         with pytest.warns(th.TorchhooksWarning, match="`mask` marks"):
             model(x, mask=real)
     same(recorder.data["f"], rows(2, 2, 1, 13 / 3))
+
+
+@pytest.mark.parametrize(
+    ("order", "right", "wrong"),
+    [((0, 1, 2, 3), "spatial_mean", "token_mean"), ((0, 2, 3, 1), "token_mean", "spatial_mean")],
+)
+def test_a_pool_that_averages_the_channels_away_is_mentioned(order, right, wrong):
+    conv, x = nn.Conv2d(3, 16, 2, 2), torch.randn(2, 3, 8, 12)
+    model = nn.Sequential(conv, Net(lambda m, maps: maps.permute(order)))
+    same(th.extract_activations(model, x, "1", right)["1"], conv(x).mean((2, 3)))
+    with pytest.warns(th.TorchhooksWarning, match=f"channels seem to be.*use '{right}'"):
+        th.extract_activations(model, x, "1", wrong)

@@ -105,3 +105,21 @@ test_that("factor levels that contradict the model's classes are refused", {
   expect_error(run_batches(runner, photos()[2], factor("espresso")), "level 1 .* class 968")
   expect_lt(run_batches(runner, photos()[2], 967)$loss, 0.1)
 })
+
+test_that("a factor whose codes may not be the classes gives one warning", {
+  model <- use_python()$nn$Linear(4L, 3L)
+  runner <- Runner(model, "cross_entropy")
+  two <- droplevels(iris[51:150, ])
+  warned <- capture_warnings(found <- run_batches(runner, two[1:4], two$Species))
+  expect_match(warned, "2 levels.*3 classes")
+  expect_length(warned, 1)
+  expect_identical(found, run_batches(runner, two[1:4], rep(0:1, each = 50)))
+  expect_warning(
+    per_sample_norms(model, two[1:4], two$Species, "cross_entropy"),
+    class = "torchhooks_levels_warning"
+  )
+  expect_warning(run_batches(Runner(linear(1), "mse"), cbind(1:3), factor(c(4, 6, 8))), "3 levels")
+  expect_no_warning(run_batches(runner, two[1:4], iris$Species[51:150]))
+  expect_no_warning(run_batches(runner, two[1:4], factor(rep(0:1, each = 50))))
+  expect_no_warning(run_batches(Runner(linear(1), "bce_with_logits"), cbind(1:100), two$Species))
+})

@@ -19,7 +19,7 @@ from ..hub import load
 from ..record import extract, store_io
 from ..record.diagnose import Finding
 from ..record.result import Activations
-from ..run import runner
+from ..run import losses, runner
 from ..state import parameters, snapshot
 from ..summary import info
 from ..summary.table import COUNTS
@@ -49,6 +49,9 @@ def method(obj: Any, name: str, *args: Any) -> Any:
 def data_frame(frame: dict[str, Any]) -> Any:
     """For a Learner, which prepares a table itself by its columns' names."""
     return require("pandas").DataFrame(frame)
+
+
+factor = losses.Factor
 
 
 def status(hook: Any) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from ..hub.load import class_names
 from ..run.batch import Batch, Source
 from ..run.images import ImageSource
 from ..run.inputs import source_for
+from ..run.layout import channel_axis
 from .layer import explain
 from .targets import Target
 
@@ -45,10 +46,7 @@ def _patch_grid(model: nn.Module, tokens: int, height: int, width: int) -> tuple
 def _as_maps(model: nn.Module, layer: str, value: Tensor, size: tuple[int, ...]) -> Tensor:
     """[row, channel, height, width]."""
     if value.ndim == 4:
-        aspect = size[0] / size[1]
-        misfits = [abs(math.log(h / w / aspect)) for h, w in (value.shape[2:], value.shape[1:3])]
-        channels_last = misfits[1] < 0.05 and misfits[0] > 0.5
-        return value.permute(0, 3, 1, 2) if channels_last else value
+        return value.movedim(channel_axis(value.shape, size) or 1, 1)
     grid = _patch_grid(model, value.shape[1], *size) if value.ndim == 3 else None
     if grid is None:
         raise ShapeError(

@@ -47,7 +47,7 @@ def _per_sample(
     source = source_for(model, x)
     if source.size is None:
         raise ArgumentError("`x` must have a known length, which a streaming loader lacks.")
-    targets = Targets(y, source)
+    targets = Targets(y, source, [methods.loss])
     if not norms:
         size = source.size * sum(parameter.nbytes for parameter in wanted.values())
         check_fits(size, max_bytes, "Choose fewer `params` or rows, or use per_sample_norms().")

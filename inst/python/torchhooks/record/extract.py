@@ -100,7 +100,8 @@ class Extraction(Watcher):
     def report_silent(self, heard: Iterable[CallKey]) -> None:
         layers = {layer for layer, _ in heard}
         cause = "the model's forward pass does not call it"
-        silence.report_silent(silence.unheard(self.layers, layers, self._causes, cause), not layers)
+        silent = silence.unheard(self.layers, layers, self._causes, cause)
+        silence.report_silent(silent, fatal=not layers)
 
 
 def _shifted(rows: Rows, by: int) -> Rows:

@@ -14,6 +14,7 @@ from ..core.padding import is_padding, padding_value, unpack
 from ..core.tensors import dense, widened
 from ..hooks.call import Call
 from ..hooks.conform import as_result
+from ..run.layout import channel_axis
 from .pooling import OTHER_POOLS, TOKEN_POOLS
 from .surroundings import Surroundings
 
@@ -49,7 +50,8 @@ class RowReader:
             tensor = dense(tensor)
             tensor = tensor.movedim(self._batch_axis(call, path, tensor, around, rows), 0)
             masks = around.masks
-            self._mention(call.layer, tensor, around.unread_masks)
+            self._mention_masks(call.layer, tensor, around.unread_masks)
+            self._mention_channels(call.layer, tensor, around.image)
         return self._pooled(call.layer, widened(tensor), masks)
 
     def _warn_once(self, layer: str, kind: str, message: str) -> None:
@@ -57,7 +59,7 @@ class RowReader:
             self._mentioned.add(layer)
             warn(kind, message)
 
-    def _mention(self, layer: str, tensor: Tensor, unread: dict[str, Tensor]) -> None:
+    def _mention_masks(self, layer: str, tensor: Tensor, unread: dict[str, Tensor]) -> None:
         """Such a mask may mark either the padding or the tokens, so guessing could be wrong."""
         pool = self.pools[layer]
         if not isinstance(pool, str) or pool not in TOKEN_POOLS:
@@ -71,6 +73,21 @@ class RowReader:
                     f"argument `{name}` marks. Name it `attention_mask` (1 for a token) or "
                     "`src_key_padding_mask` (true for padding), or use a function as `pool`.",
                 )
+
+    def _mention_channels(self, layer: str, tensor: Tensor, image: tuple[int, ...]) -> None:
+        pool = self.pools[layer]
+        if not image or not isinstance(pool, str) or pool == "flatten":
+            return
+        axis, kept = channel_axis(tensor.shape, image), 3 if pool in TOKEN_POOLS else 1
+        if axis is not None and axis != kept:
+            family = "token" if axis == 3 else "spatial"
+            self._warn_once(
+                layer,
+                "pool",
+                f"'{pool}' of layer '{layer}' keeps dimension {position(kept)}, but in "
+                f"{shape_text(tensor.shape)} the channels seem to be dimension {position(axis)}. "
+                f"To keep those, use '{family}_mean' or '{family}_max'.",
+            )
 
     def _batch_axis(
         self, call: Call, path: Path, tensor: Tensor, around: Surroundings, rows: int | None

@@ -23,6 +23,7 @@ class Surroundings(NamedTuple):
     sequence_first: bool
     masks: list[Tensor]  # [row, token], true for real tokens; the layer's own sequence first
     unread_masks: dict[str, Tensor]  # the model's own, under names that we do not know
+    image: tuple[int, ...] = ()  # the height and width of the model's input, if that is pictures
 
 
 def _says_batch_first(module: Any) -> bool | None:
@@ -68,6 +69,12 @@ def _rows(module: nn.Module, inputs: dict[Any, Any]) -> int | None:
     return shape_of(tensor)[axis] if tensor is not None and tensor.ndim > axis else None
 
 
+def _image(inputs: dict[Any, Any]) -> tuple[int, ...]:
+    given = first_tensor(inputs)
+    shape = () if given is None else shape_of(given)
+    return shape[2:] if len(shape) == 4 and shape[1] in (1, 3) else ()
+
+
 def surroundings(model: nn.Module | None) -> Surroundings:
     """For the layer that is being called now, inside `model` if that is known."""
     calls = [(unwrap(module), inputs) for module, inputs in enclosing_calls()]
@@ -80,4 +87,5 @@ def surroundings(model: nn.Module | None) -> Surroundings:
     batch_first = next((order for order in orders if order is not None), True)
     masks = _nearest_masks(calls)
     others = {n: v for n, v in root[1].items() if _OTHER_MASK.fullmatch(str(n)) and _is_matrix(v)}
-    return Surroundings(_rows(*root), not batch_first, masks, {} if masks else others)
+    unread = {} if masks else others
+    return Surroundings(_rows(*root), not batch_first, masks, unread, _image(root[1]))

@@ -1,7 +1,7 @@
 """Losses by name, and targets in the type and shape that a loss takes."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text
+from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text, warn
 from ..core.nested import first_tensor, map_tensors
 from ..core.tensors import borrow, is_whole
 from .arrays import as_array, take_rows
@@ -32,8 +32,17 @@ def scores_of(output: Any) -> Tensor:
     return scores
 
 
+class Factor:
+    """Targets that are positions among some levels, which only means classes if none is missing."""
+
+    def __init__(self, codes: Any, levels: int) -> None:
+        self.codes, self.levels = codes, levels
+
+
 class Loss:
     """torch's losses get the prediction and a fitting target; other functions the raw output."""
+
+    levels: int | None = None  # of a factor, until the first prediction shows whether they fit
 
     def __init__(self, loss: Any) -> None:
         self.is_named = isinstance(loss, str)
@@ -56,7 +65,10 @@ class Loss:
         if not isinstance(target, Tensor):
             return target
         if self._takes_classes and (target.shape != scores.shape or scores.ndim == 1):
-            return _classes(target, scores)
+            count = scores.shape[min(1, scores.ndim - 1)]
+            classes = _classes(target, scores, count)
+            self._check_levels(count, f"the model has {count} classes")
+            return classes
         if not self._is_torchs:
             return target.to(scores.dtype) if target.is_floating_point() else target
         if target.numel() != scores.numel():  # torch would broadcast, and fit nonsense
@@ -70,7 +82,17 @@ class Loss:
                 f"{target.min().item():g} to {target.max().item():g}. A factor must have exactly "
                 "two levels, with no unused one."
             )
+        self._check_levels(2, "this loss takes numbers, for which only two levels have a meaning")
         return target.to(scores.dtype).reshape(scores.shape)
+
+    def _check_levels(self, wanted: int, because: str) -> None:
+        levels, self.levels = self.levels, None
+        if levels is not None and levels != wanted:
+            warn(
+                "levels",
+                f"`y` is a factor with {levels} level{'s' * (levels != 1)}, numbered from 0, but "
+                f"{because}. Give it all its levels in the model's order, or pass numbers.",
+            )
 
     def of_fitted(self, output: Any, target: Any, **options: Any) -> Any:
         return self._fn(scores_of(output) if self._is_torchs else output, target, **options)
@@ -79,8 +101,7 @@ class Loss:
         return self.of_fitted(output, self.fit(output, target))
 
 
-def _classes(target: Tensor, scores: Tensor) -> Tensor:
-    count = scores.shape[min(1, scores.ndim - 1)]
+def _classes(target: Tensor, scores: Tensor, count: int) -> Tensor:
     outside = ((target < 0) | (target >= count)) & (target != -100)  # torch's "ignore"
     if not is_whole(target) or outside.any():
         raise InputError(
@@ -94,7 +115,10 @@ def _classes(target: Tensor, scores: Tensor) -> Tensor:
 class Targets:
     """`y` if it is given, and otherwise what the loader yields."""
 
-    def __init__(self, y: Any, source: Source) -> None:
+    def __init__(self, y: Any, source: Source, losses: Iterable[Loss]) -> None:
+        y, levels = (y.codes, y.levels) if isinstance(y, Factor) else (y, None)
+        for loss in losses:
+            loss.levels = levels
         y = as_array(y)
         self._all = y if y is None or isinstance(y, Tensor) else borrow(np.atleast_1d(y))
         if self._all is not None and len(self._all) != source.size:

@@ -163,7 +163,7 @@ def run_batches(
         raise ArgumentError(f"`runner` must be a Runner, not {type(runner).__name__}.")
     batch_size, epochs = check_count(batch_size, "batch_size"), check_count(epochs, "epochs")
     source = source_for(runner.model, x)
-    targets = Targets(y, source)
+    targets = Targets(y, source, runner._losses.values())
     trains = runner.optimizer is not None
     model = given_module(runner.model) if trains else source.model  # DDP averages the gradients
     history: list[dict[str, float]] = []
