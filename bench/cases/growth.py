@@ -61,6 +61,10 @@ def restored(model: nn.Module) -> None:
     th.Snapshot(model).restore(model)
 
 
+def reloaded(model: nn.Module) -> None:
+    model.load_state_dict(model.state_dict())
+
+
 def sized(work: Callable[[int], Any]) -> Callable[[int], Job]:
     return lambda size: partial(work, size)
 
@@ -84,7 +88,9 @@ CASES = {
     "modules stored and read back": (500, deep(stored)),
     "modules in `layer_info`": (500, deep(th.layer_info)),
     "modules in per-sample gradients": (500, deep(th.per_sample_grads, few_rows, few_rows, "mse")),
+    "modules snapshotted": (500, deep(th.Snapshot)),
     "modules snapshotted and restored": (500, deep(restored)),
+    "modules in torch's own `load_state_dict`": (500, deep(reloaded)),
 }
 
 print(

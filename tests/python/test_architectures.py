@@ -80,3 +80,14 @@ def test_the_table_matches_a_real_run(name):
     assert sorted(shapes) == sorted(tuple(first(value).shape) for value in expected.values())
     assert table.totals["params"] == sum(p.numel() for p in model.parameters())
     assert table.totals["macs"] == counter.get_total_flops() // 2
+
+
+@pytest.mark.parametrize("name", ["squeezenet1_1", "shufflenet_v2_x0_5", "vit"])
+def test_per_sample_gradients_equal_one_backward_per_row(name):
+    model, inputs = ZOO[name]()
+    model, x, y = model.double().eval(), inputs["x"].double(), torch.tensor([3, 7])
+    found = th.per_sample_grads(model, x, y, "cross_entropy")
+    for row in range(2):
+        loss = torch.nn.functional.cross_entropy(model(x[row, None]), y[row, None])
+        expected = torch.autograd.grad(loss, list(model.parameters()))
+        torch.testing.assert_close([each[row] for each in found.values()], list(expected))

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchhooks as th
+from torchhooks.record import moments
 from toys import Net, in_place_model, linear, rows
 
 
@@ -37,6 +38,16 @@ def test_moments_match_numpy(size, scale, dtype):
     assert row.sd == pytest.approx(exact.std(ddof=1), rel=2e-5, abs=0)
     assert row.near_zero == pytest.approx((abs(exact) <= 0.05).mean(), abs=1e-5)
     assert row.nonfinite == 0
+
+
+@pytest.mark.parametrize("kind", ["abs", "fastai"])
+def test_the_arithmetic_for_gpus_matches_numpy_on_the_cpu(monkeypatch, kind):
+    monkeypatch.setattr(moments, "_on_cpu", moments._on_device)
+    x = torch.randn(1000) / 10
+    row, exact = stats_of(x, near_zero=kind).rows()[0], x.double().numpy()
+    share = ((abs(exact) if kind == "abs" else exact) <= 0.05).mean()
+    expected = (exact.mean(), exact.std(ddof=1), share, 0)
+    assert (row.mean, row.sd, row.near_zero, row.nonfinite) == pytest.approx(expected, abs=1e-6)
 
 
 def test_half_precision_does_not_overflow():

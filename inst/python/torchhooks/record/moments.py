@@ -74,11 +74,8 @@ def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
     return [mean, sd, small / count, nonfinite]
 
 
-def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
-    """Mean, sd, share near zero and non-finite count. Off the CPU they stay on the device."""
-    flat = in_memory_order(tensor)
-    if flat.is_cpu:
-        return _on_cpu(flat, near_zero)
+def _on_device(flat: Tensor, near_zero: NearZero) -> Tensor:
+    """Reads no value, as that would wait for the device."""
     flat = _as_floats(flat)
     origin = flat[0].nan_to_num(0, 0, 0)
     scratch = flat - origin
@@ -86,3 +83,8 @@ def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
     others = near_zero.others(flat, flat.new_ones(()).expand_as(flat), scratch)
     share = (len(flat) - others.sum(dtype=torch.float64)) / len(flat)
     return torch.stack([mean.double() + origin, sd.double(), share, (~flat.isfinite()).sum()])
+
+
+def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
+    """Mean, sd, share near zero and non-finite count. Off the CPU they stay on the device."""
+    return (_on_cpu if tensor.is_cpu else _on_device)(in_memory_order(tensor), near_zero)
