@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torchhooks as th
+from torchhooks.state import devices
 from toys import Net, rows, same, tiny_learner
 
 
@@ -91,3 +92,21 @@ def test_switch_device_decorates():
     layer = nn.PReLU()
     where = th.switch_device(layer, "cpu")(lambda: th.device(layer).type)
     assert [where(), where()] == ["cpu", "cpu"]
+
+
+def test_a_move_takes_gradients_and_optimizer_state_along_and_keeps_shared_memory(monkeypatch):
+    # To torch "cpu:0" is another device than "cpu", so a move to it copies.
+    monkeypatch.setattr(devices, "_available", torch.device)
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("alias", layer.weight.detach())
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state = optimizer.state[layer.weight]
+    tensors = [layer.weight, layer.weight.grad, state["exp_avg"], state["step"]]
+    before = [tensor.detach() for tensor in tensors]
+    with th.switch_device(layer, "cpu:0", optimizer):
+        moved = [a.data_ptr() != b.data_ptr() for a, b in zip(tensors, before, strict=True)]
+    assert moved == [True, True, True, False]
+    assert layer.alias.data_ptr() == layer.weight.data_ptr()
+    torch.testing.assert_close(tensors, before)
