@@ -88,11 +88,17 @@ print.torchhooks_cam <- function(x, ...) {
 #' fast methods are compared with one row run alone. A method that is asked for by name and does
 #' not apply is an error.
 #'
+#' In single precision, rounding can put a value on the other side of a kink such as ReLU's. The
+#' gradients of a deep network then differ between methods and batch sizes, by a few parts in a
+#' thousand on ResNet-18. `model$double()` avoids that.
+#'
 #' @inheritParams run_model
 #' @param y The targets, one per row of `x`, or `NULL` if a data loader supplies them. A factor
 #'   becomes its 0-based codes, and numeric class labels must start at 0.
 #' @param loss `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, a torch loss, or a
-#'   `function(output, target)` that computes with tensors, given a batch of one row.
+#'   `function(output, target)`. A function gets the model's whole output for a batch of one row,
+#'   and must compute with the tensors' methods, such as `$mean()`, rather than R's `mean()`. If
+#'   it returns several numbers they are summed, whereas the named losses average.
 #' @param params Paths or globs of parameters, or of layers for all the parameters in them. By
 #'   default, all.
 #' @param batch_size Rows per forward pass.
@@ -101,7 +107,8 @@ print.torchhooks_cam <- function(x, ...) {
 #'   memory (4 GB on Windows).
 #' @param type A Python class of modules. The rule does not apply to its subclasses.
 #' @param rule A `function(layer, input, grad_output)` that returns a list, named like the layer's
-#'   own parameters, of their gradients as `[row, ...]`.
+#'   own parameters, of their gradients as `[row, ...]`. A rule that disagrees with a row run
+#'   alone is not used, and a warning says so.
 #' @returns `per_sample_grads()` returns a list of arrays `[row, ...]` named by parameter.
 #'   `per_sample_norms()` returns a matrix `[row, parameter]` of their Euclidean norms.
 #'   `register_per_sample_rule()` extends the method `"layers"` and returns `NULL`, invisibly.
@@ -109,6 +116,9 @@ print.torchhooks_cam <- function(x, ...) {
 #' nn <- reticulate::import("torch.nn")
 #' model <- nn$Sequential(nn$Linear(4L, 8L), nn$PReLU(), nn$Linear(8L, 3L))
 #' per_sample_grads(model, iris[1:4], iris$Species, "cross_entropy", params = "2")
+#'
+#' absolute <- function(output, target) (output - target)$abs()$mean()
+#' head(per_sample_norms(model, iris[1:4], iris[1:3], absolute))
 #'
 #' register_per_sample_rule(nn$PReLU, function(layer, input, grad_output) {
 #'   list(weight = (input$clamp(max = 0) * grad_output)$sum(1L, keepdim = TRUE))

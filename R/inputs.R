@@ -155,7 +155,7 @@ levels_are_certain <- function(levels, model, arg, call) {
         "'", level, "' is level ", misplaced[[1]], " of `", arg, "`, but class ",
         match(short(level), short(classes)), " of the model."
       ),
-      i = "Give the factor the levels `class_names(model)`, or pass 0-based class numbers."
+      i = "Give it the levels `make.unique(class_names(model))`, or pass 0-based class numbers."
     )
     abort_torchhooks("input", message, call = call)
   }

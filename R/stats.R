@@ -10,7 +10,8 @@
 #'   (counted as at least 1); or a gradient norm above 10,000.
 #' * `vanishing`: a root mean square below 0.001 that is not zero; or a gradient norm below a
 #'   millionth of the largest layer's.
-#' * `dead`: at least 98% of the values near zero.
+#' * `dead`: at least 98% of the values near zero. By fastai's definition that includes negative
+#'   ones, which matters only if a ReLU follows.
 #'
 #' All but the first two use the median of the last five recorded steps. They are rules of thumb.
 #'

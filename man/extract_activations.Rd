@@ -75,8 +75,12 @@ it was.
 
 Images are turned upright, reduced to 8 bits and put on white where transparent. Sentences are
 batched by length and cut to the model's limit, with one warning. An empty sentence is its
-special tokens alone. A data loader's items are taken in the data set's order, even if the
-loader shuffles or drops some.
+special tokens alone.
+
+A data loader's items are taken in the data set's order, even if the loader shuffles or drops
+some; for a subset sampler, in the order of its indices. Its transforms still apply, so the
+random crops and flips of a training loader end up in the features, and make them depend on
+\code{batch_size}. For a Learner, pass the items instead, which are prepared as for validation.
 
 Padding is read from an argument named \code{attention_mask} or torch's \verb{*_key_padding_mask}, or
 from a packed sequence.

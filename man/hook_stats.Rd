@@ -66,7 +66,8 @@ forward pass in training mode, so validation batches are left out. No activation
 (counted as at least 1); or a gradient norm above 10,000.
 \item \code{vanishing}: a root mean square below 0.001 that is not zero; or a gradient norm below a
 millionth of the largest layer's.
-\item \code{dead}: at least 98\% of the values near zero.
+\item \code{dead}: at least 98\% of the values near zero. By fastai's definition that includes negative
+ones, which matters only if a ReLU follows.
 }
 
 All but the first two use the median of the last five recorded steps. They are rules of thumb.

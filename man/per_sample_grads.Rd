@@ -40,7 +40,9 @@ sentences for a pretrained model. See \link{torchhooks-package}.}
 becomes its 0-based codes, and numeric class labels must start at 0.}
 
 \item{loss}{\code{"cross_entropy"}, \code{"mse"}, \code{"bce_with_logits"}, a torch loss, or a
-\verb{function(output, target)} that computes with tensors, given a batch of one row.}
+\verb{function(output, target)}. A function gets the model's whole output for a batch of one row,
+and must compute with the tensors' methods, such as \verb{$mean()}, rather than R's \code{mean()}. If
+it returns several numbers they are summed, whereas the named losses average.}
 
 \item{params}{Paths or globs of parameters, or of layers for all the parameters in them. By
 default, all.}
@@ -55,7 +57,8 @@ memory (4 GB on Windows).}
 \item{type}{A Python class of modules. The rule does not apply to its subclasses.}
 
 \item{rule}{A \verb{function(layer, input, grad_output)} that returns a list, named like the layer's
-own parameters, of their gradients as \verb{[row, ...]}.}
+own parameters, of their gradients as \verb{[row, ...]}. A rule that disagrees with a row run
+alone is not used, and a warning says so.}
 }
 \value{
 \code{per_sample_grads()} returns a list of arrays \verb{[row, ...]} named by parameter.
@@ -76,6 +79,10 @@ is right for each parameter: \code{"layers"} steps aside for a weight that is al
 layer whose first dimension is not the batch, or a model that branches on its data, and both
 fast methods are compared with one row run alone. A method that is asked for by name and does
 not apply is an error.
+
+In single precision, rounding can put a value on the other side of a kink such as ReLU's. The
+gradients of a deep network then differ between methods and batch sizes, by a few parts in a
+thousand on ResNet-18. \code{model$double()} avoids that.
 }
 
 \examples{
@@ -83,6 +90,9 @@ not apply is an error.
 nn <- reticulate::import("torch.nn")
 model <- nn$Sequential(nn$Linear(4L, 8L), nn$PReLU(), nn$Linear(8L, 3L))
 per_sample_grads(model, iris[1:4], iris$Species, "cross_entropy", params = "2")
+
+absolute <- function(output, target) (output - target)$abs()$mean()
+head(per_sample_norms(model, iris[1:4], iris[1:3], absolute))
 
 register_per_sample_rule(nn$PReLU, function(layer, input, grad_output) {
   list(weight = (input$clamp(max = 0) * grad_output)$sum(1L, keepdim = TRUE))

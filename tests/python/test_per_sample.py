@@ -1,3 +1,4 @@
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -225,3 +226,55 @@ def test_a_model_in_mixed_precision():
     model, x = Net(run, f=nn.Conv2d(2, 2, 2)), torch.randn(3, 2, 3, 3)
     found = th.per_sample_grads(model, x, None, total)
     torch.testing.assert_close(found, reference(model, x, x, total), atol=0.05, rtol=0.02)
+
+
+def dice(output, target):
+    chances = output.sigmoid()
+    return 1 - 2 * (chances * target).sum() / (chances.sum() + target.sum())
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 5])
+@pytest.mark.parametrize("loss", [dice, nn.MSELoss(), "mse"])
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d])
+def test_a_model_that_squeezes_a_batch_of_one_row(batch_size, loss, norm):
+    model = Net(lambda m, x: m.f(m.norm(x)).squeeze(), f=nn.Conv2d(3, 1, 1), norm=norm(3))
+    x, y = torch.randn(5, 3, 4, 4), torch.rand(5, 4, 4)
+    found = th.per_sample_grads(model, x, y, loss, batch_size=batch_size)
+    torch.testing.assert_close(found, reference(model, x, y, dice if loss is dice else F.mse_loss))
+
+
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.LayerNorm(4)])
+def test_a_classifier_that_squeezes(norm):
+    model = Net(lambda m, x: m.f(x).squeeze(), f=nn.Sequential(norm, nn.Linear(4, 3)))
+    x, y = torch.randn(7, 4), torch.randint(3, (7,))
+    found = th.per_sample_grads(model, x, y, "cross_entropy", batch_size=3)
+    expected = reference(model, x, y, lambda scores, label: F.cross_entropy(scores[None], label))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_faulty_rule_is_named(monkeypatch, batch_size):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.PReLU()), torch.randn(3, 2) * 9
+    run = partial(th.per_sample_grads, model, x, None, total, batch_size=batch_size)
+    monkeypatch.setitem(rules.RULES, nn.PReLU, lambda layer, x, g: {"weight": g.sum(1)})
+    with pytest.warns(th.TorchhooksWarning, match="rule for PReLU disagrees"):
+        torch.testing.assert_close(run(), reference(model, x, x, total))
+    with pytest.raises(th.TorchhooksError, match=r"'1\.weight': the rule for PReLU"):
+        run(method="layers")
+    for parts in ({"w": x}, {"weight": x}, None):
+        th.register_per_sample_rule(nn.PReLU, lambda *_, parts=parts: parts)
+        with pytest.raises(th.TorchhooksError, match=f"'weight' of shape {batch_size}x1"):
+            run()
+
+
+@pytest.mark.parametrize("method", ["layers", "vmap", "loop"])
+def test_fastais_images_and_categories(method):
+    from fastai.torch_core import TensorCategory, TensorImage
+
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Flatten())
+    x, y = torch.randn(3, 1, 2, 2), torch.tensor([0, 1, 1])
+    found = th.per_sample_grads(
+        model, TensorImage(x), TensorCategory(y), "cross_entropy", method=method
+    )
+    for name, expected in reference(model, x, y, F.cross_entropy).items():
+        same(found[name], expected)

@@ -104,3 +104,8 @@ def test_a_healthy_network_has_no_findings(resnet, photos):
     with th.hook_stats(resnet, training_only=False) as stats:
         th.run_model(resnet, photos)
     assert (len(stats.rows()), stats.summary()) == (10, [])
+
+
+def test_a_finding_says_when_negative_values_count_as_near_zero():
+    (finding,) = stats_of(rows(-1, -2), near_zero="fastai").summary()
+    assert finding.detail == "100.0% of its values are near zero or negative."

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..core.errors import ShapeError, shape_text
 from ..core.layers import distinct, walk
 from ..core.models import type_name, unwrap
 from ..core.nested import first_tensor
@@ -95,6 +96,11 @@ class LayerPath:
                 self.reasons = dict.fromkeys(wanted, f"'{layer}' normalises over the batch")
                 break
 
+    def by_users_rules(self) -> dict[str, str]:
+        """The parameters whose layers have a registered rule, with those layers' types."""
+        ruled = {name: module for name, module in self._layers.items() if not is_built_in(module)}
+        return {n: type_name(m) for layer, m in ruled.items() for n in self._owned[layer].values()}
+
     def run(self, batch: Batch, loss: Loss, norms: bool) -> Parameters:
         """Gradients or norms of the parameters it can do; `reasons` gains those it cannot."""
         if self.reasons.keys() == self._wanted.keys():
@@ -151,16 +157,25 @@ class LayerPath:
             given, gradient = dense(call.note.given), dense(uses.gradients[call])
             parts = RULES[type(call.module)](call.module, given, gradient)
             for own, name in owned.items():
-                part = _as_gradient(parts[own], self._wanted[name], rows)
+                part = _gradient_in(parts, call, own, rows)
                 sums[name] = sums[name] + part if name in sums else part
                 left[name] -= 1
                 if not left[name]:
                     yield name, sums.pop(name)
 
 
-def _as_gradient(value: Any, parameter: Tensor, rows: int) -> Tensor:
-    tensor = value if isinstance(value, Tensor) else tensor_like(value, parameter)
-    return tensor.reshape(rows, *parameter.shape).contiguous()
+def _gradient_in(parts: Any, call: Call, own: str, rows: int) -> Tensor:
+    parameter = call.module.get_parameter(own)
+    value = parts.get(own) if isinstance(parts, Mapping) else None
+    if value is not None and not isinstance(value, Tensor):
+        value = tensor_like(value, parameter)
+    if value is None or value.numel() != rows * parameter.numel():
+        raise ShapeError(
+            f"The rule for {type_name(call.module)} must return an element '{own}' of shape "
+            f"{shape_text((rows, *parameter.shape))} for layer '{call.layer}'.",
+            call.layer,
+        )
+    return value.reshape(rows, *parameter.shape).contiguous()
 
 
 def _used_outside(calls: list[Call], users: list[int]) -> bool:

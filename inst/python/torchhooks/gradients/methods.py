@@ -2,12 +2,13 @@
 
 import warnings
 from contextlib import suppress
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from ..core.errors import ModelError, TorchhooksError, check_choice
+from ..core.errors import ModelError, TorchhooksError, check_choice, listing, warn
 from ..run.batch import Batch
 from ..run.layout import may_try_channels_last
 from ..run.losses import Loss
@@ -16,7 +17,10 @@ from .rowwise import Parameters, by_vmap, one_row
 from .rules import row_norms
 
 _MOST_VMAP_BYTES = 1 << 30
-_MIXED = "a row run alone gives another gradient, so the model mixes its rows"
+_MIXED = (
+    "a row run alone gives another gradient, so the model mixes its rows, or rounding has tipped "
+    "a value across a kink such as ReLU's"
+)
 
 
 def _rounding(gradient: Tensor) -> float:
@@ -27,7 +31,7 @@ def _rounding(gradient: Tensor) -> float:
 
 
 class Methods:
-    """Each fast way is compared once with a row run alone."""
+    """Each fast way is compared with a row run alone, once for batches and once for single rows."""
 
     def __init__(
         self, model: nn.Module, wanted: Parameters, loss: Loss, method: str, norms: bool
@@ -39,13 +43,13 @@ class Methods:
             self._layers = LayerPath(model, wanted, may_try_channels_last(model))
         recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         self._vmap = method == "vmap" or (method == "auto" and loss.vectorises and not recurrent)
-        self._checked: set[str] = set()
+        self._checked: set[tuple[str, bool]] = set()
 
-    def _agrees(self, way: str, found: Parameters, batch: Batch) -> bool:
-        """Compares the last row, once, in the first batch that has rows to mix."""
-        if way in self._checked or len(batch.rows) < 2 or not found:
-            return True
-        self._checked.add(way)
+    def _differing(self, way: str, found: Parameters, batch: Batch) -> list[str]:
+        case = way, len(batch.rows) > 1
+        if case in self._checked or not found:
+            return []
+        self._checked.add(case)
         wanted = {name: self.wanted[name] for name in found}
         alone = one_row(self.model, wanted, batch, len(batch.rows) - 1, self.loss)
         sizes = torch.stack([vector_norm(gradient).cpu() for gradient in alone.values()])
@@ -55,18 +59,26 @@ class Methods:
         else:
             errors = torch.stack([d.cpu() for d in map(torch.dist, last, alone.values())])
         tolerance = _rounding(next(iter(alone.values())))
-        return not (errors > tolerance * (sizes + sizes.max() / 10)).any()
+        return list(compress(alone, (errors > tolerance * (sizes + sizes.max() / 10)).tolist()))
 
     def _in_channels_last(self, layers: LayerPath, batch: Batch) -> Parameters | None:
         """None if the layout is in doubt. A real failure recurs without it, and is reported."""
-        if len(batch.rows) < 2:  # it would go unchecked
-            return None
         with suppress(Exception):
             found = layers.run(batch, self.loss, self.norms)
             refused = self.method == "layers" and layers.reasons
-            if not refused and self._agrees("channels_last", found, batch):
+            if not refused and not self._differing("channels_last", found, batch):
                 return found
         return None
+
+    def _blame(self, layers: LayerPath, differing: list[str], found: Parameters) -> None:
+        """Nothing of this path is trusted. A user's rule is named if only such rules differ."""
+        ruled, reason = layers.by_users_rules(), _MIXED
+        if ruled.keys() >= set(differing):
+            types = listing(dict.fromkeys(ruled[name] for name in differing), quote="")
+            reason = f"the rule for {types} disagrees with a row run alone"
+            if self.method == "auto":
+                warn("rule", f"A slower method was used, as {reason}.")
+        layers.reasons.update(dict.fromkeys([*differing, *found], reason))
 
     def _from_layers(self, layers: LayerPath, batch: Batch) -> Parameters:
         found = self._in_channels_last(layers, batch) if layers.channels_last else None
@@ -74,8 +86,8 @@ class Methods:
             if layers.channels_last:
                 layers = self._layers = LayerPath(self.model, self.wanted)
             found = layers.run(batch, self.loss, self.norms)
-            if not self._agrees("layers", found, batch):
-                layers.reasons.update(dict.fromkeys(found, _MIXED))
+            if differing := self._differing("layers", found, batch):
+                self._blame(layers, differing, found)
                 found = {}
         if self.method == "layers" and layers.reasons:
             name, reason = next(iter(layers.reasons.items()))
@@ -91,13 +103,13 @@ class Methods:
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 found = by_vmap(self.model, wanted, batch, self.loss)
             found = {n: row_norms(each) for n, each in found.items()} if self.norms else found
-            if self._agrees("vmap", found, batch):
+            if not self._differing("vmap", found, batch):
                 return found
             failure = _MIXED
-        except TorchhooksError:
-            raise
-        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
-            failure = str(error)
+        except (TorchhooksError, RuntimeError, ValueError, TypeError, IndexError) as error:
+            if self.method == "vmap" and isinstance(error, TorchhooksError):
+                raise
+            failure = str(error)  # if the fault is not vmap's, the loop meets it too
         if self.method == "vmap":
             raise ModelError(f"method 'vmap' cannot run this model; use 'auto'. Cause: {failure}")
         self._vmap = False

@@ -60,6 +60,8 @@ def by_vmap(model: nn.Module, wanted: Parameters, batch: Batch, loss: Loss) -> P
 def row_losses(output: Any, batch: Batch, loss: Loss) -> Tensor:
     """The sum of each row's own loss, given the output for the whole batch."""
     rows, target = len(batch.rows), loss.fit(output, batch.target)
+    if rows == 1:  # its output may have been squeezed, and then has no rows to take apart
+        return as_number(loss.of_fitted(output, target))
     if loss.is_named:
         each = loss.of_fitted(output, target, reduction="none").reshape(rows, -1)
         counted = (

@@ -49,7 +49,7 @@ def _since(rows: list[StatsRow], holds: list[bool]) -> int:
     return rows[start].step
 
 
-def _activation_finding(layer: str, rows: list[StatsRow]) -> Finding | None:
+def _activation_finding(layer: str, rows: list[StatsRow], signed: bool) -> Finding | None:
     recent = rows[-_RECENT_STEPS:]
     size, share = median(row.size for row in recent), median(row.near_zero for row in recent)
     limit = min(EXPLODING_SIZE, EXPLODING_GROWTH * max(rows[0].size, 1))
@@ -62,7 +62,8 @@ def _activation_finding(layer: str, rows: list[StatsRow]) -> Finding | None:
         return Finding(layer, "vanishing", since, f"Its typical size is only {size:.3g}.")
     if share >= DEAD_SHARE:
         since = _since(rows, [row.near_zero >= DEAD_SHARE for row in rows])
-        return Finding(layer, "dead", since, f"{share:.1%} of its values are near zero.")
+        detail = f"{share:.1%} of its values are near zero{' or negative' * signed}."
+        return Finding(layer, "dead", since, detail)
     return None
 
 
@@ -81,7 +82,8 @@ def _gradient_findings(by_layer: dict[str, list[StatsRow]]) -> Iterator[Finding]
             yield Finding(layer, "vanishing", step, detail)
 
 
-def diagnose(rows: list[StatsRow]) -> list[Finding]:
+def diagnose(rows: list[StatsRow], signed: bool) -> list[Finding]:
+    """With `signed`, the share near zero includes every negative value."""
     findings: list[Finding | None] = []
     if broken := [row for row in rows if row.nonfinite]:
         first = min(broken, key=lambda row: row.ended)
@@ -95,7 +97,7 @@ def diagnose(rows: list[StatsRow]) -> list[Finding]:
     for row in rows:
         if not row.nonfinite:
             by_layer[row.layer].append(row)
-    findings += [_activation_finding(layer, own) for layer, own in by_layer.items()]
+    findings += [_activation_finding(layer, own, signed) for layer, own in by_layer.items()]
     named = {finding.layer for finding in findings if finding}
     findings += [finding for finding in _gradient_findings(by_layer) if finding.layer not in named]
     return [finding for finding in findings if finding]

@@ -145,7 +145,7 @@ class Statistics(Watcher):
 
     def summary(self) -> list[Finding]:
         """The layers that look dead, exploding or vanishing, and the first non-finite value."""
-        return diagnose(self.rows())
+        return diagnose(self.rows(), self._near_zero.signed)
 
 
 def hook_stats(

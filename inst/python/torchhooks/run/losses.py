@@ -64,6 +64,8 @@ class Loss:
         target = map_tensors(lambda tensor: tensor.to(scores.device), target)
         if not isinstance(target, Tensor):
             return target
+        if self._is_torchs:  # fastai's images and categories refuse to meet in one function
+            target = Tensor.as_subclass(target, Tensor)
         if self._takes_classes and (target.shape != scores.shape or scores.ndim == 1):
             count = scores.shape[min(1, scores.ndim - 1)]
             classes = _classes(target, scores, count)
@@ -109,6 +111,8 @@ def _classes(target: Tensor, scores: Tensor, count: int) -> Tensor:
             f"{count - 1}, or a factor with {count} levels. This batch has labels from "
             f"{target.min().item():g} to {target.max().item():g}."
         )
+    if scores.ndim == 1 and target.numel() == 1:  # the model squeezed a batch of one row
+        return target.reshape(()).long()
     return (target.squeeze(1) if target.ndim == scores.ndim > 1 else target).long()
 
 
