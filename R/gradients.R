@@ -89,8 +89,8 @@ print.torchhooks_cam <- function(x, ...) {
 #' not apply is an error.
 #'
 #' In single precision, rounding can put a value on the other side of a kink such as ReLU's. The
-#' gradients of a deep network then differ between methods and batch sizes, by a few parts in a
-#' thousand on ResNet-18. `model$double()` avoids that.
+#' gradients of a deep network then depend on the method, on ResNet-18 by a few parts in a thousand.
+#' A model in double precision avoids that.
 #'
 #' @inheritParams run_model
 #' @param y The targets, one per row of `x`, or `NULL` if a data loader supplies them. A factor

@@ -34,10 +34,6 @@ def by_opacus(wrapped: Any, x: Any) -> list[Any]:
     return [parameter.grad_sample for parameter in wrapped.parameters()]
 
 
-def channels_last(images: Any) -> Any:
-    return images.clone(memory_format=torch.channels_last)
-
-
 def norms(gradients: Any) -> Any:
     return torch.stack([gradient.flatten(1).norm(dim=1) for gradient in gradients], 1)
 
@@ -63,8 +59,6 @@ compare(
         "torchhooks": our_gradients,
         "Opacus": lambda: by_opacus(opacus_cnn, images),
         "vmap": lambda: by_vmap(cnn, images),
-        "plain backward pass, channels-last": lambda: backward(cnn, channels_last(images)),
-        "Opacus, channels-last": lambda: by_opacus(opacus_cnn, channels_last(images)),
     },
     rounds=61,
 )

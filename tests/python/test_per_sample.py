@@ -10,7 +10,7 @@ from torch import nn
 
 import torchhooks as th
 from torchhooks.gradients import rules
-from toys import Net, fingerprint, in_place_model, linear, rows, same
+from toys import Net, in_place_model, linear, rows, same
 
 
 def total(output, target):
@@ -151,41 +151,6 @@ def test_a_large_result_is_refused_beforehand_but_its_norms_are_not():
     same(norms, [[3000]] * 1000, rtol=1e-4, atol=0)
 
 
-class LayoutSpy(nn.Module):
-    """Two convolutions around pooling, ending in `finish`. Notes the layout of each batch."""
-
-    def __init__(self, finish):
-        super().__init__()
-        self.body = nn.Sequential(
-            nn.Conv2d(1, 3, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, 1), nn.Conv2d(3, 4, 2)
-        )
-        self.head, self.finish, self.channels_last = nn.Linear(36, 2), finish, []
-
-    def forward(self, x):
-        maps = self.body(x)
-        if len(x) > 1:
-            self.channels_last.append(not maps.is_contiguous())
-        return self.head(self.finish(maps))
-
-
-@pytest.mark.parametrize(
-    ("finish", "layouts"),
-    [
-        (lambda maps: maps.flatten(1), [True, True]),
-        (lambda maps: maps.view(len(maps), -1), [True, False, False]),
-        (lambda maps: maps.as_strided((len(maps), 36), (36, 1)), [True, False, False]),
-    ],
-)
-def test_channels_last_steps_aside_where_it_fails_or_differs(finish, layouts):
-    model, y = LayoutSpy(finish).double(), torch.randint(2, (7,))
-    x = torch.randint(2, (7, 1, 5, 5)).double()  # with ties for the pooling to break
-    before = fingerprint(model)
-    found = th.per_sample_grads(model, x, y, "cross_entropy", batch_size=3, method="layers")
-    assert (model.channels_last, fingerprint(model)) == (layouts, before)
-    torch.testing.assert_close(found, reference(model, x, y, F.cross_entropy))
-    assert all(gradient.is_contiguous() for gradient in found.values())
-
-
 @pytest.mark.parametrize("window_elements", [1, 1200, 10**6])
 @given(
     st.integers(1, 3),
@@ -199,6 +164,7 @@ def test_convolutions_by_windows_and_by_groups(window_elements, rank, channels, 
     with mock.patch.object(rules, "_WINDOW_ELEMENTS", window_elements):
         found = th.per_sample_grads(layer, x, y, "mse", method="layers")
     torch.testing.assert_close(found, reference(layer, x, y, F.mse_loss))
+    assert found["weight"].is_contiguous()
 
 
 @pytest.mark.parametrize("steps", [1, 3, 200_000])  # the last would need 320 GB a row as GG'

@@ -17,6 +17,7 @@ from ..core.errors import (
     warn,
 )
 from ..core.guard import looking
+from ..core.images import channel_axis
 from ..core.layers import select_layers
 from ..core.models import as_module
 from ..core.nested import tensors
@@ -26,7 +27,6 @@ from ..hub.load import class_names
 from ..run.batch import Batch, Source
 from ..run.images import ImageSource
 from ..run.inputs import source_for
-from ..run.layout import channel_axis
 from .layer import explain
 from .targets import Target
 

@@ -18,7 +18,6 @@ from ..hooks.call import Call
 from ..hooks.conform import tensor_like
 from ..hooks.tap import Tap
 from ..run.batch import Batch
-from ..run.layout import channels_last_copy
 from ..run.loop import forward
 from ..run.losses import Loss
 from .backward import OutputGradients
@@ -80,8 +79,8 @@ def _objection(module: nn.Module) -> str | None:
 
 
 class LayerPath:
-    def __init__(self, model: nn.Module, wanted: Parameters, channels_last: bool = False) -> None:
-        self._model, self._wanted, self.channels_last = model, wanted, channels_last
+    def __init__(self, model: nn.Module, wanted: Parameters) -> None:
+        self._model, self._wanted = model, wanted
         names = {id(parameter): name for name, parameter in wanted.items()}
         self._layers: dict[str, nn.Module] = {}
         self._owned: dict[str, dict[str, str]] = {}  # layer: its own names to the full ones
@@ -106,7 +105,7 @@ class LayerPath:
         if self.reasons.keys() == self._wanted.keys():
             return {}
         with _Uses(self._layers) as uses:
-            inputs = batch.mapped(channels_last_copy if self.channels_last else Tensor.clone)
+            inputs = batch.copy()
             with ValueReads() as reads:
                 output = forward(self._model, inputs)
             if reads.seen:  # a row alone might take another branch than its batch

@@ -1,7 +1,6 @@
 """Choosing, for each parameter, the fastest way to per-sample gradients that is right."""
 
 import warnings
-from contextlib import suppress
 from itertools import compress
 
 import torch
@@ -10,7 +9,6 @@ from torch.linalg import vector_norm
 
 from ..core.errors import ModelError, TorchhooksError, check_choice, listing, warn
 from ..run.batch import Batch
-from ..run.layout import may_try_channels_last
 from ..run.losses import Loss
 from .from_layers import LayerPath
 from .rowwise import Parameters, by_vmap, one_row
@@ -38,9 +36,7 @@ class Methods:
     ) -> None:
         self.model, self.wanted, self.loss, self.norms = model, wanted, loss, norms
         self.method = check_choice(method, "method", ("auto", "layers", "vmap", "loop"))
-        self._layers = None
-        if method in ("auto", "layers"):
-            self._layers = LayerPath(model, wanted, may_try_channels_last(model))
+        self._layers = LayerPath(model, wanted) if method in ("auto", "layers") else None
         recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         self._vmap = method == "vmap" or (method == "auto" and loss.vectorises and not recurrent)
         self._checked: set[tuple[str, bool]] = set()
@@ -61,15 +57,6 @@ class Methods:
         tolerance = _rounding(next(iter(alone.values())))
         return list(compress(alone, (errors > tolerance * (sizes + sizes.max() / 10)).tolist()))
 
-    def _in_channels_last(self, layers: LayerPath, batch: Batch) -> Parameters | None:
-        """None if the layout is in doubt. A real failure recurs without it, and is reported."""
-        with suppress(Exception):
-            found = layers.run(batch, self.loss, self.norms)
-            refused = self.method == "layers" and layers.reasons
-            if not refused and not self._differing("channels_last", found, batch):
-                return found
-        return None
-
     def _blame(self, layers: LayerPath, differing: list[str], found: Parameters) -> None:
         """Nothing of this path is trusted. A user's rule is named if only such rules differ."""
         ruled, reason = layers.by_users_rules(), _MIXED
@@ -81,14 +68,10 @@ class Methods:
         layers.reasons.update(dict.fromkeys([*differing, *found], reason))
 
     def _from_layers(self, layers: LayerPath, batch: Batch) -> Parameters:
-        found = self._in_channels_last(layers, batch) if layers.channels_last else None
-        if found is None:
-            if layers.channels_last:
-                layers = self._layers = LayerPath(self.model, self.wanted)
-            found = layers.run(batch, self.loss, self.norms)
-            if differing := self._differing("layers", found, batch):
-                self._blame(layers, differing, found)
-                found = {}
+        found = layers.run(batch, self.loss, self.norms)
+        if differing := self._differing("layers", found, batch):
+            self._blame(layers, differing, found)
+            found = {}
         if self.method == "layers" and layers.reasons:
             name, reason = next(iter(layers.reasons.items()))
             raise ModelError(f"method 'layers' cannot do '{name}': {reason}. Use 'auto'.", name)

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CaptureError, check_choice, check_count, position, shape_text, warn
+from ..core.images import channel_axis
 from ..core.layers import per_layer
 from ..core.nested import Path, element_path, get_at
 from ..core.padding import is_padding, padding_value, unpack
 from ..core.tensors import dense, widened
 from ..hooks.call import Call
 from ..hooks.conform import as_result
-from ..run.layout import channel_axis
 from .pooling import OTHER_POOLS, TOKEN_POOLS
 from .surroundings import Surroundings
 

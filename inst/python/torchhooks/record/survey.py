@@ -13,10 +13,10 @@ from ..core.replica import stand_in
 from ..core.steering import ValueReads
 from ..core.tensors import dense
 from ..hooks.call import Call
+from ..hooks.lifetime import list_hooks
 from ..hooks.watcher import Watcher
 from ..run.arrays import ArraySource
 from ..run.batch import Batch, Source
-from ..run.layout import may_try_channels_last
 from ..run.text import TextSource
 
 _FEWEST_ROWS = 8  # below this a trial costs more than it saves
@@ -70,7 +70,16 @@ def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
     )
 
 
+def _may_change_layout(source: Source) -> bool:
+    if source.placement.device.type != "cpu" or (source.size or 0) < _FEWEST_ROWS_FOR_LAYOUT:
+        return False
+    # The copy has no edits, and other hooks should see the layout that they would without us.
+    convolves = any(isinstance(module, nn.Conv2d) for module in source.model.modules())
+    return convolves and not list_hooks(source.model)
+
+
 def _try_channels_last(source: ArraySource, trial: _Trial, model: nn.Module) -> None:
+    """CPU convolutions are faster on channels-last input, but some models cannot take it."""
     source.memory_format = torch.channels_last
     try:
         again = _Trial(model, trial._layers, source.take(range(2)), keep=True)
@@ -96,8 +105,7 @@ def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
     )
     batch, replica = source.take(rows), stand_in(source.model)
     copies = {name: replica.of(module) for name, module in layers.items()}
-    large_array = isinstance(source, ArraySource) and (source.size or 0) >= _FEWEST_ROWS_FOR_LAYOUT
-    try_layout = large_array and may_try_channels_last(source.model)
+    try_layout = isinstance(source, ArraySource) and _may_change_layout(source)
     with looking(replica.model):
         try:
             with ValueReads() as reads:
