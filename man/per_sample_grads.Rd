@@ -81,8 +81,8 @@ fast methods are compared with one row run alone. A method that is asked for by 
 not apply is an error.
 
 In single precision, rounding can put a value on the other side of a kink such as ReLU's. The
-gradients of a deep network then differ between methods and batch sizes, by a few parts in a
-thousand on ResNet-18. \code{model$double()} avoids that.
+gradients of a deep network then depend on the method, on ResNet-18 by a few parts in a thousand.
+A model in double precision avoids that.
 }
 
 \examples{

@@ -244,3 +244,18 @@ def test_fastais_images_and_categories(method):
     )
     for name, expected in reference(model, x, y, F.cross_entropy).items():
         same(found[name], expected)
+
+
+@given(
+    st.sampled_from([1, 8, 19]),
+    st.tuples(st.integers(2, 3), st.integers(1, 3), st.integers(0, 1), st.integers(1, 2)),
+    st.booleans(),
+)
+def test_max_pooling_breaks_ties_as_torch_does(channels, geometry, ceil_mode):
+    pool = nn.MaxPool2d(*geometry, ceil_mode=ceil_mode)
+    model = nn.Sequential(nn.Conv2d(2, channels, 1), pool, nn.ReLU(inplace=True))
+    nn.init.ones_(model[0].weight)  # equal maxima then come from unequal pixels
+    x = torch.randint(2, (3, 2, 7, 6)).float()
+    y = torch.randn_like(model(x))
+    found = th.per_sample_grads(model, x, y, "mse", method="layers")
+    torch.testing.assert_close(found, reference(model, x, y, F.mse_loss))

@@ -15,11 +15,13 @@ from torch.nn.parameter import is_lazy
 @contextmanager
 def kept_random_state() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    cpu_state = torch.get_rng_state()
+    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-            yield
+        yield
     finally:
+        torch.set_rng_state(cpu_state)
+        torch.cuda.set_rng_state_all(gpu_states)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
@@ -39,7 +41,8 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         model.train(modes[0][1])
         for module, mode in modes:
-            module.training = mode
+            if module.training != mode:
+                module.training = mode
         for parameter, flag in flags:
             parameter.requires_grad = flag
 

@@ -35,4 +35,7 @@ class ValueReads(TorchFunctionMode):
         if name in _READS or masked or (name == "where" and len(args) == 1 and not kwargs):
             reader = sys._getframe(1).f_globals.get("__name__", "")
             self.seen |= not reader.startswith(_HARMLESS_READERS)
-        return func(*args, **(kwargs or {}))
+        return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)

@@ -12,7 +12,6 @@ from ..core.errors import ShapeError, shape_text
 from ..core.layers import distinct, walk
 from ..core.models import type_name, unwrap
 from ..core.nested import first_tensor
-from ..core.steering import ValueReads
 from ..core.tensors import dense
 from ..hooks.call import Call
 from ..hooks.conform import tensor_like
@@ -21,6 +20,7 @@ from ..run.batch import Batch
 from ..run.loop import forward
 from ..run.losses import Loss
 from .backward import OutputGradients
+from .pooling import QuickPooling
 from .rowwise import Parameters, row_losses
 from .rules import RULES, as_steps, is_built_in, is_plain_linear, linear_weight_norms, row_norms
 
@@ -106,7 +106,7 @@ class LayerPath:
             return {}
         with _Uses(self._layers) as uses:
             inputs = batch.copy()
-            with ValueReads() as reads:
+            with QuickPooling() as reads:
                 output = forward(self._model, inputs)
             if reads.seen:  # a row alone might take another branch than its batch
                 self.reasons = dict.fromkeys(self._wanted, "the model's path depends on its data")

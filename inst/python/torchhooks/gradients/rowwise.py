@@ -64,6 +64,8 @@ def row_losses(output: Any, batch: Batch, loss: Loss) -> Tensor:
         return as_number(loss.of_fitted(output, target))
     if loss.is_named:
         each = loss.of_fitted(output, target, reduction="none").reshape(rows, -1)
+        if each.shape[1] == 1:
+            return each.sum()
         counted = (
             each.shape[1]
             if target.is_floating_point()

@@ -39,23 +39,23 @@ def _row_names(x: Any) -> list[str] | None:
 def _choose(model: Any, x: Any) -> Source:
     module = hookable_module(model)
     strings = _as_strings(x)
-    if is_learner(model) and (strings is not None or hasattr(x, "columns")):
-        x, strings = model.dls.test_dl(strings or x), None
-    if is_loader(x):
-        return LoaderSource(module, x)
+    items = is_learner(model) and (strings is not None or hasattr(x, "columns"))
+    if items or is_loader(x):
+        with kept_random_state():  # samplers and transforms draw from it
+            return LoaderSource(module, model.dls.test_dl(strings or x) if items else x)
     if hasattr(x, "loaders"):
         raise InputError("Give one of the fastai loaders, such as `train` or `valid`, not the set.")
     if strings is None:
         return ArraySource(module, x)
-    prepare = preparer_of(module)
+    with kept_random_state():  # and so may a library's first import
+        prepare = preparer_of(module)
     if isinstance(prepare, Sentences):
         return TextSource(module, [os.fspath(string) for string in strings], prepare)
     return ImageSource(module, strings, prepare)
 
 
 def source_for(model: Any, x: Any, names: list[str] | None = None) -> Source:
-    with kept_random_state():
-        source = _choose(model, x)
+    source = _choose(model, x)
     if source.size == 0:
         raise InputError("`x` has no rows.")
     source.names = names or _row_names(x)
