@@ -49,7 +49,7 @@ from .summary.info import count_activations, count_macs, layer_info
 from .summary.params import count_params, has_params, total_params
 from .summary.sizes import dummy_eval, model_sizes, num_features_model
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "Hook",

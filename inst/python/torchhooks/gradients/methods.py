@@ -29,7 +29,7 @@ def _rounding(gradient: Tensor) -> float:
 
 
 class Methods:
-    """Each fast way is compared with a row run alone, once for batches and once for single rows."""
+    """Each fast way is compared with a row run alone, in the first batch that has rows to mix."""
 
     def __init__(
         self, model: nn.Module, wanted: Parameters, loss: Loss, method: str, norms: bool
@@ -42,7 +42,7 @@ class Methods:
         self._checked: set[tuple[str, bool]] = set()
 
     def _differing(self, way: str, found: Parameters, batch: Batch) -> list[str]:
-        case = way, len(batch.rows) > 1
+        case = way, len(batch.rows) > 1  # one row shows no mixing, so it does not count for more
         if case in self._checked or not found:
             return []
         self._checked.add(case)
@@ -69,7 +69,8 @@ class Methods:
 
     def _from_layers(self, layers: LayerPath, batch: Batch) -> Parameters:
         found = layers.run(batch, self.loss, self.norms)
-        if differing := self._differing("layers", found, batch):
+        in_doubt = len(batch.rows) > 1 or layers.by_users_rules()  # a rule can be wrong on one row
+        if in_doubt and (differing := self._differing("layers", found, batch)):
             self._blame(layers, differing, found)
             found = {}
         if self.method == "layers" and layers.reasons:
@@ -86,7 +87,7 @@ class Methods:
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 found = by_vmap(self.model, wanted, batch, self.loss)
             found = {n: row_norms(each) for n, each in found.items()} if self.norms else found
-            if not self._differing("vmap", found, batch):
+            if len(batch.rows) == 1 or not self._differing("vmap", found, batch):
                 return found
             failure = _MIXED
         except (TorchhooksError, RuntimeError, ValueError, TypeError, IndexError) as error:
