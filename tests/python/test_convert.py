@@ -49,3 +49,10 @@ def test_column_major_memory_round_trips(shape):
     tensor.zero_()
     assert np.array_equal(back, array)
     assert array.flat[-1] == array.size - 1
+
+
+@pytest.mark.parametrize("given", ["float64", "float32", "int32", "int64", "bool"])
+@pytest.mark.parametrize("wanted", ["float64", "float32", "int64"])
+def test_tiles_are_rounded_once_at_most(given, wanted):
+    array = np.random.default_rng(0).integers(2**30, size=(70, 60, 70)).astype(given, order="F")
+    assert np.array_equal(th.to_tensor(array, wanted), array.astype(wanted))
