@@ -94,6 +94,14 @@ def test_a_model_cannot_swallow_the_early_stop():
     same(th.extract_activations(Net(run, f=linear([[2]])), rows(*[1] * 9))["f"], rows(*[2] * 9))
 
 
+def test_channels_last_steps_aside_for_a_model_that_views():
+    def run(m, x):
+        return m.head(m.conv(x).view(len(x), -1))
+
+    model, x = Net(run, conv=nn.Conv2d(3, 2, 2), head=nn.Linear(8, 2)), torch.randn(70, 3, 3, 3)
+    same(th.extract_activations(model, x.numpy(), "head")["head"], model(x))
+
+
 def insists_on_contiguous(m, maps):
     assert maps.is_contiguous()
     return m.head(maps.flatten(1))
@@ -107,7 +115,6 @@ def reads_memory_on_the_side(m, maps):
 @pytest.mark.parametrize(
     "finish",
     [
-        lambda m, maps: m.head(maps.view(len(maps), -1)),
         lambda m, maps: m.head(maps.view(-1, 8) if maps.max() > 50 else maps.flatten(1)),
         insists_on_contiguous,
         reads_memory_on_the_side,

@@ -127,6 +127,14 @@ def test_the_fast_path_itself_is_right(block):
     torch.testing.assert_close(found, reference(model, x, y, F.mse_loss))
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions_of_one_channel(rank):
+    layer = getattr(nn, f"Conv{rank}d")(1, 2, 2, stride=2, padding=1, dilation=2)
+    x = torch.randn(3, 1, *[5] * rank)
+    found = th.per_sample_grads(layer, x, x[:, 0], total, method="layers")
+    torch.testing.assert_close(found, reference(layer, x, x, total))
+
+
 def test_edits_count_and_observers_are_left_alone():
     model = nn.Sequential(linear([[1]]))
     with th.hook_edit(model, "0", lambda value: value * 3), th.Recorder(model) as recorder:

@@ -15,13 +15,11 @@ from torch.nn.parameter import is_lazy
 @contextmanager
 def kept_random_state() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    cpu_state = torch.get_rng_state()
-    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        yield
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            yield
     finally:
-        torch.set_rng_state(cpu_state)
-        torch.cuda.set_rng_state_all(gpu_states)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
