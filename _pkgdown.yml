@@ -7,7 +7,7 @@ reference:
   - title: Models and data
     contents: [torchhooks-package, load_model, run_model, find_layers, to_array]
   - title: Hooks
-    contents: [hook_outputs, Hook, activations, with_hooks]
+    contents: [hook_outputs, Hook, activations, axes, with_hooks]
   - title: Sizes and costs
     contents: [layer_info, model_sizes, count_params]
   - title: Data sets

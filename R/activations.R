@@ -8,7 +8,8 @@
 #' @returns For a `Hook` whose layer ran once, its array. Otherwise a list of arrays named by
 #'   layer, in call order, where a layer called several times gives `name#1`, `name#2` and so on.
 #'   Nested outputs are nested lists, in which objects that are not data, such as a transformer's
-#'   cache, are `NULL`. The list prints as a summary and has an [autoplot()] method.
+#'   cache, are `NULL`. The list prints as a summary, and works with [axes()], [token_table()]
+#'   and [autoplot()]. Arrays have the row names of the input that this package ran.
 #'
 #'   `as.data.frame()` gives a long table with the columns `layer`, `row`, `name` (if the rows
 #'   have names), `unit` and `value`. For arrays of more than two dimensions, `unit` counts through
@@ -24,25 +25,32 @@
 #' @export
 activations <- function(x) {
   check_that(is_python(x), "hooks or a Recorder", x, "x", environment())
-  values <- call_python("activations", x)
-  by_row <- if (inherits(x, "torchhooks_recorder")) {
-    !attr(x, "reduces")
-  } else {
-    is_hooks(x)
+  found <- call_python("activations", x = x)
+  by_row <- if (inherits(x, "torchhooks_recorder")) !attr(x, "reduces") else is_hooks(x)
+  if (by_row) {
+    return(as_activations(found))
   }
-  if (by_row) new_activations(values) else values
+  values <- named_values(found)
+  if (isTRUE(found$lone)) values[[1]] else values
 }
 
-new_activations <- function(values, row_names = NULL, tokens = NULL) {
-  if (!is.null(row_names)) {
-    values <- lapply(values, `rownames<-`, row_names)
-  }
-  new_result(values, c("torchhooks_activations", "list"), tokens = tokens)
+as_activations <- function(found) {
+  table <- if (!is.null(found$tokens)) as_token_table(found$tokens, found$row_names)
+  new_result(
+    named_values(found), c("torchhooks_activations", "list"),
+    tokens = if (found$labels_tokens) unname(split(table$token, factor(table$row, 1:max(table$row)))),
+    axes = as_axes(found$axes), token_table = table,
+    own_tokens = if (length(found$own_tokens) > 0) found$own_tokens
+  )
 }
 
 #' @export
 `[.torchhooks_activations` <- function(x, i) {
-  new_activations(unclass(x)[i], tokens = attr(x, "tokens"))
+  kept <- unclass(x)[i]
+  labels <- attributes(x)
+  labels$names <- names(kept)
+  labels$axes <- labels$axes[names(kept)]
+  `attributes<-`(kept, labels)
 }
 
 # `$` on a list matches partially, and `layer1` must never stand in for `layer1.0`.

@@ -7,7 +7,10 @@ as_callback <- function(fn, result, arg = rlang::caller_arg(fn), call = rlang::c
   }
   check_that(is.function(fn), "a function", fn, arg, call)
   guarded <- reticulate::r_to_py(guard(fn, result), convert = TRUE)
-  call_python("wrap_function", guarded, as.list(names(formals(args(fn)))), .live = TRUE)
+  call_python(
+    "wrap_function",
+    guarded = guarded, parameters = as.list(names(formals(args(fn)))), .live = TRUE
+  )
 }
 
 guard <- function(fn, result) {

@@ -73,9 +73,22 @@ as_indices <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()
 }
 
 as_dimension <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  if (is.character(x)) {
+    return(as_string(x, FALSE, arg, call))
+  }
   ok <- is_whole(x, -64) && length(x) == 1 && x != 0
-  check_that(ok, "a dimension, from 1 or back from -1", x, arg, call)
-  as.integer(if (x > 0) x - 1 else x)
+  check_that(ok, "an axis's name, or a dimension from 1 or back from -1", x, arg, call)
+  as.integer(x - (x > 0))
+}
+
+# One vector for all rows, or a list with one for each.
+as_token_positions <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  convert <- function(own) {
+    ok <- is_whole(own, -Inf) && all(own != 0)
+    check_that(ok, "whole numbers, from 1 or back from -1", own, arg, call)
+    as.list(as.integer(own - (own > 0)))
+  }
+  if (is.list(x)) unname(lapply(x, convert)) else if (!is.null(x)) convert(x)
 }
 
 as_bytes <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {

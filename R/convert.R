@@ -25,12 +25,12 @@ to_array <- function(x) {
 to_tensor <- function(x, dtype = NULL) {
   numbers <- if (is_python(x)) x else as_numbers(x, "x", environment(), allow = "NaN")
   dtype <- if (is_python(dtype)) dtype else as_string(dtype, null = TRUE)
-  call_python("to_tensor", numbers, dtype, .live = TRUE)
+  call_python("to_tensor", x = numbers, dtype = dtype, .live = TRUE)
 }
 
 as_data <- function(x, call = rlang::caller_env()) {
   if (is_python(x)) {
-    return(call_python("as_data", x, .call = call))
+    return(call_python("as_data", value = x, .call = call))
   }
   if (rlang::is_bare_list(x)) lapply(x, as_data, call = call) else x
 }

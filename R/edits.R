@@ -5,22 +5,32 @@
 #'
 #' Edits apply before any hook that watches the same layer, in the order they were made, and last
 #' until they are removed. Gradients flow through what is not replaced by a constant. Your own
-#' arrays and tensors are copied, never written to.
+#' arrays and tensors are copied, never written to. An edit whose layer is never called gives a
+#' warning, at the end of a run or when it is removed.
 #'
 #' @inheritParams run_model
-#' @param layers Paths or globs of the layers to change.
+#' @param layers Addresses of the layers to change, such as `"layer1.0.relu#2"` or `"fc:input"`,
+#'   with globs if you like. See [torchhooks-package].
 #' @param fn A function that gets a copy of the tensor, and the layer's name if it has an argument
 #'   `layer`. It returns the replacement: a tensor, or an R array, which counts as a constant for
 #'   gradients. The shape must stay the same.
 #' @param what `"output"` or `"input"`.
-#' @param units Positions along `dim`, from 1. By default, all.
-#' @param dim The dimension that `units` counts along: 2 for channels and features, or `-1` for
-#'   the last, which holds a transformer's units.
-#' @param value A number, one number per unit, or `"mean"` for each unit's mean over the batch and
-#'   all positions. That makes the result depend on the batch; for a data set's means, pass them as
-#'   numbers.
-#' @param values An array for one layer, a list named by layer as from [activations()], or the
-#'   hooks that hold them. A single row is used for every row of the batch.
+#' @param units Indices along `dim`, from 1. By default, all. Along the rows, they count through
+#'   the whole input.
+#' @param dim The axis that `units` counts along: a name such as `"channel"` or `"feature"` (see
+#'   [axes()]), or a dimension of the layer's own tensor, from 1 or back from -1. The default suits
+#'   maps and tables. In a transformer it holds the tokens, so there it gives a warning.
+#' @param positions The tokens to change, among each row's real tokens: from 1, or back from -1.
+#'   One vector serves all rows, and a list has one for each. By default, all.
+#'   [token_table()] shows them. On attention weights it picks the queries.
+#' @param value A number, one number per unit, or `"mean"` for each unit's mean over the real
+#'   positions of all rows in the batch. That is the one result that depends on the other rows; for
+#'   a data set's means, pass them as numbers.
+#' @param values An array for one layer, a list named by layer as from [activations()] or
+#'   [extract_activations()], or the hooks that hold them. With as many rows as the input, they
+#'   meet its rows by their place, however those are batched. A single row is used for every row,
+#'   and a batch's rows for every batch. Texts must have as many tokens as their patch, unless you
+#'   give `positions`, which then count within each of the two.
 #' @param element Which part of a nested value to change, by name or position. By default its
 #'   first tensor.
 #' @returns A live hook, which works with [with_hooks()] and its relatives.
@@ -34,33 +44,45 @@
 #'
 #' other <- extract_activations(model, iris[101, 1:4], "0")
 #' with_hooks(hook_patch(model, "0", other, units = 1), run_model(model, x))
+#'
+#' encoder <- load_model("sentence-transformers/all-MiniLM-L6-v2")
+#' edit <- hook_ablate(encoder, "encoder", units = 1:2, dim = "feature", positions = -1)
+#' found <- with_hooks(edit, extract_activations(encoder, c("Cats purr.", "No."), "encoder"))
+#' found$encoder[, , 1]
 #' @export
-hook_edit <- function(model, layers, fn, what = "output", element = NULL) {
+hook_edit <- function(model, layers, fn, what = "output", element = NULL, positions = NULL) {
   new_watcher(call_python(
-    "hook_edit", as_model(model), as_strings(layers), as_callback(fn, "value"), as_string(what),
-    as_element(element),
-    .live = TRUE
+    "hook_edit",
+    model = as_model(model), layers = as_strings(layers), fn = as_callback(fn, "value"),
+    what = as_string(what), element = as_element(element),
+    positions = as_token_positions(positions), .live = TRUE
   ))
 }
 
 #' @rdname hook_edit
 #' @export
-hook_ablate <- function(model, layers, units = NULL, dim = 2, value = 0, element = NULL) {
+hook_ablate <- function(model, layers, units = NULL, dim = 2, value = 0, element = NULL,
+                        positions = NULL) {
   value <- if (is.character(value)) as_string(value) else as_targets(value)
+  stated <- if (!missing(dim)) list(dim = as_dimension(dim))
   new_watcher(call_python(
-    "hook_ablate", as_model(model), as_strings(layers), as_indices(units), as_dimension(dim),
-    value, as_element(element),
+    "hook_ablate",
+    model = as_model(model), layers = as_strings(layers), units = as_indices(units), !!!stated,
+    value = value, element = as_element(element), positions = as_token_positions(positions),
     .live = TRUE
   ))
 }
 
 #' @rdname hook_edit
 #' @export
-hook_patch <- function(model, layers, values, units = NULL, dim = 2, element = NULL) {
+hook_patch <- function(model, layers, values, units = NULL, dim = 2, element = NULL,
+                       positions = NULL) {
+  stated <- if (!missing(dim)) list(dim = as_dimension(dim))
   new_watcher(call_python(
-    "hook_patch", as_model(model), as_strings(layers), as_patches(values), as_indices(units),
-    as_dimension(dim), as_element(element),
-    .live = TRUE
+    "hook_patch",
+    model = as_model(model), layers = as_strings(layers), values = as_patches(values),
+    labelled = labels_for_python(values), units = as_indices(units), !!!stated,
+    element = as_element(element), positions = as_token_positions(positions), .live = TRUE
   ))
 }
 

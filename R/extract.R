@@ -1,8 +1,8 @@
 #' Extract layers for a whole data set
 #'
 #' Runs `x` through the model in eval mode and returns the chosen layers for every row, in input
-#' order. The result does not depend on `batch_size`, beyond rounding, and the model is left as
-#' it was.
+#' order. Each row's values are those that it would give alone, beyond rounding, and the model is
+#' left as it was.
 #'
 #' @section Images and sentences:
 #' Images are turned upright, reduced to 8 bits and put on white where transparent. Sentences are
@@ -14,8 +14,10 @@
 #' random crops and flips of a training loader end up in the features, and make them depend on
 #' `batch_size`. For a Learner, pass the items instead, which are prepared as for validation.
 #'
-#' Padding is read from an argument named `attention_mask` or torch's `*_key_padding_mask`, or
-#' from a packed sequence.
+#' Padding is read from the input: from an argument named `attention_mask` or torch's
+#' `*_key_padding_mask`, or from a packed sequence. A layer that flattens rows and tokens into one
+#' axis, or has its tokens first, comes back as `[row, token, ...]`. Tokens that the model adds
+#' itself, such as a learned prompt, are kept and pooled with the others.
 #'
 #' @section Stores:
 #' With `path`, rows go to a folder of Parquet files in constant memory; read it with
@@ -27,11 +29,12 @@
 #' @inheritParams hook_outputs
 #' @param pool How to shrink each row. `"spatial_mean"` and `"spatial_max"` keep dimension 2, the
 #'   channels. `"token_mean"`, `"token_max"`, `"first_token"` and `"last_token"` keep the last
-#'   dimension and skip padding. `"flatten"` keeps everything, with the last dimension varying
-#'   fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
-#'   [Recorder()] can that tensor have padding, which is `NA`. A list or
-#'   vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
-#'   Maps whose channels come last, as a Swin transformer's do, need the token pools.
+#'   dimension and skip padding. `"patch_mean"` averages a picture's patches, without class and
+#'   register tokens, or the positions of its maps wherever their channels are. `"flatten"` keeps
+#'   everything, with the last dimension varying fastest. A pool that does not fit the layer's
+#'   [axes()] gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
+#'   rows first, and returns a tensor or an array; the padding of texts reaches it only in a
+#'   [Recorder()], as `NA`. A list or vector gives one of these per layer, by address or glob.
 #' @param batch_size Rows per forward pass.
 #' @param what `"output"` or `"input"`.
 #' @param path A folder to write to, instead of returning the rows.
@@ -40,13 +43,14 @@
 #' @param progress Whether to show a progress bar. It is never shown while knitting.
 #' @param element Which part of a nested value to take, by name or position, or a list of those to
 #'   go deeper. By default its first tensor. Name it by layer to give one per layer.
-#' @param batch_dim The dimension that holds the rows, for layers where it is not the first and
-#'   the module does not say so. Name it by layer to give one per layer.
+#' @param batch_dim The dimension that holds the rows, for layers where that cannot be found
+#'   out. Name it by layer to give one per layer.
 #' @param max_bytes A larger result is refused after the first batch. By default, a quarter of
 #'   the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
 #' @param stop_early If `TRUE`, each pass ends after the last wanted call, provided that a trial
 #'   on two rows shows that no tensor's values steer the model. Use `FALSE` for a model whose
-#'   calls depend on something else, such as a counter.
+#'   calls depend on something else, such as a counter. Passes run to their end while your own
+#'   hooks watch the model.
 #' @returns A named list of arrays as from [activations()], with the input's row names. Unpooled
 #'   sequences of unequal length are padded with `NA`. With `path`, that path, invisibly.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
@@ -65,13 +69,15 @@ extract_activations <- function(model, x, layers = NULL, pool = NULL, batch_size
     shard <- as.list(as.integer(shard - c(1, 0)))
   }
   found <- call_python(
-    "extract_activations", as_model(model), as_input(x, model), as_strings(layers),
-    per_layer(pool, as_pool), as_count(batch_size), as_string(what), as_path(path, null = TRUE),
-    shard, as_progress(progress), per_layer(element, as_element),
-    per_layer(batch_dim, as_index), as_bytes(max_bytes), as_flag(stop_early),
-    input_row_names(x)
+    "extract_activations",
+    model = as_model(model), x = as_input(x, model), layers = as_strings(layers),
+    pool = per_layer(pool, as_pool), batch_size = as_count(batch_size), what = as_string(what),
+    path = as_path(path, null = TRUE), shard = shard, progress = as_progress(progress),
+    element = per_layer(element, as_element), batch_dim = per_layer(batch_dim, as_index),
+    max_bytes = as_bytes(max_bytes), stop_early = as_flag(stop_early),
+    row_names = input_row_names(x)
   )
-  if (is.null(path)) do.call(new_activations, found) else invisible(path)
+  if (is.null(path)) as_activations(found) else invisible(path)
 }
 
 as_progress <- function(progress, call = rlang::caller_env()) {
@@ -83,13 +89,13 @@ as_progress <- function(progress, call = rlang::caller_env()) {
 #' A store is a folder of Parquet files with a small manifest, as written by
 #' [extract_activations()] with `path`. `arrow::open_dataset(path)` reads it without Python: the
 #' column `.row` numbers the rows from 1, `.name` has their names, and each layer is a list column
-#' in which the last dimension varies fastest.
+#' in which the last dimension varies fastest. [axes()] and [token_table()] take its path.
 #'
 #' Only the files and columns that hold the wanted rows and layers are read. Asking for rows that
 #' an unfinished store lacks is an error that lists them.
 #'
 #' @param path The store's folder.
-#' @param layers Paths or globs of the layers to read. By default, all.
+#' @param layers Addresses or globs of the layers to read. By default, all.
 #' @param rows The rows to read, in the order wanted. By default, all.
 #' @param x A named list of arrays with the same number of rows. `NA` is kept.
 #' @inheritParams extract_activations
@@ -103,9 +109,11 @@ as_progress <- function(progress, call = rlang::caller_env()) {
 #' @export
 read_activations <- function(path, layers = NULL, rows = NULL, max_bytes = NULL) {
   found <- call_python(
-    "read_activations", as_path(path), as_strings(layers), as_indices(rows), as_bytes(max_bytes)
+    "read_activations",
+    path = as_path(path), layers = as_strings(layers), rows = as_indices(rows),
+    max_bytes = as_bytes(max_bytes)
   )
-  do.call(new_activations, found)
+  as_activations(found)
 }
 
 #' @rdname read_activations
@@ -118,6 +126,9 @@ write_activations <- function(x, path) {
     function(values, name) as_numbers(values, paste0("x$", name), call, allow = "NA"),
     unclass(x), names(x)
   )
-  call_python("write_activations", arrays, as_path(path), input_row_names(x[[1]]))
+  call_python(
+    "write_activations",
+    x = arrays, labelled = labels_for_python(x), path = as_path(path), row_names = input_row_names(x[[1]])
+  )
   invisible(path)
 }

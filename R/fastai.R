@@ -7,7 +7,7 @@
 #' `ActivationStats()` is [hook_stats()] for a Learner, with fastai's definitions: near zero means
 #' at most 0.05, which includes every negative value, and histograms have 40 bins from 0 to 10.
 #'
-#' @param modules A list of modules, or paths or globs of layers. By default, every layer that has
+#' @param modules A list of modules, or addresses or globs of layers. By default, every layer that has
 #'   parameters of its own.
 #' @param every Fire on every so many training batches, starting with the first, and on no
 #'   validation batch. By default `HookCallback()` fires on all batches of both kinds.
@@ -50,9 +50,9 @@ HookCallback <- function(modules = NULL, every = NULL, remove_end = TRUE, is_for
 ActivationStats <- function(with_hist = FALSE, ..., grad = FALSE, near_zero = "fastai",
                             threshold = 0.05) {
   callback <- call_python(
-    "ActivationStats", as_flag(with_hist), as_flag(grad), as_string(near_zero), threshold,
-    !!!callback_options(..., call = environment()),
-    .live = TRUE
+    "ActivationStats",
+    with_hist = as_flag(with_hist), grad = as_flag(grad), near_zero = as_string(near_zero),
+    threshold = threshold, !!!callback_options(..., call = environment()), .live = TRUE
   )
   new_live(callback, c("torchhooks_callback", "torchhooks_stats"))
 }

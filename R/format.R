@@ -2,6 +2,16 @@ shape_text <- function(shape) {
   if (is.null(shape)) "" else if (length(shape) == 0) "scalar" else paste(shape, collapse = "x")
 }
 
+# One shape or a list of them, in which a long run of equal ones is counted.
+shapes_text <- function(shapes) {
+  if (!is.list(shapes)) {
+    return(shape_text(shapes))
+  }
+  runs <- rle(vapply(shapes, shape_text, ""))
+  written <- function(text, n) if (n > 2) paste(n, "of", text) else rep(text, n)
+  toString(unlist(Map(written, runs$values, runs$lengths)))
+}
+
 commas <- function(x) formatC(x, format = "f", digits = 0, big.mark = ",", decimal.mark = ".")
 
 # Three significant digits and a unit, for each power of a thousand.

@@ -6,15 +6,21 @@
 #'
 #' @inheritParams run_model
 #' @inheritParams hook_outputs
-#' @param layer The path of one layer that gives feature maps or a vision transformer's tokens.
+#' @param layer The address of one layer that gives feature maps or a vision transformer's tokens.
 #'   For a transformer, choose one before the last attention, such as the last block's first norm.
 #' @param target A class by its index from 1 or by its label (see [class_names()]), either one
 #'   for all rows or one per row; or a function that computes a tensor with one number per row
 #'   from the model's output. By default, each row's predicted class. For a language model the
-#'   classes are the next token's, so a token's index is its id plus 1.
+#'   classes are tokens, and a token's index is its id plus 1.
+#' @param positions Where the score is read, if the model gives one for each token: among each
+#'   row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for
+#'   each. The scores of several positions are added. By default it is the mask of a masked language
+#'   model, and otherwise the last token. That default gives a warning for a token classifier, and
+#'   for a masked model's row that has no mask or several.
 #' @param element Which part of a nested output to take, by name or position. By default its first
 #'   tensor.
-#' @returns `layer_gradients()` returns a named list of arrays as from [activations()].
+#' @returns `layer_gradients()` returns a named list of arrays as from [activations()], with the
+#'   rows first. At padding they have what the model computed, and `NA` where it computed nothing.
 #'   `grad_cam()` returns an array `[row, height, width]` at the size of the model's input, scaled
 #'   so that each map's largest value is 1. Its attributes are `image`, the pictures as the model
 #'   saw them (`[row, channel, height, width]`, from 0 to 1), and `target` and `label`.
@@ -28,12 +34,14 @@
 #' grad_cam(model, picture, "layer4")
 #' @export
 layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size = NULL,
-                            element = NULL) {
-  gradients <- call_python(
-    "layer_gradients", as_model(model), as_input(x, model), as_strings(layers), as_target(target),
-    as_count(batch_size, null = TRUE), as_element(element)
-  )
-  new_activations(gradients)
+                            element = NULL, positions = NULL, max_bytes = NULL) {
+  as_activations(call_python(
+    "layer_gradients",
+    model = as_model(model), x = as_input(x, model), layers = as_strings(layers),
+    target = as_target(target), batch_size = as_count(batch_size, null = TRUE),
+    element = as_element(element), positions = as_token_positions(positions),
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+  ))
 }
 
 as_target <- function(target, call = rlang::caller_env()) {
@@ -48,12 +56,14 @@ as_target <- function(target, call = rlang::caller_env()) {
 
 #' @rdname layer_gradients
 #' @export
-grad_cam <- function(model, x, layer, target = NULL, batch_size = 32) {
+grad_cam <- function(model, x, layer, target = NULL, batch_size = 32, max_bytes = NULL) {
   found <- call_python(
-    "grad_cam", as_model(model), as_input(x, model), as_string(layer), as_target(target),
-    as_count(batch_size)
+    "grad_cam",
+    model = as_model(model), x = as_input(x, model), layer = as_string(layer),
+    target = as_target(target), batch_size = as_count(batch_size),
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
   )
-  rownames(found$maps) <- unlist(input_row_names(x))
+  rownames(found$maps) <- found$row_names
   new_result(
     found$maps, c("torchhooks_cam", "array"),
     image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label
@@ -127,25 +137,33 @@ print.torchhooks_cam <- function(x, ...) {
 #' @export
 per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto",
                              max_bytes = NULL) {
-  gradients <- call_python(
-    "per_sample_grads", as_model(model), as_input(x, model), as_targets(y, model), as_loss(loss),
-    as_strings(params), as_count(batch_size), as_string(method), as_bytes(max_bytes)
+  found <- call_python(
+    "per_sample_grads",
+    model = as_model(model), x = as_input(x, model), y = as_targets(y, model), loss = as_loss(loss),
+    params = as_strings(params), batch_size = as_count(batch_size), method = as_string(method),
+    max_bytes = as_bytes(max_bytes),
+    row_names = input_row_names(x)
   )
-  lapply(gradients, `rownames<-`, unlist(input_row_names(x)))
+  with_tokens(named_values(found), found)
 }
 
 #' @rdname per_sample_grads
 #' @export
 per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto") {
   found <- call_python(
-    "per_sample_norms", as_model(model), as_input(x, model), as_targets(y, model), as_loss(loss),
-    as_strings(params), as_count(batch_size), as_string(method)
+    "per_sample_norms",
+    model = as_model(model), x = as_input(x, model), y = as_targets(y, model), loss = as_loss(loss),
+    params = as_strings(params), batch_size = as_count(batch_size), method = as_string(method),
+    row_names = input_row_names(x)
   )
-  structure(found$norms, dimnames = list(unlist(input_row_names(x)), found$params))
+  with_tokens(structure(found$values[[1]], dimnames = list(found$row_names, found$params)), found)
 }
 
 #' @rdname per_sample_grads
 #' @export
 register_per_sample_rule <- function(type, rule) {
-  invisible(call_python("register_per_sample_rule", type, as_callback(rule, "value")))
+  invisible(call_python(
+    "register_per_sample_rule",
+    layer_type = type, rule = as_callback(rule, "value")
+  ))
 }

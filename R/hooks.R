@@ -14,8 +14,8 @@
 #'   `ReLU`, `Flatten`), whose copy branches off instead.
 #' @param cpu If `TRUE`, values from another device are kept on the CPU.
 #' @param grad If `TRUE`, keep the gradient at each output during a backward pass instead.
-#' @param layers Paths or globs of layers: `*` stays within a segment and `**` crosses segments.
-#'   By default, the model's direct children.
+#' @param layers Addresses of layers, such as `"layer1"`, `"layer1.0.relu#2"` or `"fc:input"`, with
+#'   globs if you like; see [torchhooks-package]. By default, the model's direct children.
 #' @param gather If `TRUE`, join the rows of all `torch.distributed` processes. Every process must
 #'   then run the layer, or the others wait for it.
 #' @returns A live `Hook`, or for `hook_outputs()` live `Hooks`; see [Hook()] for their fields.
@@ -34,9 +34,9 @@
 hook_outputs <- function(modules, detach = TRUE, cpu = FALSE, grad = FALSE, layers = NULL,
                          gather = FALSE) {
   hooks <- call_python(
-    "hook_outputs", as_modules(modules), as_flag(detach), as_flag(cpu), as_flag(grad),
-    as_strings(layers), as_flag(gather),
-    .live = TRUE
+    "hook_outputs",
+    modules = as_modules(modules), detach = as_flag(detach), cpu = as_flag(cpu),
+    grad = as_flag(grad), layers = as_strings(layers), gather = as_flag(gather), .live = TRUE
   )
   new_hooks(hooks)
 }
@@ -45,8 +45,9 @@ hook_outputs <- function(modules, detach = TRUE, cpu = FALSE, grad = FALSE, laye
 #' @export
 hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather = FALSE) {
   hook <- call_python(
-    "hook_output", as_model(module), as_flag(detach), as_flag(cpu), as_flag(grad), as_flag(gather),
-    .live = TRUE
+    "hook_output",
+    module = as_model(module), detach = as_flag(detach), cpu = as_flag(cpu), grad = as_flag(grad),
+    gather = as_flag(gather), .live = TRUE
   )
   new_hook(hook)
 }
@@ -66,7 +67,8 @@ hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather
 #' @param ms A model, or a list of modules. Unnamed modules are named by their position.
 #' @param hook_func An R or Python function of `(module, input, output)`. `input` is a list of the
 #'   call's arguments, and `output` a tensor or a list. If it has an argument `layer`, that gets
-#'   the layer's name.
+#'   the layer's name. At an address `layer:input` it runs before the layer, and `output` is the
+#'   layer's first input.
 #' @param is_forward If `FALSE`, the function is called in the backward pass, with lists of the
 #'   gradients at the inputs and the outputs.
 #' @inheritParams hook_outputs
@@ -83,9 +85,9 @@ hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather
 #' @export
 Hook <- function(m, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, gather = FALSE) {
   hook <- call_python(
-    "Hook", as_model(m), as_callback(hook_func, "boxed"), as_flag(is_forward), as_flag(detach),
-    as_flag(cpu), as_flag(gather),
-    .live = TRUE
+    "Hook",
+    m = as_model(m), hook_func = as_callback(hook_func, "boxed"), is_forward = as_flag(is_forward),
+    detach = as_flag(detach), cpu = as_flag(cpu), gather = as_flag(gather), .live = TRUE
   )
   new_hook(hook)
 }
@@ -95,9 +97,10 @@ Hook <- function(m, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, ga
 Hooks <- function(ms, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, layers = NULL,
                   gather = FALSE) {
   hooks <- call_python(
-    "Hooks", as_modules(ms), as_callback(hook_func, "boxed"), as_flag(is_forward), as_flag(detach),
-    as_flag(cpu), as_strings(layers), as_flag(gather),
-    .live = TRUE
+    "Hooks",
+    ms = as_modules(ms), hook_func = as_callback(hook_func, "boxed"),
+    is_forward = as_flag(is_forward), detach = as_flag(detach), cpu = as_flag(cpu),
+    layers = as_strings(layers), gather = as_flag(gather), .live = TRUE
   )
   new_hooks(hooks)
 }
@@ -112,18 +115,21 @@ is_hooks <- function(x) inherits(x, "torchhooks.hooks.hook.Hooks")
 new_hooks <- function(object) new_watcher(object, "torchhooks_hooks")
 
 #' @export
-names.torchhooks_hooks <- function(x) as.character(call_python("status", x)$layers)
+names.torchhooks_hooks <- function(x) as.character(call_python("status", hook = x)$layers)
 
 #' @export
 length.torchhooks_hooks <- function(x) {
-  if (reticulate::py_is_null_xptr(x)) 0L else as.integer(call_python("method", x, "__len__"))
+  if (reticulate::py_is_null_xptr(x)) 0L else as.integer(call_python(
+    "method",
+    obj = x, name = "__len__"
+  ))
 }
 
 #' @export
 `[[.torchhooks_hooks` <- function(x, i) {
   key <- if (is.character(i)) as_string(i) else as_index(i)
   check_that(is.character(i) || i <= length(x), paste("at most", length(x)), i, "i", environment())
-  new_hook(call_python("method", x, "__getitem__", key, .live = TRUE))
+  new_hook(call_python("method", obj = x, name = "__getitem__", args = list(key), .live = TRUE))
 }
 
 #' @export
@@ -134,7 +140,7 @@ length.torchhooks_hooks <- function(x) {
 
 #' @export
 as.list.torchhooks_hooks <- function(x, ...) {
-  hooks <- call_python("attribute", x, "hooks", .live = TRUE)
+  hooks <- call_python("attribute", obj = x, name = "hooks", .live = TRUE)
   stats::setNames(lapply(hooks, new_hook), names(x))
 }
 
@@ -145,13 +151,12 @@ format.torchhooks_hooks <- function(x, ...) c(hook_heading(x, "Hooks"), held_lin
 format.torchhooks_hook <- function(x, ...) c(hook_heading(x, "Hook"), held_lines(x))
 
 held_lines <- function(x) {
-  held <- call_python("held_shapes", x)
+  held <- call_python("held_shapes", hooks = x)
   describe_call <- function(shapes) {
     if (length(shapes) == 0) "a value" else toString(vapply(shapes, shape_text, ""), width = 60)
   }
-  silent <- setdiff(call_python("status", x)$layers, sub("#[0-9]+$", "", names(held)))
   listing_lines(
-    c(names(held), silent),
-    c(vapply(held, describe_call, ""), rep("nothing captured", length(silent)))
+    c(names(held$shapes), held$silent),
+    c(vapply(held$shapes, describe_call, ""), rep("nothing captured", length(held$silent)))
   )
 }

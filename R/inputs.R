@@ -139,7 +139,7 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
   if (!is.factor(y) || is.null(model) || levels_are_certain(levels(y), model, arg, call)) {
     return(numbers)
   }
-  call_python("factor", numbers, nlevels(y), .live = TRUE, .call = call)
+  call_python("factor", codes = numbers, levels = nlevels(y), .live = TRUE, .call = call)
 }
 
 # A factor becomes its codes, which is wrong if the model numbers the same names otherwise.
@@ -175,10 +175,25 @@ as_returned <- function(value) {
 }
 
 input_row_names <- function(x) {
+  if (rlang::is_bare_list(x)) {
+    return(if (length(x) > 0 && !is_lone(x[[1]])) input_row_names(x[[1]]))
+  }
   given <- if (is.data.frame(x)) {
     if (.row_names_info(x) > 0) rownames(x)
   } else if (is.atomic(x)) {
-    rownames(x) %||% names(x)
+    rownames(x) %||% if (length(dim(x)) < 2) names(x)
   }
-  if (!is.null(given)) as.list(enc2utf8(ifelse(is.na(given), "", given)))
+  if (!is.null(given)) as.list(readable_names(ifelse(is.na(given), "", given)))
+}
+
+readable_names <- function(names) {
+  garbled <- which(!validEnc(names))
+  if (length(garbled) > 0) {
+    names[garbled] <- iconv(names[garbled], "UTF-8", "UTF-8", sub = "byte")
+    warning(torchhooks_warning("encoding", paste0(
+      "The name of row ", garbled[[1]], " is not valid text in its encoding, and becomes '",
+      names[[garbled[[1]]]], "'. Declare the encoding when you read it, or use `iconv()`."
+    )))
+  }
+  enc2utf8(names)
 }

@@ -58,12 +58,18 @@ display_columns <- function(rows) {
   list(
     layer = tree_names(rows, short = FALSE),
     type = rows$type,
-    output = ifelse(rows$call == 0, "not called", as.character(rows$output_shape)),
+    output = ifelse(rows$call == 0, "not called", output_text(rows)),
     params = blank_zero(rows$params, count_text),
     MACs = blank_zero(rows$macs, count_text),
     activations = blank_zero(rows$activations, count_text),
     memory = blank_zero(rows$output_bytes, bytes_text)
   )
+}
+
+output_text <- function(rows) {
+  others <- unclass(rows)$other_shapes %||% list(NULL)
+  all_of <- function(first, rest) shapes_text(c(list(first), rest))
+  unlist(Map(all_of, unclass(rows$output_shape), unclass(others)))
 }
 
 fit_columns <- function(rows, width) {

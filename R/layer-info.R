@@ -30,6 +30,7 @@
 #'   * `params`, `trainable_params`, `macs`, `activations`: the row's own share, so the sum of a
 #'     column is the model's total.
 #'   * `output_bytes`: the size of all that the call returned.
+#'   * `other_shapes`, if any call returns several tensors: the shapes of those after the first.
 #'
 #'   It prints as a tree with totals, and as an ordinary tibble once you subset or change it.
 #'   `count_macs()` and `count_activations()` return the totals.
@@ -52,6 +53,10 @@ layer_info <- function(learn, ..., input_size = NULL, depth = NULL) {
   rows <- as_table(found$rows, c(types, leaf = "logical", counts))
   shapes <- lapply(found$rows[c("input_shape", "output_shape")], new_shapes)
   rows <- tibble::add_column(rows, !!!shapes, .after = "leaf")
+  others <- found$rows$other_shapes
+  if (any(lengths(others) > 0)) {
+    rows$other_shapes <- new_shapes(others)
+  }
   new_layer_info(roll_up(rows, depth), found$totals)
 }
 
@@ -65,9 +70,9 @@ trace_layers <- function(model, inputs, input_size, call = rlang::caller_env()) 
   sizes <- if (several || is.null(input_size)) input_size else list(input_size)
   sizes <- lapply(sizes, as_counts, "input_size", call)
   call_python(
-    "layer_info", model, unname(inputs[!named]), if (any(named)) inputs[named],
-    if (length(sizes) > 0) unname(sizes),
-    .call = call
+    "layer_info",
+    model = model, args = unname(inputs[!named]), inputs = if (any(named)) inputs[named],
+    input_size = if (length(sizes) > 0) unname(sizes), .call = call
   )
 }
 
@@ -122,7 +127,7 @@ new_shapes <- function(x) structure(x, class = c("torchhooks_shapes", "list"))
 `[.torchhooks_shapes` <- function(x, i) new_shapes(NextMethod())
 
 #' @export
-as.character.torchhooks_shapes <- function(x, ...) vapply(unclass(x), shape_text, character(1))
+as.character.torchhooks_shapes <- function(x, ...) vapply(unclass(x), shapes_text, character(1))
 
 #' @export
 format.torchhooks_shapes <- function(x, ...) as.character(x)

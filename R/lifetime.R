@@ -35,7 +35,11 @@
 #' @export
 with_hooks <- function(hooks, code) {
   local_hooks(hooks)
-  code
+  # After an error, a warning that an edit never fired would only distract.
+  result <- NULL
+  withr::defer(if (is.null(result)) apply_to_hooks("remove_quietly", hooks))
+  result <- withVisible(code)
+  if (result$visible) result$value else invisible(result$value)
 }
 
 #' @rdname with_hooks
@@ -44,7 +48,7 @@ local_hooks <- function(hooks, .env = parent.frame()) {
   members <- as_hooks(hooks)
   check_alive(members)
   withr::defer(remove_hooks(members), envir = .env)
-  call_python("check_usable", members)
+  call_python("check_usable", x = members)
   invisible(hooks)
 }
 
@@ -56,7 +60,7 @@ as_hooks <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) 
 }
 
 apply_to_hooks <- function(action, x, call = rlang::caller_env()) {
-  call_python(action, as_hooks(x, "x", call), .call = call)
+  call_python(action, x = as_hooks(x, "x", call), .call = call)
   invisible(x)
 }
 
@@ -80,5 +84,5 @@ reset_hooks <- function(x) apply_to_hooks("reset_hooks", x)
 #' @export
 list_hooks <- function(model) {
   types <- c(layer = "character", kind = "character", direction = "character", paused = "logical")
-  as_table(call_python("list_hooks", as_model(model)), types)
+  as_table(call_python("list_hooks", model = as_model(model)), types)
 }

@@ -9,7 +9,7 @@ new_live <- function(object, class) {
 `$.torchhooks_live` <- function(x, name) {
   check_alive(x, call = NULL)
   switch(name,
-    stored = call_python("attribute", x, "stored", .live = TRUE, .call = NULL),
+    stored = call_python("attribute", obj = x, name = "stored", .live = TRUE, .call = NULL),
     data = activations(x),
     samples = n_samples(x),
     drop = function(layers) call_method(x, "drop", as_strings(layers)),
@@ -22,7 +22,7 @@ new_live <- function(object, class) {
 }
 
 call_method <- function(x, name, ...) {
-  call_python("method", x, name, ..., .call = rlang::caller_env())
+  call_python("method", obj = x, name = name, args = list(...), .call = rlang::caller_env())
   invisible(x)
 }
 
@@ -42,7 +42,7 @@ with.torchhooks_watcher <- function(data, expr, ...) {
 }
 
 hook_heading <- function(x, title) {
-  status <- call_python("status", x)
+  status <- call_python("status", hook = x)
   layers <- length(status$layers)
   paste0("<", title, "> ", layers, " layer", if (layers != 1) "s", ", ", status$state)
 }

@@ -22,7 +22,8 @@ load_model <- function(name, ..., device = NULL, progress = interactive()) {
   check_that(rlang::is_dictionaryish(options), "named options", options, "...", environment())
   options <- lapply(options, function(x) if (is_whole(x, -Inf)) as.integer(x) else x)
   call_python(
-    "load_model", as_path(name), as_device(device), as_progress(progress), !!!options,
+    "load_model",
+    name = as_path(name), device = as_device(device), progress = as_progress(progress), !!!options,
     .live = TRUE
   )
 }
@@ -33,7 +34,7 @@ as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env())
 
 #' @rdname load_model
 #' @export
-class_names <- function(model) call_python("class_names", as_model(model))
+class_names <- function(model) call_python("class_names", model = as_model(model))
 
 #' Run a model
 #'
@@ -46,22 +47,30 @@ class_names <- function(model) call_python("class_names", as_model(model))
 #'   sentences for a pretrained model. See [torchhooks-package].
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
-#' @returns The output as an array, or as a list of arrays if it is nested. For sentences of
-#'   unequal length it includes what the model computed at the padded positions; use
-#'   [extract_activations()] to skip those.
+#' @param max_bytes A larger result is refused after the first batch. By default, a quarter of
+#'   the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
+#' @returns The output as an array, or as a list of arrays if it is nested, with the input's row
+#'   names. For sentences of unequal length it has what the model computed at the padded positions,
+#'   and `NA` where it computed nothing; [token_table()] tells the real ones, and
+#'   [extract_activations()] keeps those alone.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' run_model(nn$Linear(4L, 2L), iris[1:3, 1:4])
 #' @export
-run_model <- function(model, x, batch_size = NULL) {
-  call_python("run_model", as_model(model), as_input(x, model), as_count(batch_size, null = TRUE))
+run_model <- function(model, x, batch_size = NULL, max_bytes = NULL) {
+  found <- call_python(
+    "run_model",
+    model = as_model(model), x = as_input(x, model), batch_size = as_count(batch_size, null = TRUE),
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+  )
+  with_tokens(named_values(found)[[1]], found)
 }
 
 #' Find layers by name, type or state
 #'
 #' @param model A torch module or a Learner.
 #' @param pattern Paths or globs: `*` stays within a segment and `**` crosses segments. By
-#'   default, all layers at any depth.
+#'   default, all layers at any depth. A part or call, as in `"**:input"`, is kept.
 #' @param type Class names, such as `"Conv2d"`. Subclasses count.
 #' @param leaves If `TRUE`, only layers without children.
 #' @param trainable `TRUE` keeps layers with some parameter that trains, and `FALSE` those with
@@ -75,8 +84,9 @@ run_model <- function(model, x, batch_size = NULL) {
 #' @export
 find_layers <- function(model, pattern = NULL, type = NULL, leaves = FALSE, trainable = NULL) {
   found <- call_python(
-    "find_layers", as_model(model), as_strings(pattern), as_strings(type), as_flag(leaves),
-    if (!is.null(trainable)) as_flag(trainable)
+    "find_layers",
+    model = as_model(model), pattern = as_strings(pattern), type = as_strings(type),
+    leaves = as_flag(leaves), trainable = if (!is.null(trainable)) as_flag(trainable)
   )
   as.character(found)
 }

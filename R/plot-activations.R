@@ -16,11 +16,16 @@ autoplot.torchhooks_activations <- function(object, layer = NULL, row = 1, units
   plot <- switch(rank,
     plot_heat_map(as.matrix(values), rownames(values), units, "Row"),
     plot_heat_map(values, rownames(values), units, "Row"),
-    plot_tokens(values, row, attr(object, "tokens")[[row]], units),
+    plot_tokens(values, row, text_tokens(object, layer, row), units),
     plot_feature_maps(values, row, units)
   )
   name <- rownames(values)[row] %||% paste("row", row)
   plot + ggplot2::labs(title = if (rank > 2) paste0(layer, ", ", name) else layer)
+}
+
+# A decoder's tokens are not those of the text.
+text_tokens <- function(object, layer, row) {
+  if (!layer %in% attr(object, "own_tokens")) attr(object, "tokens")[row][[1]]
 }
 
 plot_distributions <- function(arrays) {

@@ -40,16 +40,14 @@ abort_start <- function(error, call) {
   )
 }
 
-# Calls a Python function by name. With `.live`, tensors in the result stay tensors.
+# Calls a Python function, with named arguments. With `.live`, tensors in the result stay tensors.
 call_python <- function(.name, ..., .live = FALSE, .call = rlang::caller_env()) {
   args <- rlang::list2(...)
   bridge(.call)
   check_alive(args, .call)
-  named <- rlang::have_name(args)
+  check_that(length(args) == 0 || rlang::is_named(args), "named options", args, "...", .call)
   run <- function() {
-    outcome <- reticulate::py_call(
-      the$call, .name, unname(args[!named]), if (any(named)) args[named], .live
-    )
+    outcome <- reticulate::py_call(the$call, .name, if (length(args) > 0) args, .live)
     reticulate::py_to_r(outcome)
   }
   outcome <- run()

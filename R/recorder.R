@@ -33,12 +33,14 @@ Recorder <- function(model, layers = NULL, what = "output", pool = NULL, reducti
                      condition = NULL, training_only = FALSE, trainable_only = FALSE,
                      max_bytes = NULL, element = NULL, batch_dim = NULL) {
   recorder <- call_python(
-    "Recorder", as_modules(model), as_strings(layers), as_string(what), per_layer(pool, as_pool),
-    if (!is.null(reduction)) as_name_or_function(reduction, "boxed"),
-    if (!is.null(condition)) as_callback(condition, "flag"),
-    as_flag(training_only), as_flag(trainable_only), as_bytes(max_bytes),
-    per_layer(element, as_element), per_layer(batch_dim, as_index),
-    .live = TRUE
+    "Recorder",
+    model = as_modules(model), layers = as_strings(layers), what = as_string(what),
+    pool = per_layer(pool, as_pool),
+    reduction = if (!is.null(reduction)) as_name_or_function(reduction, "boxed"),
+    condition = if (!is.null(condition)) as_callback(condition, "flag"),
+    training_only = as_flag(training_only), trainable_only = as_flag(trainable_only),
+    max_bytes = as_bytes(max_bytes), element = per_layer(element, as_element),
+    batch_dim = per_layer(batch_dim, as_index), .live = TRUE
   )
   structure(new_watcher(recorder, "torchhooks_recorder"), reduces = !is.null(reduction))
 }
@@ -53,7 +55,7 @@ as_pool <- function(x, arg, call) as_name_or_function(x, "value", arg, call)
 #' @export
 n_samples <- function(recorder) {
   check_that(is_python(recorder), "a Recorder", recorder, "recorder", environment())
-  unlist(call_python("n_samples", recorder))
+  unlist(call_python("n_samples", recorder = recorder))
 }
 
 #' @export

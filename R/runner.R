@@ -42,7 +42,8 @@
 #' @export
 Runner <- function(model, loss = NULL, optimizer = NULL) {
   runner <- call_python(
-    "Runner", as_model(model), per_layer(loss, as_loss), optimizer, .live = TRUE
+    "Runner",
+    model = as_model(model), loss = per_layer(loss, as_loss), optimizer = optimizer, .live = TRUE
   )
   new_live(runner, "torchhooks_runner")
 }
@@ -57,8 +58,11 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
                         progress = interactive()) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
   history <- call_python(
-    "run_batches", runner, as_input(x, runner$model), as_targets(y, runner$model),
-    as_count(batch_size), as_count(epochs), as_flag(shuffle), as_progress(progress)
+    "run_batches",
+    runner = runner, x = as_input(x, runner$model), y = as_targets(y, runner$model),
+    batch_size = as_count(batch_size), epochs = as_count(epochs), shuffle = as_flag(shuffle),
+    progress = as_progress(progress),
+    row_names = input_row_names(x)
   )
   history$epoch <- history$epoch + 1
   history$batch <- history$batch + 1
@@ -104,6 +108,9 @@ format.torchhooks_runner <- function(x, ...) {
 register_hook <- function(x, event, fn, modify = FALSE, ...) {
   check_that(is_python(x), "a Python object", x, "x", environment())
   fn <- as_callback(fn, if (as_flag(modify)) "value" else "boxed")
-  handle <- call_python("register_hook", x, as_string(event), fn, modify, ..., .live = TRUE)
+  handle <- call_python(
+    "register_hook",
+    x = x, event = as_string(event), fn = fn, modify = modify, ..., .live = TRUE
+  )
   invisible(new_watcher(handle))
 }

@@ -19,18 +19,21 @@
 #' num_features_model(model)
 #' @export
 model_sizes <- function(m, size = list(64, 64)) {
-  call_python("model_sizes", as_model(m), if (!missing(size)) as_counts(size))
+  call_python("model_sizes", m = as_model(m), size = if (!missing(size)) as_counts(size))
 }
 
 #' @rdname model_sizes
 #' @export
 dummy_eval <- function(m, size = list(64, 64)) {
-  call_python("dummy_eval", as_model(m), if (!missing(size)) as_counts(size), .live = TRUE)
+  call_python(
+    "dummy_eval",
+    m = as_model(m), size = if (!missing(size)) as_counts(size), .live = TRUE
+  )
 }
 
 #' @rdname model_sizes
 #' @export
-num_features_model <- function(m) call_python("num_features_model", as_model(m))
+num_features_model <- function(m) call_python("num_features_model", m = as_model(m))
 
 #' Count parameters
 #'
@@ -47,13 +50,13 @@ num_features_model <- function(m) call_python("num_features_model", as_model(m))
 #' has_params(nn$ReLU())
 #' @export
 count_params <- function(m, trainable_only = FALSE) {
-  call_python("count_params", as_model(m), as_flag(trainable_only))
+  call_python("count_params", m = as_model(m), trainable_only = as_flag(trainable_only))
 }
 
 #' @rdname count_params
 #' @export
-total_params <- function(m) call_python("total_params", as_model(m))
+total_params <- function(m) call_python("total_params", m = as_model(m))
 
 #' @rdname count_params
 #' @export
-has_params <- function(m) call_python("has_params", as_model(m))
+has_params <- function(m) call_python("has_params", m = as_model(m))

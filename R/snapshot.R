@@ -64,20 +64,26 @@ as_item <- function(index, snapshot, arg = rlang::caller_arg(index), call = rlan
 #' @export
 snapshot_add <- function(snapshot, model, label = NULL) {
   label <- as_string(if (is.numeric(label)) as.character(label) else label, null = TRUE, "label")
-  call_python("snapshot_add", as_snapshot(snapshot), as_model(model), label)
+  call_python("snapshot_add", self = as_snapshot(snapshot), model = as_model(model), label = label)
   invisible(snapshot)
 }
 
 #' @rdname Snapshot
 #' @export
 snapshot_pop <- function(snapshot, index = length(snapshot)) {
-  call_python("snapshot_pop", as_snapshot(snapshot), as_item(index, snapshot), .live = TRUE)
+  call_python(
+    "snapshot_pop",
+    self = as_snapshot(snapshot), index = as_item(index, snapshot), .live = TRUE
+  )
 }
 
 #' @rdname Snapshot
 #' @export
 snapshot_restore <- function(snapshot, model, index = length(snapshot)) {
-  call_python("snapshot_restore", as_snapshot(snapshot), as_model(model), as_item(index, snapshot))
+  call_python(
+    "snapshot_restore",
+    self = as_snapshot(snapshot), model = as_model(model), index = as_item(index, snapshot)
+  )
   invisible(model)
 }
 
@@ -85,8 +91,9 @@ snapshot_restore <- function(snapshot, model, index = length(snapshot)) {
 #' @export
 snapshot_diff <- function(snapshot, from = 1, to = length(snapshot), buffers = FALSE) {
   changes <- call_python(
-    "snapshot_diff", as_snapshot(snapshot), as_item(from, snapshot), as_item(to, snapshot),
-    as_flag(buffers)
+    "snapshot_diff",
+    held = as_snapshot(snapshot), from_ = as_item(from, snapshot), to = as_item(to, snapshot),
+    buffers = as_flag(buffers)
   )
   types <- stats::setNames(rep(c("character", "double"), c(2, 5)), names(changes))
   new_result(as_table(changes, types), "torchhooks_diff")
@@ -120,8 +127,9 @@ snapshot_diff <- function(snapshot, from = 1, to = length(snapshot), buffers = F
 snapshot_save <- function(snapshot, folder, state = TRUE, remove = FALSE, indices = NULL) {
   indices <- if (is.character(indices)) as_strings(indices) else as_indices(indices)
   files <- call_python(
-    "snapshot_save", as_snapshot(snapshot), as_path(folder), as_flag(state), as_flag(remove),
-    indices
+    "snapshot_save",
+    snapshot = as_snapshot(snapshot), folder = as_path(folder), state = as_flag(state),
+    remove = as_flag(remove), indices = indices
   )
   invisible(as.character(files))
 }
@@ -129,19 +137,28 @@ snapshot_save <- function(snapshot, folder, state = TRUE, remove = FALSE, indice
 #' @rdname snapshot_save
 #' @export
 snapshot_load <- function(folder, trust = FALSE) {
-  new_snapshot(call_python("snapshot_load", as_path(folder), as_flag(trust), .live = TRUE))
+  new_snapshot(call_python(
+    "snapshot_load",
+    folder = as_path(folder), trust = as_flag(trust), .live = TRUE
+  ))
 }
 
 #' @export
 `[[.torchhooks_snapshot` <- function(x, i) {
-  call_python("method", as_snapshot(x), "__getitem__", as_item(i, x), .live = TRUE)
+  call_python(
+    "method",
+    obj = as_snapshot(x), name = "__getitem__", args = list(as_item(i, x)), .live = TRUE
+  )
 }
 
 #' @export
 `[.torchhooks_snapshot` <- function(x, i) {
   positions <- stats::setNames(seq_along(x), as.data.frame(x)$label)[i]
   check_that(!anyNA(positions), "positions or labels in the snapshot", i, "i", environment())
-  new_snapshot(call_python("method", x, "select", as.list(unname(positions) - 1L), .live = TRUE))
+  new_snapshot(call_python(
+    "method",
+    obj = x, name = "select", args = list(as.list(unname(positions) - 1L)), .live = TRUE
+  ))
 }
 
 #' @export
@@ -150,7 +167,7 @@ as.list.torchhooks_snapshot <- function(x, ...) lapply(seq_along(x), function(i)
 #' @export
 as.data.frame.torchhooks_snapshot <- function(x, row.names = NULL, optional = FALSE, ...) {
   types <- c(label = "character", timestamp = "double", type = "character", params = "double")
-  rows <- as_table(call_python("snapshot_rows", x), types)
+  rows <- as_table(call_python("snapshot_rows", held = x), types)
   rows$timestamp <- .POSIXct(rows$timestamp)
   data.frame(index = seq_len(nrow(rows)), rows)
 }

@@ -36,9 +36,10 @@ unfreeze <- function(module, weight = TRUE, bias = TRUE, layers = NULL, except =
 set_trainable <- function(action, module, weight, bias, layers, except, norm_stats,
                           call = rlang::caller_env()) {
   call_python(
-    action, as_model(module, call = call), as_flag(weight, call = call), as_flag(bias, call = call),
-    as_strings(layers, call = call), as_strings(except, call = call),
-    as_flag(norm_stats, call = call),
+    action,
+    module = as_model(module, call = call), weight = as_flag(weight, call = call),
+    bias = as_flag(bias, call = call), layers = as_strings(layers, call = call),
+    except_ = as_strings(except, call = call), norm_stats = as_flag(norm_stats, call = call),
     .call = call
   )
   invisible(module)
@@ -64,8 +65,9 @@ set_trainable <- function(action, module, weight, bias, layers, except, norm_sta
 #' @export
 named_parameters <- function(module, name, prefix = "", recurse = TRUE) {
   new_parameters(call_python(
-    "named_parameters", as_model(module), as_string(name), as_string(prefix), as_flag(recurse),
-    .live = TRUE
+    "named_parameters",
+    module = as_model(module), name = as_string(name), prefix = as_string(prefix),
+    recurse = as_flag(recurse), .live = TRUE
   ))
 }
 
@@ -80,9 +82,9 @@ bias_parameters <- function(module, ...) parameters_of_kind("bias_parameters", m
 parameters_of_kind <- function(kind, module, prefix = "", recurse = TRUE) {
   call <- rlang::caller_env()
   new_parameters(call_python(
-    kind, as_model(module, call = call), as_string(prefix, call = call),
-    as_flag(recurse, call = call),
-    .live = TRUE, .call = call
+    kind,
+    module = as_model(module, call = call), prefix = as_string(prefix, call = call),
+    recurse = as_flag(recurse, call = call), .live = TRUE, .call = call
   ))
 }
 
@@ -103,7 +105,7 @@ c.torchhooks_parameters <- function(...) new_parameters(NextMethod())
 #' @export
 print.torchhooks_parameters <- function(x, ...) {
   describe_parameter <- function(parameter) {
-    shape <- call_python("attribute", parameter, "shape")
+    shape <- call_python("attribute", obj = parameter, name = "shape")
     paste0(shape_text(shape), if (!parameter$requires_grad) ", frozen")
   }
   writeLines(c(
@@ -133,14 +135,17 @@ print.torchhooks_parameters <- function(x, ...) {
 #' switch_device(model, fastest, run_model(model, iris[1:2, 1:4]))
 #' device(model)
 #' @export
-device <- function(obj) call_python("device", as_model(obj))
+device <- function(obj) call_python("device", obj = as_model(obj))
 
 #' @rdname device
 #' @export
 switch_device <- function(obj, target, code, optimizer = NULL) {
   check_that(!is.null(target), "a device", target, "target", environment())
-  moved <- call_python("switch_device", as_model(obj), as_device(target), optimizer, .live = TRUE)
-  call_python("method", moved, "__enter__", .live = TRUE)
-  withr::defer(call_python("method", moved, "__exit__", NULL, NULL, NULL))
+  moved <- call_python(
+    "switch_device",
+    obj = as_model(obj), target = as_device(target), optimizer = optimizer, .live = TRUE
+  )
+  call_python("method", obj = moved, name = "__enter__", .live = TRUE)
+  withr::defer(call_python("method", obj = moved, name = "__exit__", args = list(NULL, NULL, NULL)))
   code
 }

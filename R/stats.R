@@ -45,9 +45,10 @@
 hook_stats <- function(model, layers = NULL, every = 1, hist = FALSE, grad = FALSE,
                        near_zero = "abs", threshold = 0.05, training_only = TRUE) {
   stats <- call_python(
-    "hook_stats", as_modules(model), as_strings(layers), as_count(every), as_flag(hist),
-    as_flag(grad), as_string(near_zero), threshold, as_flag(training_only),
-    .live = TRUE
+    "hook_stats",
+    model = as_modules(model), layers = as_strings(layers), every = as_count(every),
+    hist = as_flag(hist), grad = as_flag(grad), near_zero = as_string(near_zero),
+    threshold = threshold, training_only = as_flag(training_only), .live = TRUE
   )
   new_watcher(stats, "torchhooks_stats")
 }
@@ -55,7 +56,7 @@ hook_stats <- function(model, layers = NULL, every = 1, hist = FALSE, grad = FAL
 #' @rdname hook_stats
 #' @export
 as.data.frame.torchhooks_stats <- function(x, row.names = NULL, optional = FALSE, ...) {
-  found <- call_python("stats_table", x)
+  found <- call_python("stats_table", hook = x)
   types <- stats::setNames(rep("double", length(found$rows)), names(found$rows))
   rows <- as.data.frame(as_table(found$rows, replace(types, "layer", "character")))
   rows$step <- rows$step + 1
@@ -67,7 +68,7 @@ as.data.frame.torchhooks_stats <- function(x, row.names = NULL, optional = FALSE
 #' @export
 summary.torchhooks_stats <- function(object, ...) {
   types <- c(layer = "character", problem = "character", step = "double", detail = "character")
-  findings <- as_table(call_python("stats_findings", object), types)
+  findings <- as_table(call_python("stats_findings", hook = object), types)
   findings$step <- findings$step + 1
   new_result(findings, "torchhooks_findings")
 }

@@ -29,7 +29,8 @@ Hooks(
 
 \item{hook_func}{An R or Python function of \verb{(module, input, output)}. \code{input} is a list of the
 call's arguments, and \code{output} a tensor or a list. If it has an argument \code{layer}, that gets
-the layer's name.}
+the layer's name. At an address \code{layer:input} it runs before the layer, and \code{output} is the
+layer's first input.}
 
 \item{is_forward}{If \code{FALSE}, the function is called in the backward pass, with lists of the
 gradients at the inputs and the outputs.}
@@ -45,8 +46,8 @@ then run the layer, or the others wait for it.}
 
 \item{ms}{A model, or a list of modules. Unnamed modules are named by their position.}
 
-\item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
-By default, the model's direct children.}
+\item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
+globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 }
 \value{
 A live \code{Hook} or \code{Hooks}. \verb{$stored} is the latest call's value, for \code{Hooks} in a named

@@ -25,7 +25,7 @@ ActivationStats(
 )
 }
 \arguments{
-\item{modules}{A list of modules, or paths or globs of layers. By default, every layer that has
+\item{modules}{A list of modules, or addresses or globs of layers. By default, every layer that has
 parameters of its own.}
 
 \item{every}{Fire on every so many training batches, starting with the first, and on no

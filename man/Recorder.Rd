@@ -24,18 +24,19 @@ n_samples(recorder)
 \arguments{
 \item{model}{A model, or a list of modules.}
 
-\item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
-By default, the model's direct children.}
+\item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
+globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
 \item{what}{\code{"output"}, \code{"input"}, \code{"grad_output"} or \code{"grad_input"}.}
 
 \item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
 channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding. \code{"flatten"} keeps everything, with the last dimension varying
-fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
-\code{\link[=Recorder]{Recorder()}} can that tensor have padding, which is \code{NA}. A list or
-vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
-Maps whose channels come last, as a Swin transformer's do, need the token pools.}
+dimension and skip padding. \code{"patch_mean"} averages a picture's patches, without class and
+register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
+everything, with the last dimension varying fastest. A pool that does not fit the layer's
+\code{\link[=axes]{axes()}} gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
+rows first, and returns a tensor or an array; the padding of texts reaches it only in a
+\code{\link[=Recorder]{Recorder()}}, as \code{NA}. A list or vector gives one of these per layer, by address or glob.}
 
 \item{reduction}{\code{NULL} keeps all rows. \code{"sum"}, \code{"mean"}, \code{"var"}, \code{"min"} or \code{"max"} reduce
 over rows in double precision and constant memory, skipping padding. A
@@ -55,8 +56,8 @@ Windows).}
 \item{element}{Which part of a nested value to take, by name or position, or a list of those to
 go deeper. By default its first tensor. Name it by layer to give one per layer.}
 
-\item{batch_dim}{The dimension that holds the rows, for layers where it is not the first and
-the module does not say so. Name it by layer to give one per layer.}
+\item{batch_dim}{The dimension that holds the rows, for layers where that cannot be found
+out. Name it by layer to give one per layer.}
 
 \item{recorder}{A \code{Recorder}.}
 }

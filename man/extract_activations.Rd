@@ -27,16 +27,17 @@ extract_activations(
 those as positional or, if named, keyword arguments; a data loader; or image paths or
 sentences for a pretrained model. See \link{torchhooks-package}.}
 
-\item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
-By default, the model's direct children.}
+\item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
+globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
 \item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
 channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding. \code{"flatten"} keeps everything, with the last dimension varying
-fastest. A function gets a tensor, rows first, and returns a tensor or an array; only in a
-\code{\link[=Recorder]{Recorder()}} can that tensor have padding, which is \code{NA}. A list or
-vector gives one of these per layer, by path or glob. Named pools pass a 2-D value as it is.
-Maps whose channels come last, as a Swin transformer's do, need the token pools.}
+dimension and skip padding. \code{"patch_mean"} averages a picture's patches, without class and
+register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
+everything, with the last dimension varying fastest. A pool that does not fit the layer's
+\code{\link[=axes]{axes()}} gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
+rows first, and returns a tensor or an array; the padding of texts reaches it only in a
+\code{\link[=Recorder]{Recorder()}}, as \code{NA}. A list or vector gives one of these per layer, by address or glob.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -52,15 +53,16 @@ is this process's share.}
 \item{element}{Which part of a nested value to take, by name or position, or a list of those to
 go deeper. By default its first tensor. Name it by layer to give one per layer.}
 
-\item{batch_dim}{The dimension that holds the rows, for layers where it is not the first and
-the module does not say so. Name it by layer to give one per layer.}
+\item{batch_dim}{The dimension that holds the rows, for layers where that cannot be found
+out. Name it by layer to give one per layer.}
 
 \item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
 the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
 
 \item{stop_early}{If \code{TRUE}, each pass ends after the last wanted call, provided that a trial
 on two rows shows that no tensor's values steer the model. Use \code{FALSE} for a model whose
-calls depend on something else, such as a counter.}
+calls depend on something else, such as a counter. Passes run to their end while your own
+hooks watch the model.}
 }
 \value{
 A named list of arrays as from \code{\link[=activations]{activations()}}, with the input's row names. Unpooled
@@ -68,8 +70,8 @@ sequences of unequal length are padded with \code{NA}. With \code{path}, that pa
 }
 \description{
 Runs \code{x} through the model in eval mode and returns the chosen layers for every row, in input
-order. The result does not depend on \code{batch_size}, beyond rounding, and the model is left as
-it was.
+order. Each row's values are those that it would give alone, beyond rounding, and the model is
+left as it was.
 }
 \section{Images and sentences}{
 
@@ -82,8 +84,10 @@ some; for a subset sampler, in the order of its indices. Its transforms still ap
 random crops and flips of a training loader end up in the features, and make them depend on
 \code{batch_size}. For a Learner, pass the items instead, which are prepared as for validation.
 
-Padding is read from an argument named \code{attention_mask} or torch's \verb{*_key_padding_mask}, or
-from a packed sequence.
+Padding is read from the input: from an argument named \code{attention_mask} or torch's
+\verb{*_key_padding_mask}, or from a packed sequence. A layer that flattens rows and tokens into one
+axis, or has its tokens first, comes back as \verb{[row, token, ...]}. Tokens that the model adds
+itself, such as a learned prompt, are kept and pooled with the others.
 }
 
 \section{Stores}{

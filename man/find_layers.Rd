@@ -16,7 +16,7 @@ find_layers(
 \item{model}{A torch module or a Learner.}
 
 \item{pattern}{Paths or globs: \code{*} stays within a segment and \verb{**} crosses segments. By
-default, all layers at any depth.}
+default, all layers at any depth. A part or call, as in \code{"**:input"}, is kept.}
 
 \item{type}{Class names, such as \code{"Conv2d"}. Subclasses count.}
 

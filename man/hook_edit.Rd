@@ -6,16 +6,33 @@
 \alias{hook_patch}
 \title{Change what layers give or take}
 \usage{
-hook_edit(model, layers, fn, what = "output", element = NULL)
+hook_edit(model, layers, fn, what = "output", element = NULL, positions = NULL)
 
-hook_ablate(model, layers, units = NULL, dim = 2, value = 0, element = NULL)
+hook_ablate(
+  model,
+  layers,
+  units = NULL,
+  dim = 2,
+  value = 0,
+  element = NULL,
+  positions = NULL
+)
 
-hook_patch(model, layers, values, units = NULL, dim = 2, element = NULL)
+hook_patch(
+  model,
+  layers,
+  values,
+  units = NULL,
+  dim = 2,
+  element = NULL,
+  positions = NULL
+)
 }
 \arguments{
 \item{model}{A torch module or a Learner.}
 
-\item{layers}{Paths or globs of the layers to change.}
+\item{layers}{Addresses of the layers to change, such as \code{"layer1.0.relu#2"} or \code{"fc:input"},
+with globs if you like. See \link{torchhooks-package}.}
 
 \item{fn}{A function that gets a copy of the tensor, and the layer's name if it has an argument
 \code{layer}. It returns the replacement: a tensor, or an R array, which counts as a constant for
@@ -26,17 +43,26 @@ gradients. The shape must stay the same.}
 \item{element}{Which part of a nested value to change, by name or position. By default its
 first tensor.}
 
-\item{units}{Positions along \code{dim}, from 1. By default, all.}
+\item{positions}{The tokens to change, among each row's real tokens: from 1, or back from -1.
+One vector serves all rows, and a list has one for each. By default, all.
+\code{\link[=token_table]{token_table()}} shows them. On attention weights it picks the queries.}
 
-\item{dim}{The dimension that \code{units} counts along: 2 for channels and features, or \code{-1} for
-the last, which holds a transformer's units.}
+\item{units}{Indices along \code{dim}, from 1. By default, all. Along the rows, they count through
+the whole input.}
 
-\item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over the batch and
-all positions. That makes the result depend on the batch; for a data set's means, pass them as
-numbers.}
+\item{dim}{The axis that \code{units} counts along: a name such as \code{"channel"} or \code{"feature"} (see
+\code{\link[=axes]{axes()}}), or a dimension of the layer's own tensor, from 1 or back from -1. The default suits
+maps and tables. In a transformer it holds the tokens, so there it gives a warning.}
 
-\item{values}{An array for one layer, a list named by layer as from \code{\link[=activations]{activations()}}, or the
-hooks that hold them. A single row is used for every row of the batch.}
+\item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over the real
+positions of all rows in the batch. That is the one result that depends on the other rows; for
+a data set's means, pass them as numbers.}
+
+\item{values}{An array for one layer, a list named by layer as from \code{\link[=activations]{activations()}} or
+\code{\link[=extract_activations]{extract_activations()}}, or the hooks that hold them. With as many rows as the input, they
+meet its rows by their place, however those are batched. A single row is used for every row,
+and a batch's rows for every batch. Texts must have as many tokens as their patch, unless you
+give \code{positions}, which then count within each of the two.}
 }
 \value{
 A live hook, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives.
@@ -48,7 +74,8 @@ units to a constant or their mean. \code{hook_patch()} puts in values recorded o
 \details{
 Edits apply before any hook that watches the same layer, in the order they were made, and last
 until they are removed. Gradients flow through what is not replaced by a constant. Your own
-arrays and tensors are copied, never written to.
+arrays and tensors are copied, never written to. An edit whose layer is never called gives a
+warning, at the end of a run or when it is removed.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
@@ -61,5 +88,10 @@ with_hooks(hook_ablate(model, "0", units = 2), run_model(model, x))
 
 other <- extract_activations(model, iris[101, 1:4], "0")
 with_hooks(hook_patch(model, "0", other, units = 1), run_model(model, x))
+
+encoder <- load_model("sentence-transformers/all-MiniLM-L6-v2")
+edit <- hook_ablate(encoder, "encoder", units = 1:2, dim = "feature", positions = -1)
+found <- with_hooks(edit, extract_activations(encoder, c("Cats purr.", "No."), "encoder"))
+found$encoder[, , 1]
 \dontshow{\}) # examplesIf}
 }

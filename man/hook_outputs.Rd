@@ -27,8 +27,8 @@ depends on them, except where the output shares memory with the layer's input (a
 
 \item{grad}{If \code{TRUE}, keep the gradient at each output during a backward pass instead.}
 
-\item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
-By default, the model's direct children.}
+\item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
+globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}

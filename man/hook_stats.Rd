@@ -24,8 +24,8 @@ hook_stats(
 \arguments{
 \item{model}{A model, or a list of modules.}
 
-\item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
-By default, the model's direct children.}
+\item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
+globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
 \item{every}{Record every so many steps, starting with the first.}
 

@@ -11,10 +11,12 @@ layer_gradients(
   layers = NULL,
   target = NULL,
   batch_size = NULL,
-  element = NULL
+  element = NULL,
+  positions = NULL,
+  max_bytes = NULL
 )
 
-grad_cam(model, x, layer, target = NULL, batch_size = 32)
+grad_cam(model, x, layer, target = NULL, batch_size = 32, max_bytes = NULL)
 }
 \arguments{
 \item{model}{A torch module or a Learner.}
@@ -23,13 +25,13 @@ grad_cam(model, x, layer, target = NULL, batch_size = 32)
 those as positional or, if named, keyword arguments; a data loader; or image paths or
 sentences for a pretrained model. See \link{torchhooks-package}.}
 
-\item{layers}{Paths or globs of layers: \code{*} stays within a segment and \verb{**} crosses segments.
-By default, the model's direct children.}
+\item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
+globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one
 for all rows or one per row; or a function that computes a tensor with one number per row
 from the model's output. By default, each row's predicted class. For a language model the
-classes are the next token's, so a token's index is its id plus 1.}
+classes are tokens, and a token's index is its id plus 1.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
@@ -37,11 +39,21 @@ as many as it serves at a time.}
 \item{element}{Which part of a nested output to take, by name or position. By default its first
 tensor.}
 
-\item{layer}{The path of one layer that gives feature maps or a vision transformer's tokens.
+\item{positions}{Where the score is read, if the model gives one for each token: among each
+row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for
+each. The scores of several positions are added. By default it is the mask of a masked language
+model, and otherwise the last token. That default gives a warning for a token classifier, and
+for a masked model's row that has no mask or several.}
+
+\item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
+the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
+
+\item{layer}{The address of one layer that gives feature maps or a vision transformer's tokens.
 For a transformer, choose one before the last attention, such as the last block's first norm.}
 }
 \value{
-\code{layer_gradients()} returns a named list of arrays as from \code{\link[=activations]{activations()}}.
+\code{layer_gradients()} returns a named list of arrays as from \code{\link[=activations]{activations()}}, with the
+rows first. At padding they have what the model computed, and \code{NA} where it computed nothing.
 \code{grad_cam()} returns an array \verb{[row, height, width]} at the size of the model's input, scaled
 so that each map's largest value is 1. Its attributes are \code{image}, the pictures as the model
 saw them (\verb{[row, channel, height, width]}, from 0 to 1), and \code{target} and \code{label}.

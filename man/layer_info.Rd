@@ -41,6 +41,7 @@ start, the model first. Modules that own parameters and never ran follow with \c
 \item \code{params}, \code{trainable_params}, \code{macs}, \code{activations}: the row's own share, so the sum of a
 column is the model's total.
 \item \code{output_bytes}: the size of all that the call returned.
+\item \code{other_shapes}, if any call returns several tensors: the shapes of those after the first.
 }
 
 It prints as a tree with totals, and as an ordinary tibble once you subset or change it.

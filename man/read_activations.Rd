@@ -12,7 +12,7 @@ write_activations(x, path)
 \arguments{
 \item{path}{The store's folder.}
 
-\item{layers}{Paths or globs of the layers to read. By default, all.}
+\item{layers}{Addresses or globs of the layers to read. By default, all.}
 
 \item{rows}{The rows to read, in the order wanted. By default, all.}
 
@@ -29,7 +29,7 @@ the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
 A store is a folder of Parquet files with a small manifest, as written by
 \code{\link[=extract_activations]{extract_activations()}} with \code{path}. \code{arrow::open_dataset(path)} reads it without Python: the
 column \code{.row} numbers the rows from 1, \code{.name} has their names, and each layer is a list column
-in which the last dimension varies fastest.
+in which the last dimension varies fastest. \code{\link[=axes]{axes()}} and \code{\link[=token_table]{token_table()}} take its path.
 }
 \details{
 Only the files and columns that hold the wanted rows and layers are read. Asking for rows that

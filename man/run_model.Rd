@@ -4,7 +4,7 @@
 \alias{run_model}
 \title{Run a model}
 \usage{
-run_model(model, x, batch_size = NULL)
+run_model(model, x, batch_size = NULL, max_bytes = NULL)
 }
 \arguments{
 \item{model}{A torch module or a Learner.}
@@ -15,11 +15,15 @@ sentences for a pretrained model. See \link{torchhooks-package}.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
+
+\item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
+the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
 }
 \value{
-The output as an array, or as a list of arrays if it is nested. For sentences of
-unequal length it includes what the model computed at the padded positions; use
-\code{\link[=extract_activations]{extract_activations()}} to skip those.
+The output as an array, or as a list of arrays if it is nested, with the input's row
+names. For sentences of unequal length it has what the model computed at the padded positions,
+and \code{NA} where it computed nothing; \code{\link[=token_table]{token_table()}} tells the real ones, and
+\code{\link[=extract_activations]{extract_activations()}} keeps those alone.
 }
 \description{
 Runs in eval mode, without gradients and without compiled code. Afterwards the model's modes

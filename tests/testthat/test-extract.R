@@ -3,7 +3,7 @@ test_that("photos give named features whatever the batch size", {
   alone <- extract_activations(resnet(), photos(), c("layer2", "fc"), "spatial_mean", 1)
   expect_equal(found, alone, tolerance = 1e-5)
   expect_identical(dimnames(found$layer2), list(names(photos()), NULL))
-  expect_equal(unname(found$fc), run_model(resnet(), photos()), tolerance = 1e-5)
+  expect_equal(found$fc, run_model(resnet(), photos()), tolerance = 1e-5)
 })
 
 test_that("sentences of unequal length are padded with NA", {

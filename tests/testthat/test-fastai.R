@@ -33,7 +33,8 @@ test_that("a Learner supplies its own batch, labels and preprocessing", {
   expect_identical(class_names(learn), levels(iris$Species))
   rows <- made$data[c(1, 60, 150), -5]
   expected <- run_model(learn, list(cbind(as.double(rows$Wide)), rows[1:4]))
+  rownames(expected) <- rownames(rows)
   expect_equal(run_model(learn, rows), expected)
-  expect_equal(unname(extract_activations(learn, rows, "layers")$layers), expected)
+  expect_equal(extract_activations(learn, rows, "layers")$layers, expected)
   expect_identical(nrow(extract_activations(learn, learn$dls$train, "layers")$layers), 120L)
 })

@@ -9,7 +9,7 @@ test_that("tables and matrices of any numeric kind give the same result", {
     list(input = cbind(1:2, 0:1)),
     to_tensor(cbind(c(1, 2), c(0, 1)), "float64")
   )) {
-    expect_identical(run_model(model, x), cbind(c(1, 12)))
+    expect_identical(unname(run_model(model, x)), cbind(c(1, 12)))
   }
 })
 

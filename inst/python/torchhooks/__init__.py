@@ -8,36 +8,54 @@ are first used. The subpackages are internal.
 import importlib
 from typing import Any
 
-from .core.errors import TorchhooksError, TorchhooksWarning
-from .core.layers import find_layers
+from .core.errors import (
+    ArgumentError,
+    CaptureError,
+    InputError,
+    LayerError,
+    MissingPackageError,
+    ModelError,
+    ShapeError,
+    SizeError,
+    StateError,
+    StoreError,
+    TorchhooksError,
+    TorchhooksWarning,
+)
+from .core.layers import ByLayer
 from .core.tensors import to_array, to_tensor
 from .gradients.cam import grad_cam
 from .gradients.layer import layer_gradients
-from .gradients.per_sample import per_sample_grads, per_sample_norms
-from .gradients.rules import register_per_sample_rule
-from .hooks.edits import hook_ablate, hook_edit, hook_patch
+from .hooks.ablation import hook_ablate
+from .hooks.edits import hook_edit
 from .hooks.events import register_hook
 from .hooks.hook import Hook, Hooks, hook_output, hook_outputs
 from .hooks.lifetime import (
+    HookInfo,
     list_hooks,
     pause_hooks,
     remove_hooks,
     reset_hooks,
     resume_hooks,
 )
+from .hooks.patching import hook_patch
 from .hooks.reading import activations
 from .hub.load import class_names, load_model
+from .moved import register_old_paths
+from .per_sample.grads import per_sample_grads, per_sample_norms
+from .per_sample.rules import register_per_sample_rule
+from .record.about import axes, token_table
 from .record.extract import extract_activations
 from .record.recorder import Recorder, n_samples
-from .record.stats import hook_stats
-from .record.store_io import read_activations, write_activations
-from .run.loop import run_model
+from .run.output import run_model
 from .run.runner import Runner, run_batches
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
 from .state.parameters import bias_parameters, named_parameters, weight_parameters
 from .state.snapshot import (
+    Change,
     Snapshot,
+    SnapshotRow,
     snapshot_add,
     snapshot_diff,
     snapshot_load,
@@ -45,21 +63,52 @@ from .state.snapshot import (
     snapshot_restore,
     snapshot_save,
 )
+from .stats.diagnose import Finding, StatsRow
+from .stats.statistics import hook_stats
+from .store.io import read_activations, write_activations
 from .summary.info import count_activations, count_macs, layer_info
-from .summary.params import count_params, has_params, total_params
+from .summary.params import TotalParams, count_params, has_params, total_params
 from .summary.sizes import dummy_eval, model_sizes, num_features_model
+from .summary.table import LayerRow, LayerTable
+from .values.result import Activations
+from .values.selection import find_layers
+from .values.tokens import Token
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
+
+register_old_paths()
 
 __all__ = [
+    "Activations",
+    "ArgumentError",
+    "ByLayer",
+    "CaptureError",
+    "Change",
+    "Finding",
     "Hook",
+    "HookInfo",
     "Hooks",
+    "InputError",
+    "LayerError",
+    "LayerRow",
+    "LayerTable",
+    "MissingPackageError",
+    "ModelError",
     "Recorder",
     "Runner",
+    "ShapeError",
+    "SizeError",
     "Snapshot",
+    "SnapshotRow",
+    "StateError",
+    "StatsRow",
+    "StoreError",
+    "Token",
     "TorchhooksError",
     "TorchhooksWarning",
+    "TotalParams",
     "activations",
+    "axes",
     "bias_parameters",
     "class_names",
     "count_activations",
@@ -106,6 +155,7 @@ __all__ = [
     "switch_device",
     "to_array",
     "to_tensor",
+    "token_table",
     "total_params",
     "unfreeze",
     "weight_parameters",

@@ -1,5 +1,6 @@
 """The calls whose arguments or results need another shape for R. Others go straight through."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,22 +8,26 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, require
-from ..core.layers import find_layers as _find_layers
+from ..core.layers import ROOT
 from ..core.nested import children, tensor_paths
 from ..core.tensors import shape_of
-from ..gradients import cam, per_sample
-from ..hooks import lifetime
+from ..gradients import cam, layer
+from ..hooks import lifetime, patching, reading
 from ..hooks.hook import Hook, Hooks
-from ..hooks.reading import latest_calls
 from ..hooks.watcher import state_of
 from ..hub import load
-from ..record import extract, store_io
-from ..record.diagnose import Finding
-from ..record.result import Activations
-from ..run import losses, runner
+from ..per_sample import grads
+from ..record import about, extract
+from ..run import output, runner
 from ..state import parameters, snapshot
+from ..stats.diagnose import Finding
+from ..store import io
 from ..summary import info
 from ..summary.table import COUNTS
+from ..values import selection
+from ..values.address import parse
+from ..values.result import Activations
+from . import factors, labels
 from .arrays import with_padding
 from .encode import Column, columns
 from .functions import RFunction
@@ -42,7 +47,7 @@ def attribute(obj: Any, name: str) -> Any:
     return getattr(obj, name)
 
 
-def method(obj: Any, name: str, *args: Any) -> Any:
+def method(obj: Any, name: str, args: Sequence[Any] = ()) -> Any:
     return getattr(obj, name)(*args)
 
 
@@ -51,7 +56,7 @@ def data_frame(frame: dict[str, Any]) -> Any:
     return require("pandas").DataFrame(frame)
 
 
-factor = losses.Factor
+factor = factors.factor
 
 
 def status(hook: Any) -> dict[str, Any]:
@@ -59,13 +64,18 @@ def status(hook: Any) -> dict[str, Any]:
 
 
 def held_shapes(hooks: Hook | Hooks) -> dict[str, Any]:
-    """The shapes of the tensors that each call left."""
-    results = latest_calls(hooks)
-    return {n: [torch.Size(shape_of(t)) for _, t in tensor_paths(v)] for n, v in results.items()}
+    """The shapes of the tensors that each call left, and the hooks that hold nothing."""
+    results = reading.latest_calls(hooks)
+    shapes = {
+        n: [torch.Size(shape_of(t)) for _, t in tensor_paths(r.value)] for n, r in results.items()
+    }
+    hooked = dict.fromkeys(hooks.layers)
+    heard = {*results, *(str(parse(name, hooked.__contains__).site) for name in results)}
+    return {"shapes": shapes, "silent": Column([name for name in hooked if name not in heard])}
 
 
-def find_layers(*args: Any, **kwargs: Any) -> Column:
-    return Column(_find_layers(*args, **kwargs))
+def find_layers(**options: Any) -> Column:
+    return Column(selection.find_layers(**options))
 
 
 def class_names(model: Any) -> Column | None:
@@ -73,7 +83,7 @@ def class_names(model: Any) -> Column | None:
     return None if labels is None else Column(labels)
 
 
-check_usable = lifetime.check_usable
+check_usable, remove_quietly = lifetime.check_usable, lifetime.remove_quietly
 
 
 def list_hooks(model: Any) -> dict[str, Any]:
@@ -86,28 +96,59 @@ def layer_info(model: Any, args: list[Any], inputs: Any, input_size: Any) -> dic
     for name in ("input_shape", "output_shape"):
         shapes = [getattr(row, name) for row in table]
         rows[name] = [None if shape is None else torch.Size(shape) for shape in shapes]
+    rows["other_shapes"] = [list(map(torch.Size, row.other_shapes)) for row in table]
     return {"rows": rows, "totals": table.totals}
 
 
-def _labelled(result: Activations) -> dict[str, Any]:
-    return {
-        "values": result,
-        "row_names": result.row_names and Column(result.row_names),
-        "tokens": result.tokens and [Column(tokens) for tokens in result.tokens],
-    }
+def activations(x: Any) -> dict[str, Any]:
+    """A `Hook` whose layer ran once is `lone`."""
+    if not isinstance(x, Hook):
+        return labels.for_r(reading.activations(x))
+    held = reading.captured(x)
+    if x.name in held and not held.row_names:  # then nothing needs its axes
+        return {"values": held, "lone": True}
+    return labels.for_r(held) | {"lone": x.name in held}
 
 
-def extract_activations(*args: Any, **kwargs: Any) -> dict[str, Any] | None:
-    result = extract.extract_activations(*args, **kwargs)
-    return _labelled(result) if isinstance(result, Activations) else None
+def run_model(**options: Any) -> dict[str, Any]:
+    return labels.for_r(output.model_output(**options))
 
 
-def read_activations(*args: Any) -> dict[str, Any]:
-    return _labelled(store_io.read_activations(*args))
+def extract_activations(**options: Any) -> dict[str, Any] | None:
+    result = extract.extract_activations(**options)
+    return labels.for_r(result) if isinstance(result, Activations) else None
 
 
-def write_activations(x: dict[str, np.ndarray], path: str, row_names: Any) -> None:
-    store_io.write_activations({n: with_padding(value) for n, value in x.items()}, path, row_names)
+def read_activations(**options: Any) -> dict[str, Any]:
+    return labels.for_r(io.read_activations(**options))
+
+
+def layer_gradients(**options: Any) -> dict[str, Any]:
+    return labels.for_r(layer.layer_gradients(**options))
+
+
+def per_sample_grads(**options: Any) -> dict[str, Any]:
+    return labels.for_r(grads.per_sample_grads(**options))
+
+
+def write_activations(x: dict[str, np.ndarray], labelled: Any, **options: Any) -> None:
+    values = {name: with_padding(value) for name, value in x.items()}
+    io.write_activations(labels.from_r(values, labelled), **options)
+
+
+def hook_patch(values: Any, labelled: Any, **options: Any) -> Any:
+    return patching.hook_patch(
+        values=labels.from_r(values, labelled) if labelled else values, **options
+    )
+
+
+def axes(x: Any) -> Any:
+    return labels.axes_for_r(about.axes(x))
+
+
+def token_table(x: Any) -> dict[str, Any]:
+    found, names = about.named_token_columns(x)
+    return {"tokens": labels.tokens_for_r(found), "row_names": names and Column(names)}
 
 
 def _statistics(hook: Any) -> Any:
@@ -127,30 +168,33 @@ def stats_findings(hook: Any) -> dict[str, Any]:
     return columns(_statistics(hook).summary(), Finding._fields)
 
 
-def run_batches(*args: Any) -> dict[str, Column]:
-    history = runner.run_batches(*args)
+def run_batches(**options: Any) -> dict[str, Column]:
+    history = runner.run_batches(**options)
     names = dict.fromkeys(name for row in history for name in row)
     return {name: Column([row.get(name) for row in history]) for name in names}
 
 
-def grad_cam(*args: Any) -> dict[str, Any]:
-    maps: Any = cam.grad_cam(*args)
-    target, label = (value and Column(value) for value in (maps.target, maps.label))
-    return {"maps": maps, "image": maps.image, "target": target, "label": label}
+def grad_cam(**options: Any) -> dict[str, Any]:
+    maps: Any = cam.grad_cam(**options)
+    listed = {name: getattr(maps, name) for name in ("target", "label", "row_names")}
+    return {"maps": maps, "image": maps.image} | {n: v and Column(v) for n, v in listed.items()}
 
 
-def per_sample_norms(*args: Any) -> dict[str, Any]:
-    norms: Any = per_sample.per_sample_norms(*args)
-    return {"norms": norms, "params": Column(norms.params)}
+def per_sample_norms(**options: Any) -> dict[str, Any]:
+    norms: Any = grads.per_sample_norms(**options)
+    found = Activations({ROOT: norms})
+    vars(found).update({n: getattr(norms, n, None) for n in ("row_names", "token_columns")})
+    found.axis_names = norms.axis_names
+    return labels.for_r(found) | {"params": Column(norms.params)}
 
 
-def named_parameters(*args: Any) -> dict[str, Tensor]:
-    return dict(parameters.named_parameters(*args))
+def named_parameters(**options: Any) -> dict[str, Tensor]:
+    return dict(parameters.named_parameters(**options))
 
 
 def snapshot_rows(held: snapshot.Snapshot) -> dict[str, Any]:
     return columns(held.rows(), snapshot.SnapshotRow._fields)
 
 
-def snapshot_diff(*args: Any) -> dict[str, Any]:
-    return columns(snapshot.snapshot_diff(*args), snapshot.Change._fields)
+def snapshot_diff(held: snapshot.Snapshot, **options: Any) -> dict[str, Any]:
+    return columns(held.diff(**options), snapshot.Change._fields)

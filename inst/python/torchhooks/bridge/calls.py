@@ -38,18 +38,15 @@ def _failure(error: Exception) -> dict[str, Any]:
     }
 
 
-def call(name: str, args: list[Any], kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...]:
+def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...]:
     """A status, the result or the failure, and other libraries' warnings."""
-    origin = errors.index_origin.set(1)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, errors.counting_from(1):
         try:
             function = vars(adapters).get(name) or getattr(_package, name)
-            outcome: tuple[str, Any] = "ok", Parcel(live).pack(function(*args, **(kwargs or {})))
+            outcome: tuple[str, Any] = "ok", Parcel(live).pack(function(**(kwargs or {})))
         except KeyboardInterrupt:
             outcome = "interrupt", None
         except Exception as error:
             outcome = "error", _failure(error)
-        finally:
-            errors.index_origin.reset(origin)
     notes = dict.fromkeys(str(w.message) for w in caught if not issubclass(w.category, _NOISE))
     return *outcome, list(notes)

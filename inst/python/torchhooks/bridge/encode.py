@@ -15,7 +15,7 @@ from ..core.errors import CaptureError
 from ..core.layers import ByLayer
 from ..core.memory import Ledger
 from ..core.nested import MAX_DEPTH, children
-from ..core.padding import unpack
+from ..core.rows import unpack
 from ..core.tensors import borrow, check_has_values, shape_of
 from . import arrays
 

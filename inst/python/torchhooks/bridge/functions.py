@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ..core.errors import TorchhooksError
+from ..core.private import set_backward_threads
 from ..hooks.call import current_layer
 from .encode import Parcel, RValue
 
@@ -36,10 +35,7 @@ class _SingleThreadedBackward:
     _in_force: "weakref.ref[_SingleThreadedBackward] | None" = None
 
     def __init__(self) -> None:
-        weakref.finalize(
-            self, torch._C._set_multithreading_enabled, torch._C._is_multithreading_enabled()
-        )
-        torch._C._set_multithreading_enabled(False)
+        weakref.finalize(self, set_backward_threads, set_backward_threads(False))
 
     @classmethod
     def share(cls) -> "_SingleThreadedBackward":
@@ -52,7 +48,8 @@ class _SingleThreadedBackward:
 class RFunction:
     """`guarded` is the R side's wrapper, which reports how the call ended instead of jumping."""
 
-    foreign = True
+    pickles = False
+    vectorises = False  # R would keep vmap's temporary tensors, and report its refusals as errors
 
     def __init__(self, guarded: Callable[..., Any], parameters: list[str]) -> None:
         self._guarded = guarded

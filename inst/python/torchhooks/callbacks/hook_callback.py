@@ -1,17 +1,16 @@
 """`HookCallback`: hooks that last for one fit."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fastai.callback.core import Callback
-from fastai.learner import Learner
 from torch import nn
 
-from ..core.errors import check_count, check_function
-from ..core.layers import distinct, is_container, is_leaf, is_parametrization, select_layers, walk
+from ..core.errors import check_count, check_function, counting_from, index_origin, position
+from ..core.layers import distinct, is_container, is_leaf, is_parametrization, walk
 from ..core.models import as_module, is_model
 from ..hooks.hook import Hooks, hook_outputs
+from ..values.selection import Selection, as_selection, select_layers
 
 
 class HookCallback(Callback):
@@ -24,6 +23,7 @@ class HookCallback(Callback):
 
     hook: Any = None
     hooks: Any = None
+    _index_origin = 0  # of its maker, as a fit is not called through this package
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class HookCallback(Callback):
         hook: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
-        self.modules = modules
+        self.modules, self._index_origin = modules, index_origin.get()
         self.every = None if every is None else check_count(every, "every")
         self.remove_end, self.is_forward = remove_end, is_forward
         self.detach, self.cpu, self.include_paramless = detach, cpu, include_paramless
@@ -45,10 +45,17 @@ class HookCallback(Callback):
             check_function(hook, "hook")
             self.hook = hook
 
-    def _chosen_layers(self) -> dict[str, nn.Module]:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learn":  # which a Learner sets as it takes on a callback, or lets it go
+            _unguard(vars(self).get("learn"), self)
+            _guard(value)
+        super().__setattr__(name, value)
+
+    def _chosen_layers(self) -> Selection:
         model, modules = as_module(self.learn), self.modules
         if modules is None:
-            return {n: m for n, m in distinct(walk(model)).items() if self._is_default(n, m)}
+            layers = distinct(walk(model)).items()
+            return as_selection({n: m for n, m in layers if self._is_default(n, m)})
         if is_model(modules):
             modules = list(select_layers(modules).values())
         if isinstance(modules, Mapping):
@@ -57,7 +64,8 @@ class HookCallback(Callback):
         if isinstance(modules, str) or all(isinstance(item, str) for item in listed):
             return select_layers(model, modules)
         paths = {id(module): name for name, module in distinct(walk(model)).items()}
-        return {paths.get(id(m), name): m for name, m in select_layers(listed).items()}
+        chosen = select_layers({str(position(place)): m for place, m in enumerate(listed)})
+        return as_selection({paths.get(id(m), a.path): m for a, m in chosen.items()})
 
     def _is_default(self, name: str, module: nn.Module) -> bool:
         unused = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
@@ -80,7 +88,8 @@ class HookCallback(Callback):
 
     def before_fit(self) -> None:
         self.remove()
-        self.hooks = self._new_hooks()
+        with counting_from(self._index_origin):
+            self.hooks = self._new_hooks()
         if self.every is not None:
             self.hooks.pause()
 
@@ -96,28 +105,44 @@ class HookCallback(Callback):
         if self.remove_end:
             self.remove()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _guard(state.get("learn"))  # a Learner that version 0.1 exported has no guard
+
     def __getstate__(self) -> dict[str, Any]:
-        """An exported Learner carries no hooks, activations or functions of another language."""
+        """An exported Learner carries no hooks, activations or functions that cannot be pickled."""
         state = dict(super().__getstate__(), hooks=None)
-        if getattr(self.hook, "foreign", False):
+        if not getattr(self.hook, "pickles", True):
             del state["hook"]
         return state
 
 
-def _unhooking(with_events: Callable[..., Any]) -> Callable[..., Any]:
-    """fastai sends no event when a fit fails, so this is the one place to clean up."""
+class _Unhooking:
+    """One Learner's way to run an event. fastai sends none when a fit fails, so this cleans up."""
 
-    @functools.wraps(with_events)
-    def wrapper(learn: Any, run: Any, event_type: str, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, learn: Any) -> None:
+        self._learn = learn
+
+    def __call__(self, run: Any, event_type: str, *args: Any, **kwargs: Any) -> Any:
+        learn = self._learn
         try:
-            return with_events(learn, run, event_type, *args, **kwargs)
+            return type(learn)._with_events(learn, run, event_type, *args, **kwargs)
         except BaseException:
-            for callback in learn.cbs if event_type == "fit" else ():
-                if isinstance(callback, HookCallback):
-                    callback.remove()
+            for callback in _hook_callbacks(learn) if event_type == "fit" else ():
+                callback.remove()
             raise
 
-    return wrapper
+
+def _hook_callbacks(learn: Any) -> list[HookCallback]:
+    return [callback for callback in learn.cbs if isinstance(callback, HookCallback)]
 
 
-Learner._with_events = _unhooking(Learner._with_events)
+def _guard(learn: Any) -> None:
+    if learn is not None:
+        vars(learn).setdefault("_with_events", _Unhooking(learn))
+
+
+def _unguard(learn: Any, leaving: HookCallback) -> None:
+    guarded = learn is not None and isinstance(vars(learn).get("_with_events"), _Unhooking)
+    if guarded and all(callback is leaving for callback in _hook_callbacks(learn)):
+        del vars(learn)["_with_events"]

@@ -1,6 +1,7 @@
 """`ActivationStats`: `hook_stats` for a Learner, with fastai's numbers."""
 
 import itertools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from fastai.callback import hook as fastai_hook
 from fastcore.foundation import L
 
 from ..core.errors import ArgumentError, CaptureError
-from ..record.diagnose import Finding, StatsRow
-from ..record.stats import Statistics
+from ..stats.diagnose import Finding, StatsRow
+from ..stats.statistics import Statistics
+from ..values.address import parse
 from .hook_callback import HookCallback
 
 
@@ -78,11 +80,15 @@ class ActivationStats(HookCallback):
     @property
     def stats(self) -> Any:
         """In fastai's layout: for each step, a dictionary for each layer's last call."""
-        steps = L()
+        steps, layers = L(), dict.fromkeys(self.hooks.layers if self.hooks else ())
         for _, rows in itertools.groupby(self.rows() if self.hooks else (), lambda row: row.step):
-            latest = {row.layer.partition("#")[0]: _as_fastai(row) for row in rows}
-            steps.append(L([latest.get(layer) for layer in self.hooks.layers]))
+            latest = {_hooked_as(row.layer, layers): _as_fastai(row) for row in rows}
+            steps.append(L([latest.get(layer) for layer in layers]))
         return steps
+
+
+def _hooked_as(name: str, layers: Container[str]) -> str:
+    return name if name in layers else str(parse(name, layers.__contains__).site)
 
 
 def _as_fastai(row: StatsRow) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import importlib
 import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -94,6 +95,15 @@ def require(module: str, *packages: str) -> ModuleType:
         )
         error.packages = packages
         raise error from cause
+
+
+@contextmanager
+def counting_from(origin: int) -> Iterator[None]:
+    token = index_origin.set(origin)
+    try:
+        yield
+    finally:
+        index_origin.reset(token)
 
 
 def position(index: int) -> int:

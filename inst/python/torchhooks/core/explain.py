@@ -11,6 +11,7 @@ from .errors import ShapeError, TorchhooksError, shape_text
 from .layers import layer_names
 from .models import type_name
 from .nested import first_tensor, tensors
+from .private import BatchNorm
 from .stack import MODULE_CALL, frame_call
 from .tensors import shape_of
 
@@ -38,7 +39,7 @@ def _hint(module: nn.Module, given: Tensor | None) -> str:
         return ""
     if isinstance(module, nn.Linear) and given.ndim == 1:
         return ". A vector is not a table: give a matrix with one row per sample."
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and given.shape[:1] == (1,):
+    if isinstance(module, BatchNorm) and given.shape[:1] == (1,):
         return (
             ". If the last batch has a single row, choose another `batch_size`." * module.training
         )
@@ -61,10 +62,10 @@ def naming_the_layer(model: nn.Module) -> Iterator[None]:
         names = layer_names(model)
         frames = traceback.walk_tb(error.__traceback__)
         calls = [frame_call(frame) for frame, _ in frames if frame.f_code is MODULE_CALL]
-        calls = [call for call in calls if id(call[0]) in names]
+        calls = [call for call in calls if id(call.module) in names]
         if not calls or _raised_in_hook(error):
             raise
-        module, inputs = calls[-1]
+        module, inputs = calls[-1].module, calls[-1].inputs
         name, first = names[id(module)], first_tensor(inputs)
         shapes = " and ".join(shape_text(shape_of(t)) for t in tensors(inputs)[:4])
         got = f"an input of shape {shapes}" if shapes else "no tensor"

@@ -1,7 +1,7 @@
 """Running a model without leaving a trace on it."""
 
 import random
-import sys
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -10,6 +10,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from .private import has_compiler, own_buffers, unsaved_buffers
+
+_turns = threading.Condition()
+_in_use: list[tuple[int, set[int]]] = []  # a thread, and the ids of the modules that it runs
+
+
+@contextmanager
+def exclusive(model: nn.Module) -> Iterator[None]:
+    """Wait until no other thread runs any of the model's layers through this package."""
+    thread, modules = claim = threading.get_ident(), set(map(id, model.modules()))
+    try:
+        with _turns:
+            _turns.wait_for(lambda: all(t == thread or modules.isdisjoint(m) for t, m in _in_use))
+            _in_use.append(claim)
+        yield
+    finally:
+        with _turns:
+            _in_use[:] = [other for other in _in_use if other is not claim]
+            _turns.notify_all()
+
+
+def random_state(device: torch.device) -> tuple[Any, ...]:
+    """Something that changes whenever a random number is drawn."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    _, keys, place, *_ = np.random.get_state()
+    return random.getstate(), bytes(keys), place, [state.numpy().tobytes() for state in states]
 
 
 @contextmanager
@@ -56,16 +85,18 @@ def _kept_buffers(model: nn.Module) -> Iterator[None]:
     saved = [
         (module, name, buffer, buffer.detach().clone())
         for module in model.modules()
-        for name, buffer in module._buffers.items()
+        for name, buffer in own_buffers(module).items()
         if buffer is not None and _has_values(buffer)
     ]
     try:
         yield
     finally:
         for module, name, buffer, value in saved:
-            if module._buffers.get(name) is not buffer and _is_resized_cache(module, name, value):
+            if own_buffers(module).get(name) is not buffer and _is_resized_cache(
+                module, name, value
+            ):
                 continue
-            module._buffers[name] = buffer
+            own_buffers(module)[name] = buffer
             if buffer.shape != value.shape:
                 buffer.data = value
             elif not torch.equal(buffer, value):
@@ -74,8 +105,8 @@ def _kept_buffers(model: nn.Module) -> Iterator[None]:
 
 def _is_resized_cache(module: nn.Module, name: str, old: Tensor) -> bool:
     """A cache keeps its length in a plain attribute, which an older buffer would contradict."""
-    new = module._buffers.get(name)
-    return name in module._non_persistent_buffers_set and new is not None and new.shape != old.shape
+    new = own_buffers(module).get(name)
+    return name in unsaved_buffers(module) and new is not None and new.shape != old.shape
 
 
 @contextmanager
@@ -87,11 +118,20 @@ def without(backend: Any) -> Iterator[None]:
         backend.enabled = was_enabled
 
 
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """torch's fused encoder hides its operations, and does not call its submodules."""
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
 def eagerly() -> AbstractContextManager[object]:
-    """Bypass compiled code, which skips hooks. Nothing is compiled before dynamo is imported."""
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    """Bypass compiled code, which skips hooks."""
+    return torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext()
 
 
 @contextmanager

@@ -1,10 +1,29 @@
-"""Keeping count of memory, and refusing results that would not fit."""
+"""Allocating memory, keeping count of it, and refusing results that would not fit."""
 
+import math
 import os
+from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from .errors import SizeError
+
+_HUGE_BYTES, _ALIGNMENT = 1 << 22, 64
+
+
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> Tensor:
+    """An empty tensor. NumPy asks Linux for huge pages, which are quicker to touch at first."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_BYTES or str(device) != "cpu":
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(tuple(shape))
 
 
 class Ledger:

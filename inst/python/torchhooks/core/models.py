@@ -1,12 +1,14 @@
 """What counts as a model, and the module inside a Learner or a wrapper."""
 
+import itertools
 import sys
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .errors import ModelError
+from .private import COMPILED_CHILD, own_modules
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -24,7 +26,8 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What a compile or data-parallel wrapper wraps."""
     if isinstance(module, _PARALLEL):
         return module.module
-    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+    members = own_modules(module)  # a TorchScript module's are no dictionary
+    return members[COMPILED_CHILD] if COMPILED_CHILD in members else None  # noqa: SIM401
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -75,3 +78,30 @@ def hookable_module(model: Any) -> nn.Module:
     module = as_module(model)
     check_hookable(type_name(module), module)
     return module
+
+
+def held_objects(model: nn.Module) -> set[int]:
+    """The ids of what the model's layers hold as attributes, alone or in a collection."""
+    held: set[int] = set()
+    for module in model.modules():
+        for value in vars(module).values():
+            members = list(value.values()) if isinstance(value, dict) else value
+            is_group = isinstance(members, list | tuple) or hasattr(type(members), "_is_group")
+            held.update(map(id, members if is_group else [members]))
+    return held
+
+
+class Placement:
+    """The device and floating type in which a model takes its input."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        self.device = torch.device("cpu") if first is None else first.device
+        self.dtype = None if first is None else first.dtype
+
+    def move(self, tensor: Tensor, copy: bool = True) -> Tensor:
+        """By default a copy, since an in-place first layer would overwrite the user's tensor."""
+        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+        device = tensor.device if self.dtype is None else self.device
+        return tensor.to(device, dtype, copy=copy)

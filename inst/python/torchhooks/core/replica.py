@@ -1,25 +1,32 @@
 """Structural copies of a model, for trial runs and snapshots."""
 
 import copy
+import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .models import unwrap
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_HOOK_FLAGS = (
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
+from .guard import looking
+from .models import Placement, unwrap
+from .nested import map_tensors
+from .private import (
+    COMPILED_CALL,
+    HOOK_FLAGS,
+    HOOK_TABLES,
+    fake_tensors,
+    own_buffers,
+    own_modules,
+    own_parameters,
 )
+
 _ATOMS = (type(None), bool, int, float, str)
 # transformers installs its recording hooks on first use, and again once this flag is gone.
-_DROPPED = ("_compiled_call_impl", "_output_capturing_hooks_installed")
+_DROPPED = (COMPILED_CALL, "_output_capturing_hooks_installed")
 
 
 class Replica:
@@ -53,12 +60,21 @@ class Replica:
         """The copy of one of the model's modules."""
         return self._memo[id(module)]
 
+    def given(self, inputs: Any) -> Any:
+        """The inputs as the copy takes them."""
+        return map_tensors(self._convert, inputs)
+
+    def running(self) -> AbstractContextManager[object]:
+        """The context in which the copy is to run."""
+        return looking(self.model)
+
     def _reserve(self, module: nn.Module) -> None:
         state = vars(module)
         self._memo[id(module)] = object.__new__(type(module))
-        for name in (*_HOOKS, *_HOOK_FLAGS):
+        for name in (*HOOK_TABLES, *HOOK_FLAGS):
             self._memo[id(state[name])] = OrderedDict()
-        for value in (*module._parameters.values(), *module._buffers.values(), *state.values()):
+        registered = (*own_parameters(module).values(), *own_buffers(module).values())
+        for value in (*registered, *state.values()):
             if isinstance(value, Tensor) and id(value) not in self._memo:
                 self._memo[id(value)] = self._copy_tensor(value)
 
@@ -94,7 +110,7 @@ class Replica:
 
     def _copy_hooks(self, module: nn.Module, foreign_hooks: bool) -> None:
         source, target = vars(module), vars(self.of(module))
-        for name in _HOOKS:
+        for name in HOOK_TABLES:
             for key, hook in source[name].items():
                 owner = getattr(hook, "__self__", hook)
                 home = str(getattr(owner, "__module__", ""))
@@ -107,7 +123,7 @@ class Replica:
                     if not foreign_hooks:
                         continue
                     target[name][key] = hook
-                for flags in _HOOK_FLAGS:
+                for flags in HOOK_FLAGS:
                     if key in source[flags]:
                         target[flags][key] = True
 
@@ -116,14 +132,47 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
     found = {id(model): model}
     pending = [model]
     while pending:
-        for child in pending.pop()._modules.values():
+        for child in own_modules(pending.pop()).values():
             if child is not None and id(child) not in found:
                 found[id(child)] = child
                 pending.append(child)
     return list(found.values())
 
 
-def stand_in(model: nn.Module) -> Replica:
+class Itself(Replica):
+    """The model in the place of a copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._convert = model, torch.clone
+        self.has_foreign_hooks = False
+
+    def of(self, module: nn.Module) -> nn.Module:
+        return module
+
+
+class OnFakes(Replica):
+    """Slower than meta tensors, but libraries know to skip their checks of the data for these."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._mode = fake_tensors().FakeTensorMode()
+        super().__init__(model, self._fake, foreign_hooks=True)
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        with self._mode:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        errors = logging.getLogger(fake_tensors().__name__)
+        was_disabled, errors.disabled = errors.disabled, True
+        try:
+            with self._mode, looking(self.model):
+                yield
+        finally:
+            errors.disabled = was_disabled
+
+
+def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
     """A copy on the same weights, for a trial run that this package's hooks do not see."""
     weights = {id(p.untyped_storage()) for p in model.parameters() if _has_storage(p)}
 
@@ -131,7 +180,12 @@ def stand_in(model: nn.Module) -> Replica:
         shared = _has_storage(tensor) and id(tensor.untyped_storage()) in weights
         return tensor if shared else tensor.clone()
 
-    return Replica(model, share_weights, foreign_hooks=True)
+    return Replica(model, share_weights, foreign_hooks)
+
+
+def bare_copy(model: nn.Module) -> Replica:
+    """For a trial that nobody's hooks should see, also of a model that has no weights."""
+    return OnFakes(model) if Placement(model).device.type == "meta" else stand_in(model, False)
 
 
 def _has_storage(tensor: Tensor) -> bool:

@@ -8,27 +8,52 @@ import inspect
 import itertools
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from .models import unwrap
+
 MODULE_CALL = nn.Module.__call__.__code__
 _MARK = "__torchhooks_pass__"
-_serials = itertools.count()
+next_step = itertools.count().__next__
+
+
+class StopPass(BaseException):
+    """Ends a forward pass from a hook. A model's own handlers of errors cannot swallow it."""
 
 
 class Pass:
-    """One outermost call of a module. It lives in that call's frame and ends with it."""
+    """One outermost call of a module. It lives in that call's frame and ends with it.
 
-    __slots__ = ("counts", "open_calls", "root", "serial")
+    The passes over the parts of one batch share a `step`.
+    """
 
-    def __init__(self, root: object) -> None:
-        self.serial = next(_serials)
+    __slots__ = ("counts", "layout", "open_calls", "root", "step")
+
+    def __init__(self, root: object, layout: Any = None, step: int | None = None) -> None:
+        self.step = next_step() if step is None else step
         self.root = id(root)
+        self.layout = layout  # None until somebody asks, unless the loop made the pass
         self.counts: dict[object, int] = {}
         self.open_calls: dict[object, list[Any]] = {}
+
+
+_announced: ContextVar[Pass | None] = ContextVar("announced", default=None)
+
+
+@contextmanager
+def announcing(run: Pass | None) -> Iterator[None]:
+    """Layers that are called in the block belong to `run`, whatever else is on the stack."""
+    token = _announced.set(run)
+    try:
+        yield
+    finally:
+        _announced.reset(token)
 
 
 def _is_forward_method(frame: FrameType) -> bool:
@@ -49,6 +74,8 @@ def _module_frames() -> list[FrameType]:
 
 
 def current_pass() -> Pass | None:
+    if (announced := _announced.get()) is not None:
+        return announced
     for frame in reversed(_module_frames()):
         if frame.f_code is MODULE_CALL or _is_forward_method(frame):
             scope = frame.f_locals
@@ -83,19 +110,32 @@ def named_inputs(
     return inputs | kwargs
 
 
-def frame_call(frame: FrameType) -> tuple[nn.Module, dict[Any, Any]]:
+class Given(NamedTuple):
+    """A module call's arguments."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def inputs(self) -> dict[Any, Any]:
+        return named_inputs(unwrap(self.module), self.args, self.kwargs)
+
+
+def frame_call(frame: FrameType) -> Given:
     scope = frame.f_locals
-    module = scope["self"]
     if frame.f_code is MODULE_CALL:
-        return module, named_inputs(module, scope["args"], scope["kwargs"])
+        return Given(scope["self"], scope["args"], scope["kwargs"])
     names = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
-    return module, {name: scope.get(name) for name in names}
+    return Given(scope["self"], (), {name: scope.get(name) for name in names})
 
 
-def enclosing_calls() -> Iterator[tuple[nn.Module, dict[Any, Any]]]:
-    """Each module call in progress and its inputs, innermost first."""
+def enclosing_calls() -> list[Given]:
+    """Each module call in progress, innermost first."""
     frames = _module_frames()
     last_call = max((i for i, f in enumerate(frames) if f.f_code is MODULE_CALL), default=-1)
-    for index, frame in enumerate(frames):
-        if frame.f_code is MODULE_CALL or (index > last_call and _is_forward_method(frame)):
-            yield frame_call(frame)
+    return [
+        frame_call(frame)
+        for index, frame in enumerate(frames)
+        if frame.f_code is MODULE_CALL or (index > last_call and _is_forward_method(frame))
+    ]

@@ -1,6 +1,7 @@
-"""Noticing when a tensor's values may steer a model's Python code."""
+"""Noticing when a tensor's values may steer a model's code, or its memory shape a result."""
 
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _READS = {
     *("item", "tolist", "numpy", "equal", "allclose", "nonzero", "argwhere", "masked_select"),
     *("unique", "unique_consecutive", "bincount", "repeat_interleave"),
 }
+_READS_MEMORY = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "set_", "resize_"}
 # These read masks and lengths only to choose a kernel or to check them.
 _HARMLESS_READERS = (
     "torch.nn.",
@@ -25,17 +27,19 @@ _HARMLESS_READERS = (
 
 
 class ValueReads(TorchFunctionMode):
-    """`seen` says whether any was read while the mode was on."""
+    """Whether a tensor's values were `seen` while the mode was on, or the order of its `memory`."""
 
-    seen = False
+    seen = memory = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors(args[1]))
         if name in _READS or masked or (name == "where" and len(args) == 1 and not kwargs):
-            reader = sys._getframe(1).f_globals.get("__name__", "")
-            self.seen |= not reader.startswith(_HARMLESS_READERS)
-        return self._run(func, args, kwargs or {})
+            self.seen |= _is_models_own(sys._getframe(1))
+        elif name in _READS_MEMORY:
+            self.memory |= _is_models_own(sys._getframe(1))
+        return func(*args, **kwargs or {})
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
+
+def _is_models_own(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(_HARMLESS_READERS)

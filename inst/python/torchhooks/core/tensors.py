@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .errors import ArgumentError, CaptureError, InputError
-from .padding import join_rows
+from .memory import allocate
+from .rows import join_rows
 
 _BLOCK_ELEMENTS = 1 << 18
-_HUGE_BYTES, _ALIGNMENT = 1 << 22, 64
 
 
 def check_has_values(tensor: Tensor) -> None:
@@ -46,17 +46,6 @@ def in_memory_order(tensor: Tensor) -> Tensor:
         return tensor.view(-1)
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.permute(order).reshape(-1)
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An empty CPU tensor. NumPy asks Linux for huge pages, which are quicker to touch at first."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_BYTES:
-        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(tuple(shape))
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -94,7 +83,7 @@ def borrow(array: np.ndarray) -> Tensor:
     """A tensor on the array's own memory where torch can use that, even if it is read-only."""
     if array.dtype.kind not in "biufc":
         raise InputError(f"Expected numbers, but got values of type {array.dtype}.")
-    misaligned = array.ctypes.data % array.itemsize  # torch would crash, as on R's complex numbers
+    misaligned = array.ctypes.data % array.itemsize  # torch would crash
     if misaligned or not array.dtype.isnative or any(stride < 0 for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(unlocked(array))
@@ -154,3 +143,7 @@ def to_array(x: Tensor) -> np.ndarray:
     if not isinstance(x, Tensor):
         raise ArgumentError(f"`x` must be a tensor, not {type(x).__name__}.")
     return widened(dense(x)).to("cpu", copy=True).numpy()
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    return memoryview(dense(tensor).cpu().reshape(-1).contiguous().view(torch.uint8).numpy())

@@ -1,1 +1,1 @@
-"""Gradients at layers, Grad-CAM, and per-sample gradients."""
+"""Gradients of a target at layers, and Grad-CAM."""

@@ -1,32 +1,42 @@
-"""`layer_gradients`: how each row's score depends on each layer's output."""
+"""`layer_gradients`: how each row's score depends on each layer's value."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..core.errors import CaptureError, check_count
-from ..core.guard import looking
-from ..core.layers import Layers, by_call, select_layers
+from ..core.errors import check_count
+from ..core.layers import Layers
 from ..core.models import as_module
 from ..core.nested import get_at
-from ..core.padding import join_rows
+from ..core.rows import join_rows
 from ..core.tensors import dense
 from ..hooks import silence
 from ..hooks.call import Call
-from ..run.batch import Batch
-from ..run.inputs import source_for
-from ..run.loop import forward
-from .backward import OutputGradients
-from .targets import Target
+from ..inputs.batch import Batch, Source
+from ..inputs.choose import source_for
+from ..run.backward import SiteGradients
+from ..run.loop import Job, Loop
+from ..run.targets import Target
+from ..values.address import Key, names_of
+from ..values.result import Activations, PlainActivations
+from ..values.selection import Selection, select_layers
+from ..values.sinks import Results
+from ..values.value import Value
 
 _NO_PATH = "the target does not depend on it through differentiable operations"
 
 
-class _WithValues(OutputGradients):
-    def _finish(self, call: Call, output: Any) -> Any:
-        replacement = super()._finish(call, output)
-        call.note = dense(get_at(output, self._paths[call])).clone()
+class _Located(SiteGradients):
+    """Also notes where each call stands, and with `keeps_values` its value."""
+
+    keeps_values = False
+
+    def _value(self, call: Call, value: Any) -> Any:
+        replacement = super()._value(call, value)
+        call.origin()
+        call.note = dense(get_at(value, self.paths[call])).clone() if self.keeps_values else None
         return replacement
 
 
@@ -37,29 +47,59 @@ def _differentiable(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_().clone()
 
 
-def explain(
-    model: nn.Module,
-    layers: dict[str, nn.Module],
-    batch: Batch,
-    target: Target,
-    element: Any,
-    with_values: bool = False,
-) -> dict[str, tuple[Tensor | None, Tensor]]:
-    """The value, if asked for, and the gradient of each call that the target depends on."""
-    with (_WithValues if with_values else OutputGradients)(layers, element) as watcher:
-        output = forward(model, batch.mapped(_differentiable))
-        watcher.backward(target.total(output, batch))
-    calls = by_call({call.key: call for call in watcher.calls})
-    causes = silence.structural_causes(None, layers)
-    called = {call.layer for call in watcher.calls}
-    silent = silence.unheard(layers, called, causes, silence.SKIPPED)
-    silent |= {name: _NO_PATH for name, call in calls.items() if call not in watcher.gradients}
-    silence.report_silent(silent, fatal=not watcher.gradients)
-    return {
-        name: (call.note, dense(watcher.gradients[call]))
-        for name, call in calls.items()
-        if call in watcher.gradients
-    }
+class TargetGradients(Job):
+    """The base of jobs that work on the gradients of a target."""
+
+    keeps_values = False
+
+    def __init__(self, layers: Selection, target: Target, element: Any = None) -> None:
+        self.layers, self.target, self._element = layers, target, element
+        self.reads = [*layers.values(), target.module]
+        self._called: dict[Key, bool] = {}  # whether a gradient has reached it
+
+    def explain(self, batch: Batch) -> Iterator[tuple[Value, Tensor | None]]:
+        """The gradient of each call that the target depends on, and its value if that is kept."""
+        batch = batch.mapped(_differentiable)
+        with _Located(self.layers, self._element) as watcher:
+            watcher.keeps_values = self.keeps_values
+            output = watcher.forward(batch.model, batch)
+            watcher.backward(self.target.total(output, batch))
+        for call in watcher.calls:
+            reached = call in watcher.gradients
+            self._called[call.key] = self._called.get(call.key, False) or reached
+            if reached:
+                gradient = dense(watcher.gradients[call])
+                yield Value(call.origin(), watcher.paths[call], gradient), call.note
+
+    def names(self) -> dict[Key, str]:
+        return names_of(self._called, self.layers)
+
+    def report_silent(self) -> None:
+        causes = silence.structural_causes(None, self.layers)
+        silent = silence.unheard(self.layers, self._called, causes, silence.SKIPPED)
+        silent |= {name: _NO_PATH for key, name in self.names().items() if not self._called[key]}
+        silence.report_silent(silent, fatal=not any(self._called.values()))
+
+
+class _Gradients(TargetGradients):
+    def collect_into(self, source: Source, max_bytes: float | None) -> None:
+        self.results = Results(source.size, max_bytes, "Choose fewer `layers` or rows.")
+        self._rowless: dict[Key, list[Tensor]] = {}
+
+    def run(self, batch: Batch) -> None:
+        by_row = {}
+        for value, _ in self.explain(batch):
+            if value.has_rows and len(value.by_row.tensor) == len(batch.rows):
+                self.results.describe(value.key, value.by_row, value.by_row.axes)
+                by_row[value.key] = value.by_row.closed_up(marked=False)
+            else:
+                self._rowless.setdefault(value.key, []).append(torch.atleast_1d(value.tensor).cpu())
+        self.results.write(batch.rows, by_row, keep=True)
+
+    def result(self, source: Source) -> Activations:
+        self.report_silent()
+        rowless = {key: join_rows(parts) for key, parts in self._rowless.items()}
+        return self.results.labelled(PlainActivations, self.names(), source.labels, rowless)
 
 
 def layer_gradients(
@@ -69,20 +109,23 @@ def layer_gradients(
     target: Any = None,
     batch_size: int | None = None,
     element: Any = None,
-) -> dict[str, Tensor]:
+    positions: Any = None,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> Activations:
     """The gradient of each row's target score at each layer's output.
 
     `target` is a class index or label (one, or one per row), a function of the output, or None
-    for the predicted class.
+    for the predicted class. A score for each token is read at `positions`: by default at the mask
+    of a masked language model, and otherwise at the last real token.
+
+        layer_gradients(model, "The [MASK] sat.", "bert.embeddings")
     """
     selected = select_layers(as_module(model), layers)
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
-    source = source_for(model, x)
-    aim = Target(target, model, source.size)
-    with looking(source.model, grad=True):
-        found = [
-            explain(source.model, selected, b, aim, element) for b in source.batches(batch_size)
-        ]
-    if any(each.keys() != found[0].keys() for each in found):
-        raise CaptureError("The batches called different layers. Leave out `batch_size`.")
-    return {name: join_rows([each[name][1].cpu() for each in found]) for name in found[0]}
+    source = source_for(model, x, row_names)
+    job = _Gradients(selected, Target(target, model, source.size, positions), element)
+    job.collect_into(source, max_bytes)
+    with Loop(source, batch_size, grad=True) as loop:
+        loop.run(job)
+    return job.result(source)

@@ -8,8 +8,8 @@ import sys
 import torch
 from torch import Tensor
 
-from ..core.memory import Ledger
-from ..core.tensors import allocate
+from ..core import private
+from ..core.memory import Ledger, allocate
 
 _SMALL = 1 << 16  # bytes; the allocator recycles blocks of this size by itself
 
@@ -17,7 +17,7 @@ _SMALL = 1 << 16  # bytes; the allocator recycles blocks of this size by itself
 def _users(buffer: Tensor) -> tuple[int, int]:
     """Views, NumPy arrays and autograd count on the storage; Python code on its wrapper."""
     storage = buffer.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    return private.storage_users(buffer), sys.getrefcount(storage)
 
 
 class _Buffer:
@@ -39,12 +39,12 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _is_reusable(tensor: Tensor) -> bool:
-    if not hasattr(torch._C, "_storage_Use_Count"):  # CPU builds of torch 2.6 lack it
+    if not private.COUNTS_STORAGE_USERS:
         return False
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
     special = tensor.is_nested or tensor.is_quantized
-    return not (special or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    return not (special or private.is_transformed(tensor))
 
 
 class Buffers:

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import nn
 
-from ..core.stack import Pass, named_inputs
+from ..core.models import unwrap
+from ..core.nested import Path, element_path, get_at
+from ..core.stack import Given, Pass, enclosing_calls, named_inputs
+from ..values.address import Key
+from ..values.layout import Layout
+from ..values.value import Origin, Value
 
 # The layer on whose behalf a user's function is running.
 current_layer: ContextVar[str | None] = ContextVar("current_layer", default=None)
@@ -18,31 +22,56 @@ _call_order = itertools.count()
 
 
 class Call:
-    """`args` and `kwargs` are there only while it runs."""
+    """`args`, `kwargs` and the pass are there only while it runs."""
 
-    def __init__(self, layer: str, module: nn.Module, number: int, run: Pass) -> None:
-        self.layer = layer
+    def __init__(self, layer: str, key: Key, module: nn.Module, on_input: bool, run: Pass) -> None:
+        self.layer = layer  # the address that the watcher asked for
+        self.key = key
         self.module = module
-        self.number = number  # of this layer's calls in the pass, from 0
+        self.on_input = on_input  # the site is what the layer takes, not what it gives
         self.order = next(_call_order)
-        self.serial = run.serial
         self.root = run.root
-        self.replayed = torch._C._current_graph_task_id() != -1  # by checkpointing, in backward
         self.wanted = True
         self.note: Any = None  # the watcher's own
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
+        self.run: Pass | None = run
+        self._origin: Origin | None = None
 
     @property
     def inputs(self) -> dict[Any, Any]:
         return named_inputs(self.module, self.args, self.kwargs)
 
-    @property
-    def key(self) -> "CallKey":
-        return self.layer, self.number
+    def set_inputs(self, inputs: dict[Any, Any]) -> None:
+        self.args = tuple(inputs.values())[: len(self.args)]
+        self.kwargs = {name: inputs[name] for name in self.kwargs}
+
+    def origin(self, model: nn.Module | None = None, surroundings: bool = True) -> Origin:
+        """It is read from the stack, so the first request must come while the call runs.
+
+        The rows are those of `model`, if the pass gives it other rows than it has itself.
+        """
+        if self._origin is None:
+            assert self.run is not None
+            calls = enclosing_calls() if surroundings or self.run.layout is None else []
+            if self.run.layout is None and calls:
+                self.run.layout = Layout(calls[-1])
+            origin = Origin(self.key, self.module, _layout(self.run, calls, model), self.on_input)
+            self._origin = origin.within(calls) if surroundings else origin
+        return self._origin
+
+    def value(self, whole: Any, element: Any = None) -> Value:
+        """The wanted tensor of what the site has."""
+        path: Path = element_path(whole, element, self.layer)
+        return Value(self.origin(), path, get_at(whole, path))
 
 
-CallKey = tuple[str, int]  # the same for this call in every pass
+def _layout(run: Pass, calls: list[Given], model: nn.Module | None) -> Layout | None:
+    layout: Layout | None = run.layout
+    if layout is None or model is None or unwrap(model) is layout.model:
+        return layout
+    own = next((Layout(call) for call in calls if unwrap(call.module) is unwrap(model)), layout)
+    return layout if own.size == layout.size else own
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:

@@ -19,7 +19,7 @@ def tensor_like(value: Any, template: Tensor) -> Tensor:
 
 
 def conform(value: Any, template: Any) -> Any:
-    """Restore what another language cannot express: tuples, dataclasses, tensors, integers."""
+    """Lists, arrays and floats as the tuples, dataclasses, tensors and integers they replace."""
     members = children(template)
     if isinstance(value, list | Mapping):
         given = children(value) or {}

@@ -4,31 +4,37 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, check_function
-from ..core.layers import ROOT, ByLayer, Layers, by_call, select_layers
+from ..core.layers import ROOT, ByLayer, Layers
 from ..core.models import as_module, check_hookable, is_model, type_name
-from ..core.nested import map_tensors
+from ..core.nested import Path, element_path, first_tensor, map_tensors
+from ..values.address import Address, Key
+from ..values.selection import select_layers
 from . import silence
 from .buffers import Buffers
-from .call import Call, takes_layer
+from .call import Call, current_layer, takes_layer
+from .held import Result, Seen, joined
 from .in_graph import branch, copy_in_graph, outside_checkpoints
 from .watcher import Watcher, check_attached, state_of
 
 HookFunction = Callable[..., Any]
 
 
-class _Result(NamedTuple):
-    order: int
-    value: Any
-
-
 def _the_output(module: nn.Module, input: Any, output: Any) -> Any:
     return output
+
+
+def _at_site(call: Call, value: Any) -> tuple[Path, Any]:
+    """Of a layer's inputs, the first that holds a tensor."""
+    if not call.on_input:
+        return (), value
+    name = element_path(value, None, call.layer)[0]
+    return (name,), value[name]
 
 
 def _gathered(tensor: Tensor) -> Tensor:
@@ -44,7 +50,8 @@ class Hook(Watcher):
 
     The function gets copies, and what it returns never reaches the model. With `is_forward=False`
     it gets the gradients of the inputs and outputs instead. With `gather`, values are joined over
-    the processes of torch.distributed, so every process must run the layer.
+    the processes of torch.distributed, so every process must run the layer. At an address
+    `layer:input`, the function runs before the layer, with its first input as `output`.
     """
 
     _latest: Any
@@ -57,14 +64,15 @@ class Hook(Watcher):
         detach: bool = True,
         cpu: bool = False,
         gather: bool = False,
-        name: str | None = None,
+        name: str | Address | None = None,
     ) -> None:
         super().__init__()
         module = as_module(m)
         check_function(hook_func, "hook_func")
         if gather and not detach:
             raise ArgumentError("Gathered values leave the graph, so `gather` needs `detach`.")
-        self.name = name or type_name(module)
+        address = name if isinstance(name, Address) else Address(name or type_name(module))
+        self.name = str(address)
         check_hookable(self.name, module)
         self.hook_func: HookFunction | None = hook_func
         self.is_forward, self.detach, self.cpu, self.gather = is_forward, detach, cpu, gather
@@ -73,10 +81,10 @@ class Hook(Watcher):
         self._kind = "output" if self._only_stores else "function"
         self._grad_of_output = not is_forward
         self._grad_of_input = not is_forward and not self._only_stores
-        self._cause = silence.structural_causes(None, {self.name: module}).get(self.name)
+        self._cause = silence.structural_causes(None, {address: module}).get(self.name)
         self._log: _PassLog | None = None
         self.reset()
-        self._attach({self.name: module})
+        self._attach({address: module})
 
     @property
     def stored(self) -> Any:
@@ -91,9 +99,9 @@ class Hook(Watcher):
 
     def reset(self) -> None:
         self._latest = None
-        self._results: dict[int, _Result] = {}
-        self._calls = 0
-        self._serial = self._root = -1
+        self._results: dict[Key, Result] = {}
+        self._parts: dict[Key, list[Seen]] | None = None
+        self._step = self._root = -1
         self._skipped = False
         self._buffers = Buffers()
 
@@ -108,14 +116,13 @@ class Hook(Watcher):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_log": None}
 
-    def _enter_pass(self, call: Call) -> None:
-        if call.serial != self._serial:
+    def _enter_step(self, call: Call) -> None:
+        if self._is_new_step(call):
             if self._log is not None:
                 self._log._start(call)
-            self._serial, self._root, self._skipped = call.serial, call.root, False
-            self._latest, self._results, self._calls = None, {}, 0
+            self._root, self._skipped = call.root, False
+            self._latest, self._results = None, {}
             self._buffers.new_pass()
-        self._calls = max(self._calls, call.number + 1)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if not self.detach:
@@ -123,40 +130,70 @@ class Hook(Watcher):
         return self._buffers.copy(_gathered(tensor.detach()) if self.gather else tensor, self.cpu)
 
     def _start(self, call: Call) -> None:
+        call.origin(surroundings=False)
         if self.is_forward:
-            self._enter_pass(call)
+            self._enter_step(call)
             if not self._only_stores:  # now, before an in-place layer overwrites them
-                call.note = map_tensors(self._copy, tuple(call.inputs.values()))
+                call.note = map_tensors(self._copy, call.inputs)
 
-    def _finish(self, call: Call, output: Any) -> Any:
+    def _value(self, call: Call, value: Any) -> Any:
         if not self.is_forward:
             return None
         inputs, call.note = call.note, None
-        if self.detach:
-            self._run(call, inputs, map_tensors(self._copy, output))
+        if self.detach or call.on_input:
+            path, value = _at_site(call, value)
+            self._take(call, inputs, map_tensors(self._copy, value), path)
             return None
-        kept, onward = branch(call, output, writable=not self._only_stores, cpu=self.cpu)
-        self._run(call, inputs, kept)
+        kept, onward = branch(call, value, writable=not self._only_stores, cpu=self.cpu)
+        self._take(call, inputs, kept, ())
         return onward
 
     def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
-        self._enter_pass(call)
-        call.note = not isinstance(output, tuple)  # as in torch, gradients come in a tuple
-        values = (tuple(inputs.values()), (output,) if call.note else output)
-        self._run(call, *map_tensors(self._copy, values))
+        if call.on_input and first_tensor(inputs) is None:
+            return
+        self._enter_step(call)
+        path, value = _at_site(call, inputs if call.on_input else output)
+        given, value = map_tensors(self._copy, (None if self._only_stores else inputs, value))
+        self._take(call, given, value, path)
 
-    def _run(self, call: Call, inputs: Any, output: Any) -> None:
+    def _take(self, call: Call, inputs: Any, value: Any, path: Path) -> None:
+        seen = Seen(call.order, call.origin(), inputs, value, path)
+        if self._parts is None:
+            self._run(seen, seen)
+        else:
+            self._parts.setdefault(call.key, []).append(seen)
+
+    def _begin_parts(self) -> None:
+        self._parts = {}
+
+    def _end_parts(self, complete: bool) -> None:
+        parts, self._parts = self._parts, None
+        token = current_layer.set(self.name)
+        try:
+            for calls in parts.values() if parts and complete else ():
+                self._run(joined(calls), calls[0])
+        finally:
+            current_layer.reset(token)
+
+    def _run(self, seen: Seen, like: Seen) -> None:
         if self.hook_func is None:
             return
+        # As in torch, gradients come in a tuple.
+        given = seen.value if self.is_forward or isinstance(seen.value, tuple) else (seen.value,)
+        inputs = None if seen.inputs is None else tuple(seen.inputs.values())
         extra = {"layer": self.name} if self._takes_layer else {}
         with nullcontext() if self.detach or self._only_stores else outside_checkpoints():
-            self._latest = value = self.hook_func(call.module, inputs, output, **extra)
-        unwrapped = self._only_stores and not self.is_forward and call.note
-        self._results[call.number] = _Result(call.order, value[0] if unwrapped else value)
+            self._latest = self.hook_func(seen.origin.module, inputs, given, **extra)
+        held = (
+            (seen.value, seen.origin, like)
+            if self._only_stores
+            else (self._latest, seen.origin, None)
+        )
+        self._results[seen.origin.key] = Result(seen.order, *held)
 
-    def _named_results(self) -> dict[str, _Result]:
-        calls = by_call({(self.name, n): self._results.get(n) for n in range(self._calls)})
-        return {} if self._skipped else {name: found for name, found in calls.items() if found}
+    def _named_results(self) -> dict[str, Result]:
+        names = {} if self._skipped else self._names(self._results)
+        return {name: self._results[key] for key, name in names.items()}
 
     def _why_silent(self) -> str:
         if self._cause:
@@ -165,7 +202,8 @@ class Hook(Watcher):
             return silence.PAUSED
         if not self.is_forward:
             return silence.NO_BACKWARD
-        return silence.SKIPPED if self._skipped else silence.NOT_RUN
+        cause = silence.SKIPPED if self._skipped else silence.NOT_RUN
+        return silence.or_too_rarely(next(iter(self._selection)), cause)
 
 
 class _PassLog(Watcher):
@@ -176,8 +214,7 @@ class _PassLog(Watcher):
     def __init__(self, model: nn.Module | None) -> None:
         super().__init__()
         self.members: weakref.WeakSet[Hook] = weakref.WeakSet()
-        self._serial = -1
-        self._attach({} if model is None else {ROOT: model})
+        self._attach({} if model is None else {Address(ROOT): model})
 
     def leave(self, hook: Hook) -> None:
         self.members.discard(hook)
@@ -185,16 +222,15 @@ class _PassLog(Watcher):
             self.remove()
 
     def _start(self, call: Call) -> None:
-        if call.serial == self._serial:
-            return
-        self._serial = call.serial
-        for hook in self.members:
-            if not hook.paused and hook._serial != call.serial and hook._root in (call.root, -1):
+        for hook in self.members if self._is_new_step(call) else ():
+            if not hook.paused and hook._step != self._step and hook._root in (call.root, -1):
                 hook._skipped = True
 
 
 class Hooks:
     """A `Hook` on each layer of a model, or on each module of a list or mapping."""
+
+    _is_group = True  # a model that holds it holds its members
 
     def __init__(
         self,
@@ -211,10 +247,10 @@ class Hooks:
         log = _PassLog(as_module(ms) if is_model(ms) and is_forward else None)
         self.hooks: list[Hook] = []
         try:
-            for name, module in selected.items():
-                hook = Hook(module, hook_func, is_forward, detach, cpu, gather, name)
+            for address, module in selected.items():
+                hook = Hook(module, hook_func, is_forward, detach, cpu, gather, address)
                 self.hooks.append(hook)
-                hook._cause, hook._log = causes.get(name), log
+                hook._cause, hook._log = causes.get(hook.name), log
                 log.members.add(hook)
         except BaseException:
             self.remove()

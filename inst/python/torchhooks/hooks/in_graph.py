@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import private
 from ..core.nested import map_tensors, tensors
 from .call import Call
 from .probe import with_attributes
@@ -13,9 +14,9 @@ from .probe import with_attributes
 
 def _memory_of(tensor: Tensor) -> int | None:
     ordinary = tensor.layout == torch.strided and not tensor.is_nested
-    if not ordinary or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if not ordinary or private.is_transformed(tensor):
         return None
-    return int(tensor.untyped_storage()._cdata)
+    return private.storage_id(tensor)
 
 
 def branch(call: Call, output: Any, writable: bool, cpu: bool) -> tuple[Any, Any]:
@@ -42,6 +43,6 @@ def copy_in_graph(tensor: Tensor, cpu: bool) -> Tensor:
 
 def outside_checkpoints() -> AbstractContextManager[object]:
     """A checkpoint counts the tensors saved inside it, and its recomputation skips the hook."""
-    if torch._C._functorch.maybe_current_level() is not None:
+    if private.in_transform():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -8,8 +8,12 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError
 from ..core.layers import layer_names
-from ..core.models import given_module, is_model, unwrap
-from .hook import Hook, Hooks
+from ..core.models import given_module, held_objects, is_model, unwrap
+from ..core.private import forward_hooks
+from ..values.address import Address
+from .edits import Edit
+from .hook import Hook
+from .tap import taps_in
 from .watcher import Watcher, check_attached, watchers_on
 
 
@@ -20,27 +24,36 @@ class HookInfo(NamedTuple):
     paused: bool
 
 
-def attached(model: Any) -> Iterator[tuple[str, Watcher]]:
-    """This package's watchers on a model, with the layer that each is on."""
+def attached(model: Any) -> list[tuple[str, Watcher]]:
+    """This package's watchers on a model, with the address that each is on."""
     root = given_module(model)
-    names = layer_names(root)
-    for module in root.modules():
-        for watcher in watchers_on(module):
-            if watcher._kind != "internal":
-                yield names[id(unwrap(module))], watcher
+    found = [
+        (module, watcher, address or Address(""))
+        for module in root.modules()
+        for watcher, address in watchers_on(module)
+        if watcher._kind != "internal"
+    ]
+    names = layer_names(root) if found else {}
+    return [(str(at._replace(path=names[id(unwrap(m))])), watcher) for m, watcher, at in found]
 
 
 def _observers(model: Any) -> list[tuple[str, Watcher]]:
     """The attached watchers, less those that the model holds as attributes in order to work."""
-    found = list(attached(model))
-    held: set[int] = set()
-    for module in given_module(model).modules() if found else ():
-        for value in vars(module).values():
-            members = list(value.values()) if isinstance(value, dict) else value
-            held.update(
-                map(id, members if isinstance(members, list | tuple | Hooks) else [members])
-            )
+    found = attached(model)
+    held = held_objects(given_module(model)) if found else set()
     return [(layer, watcher) for layer, watcher in found if id(watcher) not in held]
+
+
+def active_watchers(model: Any) -> list[Watcher]:
+    """The user's hooks and edits that a run of the model would meet, each once."""
+    return list(dict.fromkeys(watcher for _, watcher in _observers(model) if not watcher.paused))
+
+
+def active_edits(model: Any) -> list[Edit]:
+    """Quicker to find than all watchers."""
+    tables = map(forward_hooks, given_module(model).modules())
+    found = (tap.watcher() for table in tables if table for _, tap in taps_in(table) if tap.edits)
+    return [edit for edit in dict.fromkeys(found) if isinstance(edit, Edit) and not edit.paused]
 
 
 def holds_last_batch_only(model: Any) -> list[str]:
@@ -55,7 +68,7 @@ def holds_last_batch_only(model: Any) -> list[str]:
 @contextmanager
 def unobserved(model: Any) -> Iterator[None]:
     """Pause the hooks that only watch, for runs whose values would mean nothing to them."""
-    active = [hook for _, hook in _observers(model) if not (hook.paused or hook._edits)]
+    active = [watcher for watcher in active_watchers(model) if not watcher._edits]
     pause_hooks(active)
     try:
         yield
@@ -100,6 +113,12 @@ def remove_hooks(x: Any) -> None:
     Hooks that a model holds in order to work, as a U-Net does, stay when the model is given.
     """
     _apply(x, "remove")
+
+
+def remove_quietly(x: Any) -> None:
+    """After an error, when a warning of an edit that never fired would only distract."""
+    for member in _members(x, "remove"):
+        member.remove(quietly=True) if isinstance(member, Edit) else member.remove()
 
 
 def pause_hooks(x: Any) -> None:

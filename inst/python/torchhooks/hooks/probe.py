@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.nested import children, map_leaves, map_tensors, tensors
+from ..core.private import after_backward, as_plain_tensors, base_of, version_of
 from .call import Call
 
 
@@ -29,17 +30,17 @@ class _Point:
         self.own: Tensor | None = None
         self.at_base: Tensor | None = None
         self.base: Tensor | None = None
-        base = tensor._base
+        base = base_of(tensor)
         if base is None or base.grad_fn is None or base.dtype != tensor.dtype:
             return
         if not (tensor.is_nested or base.is_nested):
             self.base = base.detach()  # shares the version counter, but not the graph
-            self.version = base._version
+            self.version = version_of(base)
             offset = tensor.storage_offset() - base.storage_offset()
             self.geometry = (tensor.shape, tensor.stride(), offset)
 
     def overwritten(self) -> bool:
-        return self.base is not None and self.base._version != self.version
+        return self.base is not None and version_of(self.base) != self.version
 
     def arrived(self) -> bool:
         return (self.at_base if self.overwritten() else self.own) is not None
@@ -69,14 +70,14 @@ class _Collector:
         return map_leaves(lambda leaf: leaf if isinstance(leaf, _Point) else None, points)
 
     def _watch_tensor(self, tensor: Tensor) -> _Point | None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if tensor.grad_fn is None:
                 return None
             point = _Point(tensor)
             self._points.append(point)
             tensor.register_hook(partial(self._receive, point, "own"))
-            if point.base is not None and tensor._base is not None:
-                tensor._base.register_hook(partial(self._receive, point, "at_base"))
+            if point.base is not None and (base := base_of(tensor)) is not None:
+                base.register_hook(partial(self._receive, point, "at_base"))
             return point
 
     def _receive(self, point: _Point, slot: str, gradient: Tensor | None) -> None:
@@ -86,7 +87,7 @@ class _Collector:
         if not self._waiting:
             self._waiting = True
             # Tensors that the loss does not depend on never report.
-            torch.autograd.Variable._execution_engine.queue_callback(self._flush)
+            after_backward(self._flush)
         if all(each.arrived() for each in self._points):
             self._flush()
 
@@ -108,10 +109,6 @@ def _separate(tensor: Tensor) -> Tensor:
     return with_attributes(tensor.view_as(tensor), tensor)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 class CallProbe:
     """Hooks one call's output, and with `of_input` its inputs. It lasts while the call runs."""
 
@@ -124,7 +121,7 @@ class CallProbe:
             self._collector.inputs = self._collector.watch(call.inputs)
             self._views = tensors((call.args, call.kwargs))  # keeps the ids below in use
         self._passed = (*call.args, *call.kwargs.values())
-        self._versions = {id(view): _version(view) for view in self._views}
+        self._versions = {id(view): version_of(view) for view in self._views}
         self._originals = dict(zip(map(id, self._views), originals, strict=True))
 
     def finish(self, output: Any) -> Any:
@@ -134,7 +131,7 @@ class CallProbe:
         return output
 
     def _own_tensor(self, tensor: Tensor) -> Tensor:
-        passed_through = self._versions.get(id(tensor), -1) == _version(tensor)
+        passed_through = self._versions.get(id(tensor), -1) == version_of(tensor)
         return _separate(tensor) if passed_through or tensor.is_leaf else tensor
 
     def _write_back(self) -> None:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..core.errors import ArgumentError
+from ..values.result import Activations, PlainActivations, labelled
 from . import silence
-from .hook import Hook, Hooks
+from .hook import Hook, Hooks, Result
 from .watcher import Watcher
 
 
@@ -12,17 +13,27 @@ def _members(hooks: Hook | Hooks) -> list[Hook]:
     return [hooks] if isinstance(hooks, Hook) else hooks.hooks
 
 
-def latest_calls(hooks: Hook | Hooks) -> dict[str, Any]:
+def latest_calls(hooks: Hook | Hooks) -> dict[str, Result]:
     """Every call of the latest pass by name, in call order."""
     results = [item for hook in _members(hooks) for item in hook._named_results().items()]
-    return {name: result.value for name, result in sorted(results, key=lambda i: i[1].order)}
+    return dict(sorted(results, key=lambda item: item[1].order))
 
 
-def _captured(hooks: Hook | Hooks) -> Any:
-    values = latest_calls(hooks)
+def captured(hooks: Hook | Hooks) -> Activations:
+    results = latest_calls(hooks)
     silent = {h.name: h._why_silent() for h in _members(hooks) if h._skipped or not h._results}
-    silence.report_silent(silent, fatal=not values)
-    return values[hooks.name] if isinstance(hooks, Hook) and hooks.name in values else values
+    silence.report_silent(silent, fatal=not results)
+    values = PlainActivations({name: result.value for name, result in results.items()})
+    values.axis_names = lambda: {name: result.axes() for name, result in results.items()}
+    layouts = {id(each): each for r in results.values() if (each := r.origin.layout) is not None}
+    spans = {(each.labels, tuple(each.batch)) for each in layouts.values()}
+    if len(spans) != 1:  # hooks on several models, or paused at different times
+        return values
+    labelled(values, list(spans))
+    if values.token_columns is not None:
+        values.label_tokens()
+        values.own_tokens = [name for name, result in results.items() if result.has_own_tokens()]
+    return values
 
 
 def activations(x: Any) -> Any:
@@ -32,7 +43,8 @@ def activations(x: Any) -> Any:
     gave nothing are left out, with a warning that says why.
     """
     if isinstance(x, Hook | Hooks):
-        return _captured(x)
+        values = captured(x)
+        return values[x.name] if isinstance(x, Hook) and x.name in values else values
     if isinstance(x, Watcher) and hasattr(type(x), "data"):
         return x.data  # type: ignore[attr-defined]
     raise ArgumentError(f"Expected hooks or a Recorder, not {type(x).__name__}.")

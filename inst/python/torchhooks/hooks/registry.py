@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..core.private import FORWARD_HOOK_TABLES
+
 Table = OrderedDict[int, Any]
 
 
@@ -21,8 +23,7 @@ class Tables(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module) -> "Tables":
-        names = ("_forward_pre_hooks", "_forward_hooks")
-        return cls(*(vars(module)[name + end] for name in names for end in ("", "_with_kwargs")))
+        return cls(*(vars(module)[name] for name in FORWARD_HOOK_TABLES))
 
 
 class _Omission(set[int]):

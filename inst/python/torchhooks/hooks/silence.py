@@ -10,9 +10,13 @@ from torch import nn
 from ..core.errors import CaptureError, listing, warn
 from ..core.layers import ROOT, is_container
 from ..core.models import given_module, is_model, wrapped_module
+from ..core.private import COMPILED_CALL, COMPILED_CHILD, own_modules
+from ..values.address import Address, Key
+from ..values.selection import Selection
 
 NOT_RUN = "the model has not run since it was hooked or reset, or its forward pass skips this layer"
 SKIPPED = "the latest forward pass did not call it"
+NOT_CALLED = "the model's forward pass does not call it"
 PAUSED = "the hook is paused"
 NO_BACKWARD = (
     "no backward pass has reached it (gradients need a call of backward(), and a parameter or "
@@ -30,11 +34,11 @@ _OUT_PROJ = (
 _CONTAINER = "it is a container that is never called; hook its members"
 
 
-def structural_causes(model: Any, layers: Mapping[str, nn.Module]) -> dict[str, str]:
+def structural_causes(model: Any, layers: Selection) -> dict[str, str]:
     """The layers that are likely to stay silent because of how the model is built."""
     causes: dict[int, str] = {}
     for module in given_module(model).modules() if is_model(model) else ():
-        compiled = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+        compiled = COMPILED_CHILD in own_modules(module) or vars(module).get(COMPILED_CALL)
         if compiled or isinstance(module, torch.fx.GraphModule):
             inside = (wrapped_module(module) or module).modules()
             causes.update(dict.fromkeys(map(id, inside), _COMPILED if compiled else _GRAPH))
@@ -43,25 +47,34 @@ def structural_causes(model: Any, layers: Mapping[str, nn.Module]) -> dict[str, 
             causes[id(module)] = _OUT_PROJ
         elif is_container(module):
             causes[id(module)] = _CONTAINER
-    return {n: causes[id(m)] for n, m in layers.items() if id(m) in causes and n != ROOT}
+    return {str(a): causes[id(m)] for a, m in layers.items() if id(m) in causes and a.path != ROOT}
 
 
 def unheard(
-    layers: Iterable[str], heard: Iterable[str], known: Mapping[str, str], otherwise: str
+    addresses: Iterable[Address], heard: Iterable[Key], known: Mapping[str, str], otherwise: str
 ) -> dict[str, str]:
-    """A cause for each layer that is not among those heard from."""
-    spoke = set(heard)
-    return {layer: known.get(layer, otherwise) for layer in layers if layer not in spoke}
+    """A cause for each address that none of the keys belongs to."""
+    spoke = {Address(*key.site, call) for key in heard for call in (None, key.call)}
+    return {
+        str(address): known.get(str(address)) or or_too_rarely(address, otherwise)
+        for address in addresses
+        if address not in spoke
+    }
+
+
+def or_too_rarely(address: Address, cause: str) -> str:
+    return f"{cause}, or not {address.call + 1} times in a pass" if address.call else cause
+
+
+def by_cause(sentence: str, causes: Mapping[str, str]) -> str:
+    layers = defaultdict(list)
+    for layer, cause in causes.items():
+        layers[cause].append(layer)
+    return " ".join(f"{sentence.format(listing(own))}: {cause}." for cause, own in layers.items())
 
 
 def report_silent(causes: Mapping[str, str], fatal: bool) -> None:
-    by_cause = defaultdict(list)
-    for layer, cause in causes.items():
-        by_cause[cause].append(layer)
-    message = " ".join(
-        f"Nothing was captured from {listing(layers)}: {cause}."
-        for cause, layers in by_cause.items()
-    )
+    message = by_cause("Nothing was captured from {}", causes)
     if fatal:
         raise CaptureError(message or "No layer is hooked.", next(iter(causes), None))
     if causes:

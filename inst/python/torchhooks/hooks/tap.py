@@ -1,18 +1,24 @@
-"""The one tap on torch's forward hooks. It feeds a `Watcher` the calls of one layer."""
+"""The one tap on torch's forward hooks. It feeds a `Watcher` the calls of one site."""
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from ..core.errors import CaptureError
+from ..core import private
+from ..core.errors import CaptureError, index_origin
 from ..core.stack import Pass, current_pass
+from ..core.trial import needed_hooks
+from ..values.address import Address, Key
 from .call import Call, current_layer
 from .probe import CallProbe
+from .recompute import remember
 from .registry import Entry, Tables
 
 if TYPE_CHECKING:
@@ -20,54 +26,76 @@ if TYPE_CHECKING:
 
 _MAX_CHECKPOINTED_CALLS = 4096
 
+_tap_order = itertools.count()
 
-@torch._disable_dynamo
+
+@private.uncompiled
 def _uncompiled(method: Callable[..., Any], *args: Any) -> Any:
     return method(*args)
 
 
-def _inside_reentrant_checkpoint() -> bool:
-    """An autograd Function's forward runs with both kinds of differentiation off."""
-    off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
-    return off and not torch.is_inference_mode_enabled()
-
-
 class Tap:
-    """Connects one watcher to one layer."""
+    """Connects one watcher to one address."""
 
     # Few layers need these, and a large model has thousands of taps.
     _checkpointed: deque[Call] | None = None
     _inlined: Pass | None = None  # compiled code leaves no frames to find the pass in
+    _recomputing: Iterator[Call] | None = None
 
-    def __init__(self, watcher: "Watcher", layer: str, tables: Tables) -> None:
-        self.layer = layer
+    def __init__(self, watcher: "Watcher", address: Address, tables: Tables) -> None:
+        self.address, self.layer, self._site = address, str(address), address.site
         self.watcher = weakref.ref(watcher)
         self.edits = watcher._edits
+        self.order = next(_tap_order)
+        self._on_input = (address.part or watcher._part) == "input"
+        self._trial = needed_hooks.get()
         self._kept_alive = None if watcher._only_stores else watcher
-        self._entries = [
+        self._entries: list[Entry] = []
+        self._install(tables)
+
+    def _install(self, tables: Tables) -> None:
+        self._entries += [
             Entry.add(tables.before, tables.before_with_kwargs, self._before),
             Entry.add(tables.after, tables.after_with_kwargs, self._after),
         ]
-        if self.edits:
-            for table in (tables.before, tables.after):
-                for key in reversed([key for key, tap in taps_in(table) if tap.edits]):
-                    table.move_to_end(key, last=False)
+        for table in (tables.before, tables.after) if self.edits else ():
+            edits = [(tap.order, key) for key, tap in taps_in(table) if tap.edits]
+            for _, key in sorted(edits, reverse=True):
+                table.move_to_end(key, last=False)
 
     def remove(self) -> None:
         while self._entries:
             self._entries.pop().remove()
         self._kept_alive = None
 
+    @contextmanager
+    def recomputing(self, calls: list[Call]) -> Iterator[None]:
+        """Edit the layer's next calls as these were edited, even if the edit is gone by now."""
+        outer, self._recomputing = self._recomputing, iter(calls)
+        was_removed = not self._entries
+        try:
+            if was_removed:
+                self._install(Tables.of(calls[0].module))
+            yield
+        finally:
+            self._recomputing = outer
+            if was_removed:
+                self.remove()
+
     def _listener(self) -> "Watcher | None":
         watcher = self.watcher() if self._entries else None
-        return None if watcher is None or watcher.paused else watcher
+        if watcher is None or (watcher.paused and self._recomputing is None):
+            return None
+        needed = needed_hooks.get()
+        return watcher if needed is None or needed is self._trial or id(watcher) in needed else None
 
-    def _tell(self, method: Callable[..., Any], *args: Any) -> Any:
-        token = current_layer.set(self.layer)
+    def _tell(self, watcher: "Watcher", method: Callable[..., Any], *args: Any) -> Any:
+        layer, origin = current_layer.set(self.layer), index_origin.set(watcher._index_origin)
         try:
             return method(*args)
         finally:
-            current_layer.reset(token)
+            current_layer.reset(layer)
+            index_origin.reset(origin)
 
     # torch leaves out the keyword arguments when an earlier hook has just removed this one.
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
@@ -84,7 +112,7 @@ class Tap:
         watcher = self._listener()
         if watcher is None:
             return None
-        if getattr(module, "_is_replica", False) and not self.edits:
+        if private.is_parallel_replica(module) and not self.edits:
             raise CaptureError(
                 f"Layer '{self.layer}' runs under DataParallel, where a hook would see only a part "
                 "of each batch. Run the wrapped model itself, or use DistributedDataParallel.",
@@ -93,49 +121,79 @@ class Tap:
         run = current_pass()
         if run is None:
             run = self._inlined = Pass(None)
-        number = run.counts.get(self, 0)
-        run.counts[self] = number + 1
-        call = Call(self.layer, module, number, run)
+        if not watcher._hears(run):
+            return None
+        replayed = private.in_backward()  # by a checkpoint
+        call = self._call(module, run, replayed)
         call.args, call.kwargs = args, kwargs
-        if self.edits or not call.replayed:
-            self._tell(watcher._start, call)
-        probe = self._start_probe(watcher, call)
-        run.open_calls.setdefault(self, []).append((call, probe))
+        told = call.wanted and (self.edits or not replayed)
+        if told:
+            self._tell(watcher, _begin, watcher, call)
+        if self.edits and (torch.is_grad_enabled() or private.in_custom_function()):
+            remember(self, watcher, call)
+        probe = self._start_probe(watcher, call, replayed)
+        run.open_calls.setdefault(self, []).append((call, told, probe))
         if call.args is args and call.kwargs is kwargs:
             return None
         return call.args, call.kwargs
+
+    def _call(self, module: nn.Module, run: Pass, replayed: bool) -> Call:
+        if self._recomputing is not None and (original := next(self._recomputing, None)):
+            return original
+        number = run.counts.get(self, 0)
+        run.counts[self] = number + 1
+        call = Call(self.layer, Key(self._site, number, run.step), module, self._on_input, run)
+        if not replayed:
+            call.wanted = self.address.call in (None, number)
+        elif self.edits:  # it was not edited then, unless this checkpoint keeps no record
+            call.wanted = self.address.call in (None, number) and not private.in_recomputation()
+        return call
 
     def _close(self, output: Any) -> Any:
         run = current_pass() or self._inlined
         open_calls = run.open_calls.get(self) if run else None
         if not open_calls:
             return None
-        call, probe = open_calls.pop()
+        call, told, probe = open_calls.pop()
         watcher = self._listener()
         try:
-            if watcher is not None and call.wanted and (self.edits or not call.replayed):
-                replacement = self._tell(watcher._finish, call, output)
-                output = output if replacement is None else replacement
+            if watcher is not None and told and call.wanted:
+                output = self._tell(watcher, _end, watcher, call, output)
             return output if probe is None else probe.finish(output)
         finally:
-            call.args, call.kwargs = (), {}
+            call.args, call.kwargs, call.run = (), {}, None
 
-    def _start_probe(self, watcher: "Watcher", call: Call) -> CallProbe | None:
+    def _start_probe(self, watcher: "Watcher", call: Call, replayed: bool) -> CallProbe | None:
         if not (watcher._grad_of_output or watcher._grad_of_input):
             return None
-        if _inside_reentrant_checkpoint():
+        if private.in_custom_function():  # its gradients come only when it is recomputed
             self._checkpointed = self._checkpointed or deque(maxlen=_MAX_CHECKPOINTED_CALLS)
             self._checkpointed.append(call)
         if not (call.wanted and torch.is_grad_enabled()):
             return None
-        return CallProbe(call, partial(self._deliver, call), watcher._grad_of_input)
+        of_input = watcher._grad_of_input or call.on_input
+        return CallProbe(call, partial(self._deliver, call, replayed), of_input)
 
-    def _deliver(self, call: Call, inputs: Any, output: Any) -> None:
-        if call.replayed and self._checkpointed:
+    def _deliver(self, call: Call, replayed: bool, inputs: Any, output: Any) -> None:
+        if replayed:
+            if not self._checkpointed:
+                return
             call = self._checkpointed.pop()  # gradients arrive in the reverse order of the calls
         watcher = self._listener()
         if watcher is not None and call.wanted:
-            self._tell(watcher._gradients, call, inputs or {}, output)
+            self._tell(watcher, watcher._gradients, call, inputs or {}, output)
+
+
+def _begin(watcher: "Watcher", call: Call) -> None:
+    watcher._start(call)
+    if call.on_input and call.wanted and (inputs := watcher._value(call, call.inputs)) is not None:
+        call.set_inputs(inputs)
+
+
+def _end(watcher: "Watcher", call: Call, output: Any) -> Any:
+    replacement = None if call.on_input else watcher._value(call, output)
+    watcher._finish(call, output)
+    return output if replacement is None else replacement
 
 
 def taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:

@@ -1,11 +1,16 @@
 """`Watcher`: the base of everything that watches or edits a layer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from ..core.errors import CaptureError, listing
+from ..core.errors import CaptureError, index_origin, listing
+from ..core.private import forward_hooks
+from ..core.stack import Pass
+from ..values.address import Address, Key, names_of
+from ..values.selection import Selection
+from . import silence
 from .call import Call
 from .registry import Tables
 from .tap import Tap, taps_in
@@ -17,51 +22,85 @@ class Watcher:
     """Base of hooks, recorders and edits: owns taps, and can be paused, reset and removed."""
 
     _kind = "internal"  # as list_hooks() shows it
+    _part = "output"  # of an address that names none
     _edits = False  # runs before observers, and again when a checkpoint recomputes
     _only_stores = False  # of no use once nobody can read it, so the model does not keep it alive
     _grad_of_output = False
     _grad_of_input = False
+    _minds_batches = True  # it could tell if rows were put into other batches than the user's
+    _reads_padding = False  # it must be able to tell its layers' padding from their tokens
+    _index_origin = 0  # its messages count as its maker does, whoever calls the model
+    _step = -1
 
     def __init__(self) -> None:
         self.paused = False
         self.removed = False
-        self._layers: dict[str, nn.Module] = {}
+        self._index_origin = index_origin.get()
+        self._selection: Selection = {}
         self._taps: list[Tap] = []
+        self._causes: Mapping[str, str] = {}  # why some layers are likely to stay silent
 
     @property
     def layers(self) -> list[str]:
-        return list(self._layers)
+        return [str(address) for address in self._selection]
 
-    def _attach(self, layers: Mapping[str, nn.Module]) -> None:
+    def _attach(self, selection: Selection) -> None:
         try:
-            for name, module in layers.items():
-                self._taps.append(Tap(self, name, Tables.of(module)))
-                self._layers[name] = module
+            for address, module in selection.items():
+                self._taps.append(Tap(self, address, Tables.of(module)))
+                self._selection[address] = module
         except BaseException:
-            self.remove()
+            self._unhook()
             raise
 
-    def _start(self, call: Call) -> None:
-        """The layer is about to run. An edit may assign `call.args` and `call.kwargs`."""
+    def _hears(self, run: Pass) -> bool:
+        return True
 
-    def _finish(self, call: Call, output: Any) -> Any:
-        """The layer has run. Anything but None replaces its output."""
+    def _start(self, call: Call) -> None:
+        """The layer is about to run."""
+
+    def _value(self, call: Call, value: Any) -> Any:
+        """The site's value: the inputs by name, or the output. Anything but None replaces it."""
+
+    def _finish(self, call: Call, output: Any) -> None:
+        """The layer has run."""
 
     def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
         """The gradients of a call, shaped like its inputs and its output."""
 
-    def remove(self) -> None:
-        """Take the hooks off the model. What was captured stays readable."""
+    def _begin_parts(self) -> None:
+        """The loop is about to run one of the user's batches in several passes."""
+
+    def _end_parts(self, complete: bool) -> None:
+        """Those passes are over, or one of them failed."""
+
+    def _is_new_step(self, call: Call) -> bool:
+        """True once for each batch, however many passes it takes."""
+        last, self._step = self._step, call.key.step
+        return last != self._step
+
+    def _names(self, keys: Iterable[Key]) -> dict[Key, str]:
+        return names_of(keys, self._selection)
+
+    def _unheard(self, keys: Iterable[Key], otherwise: str) -> dict[str, str]:
+        """A cause for each address that none of the keys belongs to."""
+        return silence.unheard(self._selection, keys, self._causes, otherwise)
+
+    def _unhook(self) -> None:
         self.removed = True
         while self._taps:
             self._taps.pop().remove()
 
-    def _detach(self, layers: set[str]) -> None:
+    def remove(self) -> None:
+        """Take the hooks off the model. What was captured stays readable."""
+        self._unhook()
+
+    def _detach(self, layers: Collection[str]) -> None:
         for tap in self._taps:
             if tap.layer in layers:
                 tap.remove()
         self._taps = [tap for tap in self._taps if tap.layer not in layers]
-        self._layers = {name: layer for name, layer in self._layers.items() if name not in layers}
+        self._selection = {a: m for a, m in self._selection.items() if str(a) not in layers}
 
     def pause(self) -> None:
         self.paused = True
@@ -84,19 +123,31 @@ class Watcher:
             tap.remove()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {listing(self._layers)}, {state_of(self)}>"
+        return f"<{type(self).__name__} on {listing(self.layers)}, {state_of(self)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a watcher that the copied object holds gets here; it taps the copy's own tables.
         blank = object.__new__(type(self))
         vars(blank).update(vars(self), _taps=[])
         blank.reset()
-        taps = [(tap.layer, Tables.of(self._layers[tap.layer])) for tap in self._taps]
-        return {**vars(blank), "_taps": [(layer, tuple(tables)) for layer, tables in taps]}
+        state = {name: value for name, value in vars(blank).items() if name != "_selection"}
+        state["_step"] = -1
+        state["_layers"] = {tuple(address): m for address, m in self._selection.items()}
+        tapped = (tap.address for tap in self._taps)
+        state["_taps"] = [(tuple(a), tuple(Tables.of(self._selection[a]))) for a in tapped]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _taps=[])
-        self._taps += [Tap(self, layer, Tables(*tables)) for layer, tables in state["_taps"]]
+        vars(self).update({"_causes": {}, **state}, _taps=[])
+        layers = vars(self).pop("_layers")
+        self._selection = {_unpickled(address): module for address, module in layers.items()}
+        self.reset()  # an earlier version may have kept other fields
+        self._taps += [Tap(self, _unpickled(a), Tables(*tables)) for a, tables in state["_taps"]]
+
+
+def _unpickled(address: Any) -> Address:
+    """Version 0.1 had paths alone."""
+    return Address(address) if isinstance(address, str) else Address(*address)
 
 
 def check_attached(hook: Any) -> None:
@@ -111,9 +162,9 @@ def state_of(hook: Any) -> str:
     return "removed" if hook.removed else "paused" if hook.paused else "active"
 
 
-def watchers_on(module: nn.Module) -> list[Watcher]:
+def watchers_on(module: nn.Module) -> list[tuple[Watcher, Address | None]]:
     """Those that tap the module, then those that sit in one of its hook tables themselves."""
-    tapping = [tap.watcher() for _, tap in taps_in(module._forward_hooks)]
-    tables = [table for name, table in vars(module).items() if name.endswith("_hooks")]
-    listed = [hook for table in tables if isinstance(table, dict) for hook in table.values()]
-    return [found for found in (*tapping, *listed) if isinstance(found, Watcher)]
+    tapping = [(tap.watcher(), tap.address) for _, tap in taps_in(forward_hooks(module))]
+    tables = [table for name, table in vars(module).items() if name.endswith("_hooks") and table]
+    listed = [(h, None) for table in tables if isinstance(table, dict) for h in table.values()]
+    return [(found, at) for found, at in (*tapping, *listed) if isinstance(found, Watcher)]

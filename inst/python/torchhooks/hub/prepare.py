@@ -1,5 +1,6 @@
 """Preparing images and sentences as a model's own configuration says."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError, require, warn
 from ..core.models import type_name, unwrap
-from ..core.stack import forward_parameters
 from .load import (
     configured_image_size,
     download_bars,
@@ -67,10 +67,15 @@ class Sentences:
             config.pad_token_id if hasattr(config, "pad_token_id") else None,
         )
         self._pad_id = next((i for i in (*ids, tokenizer.eos_token_id) if i is not None), 0)
-        # Such a classifier finds a sentence's end by the pad token, and refuses batches without.
-        self.can_pad = not (
-            type_name(model).endswith("ForSequenceClassification") and ids[1] is None
-        )
+        starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, self._pad_id)
+        self.lone_id = next(i for i in starts if i is not None)  # stands for an empty sentence
+        self._labels: dict[int, str] = {}
+        self._turn = threading.Lock()
+
+    def label(self, token: int) -> str:
+        if token not in self._labels:
+            self._labels[token] = self.tokenizer.decode([token])
+        return self._labels[token]
 
     def encode(self, sentences: Sequence[str]) -> tuple[list[list[int]], int]:
         """Each sentence's token ids, and how many sentences were cut to the model's limit."""
@@ -79,14 +84,15 @@ class Sentences:
         too_long = [i for i, ids in enumerate(encoded) if len(ids) > self.limit]
         for i in too_long:
             encoded[i] = self._ids([sentences[i]], self.limit)[0]
-        start = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self._pad_id)
-        alone = next(i for i in start if i is not None)
-        return [ids or [alone] for ids in encoded], len(too_long)
+        return [ids or [self.lone_id] for ids in encoded], len(too_long)
+
+    def tokenize(self, sentences: Sequence[str], limit: int, **more: bool) -> Any:
+        options = {"return_attention_mask": False, "return_token_type_ids": False, **more}
+        with self._turn:  # the tokenizer keeps the limit as its own state while it works
+            return self.tokenizer(list(sentences), truncation=True, max_length=limit, **options)
 
     def _ids(self, sentences: Sequence[str], limit: int) -> list[list[int]]:
-        options = {"return_attention_mask": False, "return_token_type_ids": False}
-        encoded = self.tokenizer(list(sentences), truncation=True, max_length=limit, **options)
-        return list(encoded["input_ids"])
+        return list(self.tokenize(sentences, limit)["input_ids"])
 
     def warn_truncated(self, count: int, total: int) -> None:
         if count:
@@ -141,17 +147,3 @@ def preparer_of(model: nn.Module) -> Preparer:
     if model not in _preparers:
         _preparers[model] = _choose(model)
     return _preparers[model]
-
-
-def decoder_start(model: nn.Module, given: dict[Any, Any]) -> dict[str, Tensor]:
-    """The first decoder token, for an encoder-decoder model that was given none."""
-    config = transformers_config(model)
-    if not getattr(config, "is_encoder_decoder", False):
-        return {}
-    supplied = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
-    takes = "decoder_input_ids" in forward_parameters(unwrap(model))
-    first = next((value for value in given.values() if isinstance(value, Tensor)), None)
-    if not takes or first is None or any(given.get(name) is not None for name in supplied):
-        return {}
-    start = getattr(config, "decoder_start_token_id", None) or 0
-    return {"decoder_input_ids": torch.full((len(first), 1), start, device=first.device)}

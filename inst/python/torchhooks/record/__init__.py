@@ -1,1 +1,1 @@
-"""Recorders, statistics, extraction and the store."""
+"""Rows of layers, from a data set or from your own loop."""

@@ -5,9 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..core.padding import last_token
+from ..core.errors import position, shape_text
+from ..values.declared import Names
+from ..values.form import TOKEN_AXES
+from ..values.value import RowValue
 
 Pool = Callable[[Tensor, Tensor | None], Tensor]
+
+_SIDES = ("height", "width")
 
 
 def _token_mean(tokens: Tensor, real: Tensor | None) -> Tensor:
@@ -24,16 +29,75 @@ def _first_token(tokens: Tensor, real: Tensor | None) -> Tensor:
     return tokens[:, 0] if real is None else tokens[range(len(tokens)), real.int().argmax(1)]
 
 
+def _last_token(tokens: Tensor, real: Tensor | None) -> Tensor:
+    if real is None:
+        return tokens[:, -1]
+    return tokens[range(len(tokens)), real.shape[1] - 1 - real.flip(1).int().argmax(1)]
+
+
 # These take [row, token, unit] and the mask of real tokens.
 TOKEN_POOLS: dict[str, Pool] = {
     "token_mean": _token_mean,
     "token_max": _token_max,
     "first_token": _first_token,
-    "last_token": last_token,
+    "last_token": _last_token,
 }
+SPATIAL_POOLS: dict[str, Callable[..., Tensor]] = {
+    "spatial_mean": torch.mean,
+    "spatial_max": torch.amax,
+}
+POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean")
 
-OTHER_POOLS: dict[str, Callable[[Tensor], Tensor]] = {
-    "spatial_mean": lambda maps: maps.mean(tuple(range(2, maps.ndim))),
-    "spatial_max": lambda maps: maps.amax(tuple(range(2, maps.ndim))),
-    "flatten": lambda value: value.flatten(1),
-}
+
+def _unit_axis(pool: str, axes: Names) -> int:
+    """The one that the pool keeps."""
+    by_name = pool == "patch_mean" and "channel" in axes
+    return axes.index("channel") if by_name else 1 if pool in SPATIAL_POOLS else len(axes) - 1
+
+
+def pooled_axes(pool: str, axes: Names) -> Names:
+    return ("row", None if pool == "flatten" else axes[_unit_axis(pool, axes)])
+
+
+def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
+    """The pool of some of the value's rows, which have no padding."""
+    if pool == "flatten":
+        return tensor.flatten(1)
+    if pool in SPATIAL_POOLS:
+        return SPATIAL_POOLS[pool](tensor, tuple(range(2, tensor.ndim)))
+    if pool in TOKEN_POOLS:
+        return TOKEN_POOLS[pool](tensor.flatten(1, -2), None)
+    for place in value.token_axes[:1]:
+        before, after = max(value.details[place].before, 0), value.details[place].after
+        tensor = tensor.narrow(place, before, tensor.shape[place] - before - after)
+    return tensor.movedim(_unit_axis(pool, value.axes), -1).flatten(1, -2).mean(1)
+
+
+def misfit(pool: str, value: RowValue) -> str | None:
+    """Why the pool is probably not what the user wants for these axes."""
+    axes = value.axes
+    kept, start = _unit_axis(pool, axes), f"'{pool}' of layer '{value.layer}'"
+    if pool == "patch_mean":
+        tokens = [value.details[place] for place in value.token_axes]
+        if any(axis.sequence is not None for axis in tokens) or value.tokens:
+            return f"{start} averages the tokens of a text, which has no patches. Use 'token_mean'."
+        if not (tokens or set(_SIDES) <= set(axes)):
+            return f"{start} may include class tokens, as no axis is known to hold the patches."
+    if pool == "flatten":
+        return None
+    keeps = f"{start} keeps dimension {position(kept)}"
+    if "channel" in axes and axes[kept] != "channel":
+        channels = axes.index("channel")
+        family = "spatial" if channels == 1 else "token"
+        return (
+            f"{keeps}, but in {shape_text(value.tensor.shape)} the channels seem to be dimension "
+            f"{position(channels)}. To keep those, use '{family}_mean' or '{family}_max'."
+        )
+    if axes[kept] in TOKEN_AXES:
+        if pool not in SPATIAL_POOLS:
+            return f"{keeps}, which looks like the tokens. Use a function as `pool`."
+        return (
+            f"{keeps}, which looks like the tokens. To pool over tokens, use 'token_mean' or "
+            "'token_max', or for a picture's patches alone 'patch_mean'."
+        )
+    return None

@@ -3,25 +3,24 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ..core.errors import ArgumentError, check_choice, check_function, warn
-from ..core.layers import Layers, by_call, match, select_layers
+from ..core.layers import Layers
 from ..core.memory import bytes_text, default_limit
 from ..core.models import as_module, is_model
 from ..core.nested import first_tensor, map_tensors
 from ..hooks import silence
-from ..hooks.call import Call, CallKey, parameter_names
+from ..hooks.call import Call, parameter_names
 from ..hooks.watcher import Watcher
+from ..values.address import Key
+from ..values.result import Activations, labelled, row_names_of
+from ..values.selection import pick, select_layers
+from ..values.sinks import Descriptions
 from .reductions import Accumulator, AllRows, accumulator_for
-from .result import Activations
-from .rows import RowReader
-from .surroundings import Surroundings, surroundings
+from .rows import Read, RowReader
 
 
 class _Note(NamedTuple):
-    around: Surroundings
-    rows: Tensor | None = None  # an input, read before an in-place layer overwrites it
+    read: Read | None = None  # an input, before an in-place layer overwrites it
     inputs: Any = None  # for the condition
 
 
@@ -37,7 +36,7 @@ class Recorder(Watcher):
     """
 
     _kind = "recorder"
-    _only_stores = True
+    _only_stores = _reads_padding = True
 
     def __init__(
         self,
@@ -56,7 +55,7 @@ class Recorder(Watcher):
         super().__init__()
         selected = select_layers(model, layers)
         self.what = check_choice(what, "what", ("output", "input", "grad_output", "grad_input"))
-        self._grad_of_output, self._grad_of_input = what == "grad_output", what == "grad_input"
+        self._grad_of_output = what.startswith("grad")
         self._model = as_module(model) if is_model(model) else None
         self._reader: RowReader | None = RowReader(selected, pool, element, batch_dim)
         accumulator_for(reduction)
@@ -71,13 +70,16 @@ class Recorder(Watcher):
         self.reset()
         self._attach(selected)
 
+    @property
+    def _part(self) -> str:  # type: ignore[override]
+        return self.what.removeprefix("grad_")
+
     def reset(self) -> None:
         self.full = False
-        self._recorded: dict[CallKey, Accumulator] = {}
-        self._order: dict[CallKey, int] = {}
+        self._recorded: dict[Key, Accumulator] = {}
+        self._order: dict[Key, int] = {}
         self._bytes = 0
-        self._serial = -1
-        self._rows_before_pass: dict[CallKey, int] = {}
+        self._descriptions = Descriptions()
 
     def remove(self) -> None:
         super().remove()
@@ -87,24 +89,23 @@ class Recorder(Watcher):
 
     def drop(self, layers: Layers) -> None:
         """Stop recording some layers, and free what was recorded from them."""
-        dropped = set(match(self._layers, layers or ()))
-        self._detach(dropped)
-        for key in [key for key in self._recorded if key[0] in dropped]:
-            self._bytes -= self._recorded.pop(key).nbytes
+        held = {str(address): address for address in self._selection}
+        self._detach(set(pick(held, layers or ())))
+        for key in list(self._recorded):
+            if not any(a.site == key.site and a.call in (None, key.call) for a in self._selection):
+                self._bytes -= self._recorded.pop(key).nbytes
 
-    def _in_call_order(self) -> dict[str, Accumulator]:
+    def _heard(self) -> list[Key]:
+        """In call order."""
         keys = sorted(self._recorded, key=self._order.__getitem__)
-        return by_call({key: self._recorded[key] for key in keys if self._recorded[key].rows})
-
-    def _silent(self, cause: str = "") -> dict[str, str]:
-        heard = (layer for (layer, _), accumulator in self._recorded.items() if accumulator.rows)
-        return silence.unheard(self._layers, heard, self._causes, cause)
+        return [key for key in keys if self._recorded[key].rows]
 
     @property
     def samples(self) -> dict[str, int]:
         """The rows seen by each layer."""
-        seen = {name: accumulator.rows for name, accumulator in self._in_call_order().items()}
-        return seen | dict.fromkeys(self._silent(), 0)
+        names = self._names(self._heard())
+        seen = {name: self._recorded[key].rows for key, name in names.items()}
+        return seen | dict.fromkeys(self._unheard(names, ""), 0)
 
     @property
     def data(self) -> Activations:
@@ -113,63 +114,70 @@ class Recorder(Watcher):
         if self._selective:
             cause += ", or no call met the recorder's conditions"
         cause = "the first batch was over `max_bytes`" if self.full else cause
-        recorded = self._in_call_order()
-        silence.report_silent(self._silent(cause), fatal=not recorded)
-        return Activations({name: accumulator.result() for name, accumulator in recorded.items()})
+        names = self._names(self._heard())
+        silence.report_silent(self._unheard(names, cause), fatal=not names)
+        recorded = {name: self._recorded[key] for key, name in names.items()}
+        result = Activations({name: accumulator.result() for name, accumulator in recorded.items()})
+        spans = {name: each.spans() for name, each in recorded.items() if isinstance(each, AllRows)}
+        if spans:
+            fullest = spans[max(spans, key=lambda name: recorded[name].rows)]
+            labelled(result, fullest)
+            others = {name: row_names_of(own) for name, own in spans.items() if own != fullest}
+            result.other_row_names = others or None
+        return self._descriptions.apply(result, names)
 
     def _start(self, call: Call) -> None:
         trains = (call.module if self._model is None else self._model).training
         frozen = self._trainable_only and not any(p.requires_grad for p in call.module.parameters())
         call.wanted = not (self.full or frozen or (self._training_only and not trains))
-        if not call.wanted or self._reader is None:
-            return
-        around = surroundings(self._model)
-        rows = (
-            self._reader.read(call, call.inputs, around).clone() if self.what == "input" else None
-        )
-        inputs = _copied(tuple(call.inputs.values())) if self._condition_takes else None
-        call.note = _Note(around, rows, inputs)
+        if call.wanted:
+            call.origin(self._model)
+            call.note = _Note(
+                None, _copied(tuple(call.inputs.values())) if self._condition_takes else None
+            )
+
+    def _value(self, call: Call, value: Any) -> None:
+        if call.on_input and self._reader is not None and not self.what.startswith("grad"):
+            read = self._reader.read(call, value)
+            call.note = call.note._replace(read=read._replace(rows=read.rows.clone()))
 
     def _finish(self, call: Call, output: Any) -> None:
-        around, rows, inputs = call.note
-        call.note = _Note(around)
+        (read, inputs), call.note = call.note, None
         if self._condition is not None:
             given = (call.module, inputs, _copied(output)) if self._condition_takes else ()
             named = {"layer": call.layer} if "layer" in self._condition_takes[1:] else {}
             call.wanted = bool(self._condition(*given, **named))
         if call.wanted and self._reader is not None and not self.what.startswith("grad"):
-            self._add(call, self._reader.read(call, output, around) if rows is None else rows)
+            self._add(call, read or self._reader.read(call, output))
 
     def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
-        value = inputs if self._grad_of_input else output
-        if self._reader is not None and call.note is not None and first_tensor(value) is not None:
-            self._add(call, self._reader.read(call, value, call.note.around))
+        value = inputs if call.on_input else output
+        if self._reader is not None and first_tensor(value) is not None:
+            self._add(call, self._reader.read(call, value))
 
-    def _add(self, call: Call, rows: Tensor) -> None:
+    def _add(self, call: Call, read: Read) -> None:
         if self.full:
             return
-        if call.serial != self._serial:
-            self._serial, self._rows_before_pass = call.serial, {}
         key = call.key
         if key not in self._recorded:
             self._recorded[key], self._order[key] = accumulator_for(self._reduction), call.order
         accumulator = self._recorded[key]
         if isinstance(accumulator, AllRows):
-            self._rows_before_pass.setdefault(key, accumulator.rows)
-            self._bytes += rows.nbytes
+            self._bytes += read.rows.nbytes
             if self._bytes > self._max_bytes:
-                return self._stop(call.layer)
-        accumulator.add(rows, call.serial)
+                return self._stop(call)
+        self._descriptions.describe(key, read.source, accumulator.axes(read.axes))
+        accumulator.add(read.rows, call.origin())
 
-    def _stop(self, layer: str) -> None:
-        """Forget the unfinished pass, so that all layers keep the same rows."""
+    def _stop(self, call: Call) -> None:
+        """Forget the unfinished batch, so that all layers keep the same rows."""
         self.full = True
-        for key, rows in self._rows_before_pass.items():
-            if isinstance(accumulator := self._recorded.get(key), AllRows):
-                accumulator.keep_first(rows)
+        for accumulator in self._recorded.values():
+            if isinstance(accumulator, AllRows):
+                accumulator.forget(call.key.step)
         warn(
             "full",
-            f"The recorder stopped at layer '{layer}', as this batch would take it past "
+            f"The recorder stopped at layer '{call.layer}', as this batch would take it past "
             f"{bytes_text(self._max_bytes)} (`max_bytes`). It keeps the earlier batches. "
             "Use `pool` or `reduction`, or extract_activations() with `path`.",
         )

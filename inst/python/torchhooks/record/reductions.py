@@ -1,14 +1,20 @@
 """Ways to accumulate rows: keep them all, or reduce them in constant memory."""
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core.errors import check_choice
 from ..core.memory import Ledger
-from ..core.padding import corner, is_padding, join_rows, padding_value
+from ..core.padding import corner, is_padding, padding_value
+from ..core.rows import Rows, join_rows
+from ..values.declared import Names
+from ..values.layout import Labels
+from ..values.result import Span
+from ..values.value import Origin
 
 REDUCTIONS = ("sum", "mean", "var", "min", "max")
 
@@ -22,9 +28,12 @@ class Accumulator:
         """The memory that grows with the rows."""
         return 0
 
-    def add(self, batch: Tensor, serial: int) -> None:
-        """Take the rows of the forward pass numbered `serial`."""
+    def add(self, batch: Tensor, origin: Origin) -> None:
         self.rows += len(batch)
+
+    def axes(self, of_rows: Names) -> Names:
+        """Of the result, as far as they are known."""
+        return ()
 
     def close(self) -> None:
         """No more rows will come, so let go of the user's function."""
@@ -33,28 +42,72 @@ class Accumulator:
         raise NotImplementedError
 
 
+_UNLABELLED = Labels()
+
+
+class _Held(NamedTuple):
+    """The rows of one pass."""
+
+    step: int
+    values: Tensor
+    labels: Labels
+    rows: Rows  # in their input
+    places: Rows  # in their batch
+
+
 class AllRows(Accumulator):
+    """In the order of the user's batches, and of the rows in each."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._batches: list[tuple[int, Tensor]] = []
+        self._held: list[_Held] = []
 
     @property
     def nbytes(self) -> int:
-        return sum(batch.nbytes for _, batch in self._batches)
+        return sum(held.values.nbytes for held in self._held)
 
-    def add(self, batch: Tensor, serial: int) -> None:
-        super().add(batch, serial)
+    def add(self, batch: Tensor, origin: Origin) -> None:
+        super().add(batch, origin)
         own = batch.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        self._batches.append((serial, own))
+        layout, numbered = origin.layout, range(len(own))
+        if layout is None or len(layout.rows) != len(own):
+            self._held.append(_Held(origin.key.step, own, _UNLABELLED, numbered, numbered))
+        else:
+            self._held.append(
+                _Held(origin.key.step, own, layout.labels, layout.rows, layout.places)
+            )
         Ledger.add(own)
 
-    def keep_first(self, rows: int) -> None:
-        while self.rows > rows:
-            self.rows -= len(self._batches.pop()[1])
+    def axes(self, of_rows: Names) -> Names:
+        return of_rows
+
+    def forget(self, step: int) -> None:
+        while self._held and self._held[-1].step == step:
+            self.rows -= len(self._held.pop().values)
+
+    def _places(self) -> list[Rows]:
+        """Of each pass's rows. One backward pass through several batches reports the last first."""
+        sizes = torch.tensor([len(held.values) for held in self._held])
+        steps = torch.tensor([held.step for held in self._held]).repeat_interleave(sizes)
+        places = torch.tensor(
+            [place for held in self._held for place in held.places], dtype=torch.int64
+        )
+        order = (steps * (self.rows + int(places.max()) + 1) + places).argsort(stable=True)
+        return [part.tolist() for part in order.argsort().split(sizes.tolist())]
+
+    def spans(self) -> list[Span]:
+        """Which rows of which input the result's are."""
+        if not any(held.labels.names or held.labels.texts for held in self._held):
+            return []
+        sources: list[Any] = [None] * self.rows
+        for held, places in zip(self._held, self._places(), strict=True):
+            for place, row in zip(places, held.rows, strict=True):
+                sources[place] = held.labels, row
+        runs = itertools.groupby(sources, lambda source: source[0])
+        return [(labels, [row for _, row in run]) for labels, run in runs]
 
     def result(self) -> Tensor:
-        # One backward pass through several forward passes reports the last of them first.
-        return join_rows([batch for _, batch in sorted(self._batches, key=lambda pair: pair[0])])
+        return join_rows([held.values for held in self._held], self._places())
 
 
 class Folded(Accumulator):
@@ -65,9 +118,9 @@ class Folded(Accumulator):
         self._fn: Any = fn
         self._value: Any = None
 
-    def add(self, batch: Tensor, serial: int) -> None:
+    def add(self, batch: Tensor, origin: Origin) -> None:
         self._value = self._fn(self._value, batch.clone())
-        super().add(batch, serial)
+        super().add(batch, origin)
 
     def close(self) -> None:
         self._fn = None
@@ -85,6 +138,9 @@ class Reduced(Accumulator):
         self._blank = {"min": torch.inf, "max": -torch.inf}.get(kind, 0.0)
         self._state: Tensor | None = None  # counts, running values, sums of squared deviations
 
+    def axes(self, of_rows: Names) -> Names:
+        return of_rows[1:]
+
     def _state_for(self, batch: Tensor) -> Tensor:
         old, shape = self._state, batch.shape[1:]
         widest = shape if old is None else tuple(map(max, shape, old.shape[1:]))
@@ -96,8 +152,8 @@ class Reduced(Accumulator):
             old = self._state
         return old[corner((3, *shape))]
 
-    def add(self, batch: Tensor, serial: int) -> None:
-        super().add(batch, serial)
+    def add(self, batch: Tensor, origin: Origin) -> None:
+        super().add(batch, origin)
         absent = is_padding(batch)
         batch = batch.double().masked_fill(absent, self._blank)
         count, value, squares = self._state_for(batch)

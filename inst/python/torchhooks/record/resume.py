@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, InputError, StoreError, check_count, listing, position
-from ..core.layers import by_call, named_tensors, walk
+from ..core.layers import named_tensors, walk
 from ..core.models import type_name
 from ..core.padding import padded
+from ..core.tensors import tensor_bytes
 from ..hooks.lifetime import unobserved
-from ..run.batch import tensor_bytes
-from ..run.loop import progress_bar
-from .store import Store, digest, import_parquet
+from ..store.folder import Store, digest, import_parquet
+from ..values.result import Activations
 
 if TYPE_CHECKING:
     from .extract import Extraction
@@ -39,14 +39,14 @@ def own_shard(shard: Any) -> tuple[int, int]:
 
 def _model_contents(model: nn.Module) -> Iterator[bytes | memoryview]:
     yield repr([(name, type_name(module)) for name, module in walk(model)]).encode()
-    for kind in ("_parameters", "_buffers"):
-        yield from map(tensor_bytes, named_tensors(model, kind).values())
+    for buffers in (False, True):
+        yield from map(tensor_bytes, named_tensors(model, buffers).values())
 
 
 def _identity(extraction: "Extraction") -> dict[str, str]:
-    source, reader = extraction.source, extraction.reader
+    source, reader = extraction.loop.source, extraction.reader
     pools = {layer: "function" if callable(pool) else pool for layer, pool in reader.pools.items()}
-    settings = (extraction.what, pools, reader.elements, reader.batch_dims)
+    settings = (extraction._part, pools, reader.elements, reader.batch_dims)
     return {
         "model": digest(_model_contents(source.model)),
         "input": digest(source.contents()) + digest([repr((source.size, source.names)).encode()]),
@@ -68,33 +68,39 @@ def extract_to_store(
     extraction: "Extraction", path: Path, shard: tuple[int, int], progress: bool
 ) -> Path:
     import_parquet()
-    source = extraction.source
+    loop, source = extraction.loop, extraction.loop.source
     if source.size is None:
         raise InputError("A store needs an input of known length, which a streaming loader lacks.")
-    with unobserved(source.model), progress_bar(None, False) as bar:
-        sample = extraction.collect(range(min(source.size, 2)), bar)
-    extraction.report_silent(sample)
-    names = dict(zip(sample, by_call(sample), strict=True))
+    with unobserved(source.model):
+        first = extraction.collect(range(min(source.size, 2)))
+    extraction.report_silent(first.tables)
+    names = extraction._names(first.tables)
+    sample = first.apply(Activations(first.by_name(names)), names)
     store = Store.open_for_writing(
         path,
         rows=source.size,
         row_bytes=sum(value[0].nbytes for value in sample.values()),
-        layers=list(names.values()),
+        sample=sample,
         identity=_identity(extraction),
         check=_summary(sample.values()),
     )
     index, count = shard
     parts = [part for part in store.parts()[index::count] if not store.has(part)]
-    with progress_bar(sum(map(len, parts)), progress) as bar:
+    with loop.progress(sum(map(len, parts)), progress):
         for part in parts:
-            values = extraction.collect(part, bar)
-            if new := [layer for layer, number in values if (layer, number) not in names]:
+            results = extraction.collect(part)
+            if new := [key.site for key in results.tables if key not in names]:
                 raise StoreError(
                     f"Later rows call {listing(new)} more often than the first rows, which set the "
                     "store's columns. Extract that layer without `path`."
                 )
-            for key in names.keys() - values.keys():
-                values[key] = padded((len(part), *sample[key].shape[1:]), sample[key].dtype)
-            row_names = source.names and source.names[part.start : part.stop]
-            store.write(part, {name: values[key] for key, name in names.items()}, row_names)
+            values = results.by_name(names)
+            for name in sample.keys() - values.keys():
+                values[name] = padded((len(part), *sample[name].shape[1:]), sample[name].dtype)
+            store.write(
+                part,
+                {name: values[name] for name in sample},
+                source.names and source.names[part.start : part.stop],
+                source.texts.token_columns(part) if source.texts else None,
+            )
     return path

@@ -2,50 +2,48 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.guard import looking
 from ..core.nested import tensors
-from ..core.replica import stand_in
+from ..core.replica import Replica
 from ..core.steering import ValueReads
 from ..core.tensors import dense
+from ..core.trial import attempt, trial
 from ..hooks.call import Call
 from ..hooks.lifetime import list_hooks
-from ..hooks.watcher import Watcher
-from ..run.arrays import ArraySource
-from ..run.batch import Batch, Source
-from ..run.text import TextSource
+from ..inputs.arrays import ArraySource
+from ..inputs.batch import Batch, Source
+from ..inputs.text import TextSource
+from ..run.loop import JobWatcher
+from ..values.selection import Selection
 
 _FEWEST_ROWS = 8  # below this a trial costs more than it saves
 _FEWEST_ROWS_FOR_LAYOUT = 64
 
 
-class _Trial(Watcher):
-    """One pass: how often each layer ran, and with `keep` what they and the model gave."""
+class _Trial(JobWatcher):
+    """One pass: how often each address ran, and with `keep` what they and the model gave."""
 
-    def __init__(
-        self, model: nn.Module, layers: dict[str, nn.Module], batch: Batch, keep: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, layers: Selection, batch: Batch, keep: bool) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
         self.values: list[Tensor] = []
         self._keep = keep
         self._attach(layers)
-        with self:
-            self._note(batch.run(model))
-
-    def _note(self, value: Any) -> None:
-        if self._keep:
-            self.values += [dense(tensor).clone() for tensor in tensors(value)]
+        with self, attempt("a trial") as outcome:  # the real run reports what is real
+            self._value(None, self.forward(model, batch))
+        self.finished = outcome.error is None
 
     def _start(self, call: Call) -> None:
         self.counts[call.layer] += 1
 
-    def _finish(self, call: Call, output: Any) -> None:
-        self._note(output)
+    def _value(self, call: Call | None, value: Any) -> None:
+        if self._keep:
+            self.values += [dense(tensor).clone() for tensor in tensors(value)]
 
 
 def _sample_shapes(batch: Batch) -> list[torch.Size]:
@@ -75,22 +73,47 @@ def _may_change_layout(source: Source) -> bool:
         return False
     # The copy has no edits, and other hooks should see the layout that they would without us.
     convolves = any(isinstance(module, nn.Conv2d) for module in source.model.modules())
-    return convolves and not list_hooks(source.model)
+    return isinstance(source, ArraySource) and convolves and not list_hooks(source.model)
 
 
-def _try_channels_last(source: ArraySource, trial: _Trial, model: nn.Module) -> None:
-    """CPU convolutions are faster on channels-last input, but some models cannot take it."""
-    source.memory_format = torch.channels_last
-    try:
-        again = _Trial(model, trial._layers, source.take(range(2)), keep=True)
-        suits = _agree(trial.values, again.values)
-    except Exception:  # a model may object in any way
-        suits = False
-    if not suits:
-        source.memory_format = torch.contiguous_format
+def _with_noise(tensor: Tensor) -> Tensor:
+    """A blank picture looks the same in any layout."""
+    if tensor.ndim != 4 or not tensor.is_floating_point():
+        return tensor
+    return tensor + torch.randn_like(tensor) * (1 + tensor.abs().max())
 
 
-def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
+def _channels_last(tensor: Tensor) -> Tensor:
+    layout = torch.channels_last if tensor.ndim == 4 else torch.preserve_format
+    return tensor.clone(memory_format=layout)
+
+
+def _survey(source: Source, layers: Selection, copy: Replica) -> Survey:
+    text = isinstance(source, TextSource)
+    rows = (
+        [max(source.all_rows(), key=source.length)] if isinstance(source, TextSource) else range(2)
+    )
+    copies = {address: copy.of(module) for address, module in layers.items()}
+    try_layout = _may_change_layout(source)
+    batch = source.take(rows)
+    with copy.running():
+        batch = batch.mapped(_with_noise) if try_layout else batch
+        with ValueReads() as reads:
+            first = _Trial(copy.model, copies, batch.copy(), keep=try_layout)
+        if reads.seen or not first.finished:
+            return Survey()
+        # CPU convolutions are faster on channels-last input, but some models cannot take it.
+        if try_layout and not reads.memory and isinstance(source, ArraySource):
+            again = _Trial(copy.model, copies, batch.mapped(_channels_last), keep=True)
+            if again.finished and _agree(first.values, again.values):
+                source.memory_format = torch.channels_last
+    counts = [first.counts[str(address)] for address in layers]
+    if min(counts) == 0 or (text and max(counts) > 1):
+        return Survey()
+    return Survey(sum(counts), None if text else _sample_shapes(batch))
+
+
+def survey(source: Source, layers: Selection) -> Survey:
     """Run two rows to the end on a copy of the model, and set the source's memory layout.
 
     Nothing is known of other rows if a value steered this pass. Passes stop early only for input
@@ -99,24 +122,4 @@ def survey(source: Source, layers: dict[str, nn.Module]) -> Survey:
     """
     if (source.size or 0) < _FEWEST_ROWS:
         return Survey()
-    text = isinstance(source, TextSource)
-    rows = (
-        [max(source.all_rows(), key=source.length)] if isinstance(source, TextSource) else range(2)
-    )
-    batch, replica = source.take(rows), stand_in(source.model)
-    copies = {name: replica.of(module) for name, module in layers.items()}
-    try_layout = isinstance(source, ArraySource) and _may_change_layout(source)
-    with looking(replica.model):
-        try:
-            with ValueReads() as reads:
-                trial = _Trial(replica.model, copies, batch, keep=try_layout)
-        except Exception:  # the real run reports it, if it is real
-            return Survey()
-        if reads.seen:
-            return Survey()
-        if try_layout and isinstance(source, ArraySource):
-            _try_channels_last(source, trial, replica.model)
-    counts = [trial.counts[layer] for layer in layers]
-    if min(counts) == 0 or (text and max(counts) > 1):
-        return Survey()
-    return Survey(sum(counts), None if text else _sample_shapes(batch))
+    return trial(source.model, partial(_survey, source, layers))

@@ -1,1 +1,1 @@
-"""Turning inputs into batches, and the batch loop."""
+"""The one loop, and what its jobs share: targets, losses and the backward pass."""

@@ -1,82 +1,175 @@
-"""The batch loop, and `run_model` on top of it."""
+"""The one loop. It turns an input into batches, announces each pass's layout, and runs a job."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
-from ..core.errors import CaptureError, check_count, listing, warn
+from ..core.errors import warn
 from ..core.explain import naming_the_layer
-from ..core.guard import looking
-from ..core.nested import children, rebuild
-from ..core.padding import join_rows, unpack
-from ..core.tensors import dense
-from ..hooks.lifetime import holds_last_batch_only
-from .batch import Batch
-from .inputs import source_for
-
-
-class StopPass(BaseException):
-    """Ends a forward pass from a hook. A model's own `except Exception` cannot swallow it."""
+from ..core.guard import eagerly, exclusive, in_mode, looking, random_state
+from ..core.models import type_name
+from ..core.rows import Rows
+from ..core.stack import Pass, StopPass, announcing, next_step
+from ..hooks import silence
+from ..hooks.ablation import MeanAblation
+from ..hooks.lifetime import active_edits, active_watchers, list_hooks, unobserved
+from ..hooks.watcher import Watcher
+from ..inputs.batch import Batch, Source
+from ..values.leaks import is_random
+from .batching import Batching
 
 
 def forward(model: nn.Module, batch: Batch) -> Any:
     """The model's output, or None if a hook stopped the pass."""
     try:
-        with naming_the_layer(model):
-            return batch.run(model)
+        with announcing(Pass(model, batch.layout, batch.step)), naming_the_layer(model):
+            return model(*batch.args, **batch.kwargs)
     except StopPass:
         return None
 
 
+class Job:
+    """Work on each batch. The loop sees to order, padding, progress and the model's state."""
+
+    any_order = False  # it files its results by row, so rows may be batched for speed
+    padding: Literal["fine", "slower", "never"] = "fine"
+    reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
+
+    def run(self, batch: Batch) -> None:
+        """One pass."""
+        raise NotImplementedError
+
+    def step(self, batch: Batch, loop: "Loop") -> None:
+        """One of the user's batches."""
+        with loop.passes(batch) as parts:
+            for part in parts:
+                self.run(part)
+
+
+class JobWatcher(Watcher):
+    """A job's own watcher. It is deaf to whoever else runs the model meanwhile."""
+
+    _own: tuple[int, Any] = (0, None)
+
+    def forward(self, model: nn.Module, batch: Batch) -> Any:
+        self._own = id(model), batch.layout
+        return forward(model, batch)
+
+    def _hears(self, run: Pass) -> bool:
+        # A pass with another root is a layer that the model runs on a thread, or recomputes.
+        return run.layout is self._own[1] or run.root != self._own[0]
+
+
 @contextmanager
-def progress_bar(total: int | None, show: bool) -> Iterator[Any]:
-    with torch.hub.tqdm(total=total, unit="row", disable=not show, leave=False) as bar:
-        yield bar
+def _training(model: nn.Module) -> Iterator[None]:
+    with (
+        in_mode(model, True),
+        torch.enable_grad(),
+        eagerly() if list_hooks(model) else nullcontext(),
+    ):
+        yield
 
 
-def counted(batches: Iterable[Batch], bar: Any) -> Iterator[Batch]:
-    for batch in batches:
-        yield batch
-        bar.update(len(batch.rows))
+class Loop:
+    """A context in which jobs run. Unless it `trains`, the model is as it was afterwards."""
 
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int | None,
+        grad: bool = False,
+        trains: nn.Module | None = None,
+    ) -> None:
+        self.source, self.batch_size = source, batch_size
+        self.model = source.model if trains is None else trains
+        self.steps = 0
+        self._grad, self._trains = grad, trains is not None
+        self._bar: Any = None
+        self._batching: Batching | None = None
+        self._doubts_randomness = not self._trains
 
-def _join(outputs: list[Any], sizes: list[int]) -> Any:
-    first = outputs[0]
-    if isinstance(first, PackedSequence):
-        return _join([unpack(output) for output in outputs], sizes)
-    if isinstance(first, Tensor):
-        parts = [dense(output) for output in outputs]
-        if not first.ndim:
-            return torch.stack(parts)
-        if [len(part) for part in parts] != sizes:
-            raise CaptureError(
-                "An output's first dimension is not the batch, so batches cannot be joined. "
-                "Leave out `batch_size`, or use extract_activations() with `batch_dim`."
+    def __enter__(self) -> "Loop":
+        with ExitStack() as stack:
+            stack.enter_context(exclusive(self.model))
+            stack.enter_context(
+                _training(self.model) if self._trains else looking(self.model, self._grad)
             )
-        return join_rows(parts)
-    members = [children(output) for output in outputs]
-    if members[0] is None:
-        return first if isinstance(first, int | float | str) else None
-    return rebuild(first, {k: _join([(m or {})[k] for m in members], sizes) for k in members[0]})
+            self._context = stack.pop_all()
+        return self
 
+    def __exit__(self, *exception: Any) -> None:
+        self._context.__exit__(*exception)
+        for edit in active_edits(self.model) if self.steps and not any(exception) else ():
+            edit.report_unfired(silence.NOT_CALLED)
 
-def run_model(model: Any, x: Any, batch_size: int | None = None) -> Any:
-    """The model's output for `x`, in eval mode and without gradients; one batch by default."""
-    batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
-    source = source_for(model, x)
-    with looking(source.model):
-        runs = [(forward(source.model, b), len(b.rows)) for b in source.batches(batch_size)]
-    outputs, sizes = [output for output, _ in runs], [size for _, size in runs]
-    if len(runs) == 1:
-        return outputs[0]
-    if layers := holds_last_batch_only(source.model):
-        warn(
-            "last_batch",
-            f"The model ran in {len(runs)} batches, and the hooks on {listing(layers)} hold only "
-            "the last. Use a Recorder or extract_activations() to keep every row.",
-        )
-    return _join(outputs, sizes)
+    @cached_property
+    def watchers(self) -> list[Watcher]:
+        """The user's own hooks and edits."""
+        return active_watchers(self.model)
+
+    @contextmanager
+    def progress(self, total: int | None, show: bool) -> Iterator[None]:
+        with torch.hub.tqdm(total=total, unit="row", disable=not show, leave=False) as self._bar:
+            yield
+        self._bar = None
+
+    def run(
+        self, job: Job, rows: Rows | None = None, batches: Iterable[Batch] | None = None
+    ) -> None:
+        """On some rows, or on `batches` that are the user's own."""
+        self._batching = batching = Batching(self.source, job, lambda: self.watchers)
+        for batch in batching.batches(self.batch_size, rows) if batches is None else batches:
+            if not self._trains:
+                batching.mention_leaks(batch)
+            with self._noticing_randomness(batch):
+                job.step(batch, self)
+            self.steps += 1
+            if self._bar is not None:
+                self._bar.update(len(batch.rows))
+
+    def passes(self, batch: Batch) -> AbstractContextManager[list[Batch]]:
+        """The batch in as many parts as it takes. To watchers they are one batch."""
+        assert self._batching is not None
+        parts = self._batching.parts(batch)
+        return nullcontext(parts) if len(parts) == 1 else self._in_parts(parts)
+
+    @contextmanager
+    def _in_parts(self, parts: list[Batch]) -> Iterator[list[Batch]]:
+        with ExitStack() as stack:
+            for watcher in reversed(self.watchers):
+                watcher._begin_parts()
+                stack.push(lambda kind, *_, end=watcher._end_parts: end(kind is None))
+            self._rehearse(parts)
+            step = next_step()
+            yield [replace(part, step=step) for part in parts]
+
+    def _rehearse(self, parts: list[Batch]) -> None:
+        """A mean over the batch must be known before any of its parts can go on."""
+        ablations = [watcher for watcher in self.watchers if isinstance(watcher, MeanAblation)]
+        unsettled = bool(ablations)
+        while unsettled:
+            with ExitStack() as stack, unobserved(self.model), torch.no_grad():
+                for ablation in ablations:
+                    stack.enter_context(ablation.rehearsal())
+                for part in parts:
+                    forward(self.model, part.copy())
+            unsettled = any([ablation.settle() for ablation in ablations])  # noqa: C419
+
+    @contextmanager
+    def _noticing_randomness(self, batch: Batch) -> Iterator[None]:
+        """Only a model that draws random numbers in its first batch is put to a trial."""
+        device, doubts = self.source.placement.device, self._doubts_randomness
+        self._doubts_randomness = False
+        before = random_state(device) if doubts else None
+        yield
+        if doubts and random_state(device) != before and is_random(batch.layout):
+            warn(
+                "random",
+                f"{type_name(self.model)} is random even in eval mode, so its values depend on the "
+                "seed and on how the rows are batched.",
+            )

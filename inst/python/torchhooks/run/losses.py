@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text, warn
-from ..core.nested import first_tensor, map_tensors
+from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text
+from ..core.nested import Path, get_at, map_tensors, tensor_paths
+from ..core.rows import take_rows
 from ..core.tensors import borrow, is_whole
-from .arrays import as_array, take_rows
-from .batch import Batch, Source
+from ..inputs.arrays import as_array
+from ..inputs.batch import Batch, Source
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
@@ -23,26 +24,31 @@ _BY_NAME: dict[str, Callable[..., Tensor]] = {
 _TAKES_CLASSES = re.compile(r"cross_entropy|nll_loss|CrossEntropyLoss.*|NLLLoss|MultiMarginLoss")
 
 
+def scores_path(output: Any) -> Path:
+    """Of the tensor that stands for a model's prediction."""
+    has_logits = isinstance(output, Mapping) and output.get("logits") is not None
+    within = tensor_paths(output["logits"], ("logits",)) if has_logits else tensor_paths(output)
+    for path, _ in within:
+        return path
+    raise ShapeError("The model's output holds no tensor.")
+
+
 def scores_of(output: Any) -> Tensor:
-    """The tensor that stands for a model's prediction."""
-    scores = output.get("logits") if isinstance(output, Mapping) else None
-    scores = first_tensor(output if scores is None else scores)
-    if scores is None:
-        raise ShapeError("The model's output holds no tensor.")
+    scores: Tensor = get_at(output, scores_path(output))
     return scores
 
 
-class Factor:
-    """Targets that are positions among some levels, which only means classes if none is missing."""
+class Coded:
+    """Targets that stand for classes. `check` is told how many the loss takes, and why."""
 
-    def __init__(self, codes: Any, levels: int) -> None:
-        self.codes, self.levels = codes, levels
+    def __init__(self, codes: Any, check: Callable[[int, str], None]) -> None:
+        self.codes, self.check = codes, check
 
 
 class Loss:
     """torch's losses get the prediction and a fitting target; other functions the raw output."""
 
-    levels: int | None = None  # of a factor, until the first prediction shows whether they fit
+    check: Callable[[int, str], None] | None = None  # of coded targets, for the first prediction
 
     def __init__(self, loss: Any) -> None:
         self.is_named = isinstance(loss, str)
@@ -53,8 +59,7 @@ class Loss:
         self._takes_chances = name.startswith(("binary_cross_entropy", "BCE"))
         home = str(getattr(self._fn, "__module__", ""))
         self._is_torchs = self._takes_classes or home.startswith("torch.")
-        # Another language would keep vmap's temporary tensors, and report its refusals as errors.
-        self.vectorises = not getattr(self._fn, "foreign", False)
+        self.vectorises = getattr(self._fn, "vectorises", True)
 
     def fit(self, output: Any, target: Any) -> Any:
         """The target as the loss takes it."""
@@ -69,7 +74,7 @@ class Loss:
         if self._takes_classes and (target.shape != scores.shape or scores.ndim == 1):
             count = scores.shape[min(1, scores.ndim - 1)]
             classes = _classes(target, scores, count)
-            self._check_levels(count, f"the model has {count} classes")
+            self._check_classes(count, f"the model has {count} classes")
             return classes
         if not self._is_torchs:
             return target.to(scores.dtype) if target.is_floating_point() else target
@@ -84,17 +89,13 @@ class Loss:
                 f"{target.min().item():g} to {target.max().item():g}. A factor must have exactly "
                 "two levels, with no unused one."
             )
-        self._check_levels(2, "this loss takes numbers, for which only two levels have a meaning")
+        self._check_classes(2, "this loss takes numbers, for which only two levels have a meaning")
         return target.to(scores.dtype).reshape(scores.shape)
 
-    def _check_levels(self, wanted: int, because: str) -> None:
-        levels, self.levels = self.levels, None
-        if levels is not None and levels != wanted:
-            warn(
-                "levels",
-                f"`y` is a factor with {levels} level{'s' * (levels != 1)}, numbered from 0, but "
-                f"{because}. Give it all its levels in the model's order, or pass numbers.",
-            )
+    def _check_classes(self, wanted: int, because: str) -> None:
+        check, self.check = self.check, None
+        if check is not None:
+            check(wanted, because)
 
     def of_fitted(self, output: Any, target: Any, **options: Any) -> Any:
         return self._fn(scores_of(output) if self._is_torchs else output, target, **options)
@@ -120,9 +121,9 @@ class Targets:
     """`y` if it is given, and otherwise what the loader yields."""
 
     def __init__(self, y: Any, source: Source, losses: Iterable[Loss]) -> None:
-        y, levels = (y.codes, y.levels) if isinstance(y, Factor) else (y, None)
+        y, check = (y.codes, y.check) if isinstance(y, Coded) else (y, None)
         for loss in losses:
-            loss.levels = levels
+            loss.check = check
         y = as_array(y)
         self._all = y if y is None or isinstance(y, Tensor) else borrow(np.atleast_1d(y))
         if self._all is not None and len(self._all) != source.size:

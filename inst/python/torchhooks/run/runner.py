@@ -1,25 +1,24 @@
 """`Runner`: evaluate or train a plain torch model batch by batch, with events."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError, check_count, check_function, position
-from ..core.guard import eagerly, in_mode, looking
 from ..core.models import as_module, given_module
 from ..core.nested import map_tensors
 from ..hooks.conform import as_result
-from ..hooks.lifetime import list_hooks
-from .batch import Batch, Source
-from .inputs import source_for
-from .loaders import LoaderSource
-from .loop import counted, forward, progress_bar
+from ..inputs.batch import Batch
+from ..inputs.choose import source_for
+from ..inputs.loaders import LoaderSource
+from ..values.gathered import Gathered
+from .loop import Job, Loop, forward
 from .losses import Loss, Targets
+from .output import output_origin
 
 Handlers = OrderedDict[int, Callable[..., Any]]
 _RESERVED = ("epoch", "batch", "rows")
@@ -54,8 +53,7 @@ class Runner:
         """`hook(counter, step_count, batch_size, data, pred, losses)`, after the update."""
         return _register(self._on_end, hook)
 
-    def _evaluate(self, model: nn.Module, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
-        output = forward(model, batch)
+    def _losses_of(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
         for name, loss in self._losses.items():
             value = loss(output, batch.target)
@@ -65,21 +63,28 @@ class Runner:
             raise ArgumentError("A loss cannot be named 'epoch', 'batch' or 'rows'.")
         if losses and "loss" not in losses:
             losses = {"loss": torch.stack([p.float() for p in losses.values()]).sum(), **losses}
+        return losses
+
+    def _evaluate(self, loop: Loop, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
+        with loop.passes(batch) as parts:
+            output = _output(loop, parts)
+            losses = self._losses_of(output, batch)
+            if self.optimizer is not None:
+                if not losses["loss"].requires_grad:
+                    raise ArgumentError(
+                        "The loss has no gradient: the model is frozen, or the loss function did "
+                        "not compute with the tensors it was given."
+                    )
+                losses["loss"].backward()
         return output, losses
 
-    def _train(self, model: nn.Module, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
+    def _train(self, loop: Loop, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
         first: list[tuple[Any, dict[str, Tensor]]] = []
         repeats = isinstance(self.optimizer, torch.optim.LBFGS)
 
         def closure() -> Tensor:
             self.optimizer.zero_grad()
-            output, losses = self._evaluate(model, batch.copy() if repeats else batch)
-            if not losses["loss"].requires_grad:
-                raise ArgumentError(
-                    "The loss has no gradient: the model is frozen, or the loss function did not "
-                    "compute with the tensors it was given."
-                )
-            losses["loss"].backward()
+            output, losses = self._evaluate(loop, batch.copy() if repeats else batch)
             groups = self.optimizer.param_groups
             if not first and all(p.grad is None for group in groups for p in group["params"]):
                 raise ArgumentError(
@@ -96,15 +101,24 @@ class Runner:
             self.optimizer.step()
         return first[0]
 
-    def _run_batch(self, model: nn.Module, batch: Batch, epoch: int, done: int) -> dict[str, float]:
+    def _run_batch(self, loop: Loop, batch: Batch, epoch: int, done: int) -> dict[str, float]:
         size = len(batch.rows)
         data = _as_loader_output(batch) if self._on_start or self._on_end else None
         _fire(self._on_start, position(epoch), done, size, data)
-        output, losses = (self._evaluate if self.optimizer is None else self._train)(model, batch)
+        output, losses = (self._evaluate if self.optimizer is None else self._train)(loop, batch)
         values = {name: loss.item() for name, loss in losses.items()}
         prediction = map_tensors(Tensor.detach, output)
         _fire(self._on_end, position(epoch), done + size, size, data, prediction, dict(values))
         return values
+
+
+def _output(loop: Loop, parts: list[Batch]) -> Any:
+    if len(parts) == 1:
+        return forward(loop.model, parts[0])
+    outputs = Gathered(sum(len(part.rows) for part in parts))
+    for part in parts:
+        outputs.add(output_origin(part), forward(loop.model, part), part.layout.places)
+    return outputs.result()
 
 
 def _register(handlers: Handlers, hook: Callable[..., Any]) -> RemovableHandle:
@@ -128,22 +142,20 @@ def _as_loader_output(batch: Batch) -> Any:
     return inputs if batch.target is None else [*inputs, batch.target]
 
 
-def _epoch(source: Source, batch_size: int, shuffle: bool, own: bool) -> Iterable[Batch]:
-    if own and isinstance(source, LoaderSource):
-        return source.own_batches()
-    return source.batches(
-        batch_size, torch.randperm(source.size or 0).tolist() if shuffle else None
-    )
+class _Epochs(Job):
+    def __init__(self, runner: Runner, targets: Targets) -> None:
+        self._runner, self._targets = runner, targets
+        self.history: list[dict[str, float]] = []
+        self._epoch = self._number = self._done = 0
 
+    def step(self, batch: Batch, loop: Loop) -> None:
+        batch.target, rows = self._targets.of(batch), len(batch.rows)
+        losses = self._runner._run_batch(loop, batch, self._epoch, self._done)
+        self.history.append({"epoch": self._epoch, "batch": self._number, "rows": rows, **losses})
+        self._number, self._done = self._number + 1, self._done + rows
 
-@contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    with (
-        in_mode(model, True),
-        torch.enable_grad(),
-        eagerly() if list_hooks(model) else nullcontext(),
-    ):
-        yield
+    def end_epoch(self) -> None:
+        self._epoch, self._number = self._epoch + 1, 0
 
 
 def run_batches(
@@ -154,6 +166,7 @@ def run_batches(
     epochs: int = 1,
     shuffle: bool = False,
     progress: bool = False,
+    row_names: list[str] | None = None,
 ) -> list[dict[str, float]]:
     """Run the batches, and return for each its epoch, number, rows and losses.
 
@@ -162,21 +175,18 @@ def run_batches(
     if not isinstance(runner, Runner):
         raise ArgumentError(f"`runner` must be a Runner, not {type(runner).__name__}.")
     batch_size, epochs = check_count(batch_size, "batch_size"), check_count(epochs, "epochs")
-    source = source_for(runner.model, x)
-    targets = Targets(y, source, runner._losses.values())
-    trains = runner.optimizer is not None
-    model = given_module(runner.model) if trains else source.model  # DDP averages the gradients
-    history: list[dict[str, float]] = []
-    done = 0
+    source = source_for(runner.model, x, row_names)
+    job = _Epochs(runner, Targets(y, source, runner._losses.values()))
+    # With any wrapper on, as DistributedDataParallel averages the gradients.
+    trained = None if runner.optimizer is None else given_module(runner.model)
     with (
-        _training(model) if trains else looking(model),
-        progress_bar(source.size and source.size * epochs, progress) as bar,
+        Loop(source, batch_size, trains=trained) as loop,
+        loop.progress(source.size and source.size * epochs, progress),
     ):
-        for epoch in range(epochs):
-            batches = _epoch(source, batch_size, shuffle, own=y is None)
-            for number, batch in enumerate(counted(batches, bar)):
-                batch.target = targets.of(batch)
-                losses = runner._run_batch(model, batch, epoch, done)
-                done += len(batch.rows)
-                history.append({"epoch": epoch, "batch": number, "rows": len(batch.rows), **losses})
-    return history
+        for _ in range(epochs):
+            if y is None and isinstance(source, LoaderSource):
+                loop.run(job, batches=source.own_batches())
+            else:
+                loop.run(job, torch.randperm(source.size or 0).tolist() if shuffle else None)
+            job.end_epoch()
+    return job.history

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..core.errors import StateError
 from ..core.models import given_module
+from ..core.private import can_swap_data, own_buffers, own_parameters
 
 
 def _slots(obj: Any) -> dict[Any, Tensor]:
@@ -18,7 +19,7 @@ def _slots(obj: Any) -> dict[Any, Tensor]:
     return {
         (module, name): tensor
         for module in given_module(obj).modules()
-        for name, tensor in (module._parameters | module._buffers).items()
+        for name, tensor in (own_parameters(module) | own_buffers(module)).items()
         if tensor is not None
     }
 
@@ -47,7 +48,7 @@ def _check_movable(tensor: Tensor, target: torch.device) -> None:
     if tensor.grad_fn is not None:
         raise StateError("A tensor inside a graph cannot be moved in place. Use its to() method.")
     there = torch.empty(0, dtype=tensor.dtype, layout=tensor.layout, device=target)
-    if not torch._has_compatible_shallow_copy_type(tensor, there):
+    if not can_swap_data(tensor, there):
         raise StateError(f"This tensor cannot be moved to '{target}' and back in place.")
 
 

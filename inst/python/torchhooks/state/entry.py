@@ -13,6 +13,7 @@ from ..core.errors import ArgumentError, StateError, listing, shape_text
 from ..core.layers import named_tensors
 from ..core.memory import Ledger
 from ..core.models import given_module, unwrap, wrapped_module
+from ..core.private import STATE_VERSIONS, own_modules
 from ..core.replica import Replica
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]
@@ -59,8 +60,8 @@ class Entry:
                 f"The snapshot does not fit the model, which is unchanged: {'; '.join(problems)}."
             )
         state = type(saved)((key, saved[plain]) for plain, key in keys.items())
-        if hasattr(saved, "_metadata"):  # the layers' versions, without which they expect old keys
-            vars(state)["_metadata"] = getattr(live, "_metadata", None)
+        if hasattr(saved, STATE_VERSIONS):  # without them, layers expect their old keys
+            vars(state)[STATE_VERSIONS] = getattr(live, STATE_VERSIONS, None)
         module.load_state_dict(state)
 
 
@@ -75,7 +76,7 @@ def _plain_keys(model: nn.Module, keys: list[str]) -> dict[str, str]:
     plain = dict(zip(keys, keys, strict=True))
     for path, module in reversed(list(model.named_modules(remove_duplicate=False))):
         if wrapped_module(module) is not None:
-            wrapped = f"{path}.{next(iter(module._modules))}."
+            wrapped = f"{path}.{next(iter(own_modules(module)))}."
             plain = {
                 f"{path}.{name[len(wrapped) :]}" if name.startswith(wrapped) else name: key
                 for name, key in plain.items()

@@ -16,6 +16,11 @@ from .entry import Entry
 
 FORMAT, VERSION = "torchhooks-snapshot", 1
 _RECORD = "torchhooks.json"
+_UNREADABLE = (
+    *(OSError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError),  # a damaged file
+    *(ValueError, LookupError, TypeError, RuntimeError),  # damaged contents
+    *(ImportError, AttributeError),  # a class that is gone
+)
 
 
 def _write(file: BinaryIO, entry: Entry, state: bool) -> None:
@@ -92,7 +97,7 @@ def load_entries(folder: Path, trust: bool) -> list[Entry]:
                 untrusted[about["id"]] = path.name
             elif about["id"] not in entries:
                 entries[about["id"]] = _read(path, about, trust)
-        except Exception as error:  # unpickling can fail in any way
+        except _UNREADABLE as error:
             damaged.append(f"'{path.name}' ({str(error).partition(chr(10))[0]})")
     if pickles := [name for key, name in untrusted.items() if key not in entries]:
         raise StoreError(

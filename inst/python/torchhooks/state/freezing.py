@@ -7,8 +7,10 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import listing, warn
-from ..core.layers import ROOT, Layers, match, walk
+from ..core.layers import ROOT, Layers, walk
 from ..core.models import as_module, is_learner, unwrap
+from ..core.private import own_parameters
+from ..values.selection import whole_layers
 from .parameters import kind_of
 
 
@@ -28,7 +30,7 @@ class StayInEval:
 
 def _covered(paths: dict[str, nn.Module], patterns: Layers) -> set[str]:
     """The matching layers and everything inside them."""
-    tops = [] if patterns is None else match(paths, patterns)
+    tops = [] if patterns is None else whole_layers(paths, patterns)
     return {path for top in tops for path, _ in walk(paths[top], top)}
 
 
@@ -37,7 +39,7 @@ def _set_requires_grad(
 ) -> None:
     owners: dict[nn.Parameter, dict[str, bool]] = defaultdict(dict)
     for path, module in paths.items():
-        for own, parameter in unwrap(module)._parameters.items():
+        for own, parameter in own_parameters(unwrap(module)).items():
             name = own if path == ROOT else f"{path}.{own}"
             if parameter is not None and kind_of(name) in kinds:
                 owners[parameter][name] = path in chosen

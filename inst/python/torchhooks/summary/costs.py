@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from ..core.private import OperatorMode, schema_of
 
 # An operator with such a name does work that belongs in the count.
 _SHOULD_COUNT = re.compile(
@@ -49,7 +50,7 @@ class Cost:
     uncounted: set[str] = field(default_factory=set)
 
 
-class CostCounter(TorchDispatchMode):
+class CostCounter(OperatorMode):
     """Charges each operator to `current`, the cost of the innermost module call."""
 
     def __init__(self) -> None:
@@ -88,7 +89,7 @@ class MetaCostCounter(CostCounter):
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         key = (operator, _signature(args), _signature(tuple(kwargs.items())))
-        schema = operator._schema
+        schema = schema_of(operator)
         if schema.is_mutable or any(result.alias_info for result in schema.returns):
             if key in self._results:
                 return args[0]

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, ModelError, check_count
-from ..core.models import type_name, unwrap
-from ..core.stack import named_inputs
+from ..core.models import Placement, type_name, unwrap
+from ..core.private import Convolution
 from ..hub.load import configured_image_size
-from ..hub.prepare import decoder_start
-from ..run.arrays import EMBEDDINGS
-from ..run.batch import Batch, Placement
+from ..inputs.batch import Batch
+from ..inputs.whole_numbers import EMBEDDINGS
 
-CONVOLUTION = nn.modules.conv._ConvNd
-ENTRY_LAYERS = (CONVOLUTION, nn.Linear, *EMBEDDINGS, nn.RNNBase, nn.RNNCellBase)
+ENTRY_LAYERS = (Convolution, nn.Linear, *EMBEDDINGS, nn.RNNBase, nn.RNNCellBase)
 _DEFAULT_SIDE = 64
 
 
@@ -39,7 +37,7 @@ def fitting_shape(
     model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | None, fixed_only: bool = True
 ) -> tuple[int, ...]:
     """A batch of one. `size` gives the dimensions that `layer` leaves free."""
-    if isinstance(layer, CONVOLUTION):
+    if isinstance(layer, Convolution):
         rank = len(layer.kernel_size)
         if size is None and rank == 2:
             size = configured_image_size(unwrap(model), fixed_only)
@@ -79,4 +77,4 @@ def dummy_batch(
         return values.uniform_(-1, 1)
 
     args = tuple(make(s, i == 0 and isinstance(layer, EMBEDDINGS)) for i, s in enumerate(shapes))
-    return Batch(args, decoder_start(model, named_inputs(unwrap(model), args, {})), range(1))
+    return Batch.of(model, args, {}, range(1))

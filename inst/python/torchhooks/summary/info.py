@@ -7,16 +7,19 @@ from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, warn
 from ..core.guard import kept_random_state
-from ..core.layers import is_leaf, named_tensors, select_layers
+from ..core.layers import is_leaf, named_tensors
 from ..core.models import as_module, is_learner, type_name, unwrap
+from ..core.private import own_modules
 from ..core.stack import forward_parameters
-from ..run.batch import Batch
-from ..run.inputs import source_for
-from ..run.loaders import LoaderSource
+from ..core.trial import log
+from ..inputs.batch import Batch
+from ..inputs.choose import source_for
+from ..inputs.loaders import LoaderSource
+from ..values.selection import select_layers
 from .dummy import as_sizes, dummy_batch, first_layer, fitting_shape
-from .params import elements, warn_lazy
+from .params import all_parameters, elements, packed_weights, warn_lazy
 from .table import LayerRow, LayerTable, nearest_ancestor
-from .trace import Trace, log, trace
+from .trace import Trace, trace
 
 
 def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_size: Any) -> Batch:
@@ -43,8 +46,9 @@ def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_si
 
 
 def _own_parameters(module: nn.Module) -> list[Tensor]:
-    derived = module._modules.get("parametrizations")
-    return [*module.parameters(recurse=False), *(derived.parameters() if derived else ())]
+    derived = own_modules(module).get("parametrizations")
+    own = [*module.parameters(recurse=False), *packed_weights(module).values()]
+    return [*own, *(derived.parameters() if derived else ())]
 
 
 def _with_parameters(traced: Trace) -> list[LayerRow]:
@@ -56,11 +60,11 @@ def _with_parameters(traced: Trace) -> list[LayerRow]:
             depth = (nearest_ancestor(name, first_call) or rows[0]).depth + 1
             first_call[name] = LayerRow(name, 0, type_name(module), depth, is_leaf(module))
             rows.append(first_call[name])
-    counted: set[int] = set()
-    for row in rows:
+    counted: dict[int, Tensor] = {}
+    for row in (row for row in rows if row.call <= 1):
         for parameter in _own_parameters(traced.modules[row.layer]):
             if id(parameter) not in counted:
-                counted.add(id(parameter))
+                counted[id(parameter)] = parameter  # or an unpacked weight's id would be reused
                 row.params += elements(parameter)
                 row.trainable_params += elements(parameter) * parameter.requires_grad
     return rows
@@ -87,9 +91,7 @@ def layer_info(
             "uncounted",
             f"The MACs leave out {where}. Give such a module a method macs(out, *inputs).",
         )
-    parameters, buffers = (
-        named_tensors(traced.model, kind) for kind in ("_parameters", "_buffers")
-    )
+    parameters, buffers = all_parameters(traced.model), named_tensors(traced.model, buffers=True)
     warn_lazy(parameters)
     table = LayerTable(
         _with_parameters(traced),

@@ -1,5 +1,6 @@
-"""The layer table as text. R lays it out the same way, since saved tables print without Python."""
+"""The layer table as text. Golden files keep it equal to the R package's."""
 
+import itertools
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -37,10 +38,21 @@ def _names(rows: Sequence[Any], short: bool) -> list[str]:
     return names
 
 
+def _shapes_text(*shapes: tuple[int, ...]) -> str:
+    runs = [(shape_text(shape), len(list(run))) for shape, run in itertools.groupby(shapes)]
+    return ", ".join(f"{n} of {text}" if n > 2 else ", ".join([text] * n) for text, n in runs)
+
+
 def _columns(rows: Sequence[Any]) -> dict[str, list[str]]:
     def output(row: Any) -> str:
         shape = row.output_shape
-        return "not called" if not row.call else "" if shape is None else shape_text(shape)
+        return (
+            "not called"
+            if not row.call
+            else ""
+            if shape is None
+            else _shapes_text(shape, *row.other_shapes)
+        )
 
     return {
         "layer": _names(rows, short=False),

@@ -1,14 +1,16 @@
 """Counting parameters."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..core.errors import listing, warn
-from ..core.layers import named_tensors
-from ..core.models import as_module
+from ..core.layers import distinct, named_tensors, walk
+from ..core.models import as_module, unwrap
+from ..core.nested import tensor_paths
 
 
 class TotalParams(NamedTuple):
@@ -18,6 +20,25 @@ class TotalParams(NamedTuple):
 
 def elements(tensor: Tensor) -> int:
     return 0 if is_lazy(tensor) else tensor.numel()
+
+
+def packed_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Those of a quantised layer, which torch keeps outside its parameters."""
+    layer: Any = unwrap(module)
+    if not any(kind.__module__.startswith("torch.ao.nn.") for kind in type(layer).__mro__):
+        return {}
+    found: dict[str, Tensor] = {}
+    for name in ("weight", "bias"):
+        getter = getattr(layer, f"get_{name}", None) or getattr(layer, name, None)
+        value = getter() if inspect.ismethod(getter) else None
+        found |= {f"{name}{''.join(path)}": tensor for path, tensor in tensor_paths(value)}
+    return found
+
+
+def all_parameters(model: nn.Module) -> dict[str, Tensor]:
+    layers = distinct(walk(model)).items()
+    packed = {f"{n}.{own}": t for n, layer in layers for own, t in packed_weights(layer).items()}
+    return named_tensors(model) | packed
 
 
 def warn_lazy(parameters: Mapping[str, Tensor]) -> None:
@@ -30,12 +51,12 @@ def warn_lazy(parameters: Mapping[str, Tensor]) -> None:
 
 
 def has_params(m: Any) -> bool:
-    return next(as_module(m).parameters(), None) is not None
+    return bool(all_parameters(as_module(m)))
 
 
 def count_params(m: Any, trainable_only: bool = False) -> int:
     """The number of parameters. One that is shared or tied counts once."""
-    parameters = named_tensors(as_module(m))
+    parameters = all_parameters(as_module(m))
     warn_lazy(parameters)
     return sum(elements(p) for p in parameters.values() if p.requires_grad or not trainable_only)
 

@@ -6,17 +6,20 @@ import torch
 from torch import nn
 
 from ..core.errors import CaptureError, ShapeError
-from ..core.guard import looking
-from ..core.layers import ByLayer, by_call, select_layers, walk
+from ..core.guard import exclusive, looking
+from ..core.layers import ByLayer, walk
 from ..core.models import hookable_module
 from ..core.nested import first_tensor
-from ..core.replica import stand_in
+from ..core.private import Convolution
+from ..core.replica import Replica
 from ..core.tensors import shape_of
+from ..core.trial import trial
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.watcher import Watcher
 from ..run.loop import forward
-from .dummy import CONVOLUTION, ENTRY_LAYERS, as_sizes, dummy_batch, first_layer, fitting_shape
+from ..values.selection import Selection, select_layers
+from .dummy import ENTRY_LAYERS, as_sizes, dummy_batch, first_layer, fitting_shape
 
 # A tuple of its own, so that identity tells the default from the same numbers given on purpose.
 DEFAULT_SIZE = tuple(64 for _ in range(2))
@@ -31,8 +34,10 @@ def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | 
 def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
     """The output for one made-up sample. `size` gives what the first layer leaves free."""
     model = hookable_module(m)
-    lazy = any(map(nn.parameter.is_lazy, model.parameters()))
-    return _run(stand_in(model).model if lazy else model, size)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        return trial(model, lambda copy: _run(copy.model, size))
+    with exclusive(model):
+        return _run(model, size)
 
 
 def _run(model: nn.Module, size: Any) -> Any:
@@ -52,44 +57,49 @@ def _run(model: nn.Module, size: Any) -> Any:
 
 
 class _Shapes(Watcher):
-    def __init__(self, layers: dict[str, nn.Module]) -> None:
+    def __init__(self, layers: Selection) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self._attach(layers)
 
     def _start(self, call: Call) -> None:
-        if self.calls and self.calls[0].serial != call.serial:
+        if self._is_new_step(call):
             self.calls = []
         self.calls.append(call)
 
-    def _finish(self, call: Call, output: Any) -> None:
-        tensor = first_tensor(output)
+    def _value(self, call: Call, value: Any) -> None:
+        tensor = first_tensor(value)
         call.note = None if tensor is None else torch.Size(shape_of(tensor))
 
 
 def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     """The output shape of each call of a child, for one made-up sample."""
-    model = stand_in(hookable_module(m)).model
-    layers = select_layers(model)
-    with _Shapes(layers) as shapes:
-        _run(model, size)
-    called = {call.layer for call in shapes.calls}
-    causes = silence.structural_causes(model, layers)
-    silent = silence.unheard(layers, called, causes, silence.SKIPPED)
-    silence.report_silent(silent, fatal=not called)
-    return ByLayer(by_call({call.key: call.note for call in shapes.calls}))
+
+    def watch(copy: Replica) -> _Shapes:
+        with _Shapes(select_layers(copy.model)) as shapes:
+            shapes._causes = silence.structural_causes(copy.model, shapes._selection)
+            _run(copy.model, size)
+        return shapes
+
+    shapes = trial(hookable_module(m), watch)
+    names = shapes._names(call.key for call in shapes.calls)
+    silence.report_silent(shapes._unheard(names, silence.SKIPPED), fatal=not names)
+    return ByLayer({names[call.key]: call.note for call in shapes.calls})
 
 
 def num_features_model(m: Any) -> int:
     """The number of channels or features in the model's output."""
-    model = stand_in(hookable_module(m)).model
+    return trial(hookable_module(m), lambda copy: _features(copy.model))
+
+
+def _features(model: nn.Module) -> int:
     layer = first_layer(model)
     for side in _SIDES_TO_TRY:
         try:
             output = first_tensor(_run(model, side))
             break
         except ShapeError:
-            if not isinstance(layer, CONVOLUTION) or side == _SIDES_TO_TRY[-1]:
+            if not isinstance(layer, Convolution) or side == _SIDES_TO_TRY[-1]:
                 raise
             if side is not None and side ** len(layer.kernel_size) > 2**21:
                 raise
@@ -97,5 +107,5 @@ def num_features_model(m: Any) -> int:
         raise CaptureError("The model's output holds no tensor.")
     if output.ndim < 2:
         return 1
-    channels_first = isinstance(layer, CONVOLUTION) and output.ndim == len(layer.kernel_size) + 2
+    channels_first = isinstance(layer, Convolution) and output.ndim == len(layer.kernel_size) + 2
     return output.shape[1 if channels_first else -1]

@@ -27,6 +27,7 @@ class LayerRow:
     macs: int = 0
     activations: int = 0
     output_bytes: int = 0
+    other_shapes: tuple[tuple[int, ...], ...] = ()  # of a nested output's tensors after the first
 
 
 class LayerTable(list[LayerRow]):

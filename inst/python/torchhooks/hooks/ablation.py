@@ -1,0 +1,119 @@
+"""`hook_ablate`: setting units to a constant, or to their mean."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import check_choice
+from ..core.layers import Layers
+from ..core.padding import corner, is_padding
+from ..core.rows import join_rows
+from ..core.stack import StopPass
+from ..core.tensors import widened
+from ..values.address import Key
+from ..values.value import Value
+from .conform import as_result
+from .edits import Edit
+from .region import DEFAULT_DIM, Region
+
+
+class MeanAblation(Edit):
+    """Each unit's mean over the real positions of the user's batch.
+
+    Where that batch runs in parts, the loop rehearses them. Each rehearsal stops at the first
+    call whose mean is not known yet, and `settle` then makes it known.
+    """
+
+    def __init__(self, model: Any, layers: Layers, region: Region, element: Any) -> None:
+        self._region = region
+        self._means: dict[Key, Tensor] | None = None
+        self._totals: dict[Key, list[Tensor]] = {}
+        self._rehearsing = False
+        super().__init__(model, layers, "ablate", self._with_means, "output", element)
+
+    def _with_means(self, value: Value) -> Tensor:
+        view, axis = self._region.axis(value)
+        if view.tensor.ndim == 1:
+            return self._region.replace(value, value.tensor)
+        of_batch = self._means is not None and view.axes[axis] != "row" and value.has_rows
+        means = self._means.get(value.key) if self._means and of_batch else None
+        if means is None:
+            totals = _totals(view.tensor, view.real(), axis)
+            if of_batch and self._rehearsing:
+                self._totals.setdefault(value.key, []).append(totals.detach()[None])
+                raise StopPass
+            means = totals[0] / totals[1].clamp(min=1)
+        shape = [size if place == axis else 1 for place, size in enumerate(view.tensor.shape)]
+        new = means[corner(shape[axis : axis + 1])].reshape(shape)
+        return self._region.replace(value, new if view is value else value.spread(new))
+
+    def _begin_parts(self) -> None:
+        self._means = {}
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        self._rehearsing = True
+        try:
+            yield
+        finally:
+            self._rehearsing = False
+
+    def settle(self) -> bool:
+        """Whether the latest rehearsal found another mean."""
+        assert self._means is not None
+        found, self._totals = self._totals, {}
+        for key, parts in found.items():
+            joined = join_rows(parts)
+            sums, counts = joined.masked_fill(is_padding(joined), 0).sum(0)
+            self._means[key] = sums / counts.clamp(min=1)
+        return bool(found)
+
+    def _end_parts(self, complete: bool) -> None:
+        self._means, self._totals = None, {}
+
+
+def _totals(tensor: Tensor, real: Tensor | None, axis: int) -> Tensor:
+    """Each unit's sum over the real positions, and their number."""
+    others, tensor = [place for place in range(tensor.ndim) if place != axis], widened(tensor)
+    if real is None:
+        sums = tensor.sum(others)
+        return torch.stack([sums, torch.full_like(sums, tensor.numel() // max(len(sums), 1))])
+    sums = tensor.masked_fill(~real, 0).sum(others)
+    return torch.stack([sums, real.expand(tensor.shape).sum(others).to(sums.dtype)])
+
+
+def hook_ablate(
+    model: Any,
+    layers: Layers,
+    units: Any = None,
+    dim: int | str = DEFAULT_DIM,
+    value: Any = 0,
+    element: Any = None,
+    positions: Any = None,
+) -> Edit:
+    """Set whole layers, or `units` along `dim`, to a constant, one per unit, or "mean".
+
+    `dim` is a number or an axis's name, and `positions` picks tokens. "mean" is each unit's mean
+    over the real positions of all rows in the batch.
+
+        with hook_ablate(model, "transformer.h.3.mlp.act", [7, 9], "feature", positions=-1):
+            run_model(model, "One two three")
+    """
+    region = Region(units, dim, positions)
+    if isinstance(value, str):
+        check_choice(value, "value", ("mean",))
+        return MeanAblation(model, layers, region, element)
+    constants = as_result(value).detach().clone()
+
+    def change(old: Value) -> Tensor:
+        single = constants.numel() == 1
+        return region.replace(
+            old, constants.reshape(()) if single else region.along(old, constants)
+        )
+
+    edit = Edit(model, layers, "ablate", change, "output", element)
+    edit._minds_batches = region.positions is not None and region.positions.per_row
+    return edit

@@ -1,0 +1,197 @@
+"""`hook_patch`: putting in values that were recorded on another input."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import ArgumentError, ShapeError, listing
+from ..core.layers import Layers
+from ..core.nested import element_path, get_at, map_leaves
+from ..core.rows import take_rows
+from ..core.tensors import to_tensor
+from ..values import tokens
+from ..values.address import Address, for_key, parse
+from ..values.masks import Tokens, as_mask, row_number
+from ..values.selection import select_layers
+from ..values.value import Value
+from .edits import Edit, wrong_shape
+from .hook import Hook, Hooks
+from .reading import activations
+from .region import DEFAULT_DIM, Region
+from .watcher import Watcher
+
+
+class _Patch(NamedTuple):
+    tensor: Tensor
+    has_gaps: bool  # padding, or NaN
+    rows_first: bool  # known to be, as in an extraction's result
+    lengths: Tensor | None  # of the texts that it was made from
+
+
+def _names_for(values: Any, addresses: Collection[Address], element: Any) -> dict[str, Any]:
+    """The value for each address, or for each of its calls."""
+    paths, sites = {a.path for a in addresses}, {a.site for a in addresses}
+    names = values if isinstance(values, Mapping) else ()
+    given = {name: parse(str(name), paths.__contains__) for name in names}
+    named = {name: values[name] for name, address in given.items() if address.site in sites}
+    if not named and len(addresses) == 1 and (not names or element is not None):
+        return {str(address): values for address in addresses}
+    held = {given[name] for name in named}
+    held |= {Address(*address.site) for address in held}
+    missing = [a for a in addresses if a not in held and str(a.site) not in named]
+    if missing:
+        raise ArgumentError(f"`values` must be named by layer, and has no {listing(missing)}.")
+    return named
+
+
+def _patches(values: Any, addresses: Collection[Address], element: Any) -> dict[str, _Patch]:
+    """A private copy of the tensor for each layer or numbered call."""
+    if isinstance(values, Hook) and len(addresses) == 1:
+        values = {str(address): values.stored for address in addresses}
+    elif isinstance(values, Hooks | Watcher):
+        values = activations(values)
+    columns = getattr(values, "token_columns", None)
+    lengths = None if columns is None else tokens.counts(columns)
+
+    def own(leaf: Any) -> Any:
+        exact = getattr(leaf, "dtype", None) if isinstance(leaf, Tensor) else torch.float64
+        return to_tensor(leaf, exact) if isinstance(leaf, Tensor | np.ndarray) else leaf
+
+    axes = (getattr(values, "axis_names", None) if columns is not None else None) or {}
+    patches = {}
+    for name, value in map_leaves(own, _names_for(values, addresses, element)).items():
+        tensor = get_at(value, element_path(value, element, name))
+        rows_first = isinstance(axes.get(name), tuple) and axes[name][:1] == ("row",)
+        patches[name] = _Patch(tensor, bool(tensor.isnan().any()), rows_first, lengths)
+    return patches
+
+
+def _fits_as_it_is(patch: _Patch, value: Value) -> bool:
+    shape, layout = value.tensor.shape, value.layout
+    if patch.tensor.shape not in (shape, (1, *shape[1:])):
+        return False
+    if layout is None or not (layout.sequences or len(patch.tensor) == layout.labels.size):
+        return True
+    same_order = layout.is_whole_input or len(patch.tensor) != layout.labels.size
+    rearranged = patch.rows_first and value.has_rows and value.form.row_axis != 0
+    return same_order and not (layout.is_part or patch.has_gaps or rearranged)
+
+
+def _by_row(patch: _Patch, value: Value) -> tuple[Tensor, Any]:
+    """The patch as [row, ...], and which of its rows this pass's are."""
+    layout, by_row, form = value.layout, value.by_row, value.form
+    assert layout is not None
+    readings = [patch.tensor]
+    if not patch.rows_first and patch.tensor.ndim == value.tensor.ndim and value.has_rows:
+        counts = (layout.labels.size or 1, len(layout.batch), 1)
+        fold = 1 if form.fold is None else patch.tensor.shape[form.fold]
+        whole = [count for count in counts if form.fold is None or fold % count == 0]
+        readings.insert(0, value.arrange(patch.tensor, whole[0]))
+    fixed = [axis for axis in range(1, by_row.tensor.ndim) if axis not in by_row.token_axes]
+    hint = ""
+    for tensor in (each for each in readings if each.ndim == by_row.tensor.ndim):
+        if all(tensor.shape[axis] == by_row.tensor.shape[axis] for axis in fixed):
+            if (rows := layout.rows_among(len(tensor))) is not None:
+                return tensor, rows
+            hint = " It needs a row for each row of the input or of the batch, or a single one."
+    raise wrong_shape(value, patch.tensor, hint)
+
+
+def _tokens_of(patch: _Patch, new: Tensor, rows: Any, value: Value, axis: int) -> Tokens | None:
+    """Where the patch's own tokens are, if it says."""
+    ours, width = value.by_row.tokens_on(axis), new.shape[axis]
+    if patch.has_gaps:
+        real = ~new.isnan().movedim(axis, 1).reshape(len(new), width, -1).all(2)
+    elif patch.lengths is not None and max(rows) < len(patch.lengths):
+        ends = take_rows(patch.lengths, rows) + width - patch.lengths.max()
+        real = torch.arange(width) < ends[:, None]
+    else:
+        return None
+    return Tokens(real, width, ours.before, ours.after)
+
+
+def _matched(
+    patch: _Patch, new: Tensor, rows: Any, value: Value, axis: int, region: Region
+) -> tuple[list[list[int]], list[list[int]]]:
+    """For each row, the columns to patch and those of the patch that go there."""
+    layout, ours, width = value.layout, value.by_row.tokens_on(axis), new.shape[axis]
+    assert layout is not None
+    picks = region.positions if axis == value.by_row.token_axes[0] else None
+    as_wide = width in (ours.real.shape[1], ours.width, ours.width + layout.shortfall)
+    theirs = _tokens_of(patch, new, rows, value, axis)
+    targets = picks.columns(ours, layout, f"at '{value.layer}'") if picks else ours.columns()
+    if as_wide and (theirs is None or not (picks or patch.has_gaps)):
+        return targets, targets
+    theirs = theirs or Tokens(torch.ones(len(new), width, dtype=torch.bool), width, *ours[2:4])
+    if picks:
+        return targets, picks.columns(theirs._replace(past=ours.past), layout, "in the patch")
+    sources = theirs.columns()
+    for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        if len(target) != len(source):
+            raise ShapeError(
+                f"Row {row_number(layout, row)} has {len(target)} tokens at layer '{value.layer}', "
+                f"and its patch has {len(source)} besides any padding. Give `positions`, or texts "
+                "of equal length.",
+                value.layer,
+            )
+    return targets, sources
+
+
+def _fitted(patch: _Patch, value: Value, region: Region) -> tuple[Tensor, Tensor | None]:
+    """The patch laid out as the layer's tensor, and where it has something to say."""
+    if region.positions is None and _fits_as_it_is(patch, value):
+        return patch.tensor, None
+    if value.layout is None or not value.has_rows:
+        if patch.tensor.shape != value.tensor.shape:
+            raise wrong_shape(value, patch.tensor)
+        return patch.tensor, None
+    by_row = value.by_row
+    whole, rows = _by_row(patch, value)
+    own = new = take_rows(whole, rows)
+    where = torch.ones([1] * new.ndim, dtype=torch.bool, device=value.tensor.device)
+    for axis in by_row.token_axes:
+        targets, sources = _matched(patch, own, rows, value, axis, region)
+        size = by_row.tensor.shape[axis]
+        index = torch.zeros(len(new), size, dtype=torch.int64)
+        for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            index[row, target] = torch.tensor(source, dtype=torch.int64)
+        new = new.take_along_dim(by_row.along(axis, index).to(new.device), axis)
+        where = where & by_row.along(axis, as_mask(targets, size))
+    return value.restore(new), value.spread(where)
+
+
+def hook_patch(
+    model: Any,
+    layers: Layers,
+    values: Any,
+    units: Any = None,
+    dim: int | str = DEFAULT_DIM,
+    element: Any = None,
+    positions: Any = None,
+) -> Edit:
+    """Replace layers' outputs, or `units` or `positions` of them, by values from another input.
+
+    `values` is an array for one layer, a mapping by layer name, or the hooks that hold them. With
+    as many rows as the input, they meet its rows by place. A single row is used for every row,
+    and a batch's rows for every batch.
+
+        other = extract_activations(model, "Paris is in", "transformer.h.3")
+        with hook_patch(model, "transformer.h.3", other, positions=-1):
+            run_model(model, "The city of Rome is in")
+    """
+    region = Region(units, dim, positions)
+    patches = _patches(values, select_layers(model, layers), element)
+
+    def change(value: Value) -> Tensor:
+        patch = for_key(patches, value.key, None)
+        if patch is None:
+            return value.tensor
+        patched = region.replace(value, *_fitted(patch, value, region))
+        if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():
+            raise ShapeError(f"The patch for '{value.layer}' has padding or NaN.", value.layer)
+        return patched
+
+    return Edit(model, layers, "patch", change, "output", element)

@@ -1,0 +1,132 @@
+"""The part of a value that an edit changes: `units` along `dim`, at `positions`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import ShapeError, check_choice, check_count, listing, position, shape_text, warn
+from ..core.rows import take_rows
+from ..values.form import AXIS_NAMES, TOKEN_AXES
+from ..values.masks import Positions, as_mask
+from ..values.value import RowValue, Value
+
+
+class _Unstated(int):
+    """A default that can be told from the same number given on purpose."""
+
+
+DEFAULT_DIM = _Unstated(1)
+
+
+def _axes_text(value: Value) -> str:
+    axes = value.by_row.axes if value.has_rows else value.axes
+    return f"[{', '.join(name or '?' for name in axes)}]"
+
+
+class Region:
+    def __init__(self, units: Any = None, dim: Any = DEFAULT_DIM, positions: Any = None) -> None:
+        self._doubts_dim = isinstance(dim, _Unstated) and units is not None
+        self._warned: set[str] = set()
+        named = isinstance(dim, str)
+        self.dim = check_choice(dim, "dim", AXIS_NAMES) if named else check_count(dim, "dim", -64)
+        listed = None if units is None else np.atleast_1d(units).tolist()
+        self.units = None if listed is None else [check_count(u, "units", 0) for u in listed]
+        self.positions = None if positions is None else Positions(positions)
+
+    def axis(self, value: Value) -> tuple[Value | RowValue, int]:
+        """Where `dim` is: in the tensor as it is, or unfolded if it has no axis of its own."""
+        if isinstance(self.dim, int):
+            if not -value.tensor.ndim <= self.dim < value.tensor.ndim:
+                raise ShapeError(
+                    f"Layer '{value.layer}' gave shape {shape_text(value.tensor.shape)}, which has "
+                    f"no dimension {position(self.dim)}.",
+                    value.layer,
+                )
+            return value, self.dim % value.tensor.ndim
+        if self.dim in value.axes:
+            return value, value.axes.index(self.dim)
+        if value.has_rows and self.dim in value.by_row.axes:
+            return value.by_row, value.by_row.axes.index(self.dim)
+        raise ShapeError(
+            f"Layer '{value.layer}' has the axes {_axes_text(value)}, and none is known to be "
+            f"'{self.dim}'. Give `dim` as a number.",
+            value.layer,
+        )
+
+    def along(self, value: Value, entries: Tensor) -> Tensor:
+        """One entry per unit, zero for the others, shaped to broadcast against the tensor."""
+        view, axis = self.axis(value)
+        size = view.tensor.shape[axis]
+        here, total = self._among_all(value, view, axis)
+        units = list(range(total)) if self.units is None else self.units
+        if outside := [position(unit) for unit in units if unit >= total]:
+            raise ShapeError(
+                f"Layer '{value.layer}' has {total} units in dimension {position(axis)}, so unit "
+                f"{listing(outside, quote='')} is out of range.",
+                value.layer,
+            )
+        if entries.numel() not in (1, len(units)):
+            raise ShapeError(
+                f"`value` has {entries.numel()} numbers for {len(units)} units of '{value.layer}'.",
+                value.layer,
+            )
+        spread = entries.new_zeros(total)
+        spread[units] = entries.reshape(-1)
+        shape = [size if place == axis else 1 for place in range(view.tensor.ndim)]
+        shaped = take_rows(spread, here).reshape(shape).to(value.tensor.device)
+        return shaped if view is value else value.spread(shaped)
+
+    def _among_all(self, value: Value, view: Value | RowValue, axis: int) -> tuple[Any, int]:
+        """Rows and tokens are numbered as in the whole input, of which a pass may have some."""
+        layout, size = value.layout, view.tensor.shape[axis]
+        if layout is None or layout.is_whole_input or layout.labels.size is None:
+            return range(size), size
+        if size == layout.size and view.axes[axis] == "row":
+            return layout.rows, layout.labels.size
+        if layout.shortfall and view.axes[axis] in TOKEN_AXES:
+            return range(size), size + layout.shortfall
+        return range(size), size
+
+    def _token_axis(self, value: Value) -> int:
+        """Of the value by row. In a pattern it is that of the queries."""
+        if not (value.has_rows and value.by_row.token_axes):
+            raise ShapeError(
+                f"Layer '{value.layer}' has the axes {_axes_text(value)}, and none is known to "
+                "hold tokens, so `positions` does not apply. Use `units` and `dim`.",
+                value.layer,
+            )
+        return value.by_row.token_axes[0]
+
+    def _at_positions(self, value: Value, positions: Positions) -> Tensor:
+        axis, by_row = self._token_axis(value), value.by_row
+        columns = positions.columns(by_row.tokens_on(axis), value.layout, f"at '{value.layer}'")
+        return value.spread(by_row.along(axis, as_mask(columns, by_row.tensor.shape[axis])))
+
+    def _mention_tokens(self, value: Value) -> None:
+        if value.tensor.ndim < 3 or value.layer in self._warned:
+            return
+        if (name := value.axes[DEFAULT_DIM]) in (*TOKEN_AXES, "row"):
+            self._warned.add(value.layer)
+            held = "rows" if name == "row" else "tokens"
+            warn(
+                "units",
+                f"`units` counts along dimension {position(DEFAULT_DIM)}, which in layer "
+                f"'{value.layer}' {_axes_text(value)} holds the {held}. For its features, set "
+                '`dim` to "feature"; to pick tokens, use `positions`.',
+            )
+
+    def replace(self, value: Value, new: Tensor, where: Tensor | None = None) -> Tensor:
+        """By `torch.where`, so the graph stays whole and replaced units get a gradient of zero."""
+        old = value.tensor
+        chosen = torch.tensor(True, device=old.device) if where is None else where
+        if self._doubts_dim:
+            self._mention_tokens(value)
+        if self.units is not None:
+            chosen = chosen & self.along(value, torch.tensor(True))
+        if self.positions is not None:
+            chosen = chosen & self._at_positions(value, self.positions)
+        replaced = torch.where(chosen, new.to(old.device, old.dtype), old)
+        same_layout = replaced.stride() == old.stride()  # a later view() may depend on it
+        return replaced if same_layout else torch.empty_like(old).copy_(replaced)

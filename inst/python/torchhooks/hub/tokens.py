@@ -1,0 +1,91 @@
+"""Readable tokens, with their places in the text and their words."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..values.tokens import NUMBERS, TokenColumns
+from .prepare import Sentences
+
+_AT_ONCE = 4096
+_WORD = re.compile(r"\S+")
+_BROKEN = "\ufffd"
+_MOST_BYTES = 4  # of one character
+_NOWHERE = (-1, -1)
+
+Span = tuple[int, int]
+
+
+def _is_readable(label: str) -> bool:
+    return bool(label) and _BROKEN not in label
+
+
+def _searched_spans(tokenizer: Any, text: str, ids: list[int], special: list[int]) -> list[Span]:
+    """For a tokenizer that gives no offsets: each token's text, looked up from left to right."""
+    spans: list[Span] = []
+    cursor = 0
+    while len(spans) < len(ids):
+        first = len(spans)
+        runs = [tokenizer.decode(ids[first : first + n]) for n in range(1, _MOST_BYTES + 1)]
+        count = next((n for n, run in enumerate(runs, 1) if _is_readable(run)), 1)
+        piece = runs[count - 1].removeprefix("##")
+        found = re.compile(re.escape(piece), re.IGNORECASE).search(text, cursor) if piece else None
+        if special[first] or found is None:
+            spans.append(_NOWHERE)
+        else:
+            spans += [found.span()] * min(count, len(ids) - first)
+            cursor = found.end()
+    return spans
+
+
+def _encoded(prepare: Sentences, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
+    """Each text's ids, as the model gets them, and their spans."""
+    tokenizer = prepare.tokenizer
+    has_offsets = bool(getattr(tokenizer, "is_fast", False))
+    found = prepare.tokenize(
+        texts, prepare.limit, return_special_tokens_mask=True, return_offsets_mapping=has_offsets
+    )
+    rows = []
+    for row, (text, ids) in enumerate(zip(texts, found["input_ids"], strict=True)):
+        special = found["special_tokens_mask"][row]
+        if not ids:
+            rows.append(([prepare.lone_id], [_NOWHERE]))
+        elif has_offsets:
+            pairs = zip(found["offset_mapping"][row], special, strict=True)
+            rows.append((ids, [_NOWHERE if added else span for span, added in pairs]))
+        else:
+            rows.append((ids, _searched_spans(tokenizer, text, ids, special)))
+    return rows
+
+
+def _shown(prepare: Sentences, id: int, covered: str) -> str:
+    """SentencePiece's lone space has no text, and the span of the letter that follows it."""
+    is_space = prepare.tokenizer.convert_ids_to_tokens(id) == "\u2581"
+    return " " if is_space else covered or " "
+
+
+def token_columns(prepare: Sentences, texts: Sequence[str]) -> TokenColumns:
+    """Words are split at spaces. A token that is only a part of a character shows all of it."""
+    labels: list[str] = []
+    tables = []
+    for first in range(0, len(texts), _AT_ONCE):
+        chunk, numbers = texts[first : first + _AT_ONCE], []
+        for row, (text, (ids, spans)) in enumerate(
+            zip(chunk, _encoded(prepare, chunk), strict=True), first
+        ):
+            ends = [word.end() for word in _WORD.finditer(text)]
+            for place, (id, (start, end)) in enumerate(zip(ids, spans, strict=True)):
+                label = prepare.label(id)
+                if not _is_readable(label) and start >= 0:
+                    label = _shown(prepare, id, text[start:end])
+                word = min(bisect_right(ends, start), len(ends) - 1) if start >= 0 else -1
+                labels.append(label)
+                numbers.append((row, place, id, word, start, end))
+        tables.append(torch.tensor(numbers, dtype=torch.int32))
+    columns = torch.cat(tables).unbind(1)
+    return {
+        n: c.long() if n == "row" else c.clone() for n, c in zip(NUMBERS, columns, strict=True)
+    } | {"token": labels}

@@ -1,0 +1,1 @@
+"""Arrays, images, texts and loaders, as batches with a layout."""

@@ -1,0 +1,146 @@
+"""Arrays and tensors as input, converted batch by batch to the types the model takes."""
+
+import re
+from collections.abc import Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import InputError, listing
+from ..core.models import unwrap
+from ..core.nested import children, map_leaves, tensor_paths, tensors
+from ..core.rows import Rows, take_rows
+from ..core.stack import Given, named_inputs
+from ..core.tensors import borrow, copy_into, is_whole, tensor_bytes
+from .batch import Batch, Source, split
+from .decoder import decoder_start
+from .whole_numbers import EMBEDDINGS, measurements
+
+_INTEGER_ARGUMENT = re.compile(r"(.*_)?(ids|index|indices|lengths|attention_mask)")
+
+
+def _is_numbers(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], Number) or _is_numbers(value[0])
+
+
+def as_array(value: Any) -> Any:
+    """Data frames and lists of numbers as arrays; anything else as it is."""
+    if hasattr(value, "to_numpy"):
+        kinds = dict(value.dtypes) if hasattr(value, "columns") else {}
+        if other := [name for name, dtype in kinds.items() if dtype.kind not in "biuf"]:
+            raise InputError(f"Every column must be numeric, but not so {listing(other)}.")
+        return value.to_numpy(dtype=float) if kinds else value.to_numpy()
+    if _is_numbers(value):
+        try:
+            return np.asarray(value)
+        except ValueError as error:
+            raise InputError("Rows of unequal length must be padded first.") from error
+    return value
+
+
+class ArraySource(Source):
+    """NumPy arrays are plain numbers, whose type we choose. A tensor's integer type is kept."""
+
+    memory_format = torch.contiguous_format
+
+    def __init__(self, model: nn.Module, x: Any) -> None:
+        x = as_array(x)
+        positional = type(x) in (tuple, list)
+        args = () if isinstance(x, Mapping) else tuple(map(as_array, x)) if positional else (x,)
+        kwargs = {k: as_array(v) for k, v in x.items()} if isinstance(x, Mapping) else {}
+        self._types: dict[int, torch.dtype] = {}
+        self._inputs = map_leaves(self._adopt, (args, kwargs))
+        sizes = [len(t) for t in tensors(self._inputs) if t.ndim and not t.is_nested]
+        if not tensors(self._inputs) and not hasattr(x, "to"):
+            raise InputError(
+                f"Cannot use {type(x).__name__} as input. Give an array, a tensor, a list of "
+                "those, a data loader, image paths or sentences."
+            )
+        packed = isinstance(x, nn.utils.rnn.PackedSequence)
+        super().__init__(model, int(x.batch_sizes[0]) if packed else sizes[0] if sizes else 1)
+        self._sizes = {0} if packed else set(sizes)
+        self._choose_types()
+
+    def _adopt(self, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        tensor = borrow(leaf)
+        self._types[id(tensor)] = tensor.dtype
+        return tensor
+
+    def _choose_types(self) -> None:
+        floating = self.placement.dtype or torch.get_default_dtype()
+        embeds = any(isinstance(module, EMBEDDINGS) for module in self.model.modules())
+        named = named_inputs(unwrap(self.model), *self._inputs)
+        undecided = []
+        for (name, *_), tensor in tensor_paths(named):
+            if id(tensor) not in self._types:
+                continue
+            if tensor.is_complex():
+                chosen = floating if floating.is_complex else floating.to_complex()
+            elif tensor.dtype == torch.bool and "mask" in str(name):
+                chosen = torch.bool
+            elif _INTEGER_ARGUMENT.fullmatch(str(name)) and is_whole(tensor):
+                chosen = torch.int64
+            elif embeds and is_whole(tensor):
+                chosen = torch.int64
+                undecided.append(id(tensor))
+            else:
+                chosen = floating
+            self._types[id(tensor)] = chosen
+        if undecided and self.size:
+            self._settle_types(undecided, floating)
+
+    def _settle_types(self, undecided: list[int], floating: torch.dtype) -> None:
+        rows = self.all_rows()[:2] if len(self._sizes) == 1 else self.all_rows()
+        made: dict[int, Tensor] = {}
+        args, kwargs = self._converted(rows, made)
+        inputs = args, kwargs | decoder_start(Given(self.model, args, kwargs))
+        for place in measurements(self.model, inputs, [made[key] for key in undecided]):
+            self._types[undecided[place]] = floating
+
+    def take(self, rows: Rows) -> Batch:
+        return self._batch(*self._converted(rows, {}), rows)
+
+    def _converted(self, rows: Rows, made: dict[int, Tensor]) -> tuple[Any, Any]:
+        """The arguments. `made` gets each tensor by the id of the one that it is made from."""
+        whole = rows == self.all_rows()
+        if not whole and len(self._sizes) != 1:
+            raise InputError(
+                "To be split into batches, all inputs must have the same number of rows, not "
+                f"{listing(sorted(self._sizes), quote='')}."
+            )
+        if not whole and self._sizes != {self.size}:
+            raise InputError("A packed sequence cannot be split into batches.")
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor) and id(leaf) not in made:
+                part = leaf if whole or not leaf.ndim else take_rows(leaf, rows)
+                made[id(leaf)] = self._convert(part, self._types.get(id(leaf)))
+            return made.get(id(leaf), leaf)
+
+        args, kwargs = map_leaves(convert, self._inputs)
+        return args, kwargs
+
+    def _convert(self, part: Tensor, dtype: torch.dtype | None) -> Tensor:
+        if dtype is None:
+            return self.placement.move(part)
+        layout = self.memory_format if part.ndim == 4 else torch.contiguous_format
+        fresh = torch.empty(part.shape, dtype=dtype, memory_format=layout)
+        return copy_into(fresh, part).to(self.placement.device)
+
+    def contents(self) -> Iterator[bytes | memoryview]:
+        for path, tensor in tensor_paths(self._inputs):
+            yield repr((path, tuple(tensor.shape))).encode()
+            tensor = torch.atleast_1d(tensor)
+            dtype = self._types.get(id(tensor), tensor.dtype)
+            for rows in split(range(len(tensor)), max(1, 2**22 // max(tensor[0].numel(), 1))):
+                yield tensor_bytes(take_rows(tensor, rows).to(dtype))
+        for group in self._inputs:
+            members = (children(group) or {}).items()
+            yield repr([m for m in members if isinstance(m[1], Number | str)]).encode()

@@ -1,0 +1,131 @@
+"""torch's and fastai's data loaders as input."""
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.utils import data
+
+from ..core.errors import InputError
+from ..core.models import unwrap
+from ..core.nested import first_tensor, map_tensors, tensors
+from ..core.rows import Rows
+from ..core.stack import forward_parameters
+from ..core.tensors import tensor_bytes
+from ..values.layout import Labels
+from .batch import Batch, Source, split
+
+_LABELS = ("labels", "label", "target", "y")
+_IDENTIFYING_ROWS = 64
+_SHUFFLERS = (data.RandomSampler, data.WeightedRandomSampler)
+
+
+def _is_fastai_loader(value: Any) -> bool:
+    module = sys.modules.get("fastai.data.load")
+    return module is not None and isinstance(value, module.DataLoader)
+
+
+def is_loader(value: Any) -> bool:
+    return isinstance(value, data.DataLoader) or _is_fastai_loader(value)
+
+
+def _item_order(loader: Any) -> Rows | None:
+    """The data set's items that the loader covers, unshuffled; None if it can only be streamed."""
+    if _is_fastai_loader(loader):
+        return range(loader.n) if loader.indexed and loader.n is not None else None
+    if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
+        return None
+    if loader.batch_size is None:
+        return sorted(index for batch in loader.batch_sampler for index in batch)
+    if isinstance(loader.sampler, (data.SequentialSampler, *_SHUFFLERS)):
+        return range(len(loader.dataset))
+    return list(getattr(loader.sampler, "indices", loader.sampler))
+
+
+class LoaderSource(Source):
+    """In order, it serves every item of the data set, even if the loader shuffles or drops some."""
+
+    def __init__(self, model: nn.Module, loader: Any) -> None:
+        self.loader = loader
+        self._order = _item_order(loader)
+        super().__init__(model, None if self._order is None else len(self._order))
+        signature = inspect.signature(unwrap(model).forward).parameters.values()
+        required = [p for p in signature if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        self._inputs = getattr(loader, "n_inp", None) or max(len(required), 1)
+
+    def own_batches(self) -> Iterator[Batch]:
+        """As the loader itself serves them. If it shuffles, their places are not known."""
+        sampler = getattr(self.loader, "sampler", None)
+        in_order = isinstance(sampler, data.SequentialSampler) or (
+            _is_fastai_loader(self.loader) and not self.loader.shuffle
+        )
+        labels = self.labels if in_order else Labels()
+        return (replace(batch, labels=labels) for batch in self._numbered(self.loader))
+
+    def batches(self, batch_size: int | None, rows: Rows | None = None) -> Iterator[Batch]:
+        if self._order is None:
+            return self.own_batches()
+        own_size = self.loader.bs if _is_fastai_loader(self.loader) else self.loader.batch_size
+        rows = self.all_rows() if rows is None else rows
+        loader = self._reordered([self._order[row] for row in rows], batch_size or own_size or 32)
+        return (
+            replace(batch, rows=rows[batch.rows[0] : batch.rows[-1] + 1])
+            for batch in self._numbered(loader)
+        )
+
+    def _reordered(self, items: list[int], batch_size: int) -> Any:
+        if _is_fastai_loader(self.loader):
+            loader = self.loader.new(shuffle=False, drop_last=False, bs=batch_size, num_workers=0)
+            loader.bs, loader.n, loader.get_idxs = batch_size, len(items), lambda: items
+            return loader
+        return data.DataLoader(
+            self.loader.dataset,
+            batch_sampler=[list(group) for group in split(items, batch_size)],
+            collate_fn=self.loader.collate_fn,
+            num_workers=self.loader.num_workers if len(items) > batch_size else 0,
+            worker_init_fn=self.loader.worker_init_fn,
+        )
+
+    def take(self, rows: Rows) -> Batch:
+        return next(self.batches(len(rows), rows))
+
+    def _numbered(self, loader: Iterable[Any]) -> Iterator[Batch]:
+        done = 0
+        for item in loader:
+            args, kwargs, target = self._parts(item)
+            first = first_tensor((args, kwargs))
+            if first is None and not hasattr(item, "to"):
+                raise InputError(f"The loader yields {type(item).__name__}, which holds no tensor.")
+            size = len(item) if first is None else len(first)
+            args, kwargs = map_tensors(self.placement.move, (args, kwargs))
+            batch = self._batch(args, kwargs, range(done, done + size))
+            yield replace(batch, target=target, data=item)
+            done += size
+
+    def _parts(self, item: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """A batch's positional inputs, keyword inputs and target."""
+        target = None
+        if isinstance(item, tuple | list):
+            inputs, rest = tuple(item[: self._inputs]), tuple(item[self._inputs :])
+            target = rest[0] if len(rest) == 1 else rest or None
+            if not isinstance(inputs[0], Mapping) or len(inputs) > 1:
+                return inputs, {}, target
+            item = inputs[0]
+        if not isinstance(item, Mapping):
+            return (item,), {}, None
+        target = next((item[key] for key in _LABELS if key in item), target)
+        takes = forward_parameters(unwrap(self.model))
+        kwargs = {key: value for key, value in item.items() if key in takes}
+        return () if kwargs else (item,), kwargs, target
+
+    def contents(self) -> Iterator[bytes | memoryview]:
+        """Evenly spaced rows: decoding them all could cost as much as the extraction."""
+        whole = getattr(self.loader.dataset, "tensors", ())
+        yield from map(tensor_bytes, tensors(whole))
+        rows = np.unique(np.linspace(0, (self.size or 1) - 1, _IDENTIFYING_ROWS).astype(int))
+        for batch in self.batches(1, rows.tolist()):
+            yield from map(tensor_bytes, tensors((batch.args, batch.kwargs)))

@@ -1,0 +1,79 @@
+"""Whether whole numbers are ids or measurements. The first layer that they reach can tell."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..core.models import Placement
+from ..core.nested import map_tensors, tensors
+from ..core.replica import Replica, bare_copy
+from ..core.stack import announcing
+from ..core.trial import attempt, trial
+
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_LOOKUPS = ("embedding", "embedding_bag")
+
+
+class _Follower(TorchFunctionMode):
+    """Follows integers through a pass, and hands them on as floats where only those will do."""
+
+    def __init__(self, followed: list[Tensor], floating: torch.dtype) -> None:
+        super().__init__()
+        self.ids: set[int] = set()  # the places, among those followed, that were looked up
+        self.measurements: set[int] = set()
+        self._floating = floating
+        self._sources: Any = WeakIdKeyDictionary({t: {place} for place, t in enumerate(followed)})
+
+    def _sources_of(self, given: Any) -> set[int]:
+        return {place for tensor in tensors(given) for place in self._sources.get(tensor, ())}
+
+    def as_floats(self, given: Any) -> Any:
+        self.measurements |= self._sources_of(given)
+        return map_tensors(lambda t: t.to(self._floating) if t in self._sources else t, given)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        sources = self._sources_of(given)
+        if getattr(func, "__name__", "") in _LOOKUPS:
+            self.ids |= self._sources_of(args[:1])
+            return func(*given[0], **given[1])
+        try:
+            result = func(*given[0], **given[1])
+        except RuntimeError:
+            if not sources:
+                raise
+            given = self.as_floats(given)
+            return func(*given[0], **given[1])
+        for tensor in tensors(result) if sources else ():
+            if tensor.dtype == torch.int64:
+                self._sources[tensor] = sources
+        return result
+
+
+def measurements(model: nn.Module, inputs: Any, undecided: list[Tensor]) -> set[int]:
+    """The places, in `undecided`, of those integer tensors of `inputs` that must be floats."""
+    floating = Placement(model).dtype or torch.get_default_dtype()
+
+    def run(copy: Replica) -> set[int]:
+        (args, kwargs), followed = copy.given((inputs, undecided))
+        follower = _Follower(followed, floating)
+        # These check their input's type before any operation does.
+        checkers = [m for m in copy.model.modules() if isinstance(m, nn.RNNBase)]
+        handles = [
+            m.register_forward_pre_hook(lambda _, a: follower.as_floats(a)) for m in checkers
+        ]
+        try:
+            with copy.running(), announcing(None), attempt("whole numbers") as outcome, follower:
+                copy.model(*args, **kwargs)
+        finally:
+            for handle in handles:
+                handle.remove()
+        # An id that is out of range is for the real run to report.
+        if outcome.error is None or isinstance(outcome.error, IndexError):
+            return follower.measurements
+        return follower.measurements | (set(range(len(followed))) - follower.ids)
+
+    return trial(model, run, bare_copy)

@@ -1,0 +1,1 @@
+"""Each row's gradient of its own loss."""

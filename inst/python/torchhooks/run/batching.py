@@ -1,0 +1,75 @@
+"""Which rows share a pass, so that each gets the values that it would get alone."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from ..core.errors import warn
+from ..core.models import type_name, unwrap
+from ..core.rows import Rows
+from ..hooks.watcher import Watcher
+from ..inputs.batch import Batch, Source
+from ..inputs.text import TextSource
+from ..values.leaks import Leaks, leaks_of
+
+if TYPE_CHECKING:
+    from .loop import Job
+
+
+def _ids(layers: Iterable[nn.Module]) -> set[int]:
+    return {id(unwrap(layer)) for layer in layers}
+
+
+class Batching:
+    """Texts are ours to pad, or not to. Any other input is run as the user made it."""
+
+    def __init__(self, source: Source, job: "Job", watchers: Callable[[], list[Watcher]]) -> None:
+        self._source, self._job, self._watchers = source, job, watchers
+        self._texts = source if isinstance(source, TextSource) and source.size != 1 else None
+        self._pads, self._most_rows = job.padding != "never", None
+        self._doubts_padding = self._pads and not isinstance(source, TextSource)
+        if self._texts is not None:
+            leaks = leaks_of(self._texts.extremes().layout) or Leaks(refuses=True)
+            self._pads &= not (leaks.changed or leaks.refuses or leaks.unmasked & self._layers())
+            self._most_rows = 1 if leaks.needs_solitude else None
+
+    def _layers(self) -> set[int]:
+        """Those whose padding somebody needs to know."""
+        reads = [self._source.model] if self._job.reads is None else self._job.reads
+        watched = (w._selection.values() for w in self._watchers() if w._reads_padding)
+        return _ids(reads).union(*map(_ids, watched))
+
+    def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Batch]:
+        """The user's own, unless nobody could tell the difference."""
+        texts = self._texts
+        if not (texts and self._job.any_order) or any(w._minds_batches for w in self._watchers()):
+            return self._source.batches(batch_size, rows)
+        padded = self._pads and self._job.padding == "fine"
+        rows = texts.all_rows() if rows is None else rows
+        return map(texts.take, texts.by_length(rows, self._most_rows or batch_size, padded))
+
+    def parts(self, batch: Batch) -> list[Batch]:
+        if self._texts is None or (self._pads and not self._most_rows):
+            return [batch]
+        groups = list(self._texts.by_length(batch.rows, self._most_rows, padded=False))
+        if len(groups) == 1:
+            return [batch]
+        return [replace(self._texts.take(group), among=batch.rows) for group in groups]
+
+    def mention_leaks(self, batch: Batch) -> None:
+        """Of the first batch that the user padded."""
+        if not self._doubts_padding or not any(
+            s.is_padded for s in batch.layout.sequences.values()
+        ):
+            return
+        self._doubts_padding = False
+        leaks = leaks_of(batch.layout)
+        if leaks and leaks.changed and (self._job.reads is None or leaks.changed & self._layers()):
+            warn(
+                "padding",
+                f"{type_name(batch.model)} lets padding change the values of real tokens, so a "
+                "padded row differs from the same row alone. Pass texts, which are then batched by "
+                "equal lengths, or rows without padding.",
+            )

@@ -1,0 +1,88 @@
+"""`run_model`: the job that keeps the model's output."""
+
+from typing import Any
+
+from ..core.errors import check_count, listing, warn
+from ..core.layers import ROOT
+from ..hooks.lifetime import holds_last_batch_only
+from ..inputs.batch import Batch
+from ..inputs.choose import source_for
+from ..values.address import Key, Site
+from ..values.gathered import Gathered, axes_in, check_output_fits
+from ..values.result import PlainActivations, labelled
+from ..values.value import Origin
+from .loop import Job, Loop, forward
+
+
+def output_origin(batch: Batch) -> Origin:
+    return Origin(Key(Site(ROOT), 0), batch.model, batch.layout)
+
+
+class _Outputs(Job):
+    """The output of a single pass is handed on as it is."""
+
+    def __init__(self, loop: Loop, max_bytes: float | None) -> None:
+        self._loop, self._max_bytes = loop, max_bytes
+        self._gathered: Gathered | None = None
+        self.first: tuple[Origin, Any] | None = None
+
+    def run(self, batch: Batch) -> None:
+        output, size = forward(batch.model, batch), self._loop.source.size
+        if self.first is None:
+            self.first, self._first_rows = (output_origin(batch), output), batch.rows
+            if size in (None, len(batch.rows)):
+                return check_output_fits(output, self._max_bytes)
+        if self._gathered is None:
+            in_one_batch = len(batch.among or ()) == size
+            self._gathered = Gathered(size, self._max_bytes, needs_rows=not in_one_batch)
+            if output is not self.first[1] or batch.rows is not self._first_rows:
+                self._gathered.add(*self.first, self._first_rows)
+        self._gathered.add(output_origin(batch), output, batch.rows)
+
+    def result(self) -> Any:
+        assert self.first is not None
+        return self.first[1] if self._gathered is None else self._gathered.result()
+
+
+def model_output(
+    model: Any,
+    x: Any,
+    batch_size: int | None = None,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> PlainActivations:
+    """`run_model`'s result under the model's own name, with the labels of its rows."""
+    batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
+    source = source_for(model, x, row_names)
+    with Loop(source, batch_size) as loop:
+        job = _Outputs(loop, max_bytes)
+        loop.run(job)
+    if loop.steps > 1 and (layers := holds_last_batch_only(source.model)):
+        warn(
+            "last_batch",
+            f"The model ran in {loop.steps} batches, and the hooks on {listing(layers)} hold only "
+            "the last. Use a Recorder or extract_activations() to keep every row.",
+        )
+    result = PlainActivations({ROOT: job.result()})
+    if (source.names or source.texts) and job.first is not None:
+        result.axis_names = {ROOT: axes_in(*job.first)}
+    return labelled(result, [(source.labels, source.all_rows())])
+
+
+def run_model(
+    model: Any,
+    x: Any,
+    batch_size: int | None = None,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> Any:
+    """The model's output for `x`, in eval mode and without gradients; one batch by default.
+
+    At padding it has what the model computed, and NaN where it computed nothing. If `x` is texts
+    or has names, and the output can have attributes, `axes` and `token_table` work on it.
+    """
+    found = model_output(model, x, batch_size, max_bytes, row_names)
+    output = found[ROOT]
+    if found.axis_names and hasattr(output, "__dict__"):
+        vars(output).update(found.labels())
+    return output

@@ -1,0 +1,100 @@
+"""Where a score is read when the model gives one for each token, and the user did not say."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import InputError
+from ..core.nested import Path, get_at, set_at, tensor_paths
+from ..hub.load import transformers_config
+from ..hub.prepare import Sentences, preparer_of
+from ..values.anatomy import watch_trial
+from ..values.layout import Layout
+from ..values.leaks import agree
+from ..values.masks import Positions
+from ..values.value import Value
+
+_LAST = Positions(-1)
+
+
+def _is_language_model(model: nn.Module, classes: int) -> bool:
+    if transformers_config(model) is not None and hasattr(model, "get_output_embeddings"):
+        return model.get_output_embeddings() is not None  # type: ignore[operator]
+    return any(isinstance(m, nn.Embedding) and m.num_embeddings == classes for m in model.modules())
+
+
+def _mask_id(model: nn.Module) -> int | None:
+    """By the tokenizer or configuration of the model, or of one that it wraps."""
+    for module in model.modules():
+        if (config := transformers_config(module)) is not None:
+            try:
+                prepare = preparer_of(module)
+            except InputError:
+                prepare = None
+            known = prepare.tokenizer if isinstance(prepare, Sentences) else config
+            return getattr(known, "mask_token_id", None)
+    return None
+
+
+def _ids_path(scores: Value, layout: Layout) -> Path | None:
+    sequence = layout.sequences.get(scores.by_row.details[1].sequence or ())
+    if sequence is not None:
+        return sequence.ids
+    return next(
+        (path for path, t in tensor_paths(layout.inputs) if not t.is_floating_point()), None
+    )
+
+
+def _reads_ahead(scores: Value, layout: Layout, path: Path) -> bool:
+    """Whether a row's first score changes with its later tokens. A causal model's does not."""
+    tokens = scores.by_row.tokens_on(1)
+    row = int(tokens.real.sum(1).argmax())
+    sample, first = layout.sample([row, row]), tokens.columns()[row][tokens.before]
+    ids = get_at(sample.inputs, path).clone()
+    later = ids[1, first - tokens.before + 1 :]
+    later.copy_(torch.where(later == 1, 2, 1))
+    outputs: list[Any] = []
+
+    def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:
+        if module is layout.model:
+            outputs.append(scores.arrange(get_at(output, scores.path), 2)[:, first])
+
+    watch_trial(sample.with_inputs(set_at(sample.inputs, path, ids)), note)
+    return bool(outputs) and not agree(*outputs[-1])
+
+
+def _is_causal(scores: Value, layout: Layout, path: Path | None) -> bool:
+    if path is None or not layout.is_dense:
+        return True
+    return not layout.finding("does it read ahead", lambda: _reads_ahead(scores, layout, path))
+
+
+def _masks(ids: Tensor, real: Tensor | None, mask_id: int | None) -> list[list[int]]:
+    """Each row's positions that hold the mask token."""
+    rows = [row if real is None else row[real[place]] for place, row in enumerate(ids)]
+    return [[] if mask_id is None else (row == mask_id).nonzero()[:, 0].tolist() for row in rows]
+
+
+def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
+    """Each row's one mask, or else its last real token; and why that may not be what is wanted."""
+    layout, tokens = scores.layout, scores.by_row.tokens_on(1)
+    assert layout is not None
+    last = _LAST.columns(tokens, layout, "in the output")
+    if int(tokens.real.sum(1).max()) - tokens.before - tokens.after == 1:
+        return last, None
+    if not _is_language_model(layout.model, scores.by_row.tensor.shape[-1]):
+        return last, "the model gives scores for each token"
+    path = _ids_path(scores, layout)
+    if _is_causal(scores, layout, path):
+        return last, None
+    assert path is not None
+    sequence = layout.sequences.get(layout.sequence_of(path) or ())
+    real = None if sequence is None else sequence.current
+    masks = _masks(get_at(layout.inputs, path), real, _mask_id(layout.model))
+    columns = [
+        [given[tokens.before + found[0]]] if len(found) == 1 else end
+        for given, found, end in zip(tokens.columns(), masks, last, strict=True)
+    ]
+    unclear = any(len(found) != 1 for found in masks)
+    return columns, "a row of this masked model has no mask, or several" if unclear else None

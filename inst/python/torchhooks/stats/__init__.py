@@ -1,0 +1,1 @@
+"""Statistics of layers during training, and what they say of a network."""

@@ -1,0 +1,100 @@
+"""The statistics of one tensor: accurate, and with few passes over its memory."""
+
+import math
+import threading
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..core.tensors import in_memory_order, widened
+
+_CHUNK = 1 << 19  # elements; later passes over a chunk find it in the cache
+_ABOVE = torch.ops.aten.threshold_backward.grad_input
+_OUTSIDE = torch.ops.aten.hardshrink_backward.grad_input
+
+
+@dataclass(frozen=True)
+class NearZero:
+    threshold: float
+    signed: bool  # as fastai does, which counts every negative value
+
+    def others(self, values: Tensor, one: Tensor, scratch: Tensor) -> Tensor:
+        """1 where a value is not near zero. Two activations' gradients are just that comparison."""
+        compare = _ABOVE if self.signed else _OUTSIDE
+        return compare(one, values, self.threshold, grad_input=scratch)
+
+
+def _as_floats(values: Tensor) -> Tensor:
+    return widened(values) if values.is_floating_point() else values.double()
+
+
+@lru_cache(maxsize=4)
+def _workspace(dtype: torch.dtype, thread: int) -> tuple[Tensor, Tensor]:
+    """Kept, since touching fresh memory for each layer would cost more than the arithmetic."""
+    with torch.inference_mode(False):
+        scratch = torch.empty(_CHUNK, dtype=dtype, device="cpu")
+        return scratch.new_ones(()), scratch
+
+
+def _centre_and_spread(chunk: Tensor, scratch: Tensor) -> tuple[float, float]:
+    """The mean and the sum of squared deviations, by the cheapest way that keeps their digits."""
+    size, origin, values = chunk.numel(), 0.0, chunk
+    for _ in range(2):
+        centre, squares = values.sum().item() / size, torch.dot(values, values).item()
+        if not 1e-20 < squares < math.inf:
+            break
+        spread = squares - size * centre * centre
+        if spread > 0.3 * squares:
+            return origin + centre, spread
+        origin = chunk.new_tensor(centre).item()
+        values = torch.sub(chunk, origin, out=scratch)
+    exact = chunk.double()
+    centre = exact.mean().item()
+    return centre, (exact - centre).square_().sum().item()
+
+
+def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
+    count, mean, squares, small, nonfinite = 0, 0.0, 0.0, 0.0, 0.0
+    for chunk in map(_as_floats, flat.split(_CHUNK) if flat.numel() > _CHUNK else [flat]):
+        size = chunk.numel()
+        one, scratch = _workspace(chunk.dtype, threading.get_ident())
+        scratch = scratch if size == _CHUNK else scratch[:size]
+        centre, spread = _centre_and_spread(chunk, scratch)
+        if not math.isfinite(centre):
+            nonfinite += size - chunk.isfinite().sum().item()
+            chunk = chunk.nan_to_num(math.inf)
+        small += size - near_zero.others(chunk, one, scratch).sum().item()
+        shift = centre - mean
+        squares += spread + shift * shift * count * size / (count + size)
+        count += size
+        mean = mean + shift * size / count if math.isfinite(mean) else mean + centre
+    sd = math.sqrt(squares / (count - 1)) if count > 1 else math.nan
+    return [mean, sd, small / count, nonfinite]
+
+
+def _on_device(flat: Tensor, near_zero: NearZero) -> Tensor:
+    """Reads no value, as that would wait for the device."""
+    flat = _as_floats(flat)
+    origin = flat[0].nan_to_num(0, 0, 0)
+    scratch = flat - origin
+    sd, mean = torch.std_mean(scratch)
+    others = near_zero.others(flat, flat.new_ones(()).expand_as(flat), scratch)
+    share = (len(flat) - others.sum(dtype=torch.float64)) / len(flat)
+    return torch.stack([mean.double() + origin, sd.double(), share, (~flat.isfinite()).sum()])
+
+
+def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
+    """Mean, sd, share near zero and non-finite count. Off the CPU they stay on the device."""
+    return (_on_cpu if tensor.is_cpu else _on_device)(in_memory_order(tensor), near_zero)
+
+
+def merged(one: list[float], size: int, other: list[float], other_size: int) -> list[float]:
+    """The moments of two tensors as those of one."""
+    count, shift = size + other_size, other[0] - one[0]
+    within = sum(m[1] ** 2 * (n - 1) for m, n in ((one, size), (other, other_size)) if n > 1)
+    squares = within + shift * shift * size * other_size / count
+    share = (one[2] * size + other[2] * other_size) / count
+    mean = (one[0] * size + other[0] * other_size) / count
+    return [mean, math.sqrt(squares / (count - 1)), share, one[3] + other[3]]

@@ -1,0 +1,226 @@
+"""The activation store: Parquet parts and a manifest. The format is in docs/formats.md."""
+
+import glob
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import StoreError, require
+from ..core.files import atomic_file, remove_drafts
+from ..core.padding import is_padding, padding_value
+from ..core.tensors import borrow
+from ..values.result import Activations
+from ..values.tokens import NUMBERS, TokenColumns
+
+FORMAT, VERSION = "torchhooks-activations", 1
+MANIFEST = "_manifest.json"  # Arrow skips files that start with an underscore or a dot
+ROW, NAME = ".row", ".name"  # no layer's name starts with a dot
+
+_PART_BYTES = 32_000_000
+_PART_ROWS = (32, 4096)
+_PARTS_AIMED_AT = 64
+_WRITE_OPTIONS = {
+    "compression": "none",  # activations hardly compress
+    "use_dictionary": False,
+    "write_statistics": [ROW],
+}
+
+
+def import_parquet() -> tuple[ModuleType, ModuleType]:
+    return require("pyarrow"), require("pyarrow.parquet")
+
+
+def digest(pieces: Iterable[bytes | memoryview]) -> str:
+    hasher = hashlib.sha256()
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.hexdigest()[:32]
+
+
+def _rows_per_part(rows: int, row_bytes: int) -> int:
+    """Enough parts to share among workers, each small enough to hold in memory."""
+    fewest, most = _PART_ROWS
+    wanted = min(max(math.ceil(rows / _PARTS_AIMED_AT), fewest), most)
+    return max(1, min(wanted, _PART_BYTES // max(row_bytes, 1)))
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            known, version = manifest["format"] == FORMAT, manifest["version"]
+            if known and version > VERSION:
+                raise ValueError(f"it has format version {version}; update torchhooks")
+            self.rows: int = manifest["rows"]
+            self.rows_per_part: int = manifest["rows_per_part"]
+            self.layers: list[str] = manifest["layers"]
+            self._identity, self._check = manifest["identity"], manifest["check"]
+            axes = manifest.get("axes", {})
+            self.axes = {layer: tuple(names) for layer, names in axes.items()}
+            self.own_tokens: list[str] = manifest.get("own_tokens", [])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise StoreError(f"Cannot read '{path}' as an activation store: {error}") from error
+
+    @classmethod
+    def open_for_writing(
+        cls,
+        path: Path,
+        rows: int,
+        row_bytes: int,
+        sample: Activations,
+        identity: dict[str, str],
+        check: list[float],
+    ) -> "Store":
+        """Start a store for layers like `sample`'s, or join one that the same run started."""
+        layers = list(sample)
+        # Listed first, since another shard writes its manifest before any part.
+        occupied = path.is_file() or bool(glob.glob("*", root_dir=path))
+        if not (path / MANIFEST).exists():
+            if occupied:
+                raise StoreError(f"'{path}' is neither an empty folder nor an activation store.")
+            manifest = {
+                "format": FORMAT,
+                "version": VERSION,
+                "rows": rows,
+                "rows_per_part": _rows_per_part(rows, row_bytes),
+                "layers": layers,
+                "identity": identity,
+                "check": check,
+                "axes": sample.axis_names or {},
+                "own_tokens": list(sample.own_tokens),
+            }
+            try:
+                with atomic_file(path / MANIFEST, overwrite=False) as file:
+                    file.write(json.dumps(manifest, indent=2).encode())
+            except OSError:
+                if not (path / MANIFEST).exists():  # otherwise another shard was first
+                    raise
+        store = cls(path)
+        store._refuse_other(layers, identity, check)
+        remove_drafts(path / MANIFEST)
+        return store
+
+    def _refuse_other(
+        self, layers: list[str], identity: dict[str, str], check: list[float]
+    ) -> None:
+        different = [what for what, found in identity.items() if self._identity.get(what) != found]
+        if not different and (
+            layers != self.layers or not np.allclose(check, self._check, 1e-2, 1e-2 * min(check))
+        ):
+            different = ["pooling function or set of edits"]
+        if different:
+            raise StoreError(
+                f"The store at '{self.path}' was made with another {' and '.join(different)}. "
+                "Choose a new `path`, or delete that folder."
+            )
+
+    def parts(self) -> list[range]:
+        starts = range(0, self.rows, self.rows_per_part)
+        return [range(start, min(start + self.rows_per_part, self.rows)) for start in starts]
+
+    def file_of(self, part: range) -> Path:
+        return self.path / f"part-{part.start + 1:012d}-{part.stop:012d}.parquet"
+
+    def has(self, part: range) -> bool:
+        return self.file_of(part).exists()
+
+    def _tokens_file(self, part: range) -> Path:
+        return self.path / self.file_of(part).name.replace("part", "_tokens")
+
+    def write(
+        self,
+        part: range,
+        values: Mapping[str, Tensor],
+        names: Sequence[str] | None,
+        tokens: TokenColumns | None,
+    ) -> None:
+        arrow = import_parquet()[0]
+        if tokens is not None:  # first, as a part's own file says that it is finished
+            _write_table(self._tokens_file(part), _token_table(tokens, part.start), {})
+        columns = {ROW: arrow.array(np.arange(part.start + 1, part.stop + 1))}
+        if names:
+            columns[NAME] = arrow.array(names, arrow.string())
+        for layer, value in values.items():
+            flat = value.to(padding_value(value.dtype).dtype).reshape(-1)
+            numbers = arrow.array(flat.numpy(), mask=is_padding(flat).numpy())
+            offsets = np.arange(len(part) + 1, dtype=np.int32) * value[0].numel()
+            columns[layer] = arrow.ListArray.from_arrays(offsets, numbers)
+        shapes = {layer: list(value.shape[1:]) for layer, value in values.items()}
+        table = arrow.table(columns, metadata={"torchhooks.shapes": json.dumps(shapes)})
+        _write_table(self.file_of(part), table, _WRITE_OPTIONS)
+
+    def _damaged(self, part: range, file: Path, error: Exception) -> StoreError:
+        which = "it" if file == self.file_of(part) else f"'{self.file_of(part).name}'"
+        return StoreError(
+            f"'{file}' is damaged ({error}). Delete {which}, and run the extraction again to "
+            "rewrite it."
+        )
+
+    def read_tokens(self, part: range) -> TokenColumns | None:
+        """With the rows numbered within the part."""
+        arrow, parquet = import_parquet()
+        if not (path := self._tokens_file(part)).exists():
+            return None
+        try:
+            with parquet.ParquetFile(path, page_checksum_verification=True) as file:
+                table = file.read()
+            columns = {
+                name: torch.tensor(table[name].fill_null(shift - 1).to_numpy()) - shift
+                for name, shift in _shifts(part.start).items()
+            }
+            return columns | {"token": table["token"].to_pylist()}
+        except (OSError, arrow.ArrowException, KeyError) as error:
+            raise self._damaged(part, path, error) from error
+
+    def read(self, part: range, layers: list[str]) -> tuple[dict[str, Tensor], list[str] | None]:
+        arrow, parquet = import_parquet()
+        try:
+            with parquet.ParquetFile(self.file_of(part), page_checksum_verification=True) as file:
+                schema = file.schema_arrow  # built anew at each access
+                has_names = NAME in schema.names
+                shapes = json.loads(schema.metadata[b"torchhooks.shapes"])
+                # By position: Parquet would read the dots in a name as a path.
+                leaves = [schema.get_field_index(name) for name in [NAME] * has_names + layers]
+                table = file.reader.read_all(column_indices=leaves)
+            values = {n: _tensor(table[n]).reshape(len(part), *shapes[n]) for n in layers}
+        except (OSError, arrow.ArrowException, KeyError, TypeError, RuntimeError) as error:
+            raise self._damaged(part, self.file_of(part), error) from error
+        return values, table[NAME].to_pylist() if has_names else None
+
+
+def _write_table(file: Path, table: Any, options: dict[str, Any]) -> None:
+    remove_drafts(file)
+    with atomic_file(file) as sink:
+        import_parquet()[1].write_table(table, sink, **{"write_page_checksum": True, **options})
+
+
+def _shifts(first_row: int) -> dict[str, int]:
+    """A store counts from 1, so its `end` is a token's last character."""
+    return dict.fromkeys(NUMBERS, 1) | {"row": first_row + 1, "id": 0, "end": 0}
+
+
+def _token_table(tokens: TokenColumns, first_row: int) -> Any:
+    arrow = import_parquet()[0]
+    columns = {
+        name: arrow.array((tokens[name] + shift).numpy(), mask=(tokens[name] < 0).numpy())
+        for name, shift in _shifts(first_row).items()
+    }
+    return arrow.table(columns | {"token": arrow.array(tokens["token"], arrow.string())})
+
+
+def _tensor(column: Any) -> Tensor:
+    numbers = column.combine_chunks().flatten()
+    flat = borrow(numbers.to_numpy(zero_copy_only=False))
+    if not numbers.null_count:
+        return flat
+    absent = borrow(numbers.is_null().to_numpy(zero_copy_only=False))
+    return torch.where(absent, padding_value(flat.dtype), flat)

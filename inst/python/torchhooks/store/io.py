@@ -1,0 +1,148 @@
+"""`read_activations` and `write_activations`."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..core.errors import ArgumentError, StoreError, listing, position
+from ..core.files import as_path
+from ..core.layers import Layers
+from ..core.tensors import borrow, dense, tensor_bytes, widened
+from ..values import tokens
+from ..values.address import parse
+from ..values.declared import rows_first
+from ..values.result import Activations
+from ..values.selection import pick
+from ..values.sinks import Table
+from ..values.tokens import TokenColumns
+from .folder import Store, digest, import_parquet
+
+
+def _wanted_rows(rows: Any, total: int) -> np.ndarray:
+    wanted = np.arange(total) if rows is None else np.atleast_1d(rows)
+    if wanted.dtype.kind not in "iuf" or not wanted.size or (wanted % 1).any():
+        raise ArgumentError("`rows` must be one or more whole numbers.")
+    if wanted.min() < 0 or wanted.max() >= total:
+        raise ArgumentError(f"The store has rows {position(0)} to {position(total - 1)} only.")
+    return wanted.astype(np.int64)
+
+
+def _check_written(store: Store, parts: list[range]) -> None:
+    if all(map(store.has, parts)):
+        return
+    gaps: list[list[int]] = []
+    for part in store.parts():
+        if not store.has(part):
+            if gaps and gaps[-1][1] == part.start:
+                gaps[-1][1] = part.stop
+            else:
+                gaps.append([part.start, part.stop])
+    spans = [f"{position(start)}-{position(stop - 1)}" for start, stop in gaps]
+    raise StoreError(
+        f"The store at '{store.path}' is unfinished: rows {listing(spans, 12, quote='')} of "
+        f"{store.rows} are missing. Run the same extraction again, or choose other `rows`."
+    )
+
+
+def _read(store: Store, names: list[str], rows: Any, max_bytes: float | None) -> Activations:
+    wanted = _wanted_rows(rows, store.rows)
+    order = np.argsort(wanted, kind="stable")
+    numbers, starts = np.unique(wanted[order] // store.rows_per_part, return_index=True)
+    all_parts = store.parts()
+    parts = [all_parts[number] for number in numbers]
+    _check_written(store, parts)
+    table: Table[str] = Table(len(wanted), max_bytes, "Read fewer `layers` or `rows` at a time.")
+    row_names, token_parts = np.full(len(wanted), None), []
+    for part, places in zip(parts, np.split(order, starts[1:]), strict=True):
+        values, part_names = store.read(part, names)
+        within = wanted[places] - part.start
+        table.write(places.tolist(), {name: values[name][within] for name in names})
+        if part_names:
+            row_names[places] = np.array(part_names, dtype=object)[within]
+        if (columns := store.read_tokens(part)) is not None:
+            token_parts.append((tokens.of_rows(columns, within.tolist()), places.tolist()))
+    result = Activations(table.result())
+    result.row_names = None if row_names[0] is None else row_names.tolist()
+    if len(token_parts) == len(parts):  # a store that version 0.1 began has them for some at most
+        result.token_columns = tokens.joined(token_parts)
+    result.axis_names = {n: store.axes.get(n) or rows_first(v.ndim) for n, v in result.items()}
+    result.own_tokens = [name for name in store.own_tokens if name in result]
+    result.label_tokens()
+    return result
+
+
+def _opened(path: Any) -> Store:
+    import_parquet()
+    return Store(as_path(path))
+
+
+def read_activations(
+    path: Any, layers: Layers = None, rows: Any = None, max_bytes: float | None = None
+) -> Activations:
+    """Read a store, or only some of its layers and rows. Rows come in the order asked for."""
+    store = _opened(path)
+    names = store.layers if layers is None else pick({n: parse(n) for n in store.layers}, layers)
+    return _read(store, names, rows, max_bytes)
+
+
+def stored_axes(path: Any) -> dict[str, Any]:
+    store = _opened(path)
+    if store.axes:
+        return dict(store.axes)
+    written = next((part for part in store.parts() if store.has(part)), range(1))
+    return dict(_read(store, store.layers, [written.start], math.inf).axis_names or {})
+
+
+def stored_tokens(path: Any) -> tuple[TokenColumns | None, list[str] | None]:
+    found = _read(_opened(path), [], None, None)
+    return found.token_columns, found.row_names
+
+
+def _as_rows(name: Any, value: Any) -> Tensor:
+    if not isinstance(name, str) or not name or name.startswith("."):
+        raise ArgumentError(f"{name!r} cannot name a layer in a store.")
+    if not isinstance(value, Tensor | np.ndarray) or not value.ndim or not len(value):
+        raise ArgumentError(f"'{name}' must be an array with rows, not {type(value).__name__}.")
+    tensor = widened(dense(value)).cpu() if isinstance(value, Tensor) else borrow(value)
+    if tensor.is_complex():
+        raise ArgumentError(f"'{name}' is complex, and a store holds real numbers.")
+    return tensor
+
+
+def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | None = None) -> Path:
+    """Write arrays of [row, ...], named by layer, as a store."""
+    import_parquet()
+    if not isinstance(x, Mapping) or not x:
+        raise ArgumentError("`x` must hold one or more arrays, named by layer.")
+    values = {name: _as_rows(name, value) for name, value in x.items()}
+    sizes = {len(value) for value in values.values()}
+    if len(sizes) > 1:
+        raise ArgumentError(f"All layers must have the same rows, not {listing(sizes, quote='')}.")
+    rows, names = sizes.pop(), row_names or getattr(x, "row_names", None)
+    row_bytes = sum(value[0].nbytes for value in values.values())
+    step = math.ceil(2**24 / max(row_bytes, 1))
+    contents = (tensor_bytes(part) for value in values.values() for part in value.split(step))
+    layout = repr(([(name, tuple(value.shape)) for name, value in values.items()], names))
+    identity = {"input": digest(contents) + digest([layout.encode()])}
+    sample, known = Activations(values), getattr(x, "axis_names", None) or {}
+    fitting = {name: axes for name, axes in known.items() if name in values and axes}
+    fitting = {
+        n: axes for n, axes in fitting.items() if (axes[0], len(axes)) == ("row", values[n].ndim)
+    }
+    sample.axis_names = {
+        name: fitting.get(name) or rows_first(v.ndim) for name, v in values.items()
+    }
+    sample.own_tokens = [name for name in getattr(x, "own_tokens", ()) if name in values]
+    columns = getattr(x, "token_columns", None)
+    columns = columns if columns and len(tokens.counts(columns)) == rows else None
+    store = Store.open_for_writing(as_path(path), rows, row_bytes, sample, identity, [0.0])
+    for part in store.parts():
+        if not store.has(part):
+            span = slice(part.start, part.stop)
+            own = {name: value[span] for name, value in values.items()}
+            store.write(part, own, names and names[span], columns and tokens.of_rows(columns, part))
+    return store.path

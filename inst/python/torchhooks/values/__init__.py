@@ -1,0 +1,1 @@
+"""What a captured tensor is: its address, its axes, and the layout of its batch."""

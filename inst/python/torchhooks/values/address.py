@@ -1,0 +1,84 @@
+"""Addresses, `path[:part][#call]`: the one parser and the one printer."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from ..core.errors import LayerError, listing
+
+T = TypeVar("T")
+
+PARTS = ("input", "output")
+
+_CALL = re.compile(r"(.+)#(\d+)", re.DOTALL)
+_PART = re.compile(r"(.+):(\w+)", re.DOTALL)
+
+
+class Site(NamedTuple):
+    """Where: a layer's path, and a part of it. Without a part, the watcher's own default."""
+
+    path: str
+    part: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.part}" if self.part else self.path
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """A site, and when. Keys are equal across steps, so that a call's rows can be collected."""
+
+    site: Site
+    call: int  # within the pass, from 0
+    step: int = field(default=0, compare=False)  # rises with each batch
+
+
+class Address(NamedTuple):
+    """A site, and one of its calls from 0, or all of them."""
+
+    path: str
+    part: str = ""
+    call: int | None = None
+
+    @property
+    def site(self) -> Site:
+        return Site(self.path, self.part)
+
+    def __str__(self) -> str:
+        return str(self.site) if self.call is None else f"{self.site}#{self.call + 1}"
+
+
+def parse(text: str, is_path: Callable[[str], object] = lambda path: False) -> Address:
+    """The longest beginning of `text` that `is_path` is the path, so a module's own name wins."""
+    path, part, call = text, "", None
+    if not is_path(path) and (numbered := _CALL.fullmatch(path)):
+        path, call = numbered[1], int(numbered[2]) - 1
+    if not is_path(path) and (parted := _PART.fullmatch(path)):
+        path, part = parted[1], parted[2]
+    return Address(path, part, call)
+
+
+def check_address(address: Address) -> None:
+    if address.call is not None and address.call < 0:
+        raise LayerError(f"Calls are numbered from 1, so there is no '{address}'.", address.path)
+    if address.part and address.part not in PARTS:
+        raise LayerError(
+            f"Layer '{address.path}' has no part '{address.part}'; it has {listing(PARTS)}.",
+            address.path,
+        )
+
+
+def names_of(keys: Iterable[Key], asked: Iterable[Address] = ()) -> dict[Key, str]:
+    """Each key's name, with its call where the site has several or one was asked for."""
+    keys = list(keys)
+    numbered = {key.site for key in keys if key.call}
+    numbered |= {address.site for address in asked if address.call is not None}
+    return {
+        key: str(Address(*key.site, key.call if key.site in numbered else None)) for key in keys
+    }
+
+
+def for_key(options: Mapping[str, T], key: Key, default: T) -> T:
+    """The entry for this very call, or else for its site."""
+    return options.get(str(Address(*key.site, key.call)), options.get(str(key.site), default))

@@ -1,0 +1,72 @@
+"""What a module's type says of the axes of its values."""
+
+from typing import Any
+
+from torch import nn
+
+from ..core.nested import Path
+from ..core.private import Convolution
+
+Names = tuple[str | None, ...]
+
+_ON_MAPS = (
+    *(nn.BatchNorm2d, nn.InstanceNorm2d, nn.MaxPool2d, nn.AvgPool2d),
+    *(nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d),
+)
+_SPATIAL: dict[int, Names] = {1: (None,), 2: ("height", "width"), 3: (None, "height", "width")}
+
+
+def says_batch_first(module: Any) -> bool | None:
+    if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+        module = module.layers[0]
+    if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        module = module.self_attn
+    says = vars(module).get("batch_first")
+    return says if isinstance(says, bool) else None
+
+
+def _is_state(module: nn.Module, path: Path) -> bool:
+    return isinstance(module, nn.RNNBase) and path[:1] in ((1,), ("hx",))
+
+
+def _is_pattern(module: nn.Module, path: Path) -> bool:
+    return isinstance(module, nn.MultiheadAttention) and path == (1,)
+
+
+def row_axis(module: nn.Module, path: Path, rank: int, sequence_first: bool) -> int:
+    """Hidden states and attention weights ignore `batch_first`."""
+    if _is_state(module, path) or _is_pattern(module, path):
+        return int(_is_state(module, path))
+    return int(sequence_first and rank >= 3)
+
+
+def rows_first(rank: int) -> Names:
+    """Where nothing else is known."""
+    return ("row", *[None] * (rank - 1))[:rank]
+
+
+def spatial_names(rank: int) -> Names:
+    return _SPATIAL.get(rank, (None,) * rank)
+
+
+def names_by_type(module: nn.Module, path: Path, rank: int) -> Names:
+    """Of the module's main input or its output. "row" stands for whatever it takes as its batch."""
+    kind = type(module)
+    if not kind.__module__.startswith("torch.nn."):  # a subclass may rearrange anything
+        return (None,) * rank
+    if isinstance(module, Convolution) and rank == len(module.kernel_size) + 2:
+        return ("row", "channel", *spatial_names(rank - 2))
+    if isinstance(module, _ON_MAPS) and rank == 4:
+        return ("row", "channel", *spatial_names(2))
+    if isinstance(module, nn.Linear) and rank == 2:
+        return ("row", "feature")
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and rank == 3:
+        if _is_state(module, path):
+            return (None, "row", "feature")
+        if _is_pattern(module, path):
+            return ("row", "query", "key")
+        if path in ((0,), ("input",), ("query",), ("key",), ("value",)):
+            return (
+                ("row", "token", "feature") if module.batch_first else ("token", "row", "feature")
+            )
+    return (None,) * rank

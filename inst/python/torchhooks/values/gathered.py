@@ -1,0 +1,107 @@
+"""Nested values as the model gave them: naming their axes, and joining those of several passes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ..core.errors import CaptureError
+from ..core.memory import check_fits
+from ..core.nested import Path, children, rebuild, tensors
+from ..core.rows import Rows, join_rows, unpack
+from ..core.tensors import dense, shape_of
+from .declared import Names
+from .sinks import Table
+from .value import Origin, Value
+
+_WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
+
+
+def check_output_fits(value: Any, max_bytes: float | None) -> None:
+    size = sum(math.prod(shape_of(t)) * t.itemsize for t in tensors(value) if not t.is_meta)
+    check_fits(size, max_bytes, _WAY_OUT)
+
+
+def axes_in(origin: Origin, value: Any, path: Path = ()) -> Any:
+    """The names of a tensor's axes; for a nested value, a list or dictionary of those."""
+    if isinstance(value, PackedSequence):
+        return ("row", "token", *[None] * (value.data.ndim - 1))
+    if isinstance(value, Tensor):
+        found = Value(origin, path, value)
+        plain = found.has_rows and found.form.row_axis == 0 and found.form.fold is None
+        names: Names = found.by_row.axes if plain and not value.is_nested else found.axes
+        return names
+    members = children(value)
+    if members is None:
+        return None
+    axes = {key: axes_in(origin, member, (*path, key)) for key, member in members.items()}
+    return list(axes.values()) if all(isinstance(key, int) for key in axes) else axes
+
+
+class Gathered:
+    """A nested value from several passes, laid out as one pass over all their rows would be.
+
+    A tensor without rows is an error if it `needs_rows`. Otherwise one that does not depend on
+    the input is the first pass's, and any other has those of all passes, one after the other.
+    """
+
+    def __init__(
+        self, rows: int | None, max_bytes: float | None = torch.inf, needs_rows: bool = False
+    ) -> None:
+        self._table: Table[Path] = Table(rows, max_bytes, _WAY_OUT, device=None)
+        self._needs_rows = needs_rows
+        self._first: Any = None
+        self._arranged: dict[Path, Value] = {}
+        self._rowless: dict[Path, list[Tensor]] = {}
+
+    def add(self, origin: Origin, value: Any, places: Rows, path: Path = ()) -> None:
+        rows: dict[Path, Tensor] = {}
+        if not self._table.written:
+            self._first, self._root = value, path
+        self._sort(origin, value, path, rows)
+        if any(len(tensor) != len(places) for tensor in rows.values()):
+            raise _not_by_row()
+        self._table.write(places, rows)
+
+    def _sort(self, origin: Origin, member: Any, path: Path, rows: dict[Path, Tensor]) -> None:
+        if isinstance(member, PackedSequence):
+            rows[path] = unpack(member)
+        elif not isinstance(member, Tensor):
+            for key, inner in (children(member) or {}).items():
+                self._sort(origin, inner, (*path, key), rows)
+        else:
+            plain = type(member) is Tensor and member.requires_grad and not member.is_nested
+            value = Value(origin, path, member if plain else dense(member))
+            if member.ndim and (value.has_rows or (self._needs_rows and value.is_shared)):
+                rows[path] = value.by_row.tensor
+                self._arranged.setdefault(path, value)
+            elif member.ndim and self._needs_rows:
+                raise _not_by_row()
+            elif not (member.ndim and value.form.shared and path in self._rowless):
+                self._rowless.setdefault(path, []).append(torch.atleast_1d(value.tensor))
+
+    def result(self) -> Any:
+        joined = {path: join_rows(parts) for path, parts in self._rowless.items()}
+        for path, tensor in self._table.result().items():
+            joined[path] = (
+                self._arranged[path].restore(tensor) if path in self._arranged else tensor
+            )
+        return _rebuilt(self._first, self._root, joined)
+
+
+def _rebuilt(first: Any, path: Path, joined: dict[Path, Tensor]) -> Any:
+    if path in joined:
+        return joined[path]
+    members = children(first)
+    if members is None:
+        return first if isinstance(first, int | float | str) else None
+    return rebuild(first, {k: _rebuilt(v, (*path, k), joined) for k, v in members.items()})
+
+
+def _not_by_row() -> CaptureError:
+    return CaptureError(
+        "An output's first dimension is not the batch, so batches cannot be joined. "
+        "Leave out `batch_size`, or use extract_activations() with `batch_dim`."
+    )

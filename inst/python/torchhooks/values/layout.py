@@ -1,0 +1,192 @@
+"""`Layout`: which rows a pass holds, and where their real tokens are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Number
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..core.models import unwrap
+from ..core.nested import MAX_DEPTH, Path, children, first_tensor, rebuild, set_at, tensor_paths
+from ..core.private import as_plain_tensors
+from ..core.rows import Rows
+from ..core.stack import Given, named_inputs
+from ..core.tensors import shape_of
+from ..core.trial import findings, weights_version
+from . import declared
+from .sequences import Sequence, sequences_in
+from .tokens import TokenColumns
+
+T = TypeVar("T")
+
+
+class Texts(Protocol):
+    longest: int
+
+    def token_columns(self, rows: Rows) -> TokenColumns: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """What is known of the user's whole input."""
+
+    size: int | None = None
+    names: list[str] | None = None
+    texts: Texts | None = None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Without the graph, and without objects such as caches, which a trial would write to."""
+    if isinstance(value, Tensor):
+        with as_plain_tensors():
+            return value.detach()
+    members = children(value) if depth < MAX_DEPTH else None
+    if members is None:
+        return value if isinstance(value, Number | str) else None
+    plain = {key: _plain(member, depth + 1) for key, member in members.items()}
+    return plain if isinstance(value, Mapping) else rebuild(value, plain)
+
+
+def _count_rows(model: nn.Module, inputs: dict[Any, Any]) -> int | None:
+    given = next((value for value in inputs.values() if first_tensor(value) is not None), None)
+    if isinstance(given, PackedSequence):
+        return int(given.batch_sizes[0])
+    tensor = first_tensor(given)
+    axis = int(declared.says_batch_first(model) is False)
+    return shape_of(tensor)[axis] if tensor is not None and tensor.ndim > axis else None
+
+
+class Layout:
+    """Of one pass, read from the model's arguments.
+
+    The loop adds `rows`, the rows' places in the user's input, and `batch`, those of the batch
+    that the user asked for, of which this pass may hold only some.
+    """
+
+    def __init__(
+        self,
+        given: Given,
+        rows: Rows | None = None,
+        batch: Rows | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        self.model = unwrap(given.module)
+        self.args, self.kwargs = _plain(given.args), _plain(given.kwargs)
+        self.inputs = named_inputs(self.model, self.args, self.kwargs)
+        self.size = _count_rows(self.model, self.inputs)
+        if rows is None or self.size not in (None, len(rows)):  # a model may take its rows second
+            rows, batch, labels = range(self.size or 0), None, None
+        self.is_announced = labels is not None
+        self.rows = rows
+        self.batch = rows if batch is None else batch
+        self.labels = labels or Labels(self.size)
+
+    @cached_property
+    def sequences(self) -> dict[Path, Sequence]:
+        return sequences_in(self.inputs)
+
+    @cached_property
+    def findings(self) -> dict[Any, Any]:
+        return findings(self.model)
+
+    @cached_property
+    def places(self) -> Rows:
+        """Of the rows within their batch."""
+        if self.batch is self.rows:
+            return range(len(self.rows))
+        place = {row: place for place, row in enumerate(self.batch)}
+        return [place[row] for row in self.rows]
+
+    @property
+    def is_part(self) -> bool:
+        return len(self.rows) != len(self.batch)
+
+    @cached_property
+    def is_whole_input(self) -> bool:
+        size = len(self.rows)
+        return size == self.labels.size and list(self.rows) == list(range(size))
+
+    @cached_property
+    def shortfall(self) -> int:
+        """How many tokens shorter this pass is than the longest text of the input."""
+        texts, text = self.labels.texts, next(iter(self.sequences.values()), None)
+        return 0 if texts is None or text is None else texts.longest - text.length
+
+    def rows_among(self, count: int) -> Rows | None:
+        """Our rows, among `count` that stand for the whole input, or for the batch, or for all."""
+        if count == self.labels.size:
+            return self.rows
+        if count == len(self.batch):
+            return self.places
+        return [0] * len(self.rows) if count == 1 else None
+
+    def row_axis(self, path: Path, tensor: Tensor) -> int | None:
+        """Of one of the arguments."""
+        sequence_first = declared.says_batch_first(self.model) is False
+        axis = declared.row_axis(self.model, path, tensor.ndim, sequence_first)
+        return axis if tensor.ndim > axis and tensor.shape[axis] == self.size else None
+
+    def sequence_of(self, path: Path) -> Path | None:
+        return next((name for name, s in self.sequences.items() if path in s.carriers), None)
+
+    @cached_property
+    def is_dense(self) -> bool:
+        """Whether the arguments are ordinary tensors, from which a trial can be made."""
+        given = [tensor for _, tensor in tensor_paths(self.inputs)]
+        special = any(tensor.is_nested or tensor.layout != torch.strided for tensor in given)
+        packed = any(isinstance(value, PackedSequence) for value in self.inputs.values())
+        return bool(given and self.size) and not (special or packed)
+
+    @cached_property
+    def can_be_cut(self) -> bool:
+        """Other whole numbers may be indices into the rows or tokens that a sample leaves out."""
+        given = list(tensor_paths(self.inputs))
+        return len(given) == 1 or all(
+            tensor.is_floating_point() or tensor.dtype == torch.bool or self.sequence_of(path)
+            for path, tensor in given
+        )
+
+    def sample(self, rows: Rows, columns: Mapping[Path, Tensor] | None = None) -> "Layout":
+        """Of a trial on some rows, with the [row, token] `columns` of each sequence."""
+        inputs = self.inputs
+        for path, tensor in tensor_paths(self.inputs):
+            axis = self.row_axis(path, tensor)
+            if axis is None:
+                continue
+            part = tensor.movedim(axis, 0)[torch.as_tensor(rows)]
+            if columns and (name := self._sequence_like(path, part)) in columns:
+                own = part[:, part.shape[1] - self.sequences[name].length :]
+                part = own[torch.arange(len(own))[:, None], columns[name]]
+            inputs = set_at(inputs, path, part.movedim(0, axis).contiguous())
+        return self.with_inputs(inputs)
+
+    def with_inputs(self, inputs: dict[Any, Any]) -> "Layout":
+        args = tuple(inputs.values())[: len(self.args)]
+        return Layout(Given(self.model, args, {name: inputs[name] for name in self.kwargs}))
+
+    def finding(self, question: str, answer: Callable[[], T]) -> T:
+        """What a trial says of this kind of input. It is asked again once the weights change."""
+        key, version = (question, self.kind), weights_version(self.model)
+        if self.findings.get(key, (None,))[0] != version:
+            self.findings[key] = version, answer()
+        found: T = self.findings[key][1]
+        return found
+
+    @cached_property
+    def kind(self) -> tuple[Any, ...]:
+        """Inputs of one kind take the same way through the model, as far as can be told."""
+        options = tuple((n, v) for n, v in self.inputs.items() if isinstance(v, bool | str))
+        shapes = tuple(
+            (path, tensor.ndim if self.sequence_of(path) else tuple(n > 1 for n in tensor.shape))
+            for path, tensor in tensor_paths(self.inputs)
+        )
+        return options, shapes
+
+    def _sequence_like(self, path: Path, part: Tensor) -> Any:
+        """An argument of another name that is as long as a sequence must stay as long as it."""
+        fitting = (name for name, s in self.sequences.items() if part.shape[1:2] == (s.length,))
+        return self.sequence_of(path) or next(fitting, None)

@@ -1,0 +1,69 @@
+"""The tokens of some texts, as the columns of a table."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core.rows import Rows
+
+# Tensors of whole numbers, with -1 for none, and `token`, a list. They are plain, so that
+# torch.load() opens a result that holds them.
+TokenColumns = dict[str, Any]
+NUMBERS = ("row", "position", "id", "word", "start", "end")
+
+
+class Token(NamedTuple):
+    """`text[start:end]` is what it stands for. Special tokens have no word, start or end."""
+
+    row: int
+    position: int
+    token: str
+    id: int
+    word: int | None
+    start: int | None
+    end: int | None
+    name: str | None
+
+
+def joined(parts: Sequence[tuple[TokenColumns, Rows]]) -> TokenColumns:
+    """One table in the order of its rows. Each part comes with the new places of its own."""
+    columns = {name: torch.cat([part[name] for part, _ in parts]) for name in NUMBERS}
+    columns["row"] = torch.cat([torch.as_tensor(places)[part["row"]] for part, places in parts])
+    labels = [label for part, _ in parts for label in part["token"]]
+    return _at(columns | {"token": labels}, columns["row"].argsort(stable=True))
+
+
+def of_rows(columns: TokenColumns, rows: Rows) -> TokenColumns:
+    """The tokens of some rows, which are numbered anew."""
+    wanted = torch.as_tensor(rows)
+    starts = torch.searchsorted(columns["row"], wanted)
+    counts = torch.searchsorted(columns["row"], wanted, right=True) - starts
+    row = torch.arange(len(wanted)).repeat_interleave(counts)
+    within = torch.arange(len(row)) - (counts.cumsum(0) - counts)[row]
+    return _at(columns, starts[row] + within) | {"row": row}
+
+
+def _at(columns: TokenColumns, index: torch.Tensor) -> TokenColumns:
+    labels = [columns["token"][i] for i in index.tolist()]
+    return {name: columns[name][index] for name in NUMBERS} | {"token": labels}
+
+
+def counts(columns: TokenColumns) -> torch.Tensor:
+    return torch.bincount(columns["row"])
+
+
+def labels_by_row(columns: TokenColumns) -> list[list[str]]:
+    ends = counts(columns).cumsum(0).tolist()
+    return [columns["token"][start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def as_rows(columns: TokenColumns, names: list[str] | None) -> list[Token]:
+    numbers = zip(*(columns[name].tolist() for name in NUMBERS), strict=True)
+    table = []
+    for token, (row, position, id, *rest) in zip(columns["token"], numbers, strict=True):
+        word, start, end = (None if number < 0 else number for number in rest)
+        table.append(
+            Token(row, position, token, id, word, start, end, (names and names[row]) or None)
+        )
+    return table
