@@ -1,7 +1,7 @@
 RUN := tools/with-env
 PYTHON := $(RUN) env PYTHONPATH=inst/python
 
-.PHONY: demo test test-python test-r install lint check bench docs vignettes site
+.PHONY: demo test test-python test-r install lint check bench sweep docs vignettes site
 
 demo: install
 	$(RUN) Rscript tools/demo.R
@@ -12,7 +12,7 @@ test-python:
 	$(RUN) pytest
 
 test-r: install
-	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(FILTER)
+	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')
 
 # Into .dev/library, which only the targets here use.
 install:
@@ -31,6 +31,9 @@ check:
 
 bench: install
 	$(RUN) env PYTHONPATH=inst/python:bench python bench/run.py $(ONLY)
+
+sweep:
+	$(RUN) env PYTHONPATH=inst/python:tests/python python tools/sweep.py $(ONLY)
 
 docs:
 	$(RUN) Rscript -e 'roxygen2::roxygenise()'

@@ -65,7 +65,14 @@ _OWN = {
     "reformer": {"axial_pos_embds_dim": [16, 16], "attn_layers": ["local", "lsh"], "hash_seed": 0},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba": {
+        "num_hidden_layers": 6,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "attention_hidden_size": 64,
+    },
+    "kolibri1_1": {"index_num_heads": 1},
+    "emu3": {"vocabulary_map": {}},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -102,6 +109,8 @@ def _small(kind):
 def tiny_config(name, **options):
     kind = hf.CONFIG_MAPPING[name]
     config = kind(**_small(kind) | options)
+    if config.is_encoder_decoder:
+        config.decoder_start_token_id = _SMALL["decoder_start_token_id"]
     config.name_or_path = tokenizer_folder().name
     return config
 

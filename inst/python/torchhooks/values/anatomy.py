@@ -19,7 +19,7 @@ from ..core.stack import announcing, named_inputs
 from ..core.trial import attempt, trial
 from .declared import names_by_type
 from .flow import Flow, input_axis, is_followable, name_strands
-from .form import Form, Sizes, traced_form
+from .form import Axis, Form, Sizes, traced_form
 from .layout import Layout
 from .strands import Geometry, Memory, names_in
 
@@ -163,9 +163,15 @@ class Anatomy:
     def form(self, spot: Spot, layout: Layout) -> Form | None:
         if spot not in self._forms:
             form = self._tracing.form(spot)
-            if form and self._is_short and any(a.after and a.sequence for a in form.axes):
+            if (
+                form
+                and self._is_short
+                and any(axis.extra or axis.after for axis in form.axes if axis.sequence)
+            ):
                 self._longer = self._longer or _Tracing(_short_sample(layout, 1))
-                form = _without_filling(form, self._longer.form(spot))
+                longer = self._longer.form(spot)
+                if longer is not None and len(longer.axes) == len(form.axes):
+                    form = form._replace(axes=tuple(map(_confirmed, form.axes, longer.axes)))
             self._forms[spot] = form
         return self._forms[spot]
 
@@ -174,18 +180,17 @@ def _has_values(layout: Layout) -> bool:
     return not any(sequence.real.is_meta for sequence in layout.sequences.values())
 
 
-def _without_filling(form: Form, longer: Form | None) -> Form:
-    """Positions after the tokens are the model's own if they are as many at another length.
+def _confirmed(axis: Axis, longer: Axis) -> Axis:
+    """Added positions are the model's own if a sequence of one more token gets as many.
 
-    Otherwise they fill the sequence up to a multiple of something, and are padding.
+    If it gets one fewer at its end, they fill it up to a multiple of something, and are padding.
     """
-    if longer is None or len(longer.axes) != len(form.axes):
-        return form
-    axes = (
-        axis if axis.after == other.after else axis._replace(after=0, extra=axis.extra - axis.after)
-        for axis, other in zip(form.axes, longer.axes, strict=True)
-    )
-    return form._replace(axes=tuple(axes))
+    change = (longer.before - axis.before, longer.after - axis.after, longer.extra - axis.extra)
+    if axis.sequence is None or change == (0, 0, 0):
+        return axis
+    if change == (0, -1, -1):
+        return axis._replace(after=0, extra=axis.extra - axis.after)
+    return axis._replace(aligned=False, before=0, after=0)
 
 
 def anatomy_of(layout: Layout) -> Anatomy | None:

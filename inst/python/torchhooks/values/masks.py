@@ -42,7 +42,7 @@ def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
     if size == sequence.real.shape[1] != sequence.length:  # keys, with those in the cache
         return Tokens(sequence.real, size)
     mask, width = sequence.current, sequence.length + axis.extra
-    if size < width or (size > width and axis.after):
+    if not 0 < width <= size or (size > width and axis.after):
         return None
     if (axis.before, axis.after, size) == (0, 0, sequence.length):
         return Tokens(mask, size, past=_past(sequence))
@@ -105,8 +105,8 @@ class Positions:
                 wanted = [p for p in wanted if -len(given) <= p < len(given)]
             if outside := [p for p in wanted if not -len(given) <= p < len(given)]:
                 raise ShapeError(
-                    f"Row {row_number(layout, row)} has {len(given)} token"
-                    f"{'s' * (len(given) != 1)} {where}, so there is no position {position(outside[0])}."
+                    f"Row {row_number(layout, row)} has no position {position(outside[0])} "
+                    f"{where}, as it has {len(given)} token{'s' * (len(given) != 1)}."
                 )
             chosen.append([given[p] for p in wanted])
         return chosen
