@@ -83,3 +83,13 @@ def test_activation_stats_reports_fastais_numbers():
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(ours.hist(layer), peer.hist(layer))
     assert found.shape == (3, 20)
+
+
+def test_only_a_learner_with_such_a_callback_is_changed():
+    learn = tiny_learner()
+    attributes = set(vars(learn))
+    learn.fit(1)
+    plain = set(vars(learn))
+    learn.fit(1, cbs=th.HookCallback())
+    assert attributes <= set(vars(learn)) == plain
+    assert not hasattr(type(learn)._with_events, "__wrapped__")

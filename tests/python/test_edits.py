@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchhooks as th
-from toys import Net, in_place_model, linear, rows, same
+from tiny import ids_of, tiny
+from toys import Net, hook_count, in_place_model, linear, rows, same
 
 
 def test_edits_apply_in_order_and_before_observers():
@@ -114,3 +117,122 @@ def test_replacements_that_do_not_fit(attach, message):
     model = in_place_model()
     with pytest.raises(th.TorchhooksError, match=message), attach(model):
         model(rows(3))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("end", ["remove", "pause"])
+def test_a_checkpoint_recomputes_with_the_edits_that_the_pass_had(reentrant, end):
+    def run(m, x):
+        return checkpoint(lambda t: m.second(m.first(t)), x, use_reentrant=reentrant)
+
+    model = Net(run, first=linear([[2]]), second=linear([[5]]))
+    edit = th.hook_edit(model, "first", lambda value: value * 10)
+    output = model(rows(3).requires_grad_())
+    getattr(edit, end)()
+    late = th.hook_ablate(model, "first", value=99)
+    output.backward()
+    assert (model.first.weight.grad.item(), model.second.weight.grad.item()) == (150, 60)
+    edit.remove(), late.remove(quietly=True)
+    assert hook_count(model) == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_call_keeps_its_number(reentrant):
+    def run(m, x):
+        step = partial(checkpoint, lambda t: m.f(t).square(), use_reentrant=reentrant)
+        return step(checkpoint(step, x, use_reentrant=reentrant))
+
+    model, weight = Net(run, f=linear([[2]])), torch.tensor(2.0, requires_grad=True)
+    with th.hook_edit(model, "f#2", lambda value: value + 1):
+        output = model(rows(1).requires_grad_())
+    output.backward()
+    same(model.f.weight.grad[0, 0], torch.autograd.grad((weight**3 + 1) ** 2, weight)[0])
+
+
+def test_an_edit_that_never_fired():
+    model = Net(lambda m, x: m.f(x), f=linear([[2]]), unused=linear([[2]]))
+    for layer in ("unused", "f#2"):
+        for run in (model, partial(th.run_model, model)):
+            with pytest.warns(th.TorchhooksWarning) as caught, th.hook_ablate(model, layer):
+                run(rows(1))
+            assert [f"'{layer}' changed nothing" in str(each.message) for each in caught] == [True]
+    with th.hook_ablate(in_place := in_place_model(), "1"):  # beyond where passes may stop
+        th.extract_activations(in_place, rows(*range(20)), "0", batch_size=4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_patches_and_units_meet_rows_by_their_place_in_the_input(batch_size):
+    layer, x = linear([[1], [1]]), rows(1, 2, 3, 4, 5)
+    with th.hook_patch(layer, None, x.expand(5, 2) * 10, units=1):
+        same(th.run_model(layer, x, batch_size), torch.cat([x, x * 10], 1))
+    with th.hook_ablate(layer, None, [1, 4], "row"):
+        same(th.run_model(layer, x, batch_size)[:, 0], [1, 0, 3, 4, 0])
+
+
+def test_a_patch_with_a_batchs_rows_serves_each_batch():
+    layer = linear([[1]])
+    with th.hook_patch(layer, None, rows(7, 8)):
+        same(th.run_model(layer, rows(1, 2, 3, 4), 2), rows(7, 8, 7, 8))
+        with pytest.raises(th.ShapeError, match="a row for each row"):
+            th.run_model(layer, rows(1, 2, 3))
+
+
+TEXTS = ["The cat", "A much longer sentence than that", "Three more words"]
+
+
+def test_patching_texts_with_their_own_values_changes_nothing(gpt2):
+    early, late = "transformer.h.1", "transformer.h.4"
+    own = th.extract_activations(gpt2, TEXTS, [early, late])
+    with th.hook_outputs(gpt2, layers=early) as hooks:
+        th.run_model(gpt2, TEXTS)
+    for values in (own, own[early], hooks, hooks.stored[0]):
+        with th.hook_patch(gpt2, early, values):
+            found = th.extract_activations(gpt2, TEXTS, late, batch_size=2)
+        same(found[late], own[late], atol=1e-3, rtol=1e-4, equal_nan=True)
+
+
+def test_positions_count_within_each_text_and_within_its_patch(gpt2):
+    last, others = "transformer.ln_f", TEXTS[::-1]
+    source = th.extract_activations(gpt2, others, last, "last_token")[last]
+    with th.hook_outputs(gpt2, layers=last) as hooks:
+        th.run_model(gpt2, others)
+    for values in (th.extract_activations(gpt2, others, last), hooks):
+        with th.hook_patch(gpt2, last, values, positions=-1):
+            found = th.extract_activations(gpt2, TEXTS, last, "last_token", 2)
+        same(found[last], source, atol=1e-3, rtol=1e-4)
+    with (
+        th.hook_patch(gpt2, last, th.extract_activations(gpt2, others, last)),
+        pytest.raises(th.ShapeError, match="Row 0 has 2 tokens.*patch has 3"),
+    ):
+        th.run_model(gpt2, TEXTS)
+
+
+def test_positions_for_each_row_and_under_a_cache():
+    model, texts = tiny("gpt2", "AutoModelForCausalLM"), ["w1", "w1 w2 w3", "w1 w2"]
+    layer = "transformer.ln_f"
+    with th.hook_edit(model, layer, lambda value: value * 0, positions=[[0], [1, -1], []]):
+        found = th.extract_activations(model, texts, layer, batch_size=2)[layer]
+    assert (found == 0).all(2).nonzero().tolist() == [[0, 0], [1, 1], [1, 4]]
+    ids = ids_of("w1 w2")
+    with th.hook_ablate(model, layer, positions=0), th.Recorder(model, layer) as recorder:
+        model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=3, max_new_tokens=3)
+    assert (recorder.data[layer] == 0).all(2).nonzero().tolist() == [[0, 0]]
+
+
+def test_axis_names_and_the_default_dim():
+    model, layer = tiny("bert"), "embeddings"
+    with th.hook_ablate(model, layer, 1), pytest.warns(th.TorchhooksWarning, match="the tokens"):
+        th.run_model(model, "w1")
+    for dim in (1, "token"):
+        with th.hook_ablate(model, layer, 3, dim):
+            found = th.extract_activations(model, ["w1", "w1 w2"], layer)[layer]
+        assert (found == 0).all(2).nonzero().tolist() == [[1, 3]]
+    for options, message in (
+        ({"dim": "channel", "units": 0}, "as a number"),
+        ({"positions": 0}, "`units`"),
+    ):
+        with (
+            pytest.raises(th.ShapeError, match=message),
+            th.hook_ablate(model, "pooler", **options),
+        ):
+            th.run_model(model, "w1")

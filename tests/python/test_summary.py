@@ -242,3 +242,21 @@ def test_the_printed_table(resnet, width, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(width))
     printed = repr(th.layer_info(resnet, input_size=(3, 224, 224), depth=2))
     assert printed.splitlines() == (FIXTURES / f"resnet18-{width}.txt").read_text().splitlines()
+
+
+def test_every_tensor_of_a_nested_output_is_shown():
+    table = th.layer_info(
+        Net(lambda m, x: (x[:, :1], {"more": [x[:, :3], x, x, x]})), torch.ones(2, 4)
+    )
+    assert (table[0].output_shape, table[0].other_shapes[0]) == ((2, 1), (2, 3))
+    assert "2x1, 2x3, 3 of 2x4" in repr(table)
+
+
+@pytest.mark.filterwarnings("ignore:The MACs leave out")
+@pytest.mark.parametrize("build", [lambda: nn.Linear(3, 2), lambda: nn.LSTM(3, 2, 2)])
+def test_quantised_parameters_count(build):
+    model = nn.Sequential(build())
+    count = sum(parameter.numel() for parameter in model.parameters())
+    quantised = torch.ao.quantization.quantize_dynamic(model)
+    assert (th.total_params(quantised), th.has_params(quantised)) == ((count, False), True)
+    assert th.layer_info(quantised, torch.ones(1, 3, 3)).totals["params"] == count

@@ -60,3 +60,25 @@ test_that("it stays an ordinary tibble", {
   utils::write.csv(info, file, row.names = FALSE)
   expect_identical(utils::read.csv(file)$output_shape[[1]], "1x1000")
 })
+
+test_that("every tensor of a nested output is printed", {
+  info <- layer_info(toys()$Nested(), array(1, c(1, 2, 4, 4)))
+  expect_output(print(info), "1x2x4x4, 1x2")
+  expect_identical(format(info$other_shapes), "1x2")
+})
+
+test_that("a model whose forward is an R closure is tabulated, and left as it was", {
+  nn <- use_python()$nn
+  model <- nn$Module()
+  model$f <- nn$Linear(3L, 3L)
+  model$norm <- nn$BatchNorm1d(3L)
+  model$forward <- function(x) model$norm(model$f(x))
+  x <- matrix(1:12, 4)
+  expect_identical(layer_info(model, x)$call, c(1L, 1L, 1L))
+  expect_identical(count_macs(model, x), 36)
+  expect_identical(dim(to_array(dummy_eval(model))), c(1L, 3L))
+  expect_identical(model_sizes(model), list(f = c(1L, 3L), norm = c(1L, 3L)))
+  expect_identical(axes(extract_activations(model, rbind(x, x), "norm"))$norm, c("row", "feature"))
+  expect_identical(to_array(model$norm$running_mean), array(c(0, 0, 0)))
+  expect_true(model$norm$training)
+})

@@ -3,6 +3,7 @@
 import logging
 import threading
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -60,6 +61,19 @@ def trial(
             return run(Itself(model))
         finally:
             needed_hooks.reset(token)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What a model says of a made-up input would only puzzle the user."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
 
 
 class Attempt:

@@ -20,6 +20,7 @@ from ..hooks.ablation import MeanAblation
 from ..hooks.lifetime import active_edits, active_watchers, list_hooks, unobserved
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
+from ..values.layout import Layout
 from ..values.leaks import is_random
 from .batching import Batching
 
@@ -54,7 +55,7 @@ class Job:
 class JobWatcher(Watcher):
     """A job's own watcher. It is deaf to whoever else runs the model meanwhile."""
 
-    _own: tuple[int, Any] = (0, None)
+    _own: tuple[int, Layout] | None = None
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         self._own = id(model), batch.layout
@@ -62,7 +63,7 @@ class JobWatcher(Watcher):
 
     def _hears(self, run: Pass) -> bool:
         # A pass with another root is a layer that the model runs on a thread, or recomputes.
-        return run.layout is self._own[1] or run.root != self._own[0]
+        return self._own is not None and (run.layout is self._own[1] or run.root != self._own[0])
 
 
 @contextmanager

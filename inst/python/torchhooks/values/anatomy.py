@@ -16,12 +16,12 @@ from ..core.models import unwrap
 from ..core.nested import Path, map_tensors, tensor_paths
 from ..core.replica import Replica, bare_copy
 from ..core.stack import announcing, named_inputs
-from ..core.trial import attempt, trial
+from ..core.trial import attempt, quietly, trial
 from .declared import names_by_type
 from .flow import Flow, input_axis, is_followable, name_strands
 from .form import Axis, Form, Sizes, traced_form
 from .layout import Layout
-from .strands import Geometry, Memory, names_in
+from .strands import Geometry, Memory, is_lost, names_in
 
 # Sizes that few layers have. The lengths of several sequences differ, to tell them apart.
 _ROWS, _LENGTHS = 3, (7, 5, 11, 13)
@@ -64,6 +64,7 @@ def watch_trial(
             announcing(None),
             _listening(sample.model, copy, listener) if listener else nullcontext(),
             attempt("a trial") as outcome,
+            quietly(),
         ):
             args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
             with flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext():
@@ -116,6 +117,9 @@ class _Tracing:
                 if any(names):
                     axes = flow.axes(tensor)
                     name_strands(axes, names)
+                    batch = axes[names.index("row")]
+                    if len(batch) == 1 and is_lost(batch) and batch[0].size == self._sizes.rows:
+                        batch[0].strand.name = "row"
                     # The model's input has its tokens first, and nothing said so.
                     self._misread |= any(
                         name == "token" and names_in(parts) == ("row",)

@@ -150,7 +150,7 @@ class Flow(OperatorMode):
         ]
         return batch + sides
 
-    def _convolution(self, given: Arguments, output: Tensor) -> Axes:
+    def _convolved(self, given: Arguments, output: Tensor) -> Axes:
         axes = self.axes(given["input"])
         names = spatial_names(output.ndim - 2)
         name_strands(axes[1:], ("channel", *names))
@@ -187,7 +187,7 @@ class Flow(OperatorMode):
             axes[dim] = _moved(axes[dim])  # there may be padding in the middle
         return axes
 
-    def _stack(self, given: Arguments, output: Tensor) -> Axes:
+    def _stacked(self, given: Arguments, output: Tensor) -> Axes:
         axes = self.axes(next(filter(self._is_derived, given["tensors"])))
         dim = given.get("dim", 0) % output.ndim
         return [*axes[:dim], fresh(output.shape[dim]), *axes[dim:]]
@@ -232,10 +232,10 @@ def input_axis(size: int, name: str | None = None, sequence: Path | None = None)
 
 _RULES: dict[str, Callable[[Flow, Arguments, Tensor], Axes]] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), Flow._product),
-    "convolution": Flow._convolution,
+    "convolution": Flow._convolved,
     "embedding": Flow._embedding,
     "cat": Flow._cat,
-    "stack": Flow._stack,
+    "stack": Flow._stacked,
     "constant_pad_nd": Flow._pad,
     "index": Flow._index,
 }

@@ -76,6 +76,8 @@ def _axis(parts: Parts, size: int, trial: Sizes) -> Axis:
 def _is_fold(parts: Parts) -> bool:
     """Rows and one more strand in one axis, or a picture's sides after the rows."""
     names = names_in(parts)
+    if any(part.strand.whole and part.strand.name for part in parts):
+        return False  # windows
     return ("row" in names and len(names) == 2) or names == ("row", "height", "width")
 
 

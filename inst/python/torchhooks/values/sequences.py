@@ -90,13 +90,21 @@ def _in_group(group: dict[Any, Tensor]) -> dict[str, Sequence]:
     return {name: sequence for name, sequence in found.items() if sequence is not None}
 
 
+def _after_cache(sequence: Sequence, positions: Any) -> Sequence:
+    """Generation leaves out a mask that has no padding, but says how far it has come."""
+    if sequence.stated or not _is_matrix(positions) or positions.is_meta:
+        return sequence
+    shape = len(sequence.real), int(positions[0, 0]) + sequence.length
+    return sequence._replace(real=sequence.real.new_ones(shape))
+
+
 def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
     """Of the arguments, and of each dictionary among them. The text comes before the decoder's."""
     groups: dict[Path, dict[Any, Tensor]] = {}
     for path, tensor in tensor_paths(inputs):
         if not tensor.is_nested:
             groups.setdefault(path[:-1], {})[path[-1]] = tensor
-    return {
+    found = {
         (*place, name): sequence._replace(
             carriers=tuple((*place, *path) for path in sequence.carriers),
             ids=sequence.ids and (*place, *sequence.ids),
@@ -104,6 +112,9 @@ def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
         for place, group in groups.items()
         for name, sequence in _in_group(group).items()
     }
+    if ("",) in found and "past_key_values" in inputs:
+        found["",] = _after_cache(found["",], inputs.get("position_ids"))
+    return found
 
 
 def mentions_tokens(inputs: dict[Any, Any]) -> bool:

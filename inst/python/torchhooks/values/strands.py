@@ -135,7 +135,10 @@ class Memory:
 
 
 def _piece(part: Part, size: int, stride: int) -> Part:
-    name = "feature" if stride == 1 and part.strand.name == "feature" else None
+    """The inner piece of features are features, and the outer of a side is a coarser side."""
+    name, is_outer = part.strand.name, stride * size == part.size
+    kept = stride == 1 if name == "feature" else is_outer and name in ("height", "width")
+    name = name if kept else None
     return Part(Strand(name, part.strand.sequence, aligned=False, whole=(part, stride)), size)
 
 
