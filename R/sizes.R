@@ -37,7 +37,7 @@ num_features_model <- function(m) call_python("num_features_model", m = as_model
 
 #' Count parameters
 #'
-#' A parameter that is shared or tied counts once.
+#' A parameter that is shared or tied counts once. The weights of quantised layers count too.
 #'
 #' @param m A torch module or a Learner.
 #' @param trainable_only If `TRUE`, leave out frozen parameters.

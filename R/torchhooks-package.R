@@ -1,15 +1,23 @@
 #' @description
 #' Hook layers of PyTorch and fastai models and get their activations and gradients as R arrays.
-#' What you get back is what the layer computed, and your model is as you left it.
+#' What you get back is what the layer computed, a row's result is that of the row alone, and your
+#' model is as you left it.
 #'
 #' @section Models and layers:
 #' A *model* is any `torch.nn.Module` or a fastai `Learner`, from [load_model()] or made through
 #' reticulate. Layers are named by torch's dotted paths, such as `"layer1.0.conv1"`; the model
 #' itself is `"(model)"`. [find_layers()] and [layer_info()] list them.
 #'
-#' `layers` takes paths or globs: `*` stays within one segment and `**` crosses segments. `NULL`
-#' means the model's direct children, where a `ModuleList` or `ModuleDict` stands for its members.
-#' A layer called several times in one pass gives `name#1`, `name#2` and so on.
+#' `layers` takes addresses, for reading and for editing:
+#' * `"layer1.0.relu"` is the layer's output. A layer that is called several times in one pass
+#'   gives `name#1`, `name#2` and so on.
+#' * `"layer1.0.relu#2"` is its second call alone.
+#' * `"layer1.0.conv1:input"` is what it was given: its first argument that holds a tensor.
+#'   `"layer1.0.relu:input#2"` combines the two.
+#'
+#' In the path, `*` stays within one segment and `**` crosses segments. A module's own name wins
+#' over this syntax. `NULL` means the model's direct children, where a `ModuleList` or `ModuleDict`
+#' stands for its members.
 #'
 #' @section Inputs:
 #' An input `x` is one of:
@@ -29,15 +37,25 @@
 #' @section Results:
 #' Results are plain R data, which survive [saveRDS()] and print and plot without Python.
 #' `dim(a)` is the tensor's shape, and `a[i, j]` is `t[i - 1, j - 1]`. All indices that you give
-#' or get start at 1. Numbers are doubles.
-#'
-#' Sentences of unequal length are padded on the right. [extract_activations()] and a [Recorder()]
-#' give `NA` for the padding. [run_model()], hooks and gradients give what the model computed
-#' there, so for those run one sentence at a time if you need its last token.
+#' or get start at 1. Numbers are doubles. Arrays have the input's row names, and [axes()] and
+#' [token_table()] say what their other dimensions hold.
 #'
 #' Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
 #' survive `saveRDS()` or a cached chunk. Nor does a cached chunk repeat what it did to them, such
 #' as training, so a chunk that makes or changes a model must be uncached, or the last to use it.
+#'
+#' @section Padding:
+#' Sentences of unequal length are padded on the right. Some models let padding change the real
+#' tokens; a trial run finds that out, and their sentences are batched by equal lengths instead.
+#' Hooks and edits still meet the rows in your order and your batches. Input that you padded
+#' yourself is run as it is, with a warning if its padding leaks. A model that is random even in
+#' eval mode gives a warning too.
+#'
+#' [extract_activations()] and a [Recorder()] give `NA` for the padding. [run_model()], hooks and
+#' gradients give what the model computed there, and `NA` where it computed nothing.
+#'
+#' An encoder-decoder that builds its decoder's input, as BART does, is left to do so. Any other
+#' gets its start token, and so has one position in its decoder.
 #'
 #' @section Conditions:
 #' Errors have the class `torchhooks_error` and warnings `torchhooks_warning`, beside a specific

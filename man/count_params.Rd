@@ -22,7 +22,7 @@ has_params(m)
 list of \code{params}, the number, and \code{trainable}, whether any of them trains.
 }
 \description{
-A parameter that is shared or tied counts once.
+A parameter that is shared or tied counts once. The weights of quantised layers count too.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

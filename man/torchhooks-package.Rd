@@ -7,7 +7,8 @@
 \title{torchhooks: Look Inside 'PyTorch' and 'fastai' Models}
 \description{
 Hook layers of PyTorch and fastai models and get their activations and gradients as R arrays.
-What you get back is what the layer computed, and your model is as you left it.
+What you get back is what the layer computed, a row's result is that of the row alone, and your
+model is as you left it.
 }
 \section{Models and layers}{
 
@@ -15,9 +16,18 @@ A \emph{model} is any \code{torch.nn.Module} or a fastai \code{Learner}, from \c
 reticulate. Layers are named by torch's dotted paths, such as \code{"layer1.0.conv1"}; the model
 itself is \code{"(model)"}. \code{\link[=find_layers]{find_layers()}} and \code{\link[=layer_info]{layer_info()}} list them.
 
-\code{layers} takes paths or globs: \code{*} stays within one segment and \verb{**} crosses segments. \code{NULL}
-means the model's direct children, where a \code{ModuleList} or \code{ModuleDict} stands for its members.
-A layer called several times in one pass gives \code{name#1}, \code{name#2} and so on.
+\code{layers} takes addresses, for reading and for editing:
+\itemize{
+\item \code{"layer1.0.relu"} is the layer's output. A layer that is called several times in one pass
+gives \code{name#1}, \code{name#2} and so on.
+\item \code{"layer1.0.relu#2"} is its second call alone.
+\item \code{"layer1.0.conv1:input"} is what it was given: its first argument that holds a tensor.
+\code{"layer1.0.relu:input#2"} combines the two.
+}
+
+In the path, \code{*} stays within one segment and \verb{**} crosses segments. A module's own name wins
+over this syntax. \code{NULL} means the model's direct children, where a \code{ModuleList} or \code{ModuleDict}
+stands for its members.
 }
 
 \section{Inputs}{
@@ -43,15 +53,27 @@ input, use \code{\link[=to_tensor]{to_tensor()}}. Token ids and numeric labels p
 
 Results are plain R data, which survive \code{\link[=saveRDS]{saveRDS()}} and print and plot without Python.
 \code{dim(a)} is the tensor's shape, and \code{a[i, j]} is \code{t[i - 1, j - 1]}. All indices that you give
-or get start at 1. Numbers are doubles.
-
-Sentences of unequal length are padded on the right. \code{\link[=extract_activations]{extract_activations()}} and a \code{\link[=Recorder]{Recorder()}}
-give \code{NA} for the padding. \code{\link[=run_model]{run_model()}}, hooks and gradients give what the model computed
-there, so for those run one sentence at a time if you need its last token.
+or get start at 1. Numbers are doubles. Arrays have the input's row names, and \code{\link[=axes]{axes()}} and
+\code{\link[=token_table]{token_table()}} say what their other dimensions hold.
 
 Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
 survive \code{saveRDS()} or a cached chunk. Nor does a cached chunk repeat what it did to them, such
 as training, so a chunk that makes or changes a model must be uncached, or the last to use it.
+}
+
+\section{Padding}{
+
+Sentences of unequal length are padded on the right. Some models let padding change the real
+tokens; a trial run finds that out, and their sentences are batched by equal lengths instead.
+Hooks and edits still meet the rows in your order and your batches. Input that you padded
+yourself is run as it is, with a warning if its padding leaks. A model that is random even in
+eval mode gives a warning too.
+
+\code{\link[=extract_activations]{extract_activations()}} and a \code{\link[=Recorder]{Recorder()}} give \code{NA} for the padding. \code{\link[=run_model]{run_model()}}, hooks and
+gradients give what the model computed there, and \code{NA} where it computed nothing.
+
+An encoder-decoder that builds its decoder's input, as BART does, is left to do so. Any other
+gets its start token, and so has one position in its decoder.
 }
 
 \section{Conditions}{

@@ -207,6 +207,13 @@ def test_positions_count_within_each_text_and_within_its_patch(gpt2):
         th.run_model(gpt2, TEXTS)
 
 
+def test_units_along_the_tokens_take_a_patch_of_other_lengths(gpt2):
+    layer = "transformer.ln_f"
+    source = th.extract_activations(gpt2, TEXTS[::-1], layer)
+    with th.hook_patch(gpt2, layer, source, units=1, dim=1):
+        same(th.extract_activations(gpt2, TEXTS, layer)[layer][:, 1], source[layer][:, 1])
+
+
 def test_positions_for_each_row_and_under_a_cache():
     model, texts = tiny("gpt2", "AutoModelForCausalLM"), ["w1", "w1 w2 w3", "w1 w2"]
     layer = "transformer.ln_f"

@@ -123,7 +123,8 @@ def _matched(
     as_wide = width in (ours.real.shape[1], ours.width, ours.width + layout.shortfall)
     theirs = _tokens_of(patch, new, rows, value, axis)
     targets = picks.columns(ours, layout, f"at '{value.layer}'") if picks else ours.columns()
-    if as_wide and (theirs is None or not (picks or patch.has_gaps)):
+    compares_lengths = patch.has_gaps and not region.picks_places(value)
+    if as_wide and (theirs is None or not (picks or compares_lengths)):
         return targets, targets
     theirs = theirs or Tokens(torch.ones(len(new), width, dtype=torch.bool), width, *ours[2:4])
     if picks:

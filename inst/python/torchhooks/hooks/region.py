@@ -89,6 +89,11 @@ class Region:
             return range(size), size + layout.shortfall
         return range(size), size
 
+    def picks_places(self, value: Value) -> bool:
+        """Whether `units` are some of the rows or tokens, rather than features of all of them."""
+        view, axis = self.axis(value) if self.units is not None else (None, 0)
+        return view is not None and view.axes[axis] in (*TOKEN_AXES, "row")
+
     def _token_axis(self, value: Value) -> int:
         """Of the value by row. In a pattern it is that of the queries."""
         if not (value.has_rows and value.by_row.token_axes):

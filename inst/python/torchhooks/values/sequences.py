@@ -112,7 +112,7 @@ def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
         for place, group in groups.items()
         for name, sequence in _in_group(group).items()
     }
-    if ("",) in found and "past_key_values" in inputs:
+    if ("",) in found and not inputs.keys().isdisjoint(("cache", "past_key_values")):
         found["",] = _after_cache(found["",], inputs.get("position_ids"))
     return found
 
