@@ -10,6 +10,7 @@ import torchhooks as th
 from tiny import ids_of
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6 w7 w8 w9 w10", "w11 w12 w13 w14", "w15 w16 w17 w18 w19 w20 w21 w22"]
+_BLOCK = 64  # models that fill a text up do so to a multiple of this
 
 
 def first(value):
@@ -60,7 +61,8 @@ def differs(found, expected, tokens):
     found, expected = found.squeeze(), expected.squeeze()
     if found.numel() != expected.numel():
         sizes = list(zip(found.shape, expected.shape, strict=False))
-        if found.ndim != expected.ndim or any(a not in (b, tokens) for a, b in sizes):
+        filled_up = (tokens and tokens <= a < b and b % _BLOCK == 0 for a, b in sizes if a != b)
+        if found.ndim != expected.ndim or not all(filled_up):
             return True
         expected = expected[tuple(slice(size) for size in found.shape)]
     found, expected = (t.double().flatten().clamp(-1e6, 1e6) for t in (found, expected))

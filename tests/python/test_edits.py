@@ -202,7 +202,7 @@ def test_positions_count_within_each_text_and_within_its_patch(gpt2):
         same(found[last], source, atol=1e-3, rtol=1e-4)
     with (
         th.hook_patch(gpt2, last, th.extract_activations(gpt2, others, last)),
-        pytest.raises(th.ShapeError, match="Row 0 has 2 tokens.*patch has 3"),
+        pytest.raises(th.ShapeError, match=r"Row 0 has 2 tokens.*patch has 3"),
     ):
         th.run_model(gpt2, TEXTS)
 

@@ -106,6 +106,11 @@ def test_longformers_additive_mask_and_its_own_padding(way):
     same(mean.data[layer], torch.stack([tokens.mean(0) for tokens in expected]), **CLOSE)
 
 
+def test_longformer_without_a_mask_gives_the_real_tokens():
+    model, ids = tiny("longformer"), torch.arange(5, 17)[None]
+    same(th.extract_activations(model, ids, "encoder.layer.1")["encoder.layer.1"], model(ids)[0])
+
+
 def test_a_decoder_has_its_own_padding():
     model, given = tiny("t5"), tokenized(TEXTS[:2])
     decoder = {"decoder_input_ids": given["input_ids"].flip(0)}

@@ -89,10 +89,11 @@ def test_every_feature_gives_each_row_as_if_alone(name, words, batch_size):
     same(pooled[early], torch.stack([tokens.mean(0) for tokens in first]), **CLOSE)
     same(recorder.data[late], torch.stack([tokens[-1] for tokens in second]), **CLOSE)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, th.Recorder(model, early) as recorder:
         th.extract_activations(model, texts, late, path=folder, **given)
         labelled.append(stored := th.read_activations(folder))
     same_rows(stored[late], second, torch.nan)
+    same_rows(recorder.data[early], first, torch.nan)
 
     with th.Recorder(model, early, "grad_output") as recorder:
         labelled.append(slopes := th.layer_gradients(model, texts, early, 1, **given))

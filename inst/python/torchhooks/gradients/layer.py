@@ -82,8 +82,9 @@ class TargetGradients(Job):
 
 
 class _Gradients(TargetGradients):
-    def collect_into(self, source: Source, max_bytes: float | None) -> None:
-        self.results = Results(source.size, max_bytes, "Choose fewer `layers` or rows.")
+    def __init__(self, layers: Selection, target: Target, element: Any, results: Results) -> None:
+        super().__init__(layers, target, element)
+        self.results = results
         self._rowless: dict[Key, list[Tensor]] = {}
 
     def run(self, batch: Batch) -> None:
@@ -124,8 +125,8 @@ def layer_gradients(
     selected = select_layers(as_module(model), layers)
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
-    job = _Gradients(selected, Target(target, model, source.size, positions), element)
-    job.collect_into(source, max_bytes)
+    results = Results(source.size, max_bytes, "Choose fewer `layers` or rows.")
+    job = _Gradients(selected, Target(target, model, source.size, positions), element, results)
     with Loop(source, batch_size, grad=True) as loop:
         loop.run(job)
     return job.result(source)

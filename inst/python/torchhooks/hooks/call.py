@@ -13,7 +13,8 @@ from ..core.nested import Path, element_path, get_at
 from ..core.stack import Given, Pass, enclosing_calls, named_inputs
 from ..values.address import Key
 from ..values.layout import Layout
-from ..values.value import Origin, Value
+from ..values.origin import Origin
+from ..values.value import Value
 
 # The layer on whose behalf a user's function is running.
 current_layer: ContextVar[str | None] = ContextVar("current_layer", default=None)

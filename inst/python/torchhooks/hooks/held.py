@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from ..core.nested import Path, tensor_paths
 from ..values.gathered import Gathered, axes_in
-from ..values.value import Origin, Value
+from ..values.origin import Origin
+from ..values.value import Value
 
 
 class Seen(NamedTuple):

@@ -184,12 +184,8 @@ class Hook(Watcher):
         extra = {"layer": self.name} if self._takes_layer else {}
         with nullcontext() if self.detach or self._only_stores else outside_checkpoints():
             self._latest = self.hook_func(seen.origin.module, inputs, given, **extra)
-        held = (
-            (seen.value, seen.origin, like)
-            if self._only_stores
-            else (self._latest, seen.origin, None)
-        )
-        self._results[seen.origin.key] = Result(seen.order, *held)
+        value, shaped_like = (seen.value, like) if self._only_stores else (self._latest, None)
+        self._results[seen.origin.key] = Result(seen.order, value, seen.origin, shaped_like)
 
     def _named_results(self) -> dict[str, Result]:
         names = {} if self._skipped else self._names(self._results)

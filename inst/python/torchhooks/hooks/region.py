@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..core.errors import ShapeError, check_choice, check_count, listing, position, shape_text, warn
 from ..core.rows import take_rows
+from ..values.by_row import RowValue
 from ..values.form import AXIS_NAMES, TOKEN_AXES
 from ..values.masks import Positions, as_mask
-from ..values.value import RowValue, Value
+from ..values.value import Value
 
 
 class _Unstated(int):

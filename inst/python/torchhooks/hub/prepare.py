@@ -60,7 +60,8 @@ class Sentences:
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"'{tokenizer.name_or_path}' has no tokenizer files. {_WAY_OUT}")
         config = transformers_config(model)
-        positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
+        of_text = getattr(config, "text_config", None) or config  # not of a sound's or a picture's
+        positions = getattr(of_text, "max_position_embeddings", None) or _NO_LIMIT
         self.limit = min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
         ids = (
             tokenizer.pad_token_id,

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..core.errors import position, shape_text
+from ..values.by_row import RowValue
 from ..values.declared import Names
 from ..values.form import TOKEN_AXES
-from ..values.value import RowValue
 
 Pool = Callable[[Tensor, Tensor | None], Tensor]
 

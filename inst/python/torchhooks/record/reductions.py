@@ -13,8 +13,8 @@ from ..core.padding import corner, is_padding, padding_value
 from ..core.rows import Rows, join_rows
 from ..values.declared import Names
 from ..values.layout import Labels
+from ..values.origin import Origin
 from ..values.result import Span
-from ..values.value import Origin
 
 REDUCTIONS = ("sum", "mean", "var", "min", "max")
 

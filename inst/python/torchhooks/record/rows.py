@@ -15,10 +15,11 @@ from ..core.tensors import dense, widened
 from ..hooks.call import Call
 from ..hooks.conform import as_result
 from ..values.address import Address, for_key
+from ..values.by_row import RowValue
 from ..values.declared import Names, rows_first
 from ..values.selection import per_layer
 from ..values.sequences import unread_masks
-from ..values.value import RowValue, Value
+from ..values.value import Value
 from . import pooling
 from .pooling import POOLS, TOKEN_POOLS
 

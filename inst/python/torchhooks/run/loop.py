@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -92,6 +91,7 @@ class Loop:
         self._grad, self._trains = grad, trains is not None
         self._bar: Any = None
         self._batching: Batching | None = None
+        self._watchers: list[Watcher] | None = None
         self._doubts_randomness = not self._trains
 
     def __enter__(self) -> "Loop":
@@ -104,14 +104,17 @@ class Loop:
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        self._batching = None  # it holds the job, and so the results
         self._context.__exit__(*exception)
         for edit in active_edits(self.model) if self.steps and not any(exception) else ():
             edit.report_unfired(silence.NOT_CALLED)
 
-    @cached_property
+    @property
     def watchers(self) -> list[Watcher]:
-        """The user's own hooks and edits."""
-        return active_watchers(self.model)
+        """The user's own hooks and edits, as they were when the job first needed to know."""
+        if self._watchers is None:
+            self._watchers = active_watchers(self.model)
+        return self._watchers
 
     @contextmanager
     def progress(self, total: int | None, show: bool) -> Iterator[None]:
@@ -123,6 +126,7 @@ class Loop:
         self, job: Job, rows: Rows | None = None, batches: Iterable[Batch] | None = None
     ) -> None:
         """On some rows, or on `batches` that are the user's own."""
+        self._watchers = None
         self._batching = batching = Batching(self.source, job, lambda: self.watchers)
         for batch in batching.batches(self.batch_size, rows) if batches is None else batches:
             if not self._trains:

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from ..core.errors import check_count, listing, warn
+from ..core.errors import InputError, check_count, listing, warn
 from ..core.layers import ROOT
+from ..core.rows import Rows
 from ..hooks.lifetime import holds_last_batch_only
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
 from ..values.address import Key, Site
 from ..values.gathered import Gathered, axes_in, check_output_fits
+from ..values.origin import Origin
 from ..values.result import PlainActivations, labelled
-from ..values.value import Origin
 from .loop import Job, Loop, forward
 
 
@@ -21,26 +22,26 @@ def output_origin(batch: Batch) -> Origin:
 class _Outputs(Job):
     """The output of a single pass is handed on as it is."""
 
-    def __init__(self, loop: Loop, max_bytes: float | None) -> None:
-        self._loop, self._max_bytes = loop, max_bytes
+    def __init__(self, rows: int | None, max_bytes: float | None) -> None:
+        self._rows, self._max_bytes = rows, max_bytes
         self._gathered: Gathered | None = None
-        self.first: tuple[Origin, Any] | None = None
+        self.first: tuple[Origin, Any, Rows] | None = None
 
     def run(self, batch: Batch) -> None:
-        output, size = forward(batch.model, batch), self._loop.source.size
-        if self.first is None:
-            self.first, self._first_rows = (output_origin(batch), output), batch.rows
-            if size in (None, len(batch.rows)):
-                return check_output_fits(output, self._max_bytes)
+        found = output_origin(batch), forward(batch.model, batch), batch.rows
+        first = self.first = self.first or found
+        if found is first and self._rows in (None, len(batch.rows)):
+            return check_output_fits(found[1], self._max_bytes)
         if self._gathered is None:
-            in_one_batch = len(batch.among or ()) == size
-            self._gathered = Gathered(size, self._max_bytes, needs_rows=not in_one_batch)
-            if output is not self.first[1] or batch.rows is not self._first_rows:
-                self._gathered.add(*self.first, self._first_rows)
-        self._gathered.add(output_origin(batch), output, batch.rows)
+            in_one_batch = len(batch.among or ()) == self._rows
+            self._gathered = Gathered(self._rows, self._max_bytes, needs_rows=not in_one_batch)
+            self._gathered.add(*first)
+        if found is not first:
+            self._gathered.add(*found)
 
     def result(self) -> Any:
-        assert self.first is not None
+        if self.first is None:
+            raise InputError("`x` has no rows.")
         return self.first[1] if self._gathered is None else self._gathered.result()
 
 
@@ -54,8 +55,8 @@ def model_output(
     """`run_model`'s result under the model's own name, with the labels of its rows."""
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
+    job = _Outputs(source.size, max_bytes)
     with Loop(source, batch_size) as loop:
-        job = _Outputs(loop, max_bytes)
         loop.run(job)
     if loop.steps > 1 and (layers := holds_last_batch_only(source.model)):
         warn(
@@ -65,7 +66,7 @@ def model_output(
         )
     result = PlainActivations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:
-        result.axis_names = {ROOT: axes_in(*job.first)}
+        result.axis_names = {ROOT: axes_in(*job.first[:2])}
     return labelled(result, [(source.labels, source.all_rows())])
 
 

@@ -1,5 +1,6 @@
 """The forms of a model's values, found once by following a small batch through a copy of it."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -16,7 +17,7 @@ from ..core.models import unwrap
 from ..core.nested import Path, map_tensors, tensor_paths
 from ..core.replica import Replica, bare_copy
 from ..core.stack import announcing, named_inputs
-from ..core.trial import attempt, quietly, trial
+from ..core.trial import attempt, log, quietly, trial
 from .declared import names_by_type
 from .flow import Flow, input_axis, is_followable, name_strands
 from .form import Axis, Form, Sizes, traced_form
@@ -25,6 +26,7 @@ from .strands import Geometry, Memory, is_lost, names_in
 
 # Sizes that few layers have. The lengths of several sequences differ, to tell them apart.
 _ROWS, _LENGTHS = 3, (7, 5, 11, 13)
+_MOST_TRIES = 3
 
 # A module by its id, whether it is the input, the number of the call, and the place in the value.
 Spot = tuple[int, bool, int, Path]
@@ -71,8 +73,12 @@ def watch_trial(
                 copy.model(*args, **kwargs)
         return outcome.error is None
 
-    with private.outside_operator_modes():
-        return trial(sample.model, run, bare_copy)
+    try:
+        with private.outside_operator_modes():
+            return trial(sample.model, run, bare_copy)
+    except RuntimeError as error:  # sharded weights have no storage to share, or memory is short
+        log.debug("No trial could be made: %r", error)
+        return False
 
 
 def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
@@ -152,32 +158,39 @@ class Anatomy:
     """Of one model, for one kind of input."""
 
     def __init__(self, layout: Layout) -> None:
+        self._tries = 0
+        self._trace(layout)
+
+    def _trace(self, layout: Layout) -> None:
         self._forms: dict[Spot, Form | None] = {}
         self._longer: _Tracing | None = None
-        self._is_short = False
+        self._is_short, self._tries, self._tried = False, self._tries + 1, weakref.ref(layout)
         if layout.can_be_cut and layout.sequences and _has_values(layout):
             self._tracing = _Tracing(_short_sample(layout, 0))
             self._is_short = self._tracing.finished
         if not self._is_short:
-            size = layout.size or 0
-            self._tracing = _Tracing(
-                layout.sample(range(min(size, 2) if layout.can_be_cut else size))
-            )
+            self._tracing = _Tracing(layout.few_rows())
 
     def form(self, spot: Spot, layout: Layout) -> Form | None:
+        # A trial that broke off may have been given a faulty input, so the next ones get a turn.
+        retry = not self._tracing.finished and self._tries < _MOST_TRIES
+        if retry and self._tried() is not layout and not private.in_transform():
+            self._trace(layout)
         if spot not in self._forms:
-            form = self._tracing.form(spot)
-            if (
-                form
-                and self._is_short
-                and any(axis.extra or axis.after for axis in form.axes if axis.sequence)
-            ):
-                self._longer = self._longer or _Tracing(_short_sample(layout, 1))
-                longer = self._longer.form(spot)
-                if longer is not None and len(longer.axes) == len(form.axes):
-                    form = form._replace(axes=tuple(map(_confirmed, form.axes, longer.axes)))
-            self._forms[spot] = form
+            self._forms[spot] = self._confirmed_form(spot, layout)
         return self._forms[spot]
+
+    def _confirmed_form(self, spot: Spot, layout: Layout) -> Form | None:
+        form = self._tracing.form(spot)
+        if not (
+            form and self._is_short and any(a.extra or a.after for a in form.axes if a.sequence)
+        ):
+            return form
+        self._longer = self._longer or _Tracing(_short_sample(layout, 1))
+        longer = self._longer.form(spot)
+        if longer is None or len(longer.axes) != len(form.axes):
+            return form
+        return form._replace(axes=tuple(map(_confirmed, form.axes, longer.axes)))
 
 
 def _has_values(layout: Layout) -> bool:

@@ -185,6 +185,8 @@ class Flow(OperatorMode):
         axes[dim] = _extended(known[best][dim], output.shape[dim], before, after)
         if sum(any(p.strand.sequence is not None for p in each[dim]) for each in known) > 1:
             axes[dim] = _moved(axes[dim])  # there may be padding in the middle
+        if names_in(axes[dim]) == ("token",) and names_in(axes[-1]) == ("channel",):
+            axes[-1] = fresh(output.shape[-1], "feature")  # a picture has become a sequence
         return axes
 
     def _stacked(self, given: Arguments, output: Tensor) -> Axes:

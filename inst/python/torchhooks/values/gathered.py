@@ -13,8 +13,9 @@ from ..core.nested import Path, children, rebuild, tensors
 from ..core.rows import Rows, join_rows, unpack
 from ..core.tensors import dense, shape_of
 from .declared import Names
+from .origin import Origin
 from .sinks import Table
-from .value import Origin, Value
+from .value import Value
 
 _WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
 

@@ -164,6 +164,11 @@ class Layout:
             inputs = set_at(inputs, path, part.movedim(0, axis).contiguous())
         return self.with_inputs(inputs)
 
+    def few_rows(self) -> "Layout":
+        """Of a trial on two whole rows, or on all if none can be left out."""
+        size = self.size or 0
+        return self.sample(range(min(size, 2) if self.can_be_cut else size))
+
     def with_inputs(self, inputs: dict[Any, Any]) -> "Layout":
         args = tuple(inputs.values())[: len(self.args)]
         return Layout(Given(self.model, args, {name: inputs[name] for name in self.kwargs}))

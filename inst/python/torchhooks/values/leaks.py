@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from ..core.layers import ROOT
 from ..core.nested import Path, tensor_paths, tensors
 from ..core.replica import Replica, bare_copy
+from ..core.stack import announcing
 from ..core.tensors import dense
-from ..core.trial import attempt, trial
+from ..core.trial import attempt, quietly, trial
 from .address import Key, Site
 from .anatomy import anatomy_of, watch_trial
 from .flow import is_followable
 from .layout import Layout
-from .value import Origin, Value
+from .origin import Origin
+from .value import Value
 
 _MOST_TOKENS = 8  # of the row that is compared, all of whose values are held at once
 _DRAWS = 4
@@ -138,12 +140,11 @@ def is_random(layout: Layout) -> bool:
     """Whether the model gives one input different outputs, in eval mode."""
     if not layout.is_dense:
         return False
-    size = layout.size or 0
-    sample = layout.sample(range(min(size, 2) if layout.can_be_cut else size))
 
     def draws_differ(copy: Replica) -> bool:
         draws: list[list[Tensor]] = []
-        with copy.running(), attempt("a trial"):
+        sample = layout.few_rows()
+        with copy.running(), announcing(None), attempt("a trial"), quietly():
             for _ in range(_DRAWS):
                 args, kwargs = copy.given((sample.args, sample.kwargs))
                 draws.append([dense(tensor) for tensor in tensors(copy.model(*args, **kwargs))])

@@ -9,11 +9,11 @@ from ..core.errors import listing, warn
 from ..core.memory import check_fits
 from ..core.rows import Rows, RowTable
 from .address import Key
+from .by_row import RowValue
 from .declared import Names
 from .form import TOKEN_AXES
 from .layout import Labels
 from .result import Activations, labelled
-from .value import RowValue
 
 K = TypeVar("K", bound=Hashable)
 A = TypeVar("A", bound=Activations)

@@ -1,0 +1,133 @@
+"""`RowValue`: a value with its rows first, and its padding located."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.padding import padding_value
+from ..core.rows import Rows, take_rows
+from .declared import Names
+from .form import TOKEN_AXES, Axis, Form
+from .masks import Tokens, fitting, followed
+from .origin import Origin
+from .sequences import Sequence
+
+
+class RowValue:
+    """A value as [row, ...], which knows where its padding is."""
+
+    def __init__(
+        self, origin: Origin, tensor: Tensor, axes: tuple[Axis, ...], traced: bool = False
+    ) -> None:
+        self.origin, self.tensor, self.layer = origin, tensor, str(origin.key.site)
+        self.tokens: dict[int, Tokens] = {}  # by axis
+        self.hides_padding = False  # it may have some, and where is not known
+        self.details = list(axes)
+        if origin.has_sequences:
+            self._find_tokens(traced)
+
+    @classmethod
+    def ragged(cls, origin: Origin, tensor: Tensor, real: Tensor) -> "RowValue":
+        """A packed or nested sequence, once it is padded."""
+        axes = Form.named(("row", "token", *[None] * (tensor.ndim - 2))).axes[: tensor.ndim]
+        value = cls(origin._replace(layout=None, inner=None), tensor, axes)
+        value.tokens = {1: Tokens(real, real.shape[1])} if real.ndim == 2 else {}
+        return value
+
+    @property
+    def axes(self) -> Names:
+        return tuple(axis.name for axis in self.details)
+
+    def _find_tokens(self, traced: bool) -> None:
+        layout, inner = self.origin.layout, self.origin.inner
+        sequences = layout.sequences if layout else {}
+        for place, axis in enumerate(self.details):
+            if axis.sequence is None:
+                continue
+            sequence, size = sequences[axis.sequence], self.tensor.shape[place]
+            if axis.guessed and size != sequence.length:
+                self.details[place] = Axis()
+                continue
+            tokens = followed(axis, sequence, size)
+            if tokens is None or not sequence.stated:  # the model may have made a mask itself
+                stated = [each for each in inner or () if each.stated]
+                if made := fitting(stated, (len(self.tensor), size), axis):
+                    tokens = tokens._replace(real=tokens.real & made.real) if tokens else made
+            if tokens is not None:
+                self.tokens[place] = tokens
+            self.hides_padding |= tokens is None and sequence.is_padded
+        if not any(axis.sequence is not None for axis in self.details) and self.tensor.ndim > 2:
+            # A trial would have followed an input's tokens here, unless only their mask was given.
+            unfollowed = [s for s in sequences.values() if not traced or len(s.carriers) < 2]
+            self._fit_tokens(unfollowed if inner is None else list(inner))
+
+    def _fit_tokens(self, sequences: list[Sequence]) -> None:
+        shape, axis = self.tensor.shape, self.details[1]
+        may_be_tokens = len(shape) == 3 and axis.name in (None, "token")
+        if may_be_tokens and (tokens := fitting(sequences, shape[:2], axis)):
+            self.tokens[1], self.details[1] = tokens, axis._replace(name="token")
+        elif sequences and shape[1] > 1:
+            self.hides_padding = sequences[0].is_padded
+
+    def tokens_on(self, place: int) -> Tokens:
+        """An axis that no mask applies to has real tokens only."""
+        whole = torch.ones(len(self.tensor), self.tensor.shape[place], dtype=torch.bool)
+        return self.tokens.get(place) or Tokens(whole, whole.shape[1])
+
+    @property
+    def token_axes(self) -> list[int]:
+        return [place for place, name in enumerate(self.axes) if name in TOKEN_AXES]
+
+    @property
+    def has_own_tokens(self) -> bool:
+        """Whether its tokens are other than those of the text, as a decoder's are."""
+        layout = self.origin.layout
+        text = next(iter(layout.sequences), None) if layout else None
+        axes = [self.details[place] for place in self.token_axes[:1]]
+        return any(axis.own or axis.sequence not in (text, None) for axis in axes)
+
+    def along(self, place: int, per_token: Tensor) -> Tensor:
+        """[row, token] shaped to broadcast, with the tokens on axis `place`."""
+        shape = [len(per_token)] + [1] * (self.tensor.ndim - 1)
+        shape[place] = per_token.shape[1]
+        return per_token.to(self.tensor.device).reshape(shape)
+
+    def real(self) -> Tensor | None:
+        masks = [self.along(at, each.real) for at, each in self.tokens.items() if each.is_padded]
+        return None if not masks else masks[0] if len(masks) == 1 else masks[0] & masks[1]
+
+    def closed_up(self, marked: bool) -> Tensor:
+        """Each row's positions where they would be in that row alone; `marked` sets the padding."""
+        tensor = self.tensor
+        for place, tokens in self.tokens.items():
+            if not tokens.is_padded:
+                continue
+            real = tokens.real
+            if tokens.after:
+                order = (~real).argsort(dim=1, stable=True)
+                real = real.gather(1, order)
+                tensor = tensor.gather(place, self.along(place, order).expand(tensor.shape))
+            tensor, real = tensor.narrow(place, 0, tokens.width), real[:, : tokens.width]
+            if marked and not real.all():
+                marker = padding_value(tensor.dtype).to(tensor.device)
+                tensor = torch.where(self.along(place, real), tensor.to(marker.dtype), marker)
+        return tensor
+
+    def of_rows(self, rows: Rows) -> Tensor:
+        """Some rows that have the same padding, without it."""
+        tensor = take_rows(self.tensor, rows)
+        for place, tokens in self.tokens.items():
+            tensor = tensor.index_select(
+                place, tokens.real[rows[0]].nonzero()[:, 0].to(tensor.device)
+            )
+        return tensor
+
+    def unpadded(self) -> Iterator[tuple[Rows, Tensor]]:
+        """The rows in groups that need no padding."""
+        groups: dict[Any, list[int]] = {}
+        masks = torch.cat([tokens.real.cpu() for tokens in self.tokens.values()], 1)
+        for row, mask in enumerate(masks.numpy()):
+            groups.setdefault(mask.tobytes(), []).append(row)
+        return ((rows, self.of_rows(rows)) for rows in groups.values())

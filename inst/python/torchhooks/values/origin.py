@@ -1,0 +1,47 @@
+"""`Origin`: the call that a value came from, and what the calls around it say."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from ..core.models import unwrap
+from ..core.stack import Given
+from . import declared
+from .address import Key
+from .layout import Layout
+from .sequences import Sequence, mentions_tokens, sequences_in, starts_afresh
+
+
+class Origin(NamedTuple):
+    """The call that a value came from. Without a layout, its rows are taken to come first."""
+
+    key: Key
+    module: nn.Module
+    layout: Layout | None
+    on_input: bool = False
+    sequence_first: bool = False
+    inner: tuple[Sequence, ...] | None = None  # of the nearest call inside the model that has any
+
+    def within(self, calls: list[Given]) -> "Origin":
+        """With what the calls around it say, given innermost first."""
+        orders = (declared.says_batch_first(unwrap(call.module)) for call in calls)
+        batch_first = next((order for order in orders if order is not None), True)
+        return self._replace(sequence_first=not batch_first, inner=self._nearest_sequences(calls))
+
+    def _nearest_sequences(self, calls: list[Given]) -> tuple[Sequence, ...] | None:
+        given = [call.inputs for call in calls]
+        for place, (call, inputs) in enumerate(zip(calls, given, strict=True)):
+            if self.layout is not None and unwrap(call.module) is self.layout.model:
+                break
+            if mentions_tokens(inputs) and (found := tuple(sequences_in(inputs).values())):
+                ids = inputs.get("input_ids")
+                handed_down = any(outer.get("input_ids") is ids for outer in given[place + 1 :])
+                if any(sequence.stated for sequence in found) or not handed_down:
+                    return found
+            elif starts_afresh(inputs):
+                return ()
+        return None
+
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self.inner or (self.layout and self.layout.sequences))
