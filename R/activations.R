@@ -36,10 +36,10 @@ activations <- function(x) {
 
 as_activations <- function(found) {
   table <- if (!is.null(found$tokens)) as_token_table(found$tokens, found$row_names)
+  by_text <- if (found$labels_tokens) split(table$token, factor(table$row, 1:max(table$row)))
   new_result(
     named_values(found), c("torchhooks_activations", "list"),
-    tokens = if (found$labels_tokens) unname(split(table$token, factor(table$row, 1:max(table$row)))),
-    axes = as_axes(found$axes), token_table = table,
+    tokens = unname(by_text), axes = as_axes(found$axes), token_table = table,
     own_tokens = if (length(found$own_tokens) > 0) found$own_tokens
   )
 }

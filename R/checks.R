@@ -84,7 +84,7 @@ as_dimension <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env
 # One vector for all rows, or a list with one for each.
 as_token_positions <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
   convert <- function(own) {
-    ok <- is_whole(own, -Inf) && all(own != 0)
+    ok <- (is.list(x) && length(own) == 0) || (is_whole(own, -Inf) && all(own != 0))
     check_that(ok, "whole numbers, from 1 or back from -1", own, arg, call)
     as.list(as.integer(own - (own > 0)))
   }

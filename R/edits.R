@@ -8,29 +8,38 @@
 #' arrays and tensors are copied, never written to. An edit whose layer is never called gives a
 #' warning, at the end of a run or when it is removed.
 #'
+#' The attention weights that a module returns are a by-product, and changing them changes nothing
+#' else. To turn a head off, ablate its features at the input of the output projection: in GPT-2,
+#' the second head is `hook_ablate(model, "transformer.h.0.attn.c_proj:input", 65:128, "feature")`.
+#'
 #' @inheritParams run_model
 #' @param layers Addresses of the layers to change, such as `"layer1.0.relu#2"` or `"fc:input"`,
 #'   with globs if you like. See [torchhooks-package].
 #' @param fn A function that gets a copy of the tensor, and the layer's name if it has an argument
 #'   `layer`. It returns the replacement: a tensor, or an R array, which counts as a constant for
-#'   gradients. The shape must stay the same.
+#'   gradients. The shape must stay the same. It gets the whole batch with any padding, also with
+#'   `positions`, so use `batch_size = 1` for a function that works across tokens.
 #' @param what `"output"` or `"input"`.
 #' @param units Indices along `dim`, from 1. By default, all. Along the rows, they count through
 #'   the whole input.
 #' @param dim The axis that `units` counts along: a name such as `"channel"` or `"feature"` (see
 #'   [axes()]), or a dimension of the layer's own tensor, from 1 or back from -1. The default suits
-#'   maps and tables. In a transformer it holds the tokens, so there it gives a warning.
+#'   maps and tables. In a transformer it holds the tokens, so there `units` give a warning
+#'   unless you state `dim`.
 #' @param positions The tokens to change, among each row's real tokens: from 1, or back from -1.
-#'   One vector serves all rows, and a list has one for each. By default, all.
-#'   [token_table()] shows them. On attention weights it picks the queries.
-#' @param value A number, one number per unit, or `"mean"` for each unit's mean over the real
-#'   positions of all rows in the batch. That is the one result that depends on the other rows; for
-#'   a data set's means, pass them as numbers.
+#'   One vector serves all rows. A list has one for each, in the order of the rows, and it may be
+#'   empty. By default, all. [token_table()] shows them; a learned prompt does not count. In a
+#'   vision transformer they count along all tokens, so 1 is the class token.
+#' @param value A number, one number per unit, or `"mean"` for each unit's mean over all real
+#'   positions of all rows in the batch, whichever `positions` are changed. A row's result then
+#'   depends on the other rows; for a data set's means, pass them as numbers. For a transformer's
+#'   features, set `dim = "feature"`.
 #' @param values An array for one layer, a list named by layer as from [activations()] or
 #'   [extract_activations()], or the hooks that hold them. With as many rows as the input, they
 #'   meet its rows by their place, however those are batched. A single row is used for every row,
 #'   and a batch's rows for every batch. Texts must have as many tokens as their patch, unless you
-#'   give `positions`, which then count within each of the two.
+#'   give `positions`, which then count within each of the two. An array taken out of
+#'   [activations()] of hooks no longer says where its padding is, so pass the whole list.
 #' @param element Which part of a nested value to change, by name or position. By default its
 #'   first tensor.
 #' @returns A live hook, which works with [with_hooks()] and its relatives.

@@ -128,7 +128,8 @@ write_activations <- function(x, path) {
   )
   call_python(
     "write_activations",
-    x = arrays, labelled = labels_for_python(x), path = as_path(path), row_names = input_row_names(x[[1]])
+    x = arrays, labelled = labels_for_python(x), path = as_path(path),
+    row_names = input_row_names(x[[1]])
   )
   invisible(path)
 }

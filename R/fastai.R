@@ -7,8 +7,8 @@
 #' `ActivationStats()` is [hook_stats()] for a Learner, with fastai's definitions: near zero means
 #' at most 0.05, which includes every negative value, and histograms have 40 bins from 0 to 10.
 #'
-#' @param modules A list of modules, or addresses or globs of layers. By default, every layer that has
-#'   parameters of its own.
+#' @param modules A list of modules, or addresses or globs of layers. By default, every layer
+#'   that has parameters of its own.
 #' @param every Fire on every so many training batches, starting with the first, and on no
 #'   validation batch. By default `HookCallback()` fires on all batches of both kinds.
 #' @param remove_end If `FALSE`, the hooks stay on after the fit, until `callback$remove()`.

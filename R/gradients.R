@@ -14,8 +14,9 @@
 #'   classes are tokens, and a token's index is its id plus 1.
 #' @param positions Where the score is read, if the model gives one for each token: among each
 #'   row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for
-#'   each. The scores of several positions are added. By default it is the mask of a masked language
-#'   model, and otherwise the last token. That default gives a warning for a token classifier, and
+#'   each, such as `as.list(c(3, 5))` for two rows. The scores of several positions are added.
+#'   By default it is the mask of a masked language model,
+#'   and otherwise the last token. That default gives a warning for a token classifier, and
 #'   for a masked model's row that has no mask or several.
 #' @param element Which part of a nested output to take, by name or position. By default its first
 #'   tensor.

@@ -7,8 +7,9 @@
 #' The names are `row`, `channel`, `height`, `width`, `token`, `feature`, `head`, `query` and
 #' `key`. They come from a layer's type, or from following the input through one trial run on a
 #' copy of the model. An axis for which there is no evidence is `NA`. A plain array, such as
-#' [run_model()] gives for numbers or pictures, keeps no such record: its first axis is taken to be
-#' the rows, and the others are `NA`.
+#' [run_model()] gives for numbers or pictures, has no such record: its first axis is taken to be
+#' the rows, and the others are `NA`. The same goes for one layer's
+#' array taken out of a result.
 #'
 #' @param x A result, hooks, a [Recorder()], or the path of a store.
 #' @returns `axes()` returns a list of character vectors named by layer, nested as the values are.
@@ -19,9 +20,11 @@
 #'   * `token`, `id`: its text, and the tokenizer's number for it, from 0. Where several tokens
 #'     make up one character, each shows that character.
 #'   * `word`: the number of its word in the text, which is split at spaces.
-#'   * `start`, `end`: its first and last character, as for [substr()]. These and `word` are `NA`
-#'     for the tokens that the tokenizer adds.
+#'   * `start`, `end`: its first and last character, as for [substr()], with any space that is
+#'     part of the token. These and `word` are `NA` for the tokens that the tokenizer adds.
 #'   * `name`: the text's name, if the texts have names.
+#'
+#'   These are the tokens of the text. A decoder's layers have tokens of their own.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("sentence-transformers/all-MiniLM-L6-v2")
 #' found <- extract_activations(model, c(cat = "A cat purrs.", tax = "Taxes!"), "encoder")
@@ -54,7 +57,10 @@ token_table <- function(x) {
   }
   attr(x, "token_table", exact = TRUE) %||% abort_torchhooks(
     "argument",
-    "`x` holds no tokens. Only what was made from texts does, and not if torchhooks 0.1 made it."
+    c(
+      "`x` holds no tokens. Only what was made from texts does, and not if torchhooks 0.1 made it.",
+      i = if (is.array(x)) "For one layer's array, pass the whole result or the hook instead."
+    )
   )
 }
 
@@ -89,7 +95,8 @@ labels_for_python <- function(x) {
       axes = lapply(plain, function(names) as.list(replace(names, is.na(names), ""))),
       own_tokens = as.list(attr(x, "own_tokens", exact = TRUE)),
       tokens = if (!is.null(table)) {
-        c(Map(from_zero, table[names(token_shifts)], token_shifts), list(token = as.list(table$token)))
+        numbers <- Map(from_zero, table[names(token_shifts)], token_shifts)
+        c(numbers, list(token = as.list(table$token)))
       }
     )
   }
@@ -149,4 +156,6 @@ all.equal.torchhooks_from_text <- function(target, current, ...) {
 }
 
 #' @exportS3Method waldo::compare_proxy
-compare_proxy.torchhooks_from_text <- function(x, path) list(object = without_tokens(x), path = path)
+compare_proxy.torchhooks_from_text <- function(x, path) {
+  list(object = without_tokens(x), path = path)
+}

@@ -25,8 +25,8 @@ ActivationStats(
 )
 }
 \arguments{
-\item{modules}{A list of modules, or addresses or globs of layers. By default, every layer that has
-parameters of its own.}
+\item{modules}{A list of modules, or addresses or globs of layers. By default, every layer
+that has parameters of its own.}
 
 \item{every}{Fire on every so many training batches, starting with the first, and on no
 validation batch. By default \code{HookCallback()} fires on all batches of both kinds.}

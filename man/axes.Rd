@@ -22,10 +22,12 @@ its index on a token axis, unless the model puts tokens of its own first.
 \item \code{token}, \code{id}: its text, and the tokenizer's number for it, from 0. Where several tokens
 make up one character, each shows that character.
 \item \code{word}: the number of its word in the text, which is split at spaces.
-\item \code{start}, \code{end}: its first and last character, as for \code{\link[=substr]{substr()}}. These and \code{word} are \code{NA}
-for the tokens that the tokenizer adds.
+\item \code{start}, \code{end}: its first and last character, as for \code{\link[=substr]{substr()}}, with any space that is
+part of the token. These and \code{word} are \code{NA} for the tokens that the tokenizer adds.
 \item \code{name}: the text's name, if the texts have names.
 }
+
+These are the tokens of the text. A decoder's layers have tokens of their own.
 }
 \description{
 \code{axes()} says what each dimension of a result holds. \code{token_table()} lists the tokens of a
@@ -36,8 +38,9 @@ result that was made from texts. Both work on saved results without Python.
 The names are \code{row}, \code{channel}, \code{height}, \code{width}, \code{token}, \code{feature}, \code{head}, \code{query} and
 \code{key}. They come from a layer's type, or from following the input through one trial run on a
 copy of the model. An axis for which there is no evidence is \code{NA}. A plain array, such as
-\code{\link[=run_model]{run_model()}} gives for numbers or pictures, keeps no such record: its first axis is taken to be
-the rows, and the others are \code{NA}.
+\code{\link[=run_model]{run_model()}} gives for numbers or pictures, has no such record: its first axis is taken to be
+the rows, and the others are \code{NA}. The same goes for one layer's
+array taken out of a result.
 }
 
 \examples{

@@ -36,7 +36,8 @@ with globs if you like. See \link{torchhooks-package}.}
 
 \item{fn}{A function that gets a copy of the tensor, and the layer's name if it has an argument
 \code{layer}. It returns the replacement: a tensor, or an R array, which counts as a constant for
-gradients. The shape must stay the same.}
+gradients. The shape must stay the same. It gets the whole batch with any padding, also with
+\code{positions}, so use \code{batch_size = 1} for a function that works across tokens.}
 
 \item{what}{\code{"output"} or \code{"input"}.}
 
@@ -44,25 +45,29 @@ gradients. The shape must stay the same.}
 first tensor.}
 
 \item{positions}{The tokens to change, among each row's real tokens: from 1, or back from -1.
-One vector serves all rows, and a list has one for each. By default, all.
-\code{\link[=token_table]{token_table()}} shows them. On attention weights it picks the queries.}
+One vector serves all rows. A list has one for each, in the order of the rows, and it may be
+empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
+vision transformer they count along all tokens, so 1 is the class token.}
 
 \item{units}{Indices along \code{dim}, from 1. By default, all. Along the rows, they count through
 the whole input.}
 
 \item{dim}{The axis that \code{units} counts along: a name such as \code{"channel"} or \code{"feature"} (see
 \code{\link[=axes]{axes()}}), or a dimension of the layer's own tensor, from 1 or back from -1. The default suits
-maps and tables. In a transformer it holds the tokens, so there it gives a warning.}
+maps and tables. In a transformer it holds the tokens, so there \code{units} give a warning
+unless you state \code{dim}.}
 
-\item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over the real
-positions of all rows in the batch. That is the one result that depends on the other rows; for
-a data set's means, pass them as numbers.}
+\item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over all real
+positions of all rows in the batch, whichever \code{positions} are changed. A row's result then
+depends on the other rows; for a data set's means, pass them as numbers. For a transformer's
+features, set \code{dim = "feature"}.}
 
 \item{values}{An array for one layer, a list named by layer as from \code{\link[=activations]{activations()}} or
 \code{\link[=extract_activations]{extract_activations()}}, or the hooks that hold them. With as many rows as the input, they
 meet its rows by their place, however those are batched. A single row is used for every row,
 and a batch's rows for every batch. Texts must have as many tokens as their patch, unless you
-give \code{positions}, which then count within each of the two.}
+give \code{positions}, which then count within each of the two. An array taken out of
+\code{\link[=activations]{activations()}} of hooks no longer says where its padding is, so pass the whole list.}
 }
 \value{
 A live hook, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives.
@@ -76,6 +81,10 @@ Edits apply before any hook that watches the same layer, in the order they were 
 until they are removed. Gradients flow through what is not replaced by a constant. Your own
 arrays and tensors are copied, never written to. An edit whose layer is never called gives a
 warning, at the end of a run or when it is removed.
+
+The attention weights that a module returns are a by-product, and changing them changes nothing
+else. To turn a head off, ablate its features at the input of the output projection: in GPT-2,
+the second head is \code{hook_ablate(model, "transformer.h.0.attn.c_proj:input", 65:128, "feature")}.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

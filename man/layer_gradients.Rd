@@ -41,8 +41,9 @@ tensor.}
 
 \item{positions}{Where the score is read, if the model gives one for each token: among each
 row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for
-each. The scores of several positions are added. By default it is the mask of a masked language
-model, and otherwise the last token. That default gives a warning for a token classifier, and
+each, such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added.
+By default it is the mask of a masked language model,
+and otherwise the last token. That default gives a warning for a token classifier, and
 for a masked model's row that has no mask or several.}
 
 \item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of

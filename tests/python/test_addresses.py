@@ -106,7 +106,12 @@ def test_a_callback_and_find_layers():
 
 
 def test_addresses_that_mean_nothing(twice):
-    for address, message in (("f#0", "from 1"), ("f:inpt", "no part 'inpt'"), ("g#1", "'g'")):
+    for address, message in (
+        ("f#0", "from 1"),
+        ("f:inpt", "no part 'inpt'"),
+        ("g#1", "'g'"),
+        ("f#1:input", "f:input#1"),
+    ):
         with pytest.raises(th.LayerError, match=message):
             th.hook_outputs(twice, layers=address)
     with pytest.raises(th.LayerError, match="share its parameters"):

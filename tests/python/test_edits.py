@@ -207,6 +207,24 @@ def test_positions_count_within_each_text_and_within_its_patch(gpt2):
         th.run_model(gpt2, TEXTS)
 
 
+def test_what_hooks_hold_at_padding_is_never_patched_into_a_token(gpt2):
+    layer = "transformer.ln_f"
+    with th.hook_outputs(gpt2, layers=layer) as hooks:
+        expected = th.run_model(gpt2, TEXTS).logits
+    for values in (hooks, hooks[0]):
+        with th.hook_patch(gpt2, layer, values):
+            assert torch.equal(th.run_model(gpt2, TEXTS).logits, expected)
+            with pytest.raises(th.ShapeError, match=r"Row 0 has 3 tokens.*patch has 2"):
+                th.run_model(gpt2, TEXTS[::-1])
+
+
+def test_a_layer_that_all_rows_share_is_edited_for_each():
+    model, texts = tiny("gpt2"), ["w1", "w1 w2"]
+    with th.hook_ablate(model, "wpe", positions=-1):
+        found = th.extract_activations(model, texts, "drop", "last_token")["drop"]
+    same(found, model.wte.weight[[2, 2]])
+
+
 def test_units_along_the_tokens_take_a_patch_of_other_lengths(gpt2):
     layer = "transformer.ln_f"
     source = th.extract_activations(gpt2, TEXTS[::-1], layer)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.nn.utils import rnn
 from torch.nn.utils.rnn import pad_sequence
 
 import torchhooks as th
@@ -169,6 +170,65 @@ def test_a_mask_that_the_model_makes_itself_and_a_second_tower():
     found = th.extract_activations(pair, [ids, ids.flip(0)], "bert.encoder", "token_mean")
     same(found["bert.encoder#1"], means, **CLOSE)
     same(found["bert.encoder#2"], means.flip(0), **CLOSE)
+
+
+class Tagger(nn.Module):
+    def __init__(self, packs):
+        super().__init__()
+        self.embed, self.head, self.packs = nn.Embedding(50, 4), nn.Linear(5, 3), packs
+        self.lstm = nn.LSTM(4, 5, batch_first=True)
+
+    def forward(self, input_ids, attention_mask=None):
+        tokens = self.embed(input_ids)
+        if attention_mask is None or not self.packs:
+            return self.head(self.lstm(tokens)[0])
+        packed = rnn.pack_padded_sequence(tokens, attention_mask.sum(1), True, enforce_sorted=False)
+        return self.head(rnn.pad_packed_sequence(self.lstm(packed)[0], True, 0, tokens.shape[1])[0])
+
+
+def test_a_model_that_packs_its_rows():
+    model = Tagger(packs=True)
+    expected = padded(one_by_one(model, lambda output: output))
+    same(th.extract_activations(model, tokenized(), "head")["head"], expected, **CLOSE)
+    same(th.run_model(model, tokenized(), 3), model(**tokenized()), **CLOSE)
+    gradient = th.layer_gradients(model, tokenized(), "lstm", 1, positions=-1)["lstm"]
+    same(gradient[range(4), [2, 8, 4, 2]], model.head.weight[[1] * 4])
+
+
+def test_a_leak_into_the_element_that_is_asked_for():
+    model = Tagger(packs=False)
+    th.extract_activations(model, tokenized(), "lstm")
+    with pytest.warns(th.TorchhooksWarning, match="lets padding change"):
+        th.extract_activations(model, tokenized(), "lstm", element=(1, 0))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_encoder_with_a_mask_made_inside_the_model(batch_first):
+    def run(m, ids):
+        tokens = m.embed(ids if batch_first else ids.T)
+        return m.encoder(tokens, src_key_padding_mask=ids == 0)
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+    model = Net(run, embed=nn.Embedding(50, 8), encoder=nn.TransformerEncoder(layer, 2)).eval()
+    last = "encoder.layers.1"
+    with th.hook_ablate(model, "encoder.layers.0", positions=-1):
+        found = th.extract_activations(model, tokenized()["input_ids"], last, "token_mean")
+    for row, text in zip(found[last], TEXTS, strict=True):
+        first, second = model.encoder.layers
+        hidden = first(model.embed(ids_of(text))[0]).index_fill(0, torch.tensor(-1), 0)
+        same(row, second(hidden).mean(0), **CLOSE)
+
+
+def test_a_target_that_sums_the_padding_and_hooks_that_hold_the_last_batch():
+    model = tiny("bert")
+    with pytest.warns(th.TorchhooksWarning, match="includes the padding"):
+        th.layer_gradients(model, TEXTS, "embeddings", lambda output: output[0])
+    with th.hook_outputs(model), pytest.warns(th.TorchhooksWarning, match="only the last"):
+        th.extract_activations(model, TEXTS, "embeddings", batch_size=3)
+
+
+def test_a_classifier_that_reads_the_end_token_is_tabulated_without_an_input():
+    assert th.layer_info(tiny("bart", CLASSIFIER))[0].output_shape == (1, 3)
 
 
 def test_rows_and_tokens_in_one_axis_are_unfolded():

@@ -60,7 +60,8 @@ test_that("positions and axis names count from 1, and so do messages", {
 
   layer <- linear(c(1, -2))
   directly <- function() layer(to_tensor(cbind(1)))
-  expect_error(with_hooks(hook_ablate(layer, NULL, units = 3), directly()), "dimension 2, so unit 3")
+  edit <- hook_ablate(layer, NULL, units = 3)
+  expect_error(with_hooks(edit, directly()), "dimension 2, so unit 3")
 })
 
 test_that("an extraction patches the same texts, whatever their lengths", {

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import check_count
 from ..core.layers import Layers
@@ -20,6 +21,7 @@ from ..run.backward import SiteGradients
 from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..values.address import Key, names_of
+from ..values.by_row import RowValue
 from ..values.result import Activations, PlainActivations
 from ..values.selection import Selection, select_layers
 from ..values.sinks import Results
@@ -32,10 +34,13 @@ class _Located(SiteGradients):
     """Also notes where each call stands, and with `keeps_values` its value."""
 
     keeps_values = False
+    packings: dict[Key, PackedSequence]
 
     def _value(self, call: Call, value: Any) -> Any:
         replacement = super()._value(call, value)
         call.origin()
+        if isinstance(holder := get_at(value, self.paths[call][:-1]), PackedSequence):
+            self.packings[call.key] = holder._replace(data=holder.data.detach())
         call.note = dense(get_at(value, self.paths[call])).clone() if self.keeps_values else None
         return replacement
 
@@ -54,6 +59,7 @@ class TargetGradients(Job):
 
     def __init__(self, layers: Selection, target: Target, element: Any = None) -> None:
         self.layers, self.target, self._element = layers, target, element
+        self.reads_elements = element is not None
         self.reads = [*layers.values(), target.module]
         self._called: dict[Key, bool] = {}  # whether a gradient has reached it
 
@@ -61,7 +67,8 @@ class TargetGradients(Job):
         """The gradient of each call that the target depends on, and its value if that is kept."""
         batch = batch.mapped(_differentiable)
         with _Located(self.layers, self._element) as watcher:
-            watcher.keeps_values = self.keeps_values
+            self.packings: dict[Key, PackedSequence] = {}
+            watcher.keeps_values, watcher.packings = self.keeps_values, self.packings
             output = watcher.forward(batch.model, batch)
             watcher.backward(self.target.total(output, batch))
         for call in watcher.calls:
@@ -90,9 +97,14 @@ class _Gradients(TargetGradients):
     def run(self, batch: Batch) -> None:
         by_row = {}
         for value, _ in self.explain(batch):
-            if value.has_rows and len(value.by_row.tensor) == len(batch.rows):
-                self.results.describe(value.key, value.by_row, value.by_row.axes)
-                by_row[value.key] = value.by_row.closed_up(marked=False)
+            rows: RowValue | None
+            if (packing := self.packings.get(value.key)) is not None:
+                rows = RowValue.ragged(value.origin, packing._replace(data=value.tensor))
+            else:
+                rows = value.by_row if value.has_rows else None
+            if rows is not None and len(rows.tensor) == len(batch.rows):
+                self.results.describe(value.key, rows, rows.axes)
+                by_row[value.key] = rows.closed_up(marked=False)
             else:
                 self._rowless.setdefault(value.key, []).append(torch.atleast_1d(value.tensor).cpu())
         self.results.write(batch.rows, by_row, keep=True)

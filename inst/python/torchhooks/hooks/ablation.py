@@ -38,7 +38,7 @@ class MeanAblation(Edit):
         view, axis = self._region.axis(value)
         if view.tensor.ndim == 1:
             return self._region.replace(value, value.tensor)
-        of_batch = self._means is not None and view.axes[axis] != "row" and value.has_rows
+        of_batch = self._means is not None and view.axes[axis] != "row" and value.serves_rows
         means = self._means.get(value.key) if self._means and of_batch else None
         if means is None:
             totals = _totals(view.tensor, view.real(), axis)
@@ -81,8 +81,9 @@ def _totals(tensor: Tensor, real: Tensor | None, axis: int) -> Tensor:
     if real is None:
         sums = tensor.sum(others)
         return torch.stack([sums, torch.full_like(sums, tensor.numel() // max(len(sums), 1))])
-    sums = tensor.masked_fill(~real, 0).sum(others)
-    return torch.stack([sums, real.expand(tensor.shape).sum(others).to(sums.dtype)])
+    kept = torch.where(real, tensor, 0)
+    sums = kept.sum(others)
+    return torch.stack([sums, real.expand(kept.shape).sum(others).to(sums.dtype)])
 
 
 def hook_ablate(

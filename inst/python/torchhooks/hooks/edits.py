@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import ShapeError, check_choice, check_function, shape_text, warn
 from ..core.layers import Layers
@@ -34,7 +36,7 @@ class Edit(Watcher):
         self._kind = kind
         self._change: Change | None = change
         self._part = check_choice(what, "what", PARTS[::-1])
-        self._element = element
+        self._element, self._reads_elements = element, element is not None
         self._fired: set[Key] = set()
         selection = select_layers(model, layers)
         doubtful = silence.structural_causes(model, selection)
@@ -49,7 +51,8 @@ class Edit(Watcher):
 
     def _value(self, call: Call, value: Any) -> Any:
         old = call.value(value, self._element)
-        return set_at(value, old.path, with_attributes(call.note(old), old.tensor))
+        new = _of_nested(call.note, old) if old.tensor.is_nested else call.note(old)
+        return set_at(value, old.path, with_attributes(new, old.tensor))
 
     def unfired(self, cause: str = "") -> dict[str, str]:
         """The addresses that have not been called, and that no warning has named."""
@@ -72,6 +75,15 @@ class Edit(Watcher):
 
     def __exit__(self, *exception: object) -> None:
         self.remove(quietly=any(exception))
+
+
+def _of_nested(change: Change, value: Value) -> Tensor:
+    """torch's encoder drops its padding in eval mode, so the change is made on a padded copy."""
+    rows = value.tensor.unbind()
+    new = change(Value(value.origin, value.path, pad_sequence(list(rows), batch_first=True)))
+    return torch.nested.as_nested_tensor(
+        [own[: len(row)] for own, row in zip(new, rows, strict=True)]
+    )
 
 
 def wrong_shape(value: Value, got: Tensor, hint: str = "") -> ShapeError:

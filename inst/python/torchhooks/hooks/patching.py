@@ -15,11 +15,12 @@ from ..core.tensors import to_tensor
 from ..values import tokens
 from ..values.address import Address, for_key, parse
 from ..values.masks import Tokens, as_mask, row_number
+from ..values.result import Activations
 from ..values.selection import select_layers
 from ..values.value import Value
 from .edits import Edit, wrong_shape
 from .hook import Hook, Hooks
-from .reading import activations
+from .reading import activations, captured, latest_calls
 from .region import DEFAULT_DIM, Region
 from .watcher import Watcher
 
@@ -50,7 +51,9 @@ def _names_for(values: Any, addresses: Collection[Address], element: Any) -> dic
 def _patches(values: Any, addresses: Collection[Address], element: Any) -> dict[str, _Patch]:
     """A private copy of the tensor for each layer or numbered call."""
     if isinstance(values, Hook) and len(addresses) == 1:
-        values = {str(address): values.stored for address in addresses}
+        columns = captured(values).token_columns if latest_calls(values) else None
+        values = Activations({str(address): values.stored for address in addresses})
+        values.token_columns = columns
     elif isinstance(values, Hooks | Watcher):
         values = activations(values)
     columns = getattr(values, "token_columns", None)
@@ -123,9 +126,12 @@ def _matched(
     as_wide = width in (ours.real.shape[1], ours.width, ours.width + layout.shortfall)
     theirs = _tokens_of(patch, new, rows, value, axis)
     targets = picks.columns(ours, layout, f"at '{value.layer}'") if picks else ours.columns()
-    compares_lengths = patch.has_gaps and not region.picks_places(value)
-    if as_wide and (theirs is None or not (picks or compares_lengths)):
-        return targets, targets
+    if as_wide and (theirs is None or not picks):
+        # What a model computed at padding may meet padding, but no real token.
+        pairs = zip(targets, theirs.columns(), strict=True) if theirs else ()
+        covered = not patch.has_gaps and all(set(own) <= set(given) for own, given in pairs)
+        if theirs is None or covered or region.picks_places(value):
+            return targets, targets
     theirs = theirs or Tokens(torch.ones(len(new), width, dtype=torch.bool), width, *ours[2:4])
     if picks:
         return targets, picks.columns(theirs._replace(past=ours.past), layout, "in the patch")
@@ -143,10 +149,11 @@ def _matched(
 
 def _fitted(patch: _Patch, value: Value, region: Region) -> tuple[Tensor, Tensor | None]:
     """The patch laid out as the layer's tensor, and where it has something to say."""
-    if region.positions is None and _fits_as_it_is(patch, value):
+    as_it_is = region.positions is None and _fits_as_it_is(patch, value)
+    if as_it_is and (patch.lengths is None or len(patch.lengths.unique()) == 1):
         return patch.tensor, None
-    if value.layout is None or not value.has_rows:
-        if patch.tensor.shape != value.tensor.shape:
+    if value.layout is None or not value.serves_rows:
+        if not as_it_is and patch.tensor.shape != value.tensor.shape:
             raise wrong_shape(value, patch.tensor)
         return patch.tensor, None
     by_row = value.by_row
@@ -161,7 +168,7 @@ def _fitted(patch: _Patch, value: Value, region: Region) -> tuple[Tensor, Tensor
             index[row, target] = torch.tensor(source, dtype=torch.int64)
         new = new.take_along_dim(by_row.along(axis, index).to(new.device), axis)
         where = where & by_row.along(axis, as_mask(targets, size))
-    return value.restore(new), value.spread(where)
+    return (patch.tensor, None) if as_it_is else (value.restore(new), value.spread(where))
 
 
 def hook_patch(

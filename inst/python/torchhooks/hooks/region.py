@@ -22,7 +22,7 @@ DEFAULT_DIM = _Unstated(1)
 
 
 def _axes_text(value: Value) -> str:
-    axes = value.by_row.axes if value.has_rows else value.axes
+    axes = value.by_row.axes if value.serves_rows else value.axes
     return f"[{', '.join(name or '?' for name in axes)}]"
 
 
@@ -48,7 +48,7 @@ class Region:
             return value, self.dim % value.tensor.ndim
         if self.dim in value.axes:
             return value, value.axes.index(self.dim)
-        if value.has_rows and self.dim in value.by_row.axes:
+        if value.serves_rows and self.dim in value.by_row.axes:
             return value.by_row, value.by_row.axes.index(self.dim)
         raise ShapeError(
             f"Layer '{value.layer}' has the axes {_axes_text(value)}, and none is known to be "
@@ -70,7 +70,8 @@ class Region:
             )
         if entries.numel() not in (1, len(units)):
             raise ShapeError(
-                f"`value` has {entries.numel()} numbers for {len(units)} units of '{value.layer}'.",
+                f"`value` has {entries.numel()} numbers for {len(units)} units of '{value.layer}', "
+                f"which has the axes {_axes_text(value)}. Is `dim` the one that you mean?",
                 value.layer,
             )
         spread = entries.new_zeros(total)
@@ -97,7 +98,7 @@ class Region:
 
     def _token_axis(self, value: Value) -> int:
         """Of the value by row. In a pattern it is that of the queries."""
-        if not (value.has_rows and value.by_row.token_axes):
+        if not (value.serves_rows and value.by_row.token_axes):
             raise ShapeError(
                 f"Layer '{value.layer}' has the axes {_axes_text(value)}, and none is known to "
                 "hold tokens, so `positions` does not apply. Use `units` and `dim`.",
@@ -134,5 +135,6 @@ class Region:
         if self.positions is not None:
             chosen = chosen & self._at_positions(value, self.positions)
         replaced = torch.where(chosen, new.to(old.device, old.dtype), old)
-        same_layout = replaced.stride() == old.stride()  # a later view() may depend on it
-        return replaced if same_layout else torch.empty_like(old).copy_(replaced)
+        if replaced.stride() == old.stride() or replaced.shape != old.shape:
+            return replaced  # a value that all rows shared may have become one for each
+        return torch.empty_like(old).copy_(replaced)  # a later view() may depend on the layout

@@ -29,6 +29,7 @@ class Watcher:
     _grad_of_input = False
     _minds_batches = True  # it could tell if rows were put into other batches than the user's
     _reads_padding = False  # it must be able to tell its layers' padding from their tokens
+    _reads_elements = False  # in other tensors of a nested value than the first
     _index_origin = 0  # its messages count as its maker does, whoever calls the model
     _step = -1
 

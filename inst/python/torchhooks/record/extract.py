@@ -45,6 +45,7 @@ class Extraction(JobWatcher, Job):
         super().__init__()
         self.loop, self.reader, self._part = loop, reader, what
         self.reads = list(layers.values())
+        self.reads_elements = any(element is not None for element in reader.elements.values())
         self.padding = "fine" if reader.ignores_padding else "slower"
         self._plan, self._max_bytes = plan, max_bytes
         self._causes = silence.structural_causes(None, layers)

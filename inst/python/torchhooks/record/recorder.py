@@ -58,6 +58,7 @@ class Recorder(Watcher):
         self._grad_of_output = what.startswith("grad")
         self._model = as_module(model) if is_model(model) else None
         self._reader: RowReader | None = RowReader(selected, pool, element, batch_dim)
+        self._reads_elements = element is not None
         accumulator_for(reduction)
         if condition is not None:
             check_function(condition, "condition")

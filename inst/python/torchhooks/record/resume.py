@@ -73,6 +73,7 @@ def extract_to_store(
         raise InputError("A store needs an input of known length, which a streaming loader lacks.")
     with unobserved(source.model):
         first = extraction.collect(range(min(source.size, 2)))
+    loop.steps = 0  # no hook saw those rows
     extraction.report_silent(first.tables)
     names = extraction._names(first.tables)
     sample = first.apply(Activations(first.by_name(names)), names)

@@ -9,8 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CaptureError, check_choice, check_count, shape_text, warn
 from ..core.nested import element_path, get_at
-from ..core.padding import is_padding
-from ..core.rows import join_rows, unpack
+from ..core.rows import join_rows
 from ..core.tensors import dense, widened
 from ..hooks.call import Call
 from ..hooks.conform import as_result
@@ -65,10 +64,7 @@ class RowReader:
         path = element_path(whole, for_key(self.elements, call.key, None), call.layer)
         holder, tensor = get_at(whole, path[:-1]), get_at(whole, path)
         if isinstance(holder, PackedSequence) or tensor.is_nested:
-            packed = isinstance(holder, PackedSequence)
-            tensor = unpack(holder._replace(data=dense(tensor))) if packed else dense(tensor)
-            steps = tensor.flatten(2)[..., 0] if tensor.ndim > 2 else tensor
-            return RowValue.ragged(call.origin(), tensor, ~is_padding(steps))
+            return RowValue.ragged(call.origin(), tensor if tensor.is_nested else holder)
         value = Value(call.origin(), path, dense(tensor), for_key(self.batch_dims, call.key, None))
         if value.is_in_doubt or rows not in (None, len(value.by_row.tensor)):
             raise value.no_rows(rows)

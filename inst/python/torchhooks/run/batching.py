@@ -32,14 +32,20 @@ class Batching:
         self._doubts_padding = self._pads and not isinstance(source, TextSource)
         if self._texts is not None:
             leaks = leaks_of(self._texts.extremes().layout) or Leaks(refuses=True)
-            self._pads &= not (leaks.changed or leaks.refuses or leaks.unmasked & self._layers())
+            self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
             self._most_rows = 1 if leaks.needs_solitude else None
 
-    def _layers(self) -> set[int]:
-        """Those whose padding somebody needs to know."""
-        reads = [self._source.model] if self._job.reads is None else self._job.reads
-        watched = (w._selection.values() for w in self._watchers() if w._reads_padding)
-        return _ids(reads).union(*map(_ids, watched))
+    def _layers(self, for_elements: bool = False) -> set[int]:
+        """Those whose padding somebody needs to know, if `for_elements` in a later tensor."""
+        job, watchers = self._job, [w for w in self._watchers() if w._reads_padding]
+        reads = [self._source.model] if job.reads is None else job.reads
+        watched = (w._selection.values() for w in watchers if w._reads_elements or not for_elements)
+        return _ids(reads if job.reads_elements or not for_elements else ()).union(
+            *map(_ids, watched)
+        )
+
+    def _spoilt(self, leaks: Leaks) -> set[int]:
+        return leaks.unmasked & self._layers() | leaks.changed_elsewhere & self._layers(True)
 
     def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Batch]:
         """The user's own, unless nobody could tell the difference."""
@@ -66,7 +72,10 @@ class Batching:
             return
         self._doubts_padding = False
         leaks = leaks_of(batch.layout)
-        if leaks and leaks.changed and (self._job.reads is None or leaks.changed & self._layers()):
+        if leaks is None:
+            return
+        changed = leaks.changed if self._job.reads is None else leaks.changed & self._layers()
+        if changed or leaks.changed_elsewhere & self._layers(True):
             warn(
                 "padding",
                 f"{type_name(batch.model)} lets padding change the values of real tokens, so a "

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ..core.errors import warn
+from ..core.errors import listing, warn
 from ..core.explain import naming_the_layer
 from ..core.guard import eagerly, exclusive, in_mode, looking, random_state
 from ..core.models import type_name
@@ -16,7 +16,13 @@ from ..core.rows import Rows
 from ..core.stack import Pass, StopPass, announcing, next_step
 from ..hooks import silence
 from ..hooks.ablation import MeanAblation
-from ..hooks.lifetime import active_edits, active_watchers, list_hooks, unobserved
+from ..hooks.lifetime import (
+    active_edits,
+    active_watchers,
+    holds_last_batch_only,
+    list_hooks,
+    unobserved,
+)
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
 from ..values.layout import Layout
@@ -39,6 +45,8 @@ class Job:
     any_order = False  # it files its results by row, so rows may be batched for speed
     padding: Literal["fine", "slower", "never"] = "fine"
     reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
+    reads_elements = False  # other tensors of their values than the first
+    keeps_rows = True  # so a user may expect the same of hooks
 
     def run(self, batch: Batch) -> None:
         """One pass."""
@@ -92,6 +100,7 @@ class Loop:
         self._bar: Any = None
         self._batching: Batching | None = None
         self._watchers: list[Watcher] | None = None
+        self._mentioned_hooks = False
         self._doubts_randomness = not self._trains
 
     def __enter__(self) -> "Loop":
@@ -136,6 +145,17 @@ class Loop:
             self.steps += 1
             if self._bar is not None:
                 self._bar.update(len(batch.rows))
+        if job.keeps_rows and self.steps > 1 and not self._mentioned_hooks:
+            self._mention_hooks()
+
+    def _mention_hooks(self) -> None:
+        self._mentioned_hooks = True
+        if layers := dict.fromkeys(holds_last_batch_only(self.model)):
+            warn(
+                "last_batch",
+                f"The model ran in several batches, and the hooks on {listing(layers)} hold only "
+                "the last. Use a Recorder to keep every row.",
+            )
 
     def passes(self, batch: Batch) -> AbstractContextManager[list[Batch]]:
         """The batch in as many parts as it takes. To watchers they are one batch."""

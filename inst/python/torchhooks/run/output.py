@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from ..core.errors import InputError, check_count, listing, warn
+from ..core.errors import InputError, check_count
 from ..core.layers import ROOT
 from ..core.rows import Rows
-from ..hooks.lifetime import holds_last_batch_only
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
 from ..values.address import Key, Site
@@ -58,12 +57,6 @@ def model_output(
     job = _Outputs(source.size, max_bytes)
     with Loop(source, batch_size) as loop:
         loop.run(job)
-    if loop.steps > 1 and (layers := holds_last_batch_only(source.model)):
-        warn(
-            "last_batch",
-            f"The model ran in {loop.steps} batches, and the hooks on {listing(layers)} hold only "
-            "the last. Use a Recorder or extract_activations() to keep every row.",
-        )
     result = PlainActivations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:
         result.axis_names = {ROOT: axes_in(*job.first[:2])}

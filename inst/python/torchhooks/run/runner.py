@@ -143,6 +143,8 @@ def _as_loader_output(batch: Batch) -> Any:
 
 
 class _Epochs(Job):
+    keeps_rows = False
+
     def __init__(self, runner: Runner, targets: Targets) -> None:
         self._runner, self._targets = runner, targets
         self.history: list[dict[str, float]] = []

@@ -12,7 +12,7 @@ from ..hub.prepare import Sentences, preparer_of
 from ..values.anatomy import watch_trial
 from ..values.layout import Layout
 from ..values.leaks import agree
-from ..values.masks import Positions
+from ..values.masks import Positions, row_number
 from ..values.value import Value
 
 _LAST = Positions(-1)
@@ -84,7 +84,7 @@ def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
     if int(tokens.real.sum(1).max()) - tokens.before - tokens.after == 1:
         return last, None
     if not _is_language_model(layout.model, scores.by_row.tensor.shape[-1]):
-        return last, "the model gives scores for each token"
+        return last, "The model gives scores for each token, and the last token's are used"
     path = _ids_path(scores, layout)
     if _is_causal(scores, layout, path):
         return last, None
@@ -96,5 +96,7 @@ def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
         [given[tokens.before + found[0]]] if len(found) == 1 else end
         for given, found, end in zip(tokens.columns(), masks, last, strict=True)
     ]
-    unclear = any(len(found) != 1 for found in masks)
-    return columns, "a row of this masked model has no mask, or several" if unclear else None
+    unclear = [row_number(layout, row) for row, found in enumerate(masks) if len(found) != 1]
+    if not unclear:
+        return columns, None
+    return columns, f"Row {unclear[0]} has no mask, or several, so it is scored at its last token"

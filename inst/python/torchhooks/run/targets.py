@@ -23,7 +23,10 @@ from .scored_tokens import default_columns
 def _index_of(label: str, labels: list[str] | None) -> int:
     """By the whole label, or by one of its comma-separated synonyms."""
     if labels is None:
-        raise ArgumentError(f"The model has no class labels, so give '{label}' by its index.")
+        raise ArgumentError(
+            f"The model has no class labels, so give '{label}' by its index. A token's index is "
+            f"its id{f' plus {position(0)}' if position(0) else ''}."
+        )
     synonyms = [[part.strip().lower() for part in known.split(",")] for known in labels]
     found = [i for i, known in enumerate(labels) if known == label]
     found = found or [i for i, parts in enumerate(synonyms) if label.lower() in parts]
@@ -68,19 +71,19 @@ class Target:
             raise ArgumentError(f"`target` has {len(given)} classes for {rows} rows.")
         self._classes = torch.tensor([indices[item] for item in given])
 
+    def _warn_once(self, kind: str, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(kind, message)
+
     def _columns(self, scores: Value) -> list[list[int]]:
         if self._positions is not None:
             return self._positions.columns(
                 scores.by_row.tokens_on(1), scores.layout, "in the output"
             )
         columns, doubt = default_columns(scores)
-        if doubt and not self._warned:
-            self._warned = True
-            warn(
-                "positions",
-                f"The score is read at the last token, which may not be what you want: {doubt}. "
-                "Choose the token with `positions`.",
-            )
+        if doubt:
+            self._warn_once("positions", f"{doubt}. Choose the token with `positions`.")
         return columns
 
     def _per_class(self, output: Any, batch: Batch) -> tuple[Tensor, list[int]]:
@@ -88,7 +91,7 @@ class Target:
         path = scores_path(output)
         scores = Value(output_origin(batch), path, get_at(output, path))
         if _has_tokens(scores):
-            columns = self._columns(scores)
+            columns = [list(dict.fromkeys(own)) for own in self._columns(scores)]
             rows = [row for row, own in enumerate(columns) for _ in own]
             return scores.by_row.tensor[rows, [column for own in columns for column in own]], rows
         shape = shape_text(scores.tensor.shape)
@@ -107,6 +110,15 @@ class Target:
             values = self._fn(output)
             if not isinstance(values, Tensor) or not values.requires_grad:
                 raise ArgumentError("`target` must compute a tensor from the output it is given.")
+            if any(
+                s.is_padded and values.shape[:2] == s.real.shape
+                for s in batch.layout.sequences.values()
+            ):
+                self._warn_once(
+                    "padding",
+                    "`target` gave numbers for each token, and their sum includes the padding. "
+                    "Return one number per row, or give a class as `target` with `positions`.",
+                )
             return values.sum()
         scores, places = self._per_class(output, batch)
         rows = [batch.rows[place] for place in places]

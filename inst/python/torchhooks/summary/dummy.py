@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..core.errors import ArgumentError, ModelError, check_count
 from ..core.models import Placement, type_name, unwrap
 from ..core.private import Convolution
-from ..hub.load import configured_image_size
+from ..hub.load import configured_image_size, transformers_config
 from ..inputs.batch import Batch
 from ..inputs.whole_numbers import EMBEDDINGS
 
@@ -72,7 +72,11 @@ def dummy_batch(
 
     def make(shape: tuple[int, ...], ids: bool) -> Tensor:
         if ids:
-            return torch.zeros(shape, dtype=torch.int64, device=placement.device)
+            tokens = torch.zeros(shape, dtype=torch.int64, device=placement.device)
+            end = getattr(transformers_config(model), "eos_token_id", None)
+            if isinstance(end, int) and end < getattr(layer, "num_embeddings", 0):
+                tokens[..., -1] = end  # where some classifiers read the text
+            return tokens
         values = torch.empty(shape, dtype=placement.dtype, device=placement.device)
         return values.uniform_(-1, 1)
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from ..core.padding import padding_value
-from ..core.rows import Rows, take_rows
+from ..core.padding import is_padding, padding_value
+from ..core.rows import Rows, take_rows, unpack
+from ..core.tensors import dense
 from .declared import Names
 from .form import TOKEN_AXES, Axis, Form
 from .masks import Tokens, fitting, followed
@@ -29,8 +31,13 @@ class RowValue:
             self._find_tokens(traced)
 
     @classmethod
-    def ragged(cls, origin: Origin, tensor: Tensor, real: Tensor) -> "RowValue":
-        """A packed or nested sequence, once it is padded."""
+    def ragged(cls, origin: Origin, rows: PackedSequence | Tensor) -> "RowValue":
+        """A packed sequence or a nested tensor, padded."""
+        if isinstance(rows, PackedSequence):
+            tensor = unpack(rows._replace(data=dense(rows.data)))
+        else:
+            tensor = dense(rows)
+        real = ~is_padding(tensor.flatten(2)[..., 0] if tensor.ndim > 2 else tensor)
         axes = Form.named(("row", "token", *[None] * (tensor.ndim - 2))).axes[: tensor.ndim]
         value = cls(origin._replace(layout=None, inner=None), tensor, axes)
         value.tokens = {1: Tokens(real, real.shape[1])} if real.ndim == 2 else {}

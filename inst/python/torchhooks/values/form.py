@@ -105,7 +105,9 @@ def _in_context(names: list[str | None], single: list[bool]) -> list[str | None]
     return names
 
 
-def traced_form(axes: list[Parts], shape: tuple[int, ...], derived: bool, trial: Sizes) -> Form:
+def traced_form(
+    axes: list[Parts], shape: tuple[int, ...], derived: bool, trial: Sizes
+) -> Form | None:
     """From the labels that a tensor had in a trial."""
     found: list[Axis] = []
     single: list[bool] = []
@@ -118,7 +120,9 @@ def traced_form(axes: list[Parts], shape: tuple[int, ...], derived: bool, trial:
         found += [_axis(*piece, trial) for piece in pieces]
         single += [length == 1 for _, length in pieces]
     names = [axis.name for axis in found]
-    if "row" not in names and shape[:1] == (trial.rows,) and is_lost(axes[0]):
+    if "row" not in names and shape[:1] == (trial.rows,):
+        if not is_lost(axes[0]):
+            return None  # the labels and the sizes disagree, so neither is evidence
         names[0], found[0] = "row", Axis()
     named = zip(found, _in_context(names, single), strict=True)
     return Form(tuple(axis._replace(name=name) for axis, name in named), fold, not derived, True)

@@ -37,6 +37,7 @@ class Leaks:
     """What sharing a batch does to a row. Modules are given by their ids."""
 
     changed: set[int] = field(default_factory=set)  # padding changes their real positions
+    changed_elsewhere: set[int] = field(default_factory=set)  # or a tensor after their first
     unmasked: set[int] = field(default_factory=set)  # their padding cannot be told from the rest
     refuses: bool = False  # the model fails on padded rows
     needs_solitude: bool = False  # nor does it give a row's own values beside one as long
@@ -58,16 +59,16 @@ class _Comparison:
         def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:
             for on_input, whole in ((True, inputs), (False, output)):
                 origin = Origin(Key(Site(ROOT), number), module, layout, on_input)
-                paths = list(tensor_paths(whole))
-                for path, tensor in paths if module is layout.model else paths[:1]:
-                    if is_followable(tensor):
-                        self._note(Value(origin, path, tensor), found)
+                for place, (path, tensor) in enumerate(tensor_paths(whole)):
+                    if is_followable(tensor) and not (on_input and place):
+                        main = not place or module is layout.model
+                        self._note(Value(origin, path, tensor), main, found)
 
         anatomy_of(layout)  # now, rather than in the middle of another trial
         return watch_trial(layout, note)
 
-    def _note(self, value: Value, found: Leaks | None) -> None:
-        if not (value.has_rows or value.is_shared):
+    def _note(self, value: Value, main: bool, found: Leaks | None) -> None:
+        if not value.serves_rows:
             return
         module, by_row = id(value.origin.module), value.by_row
         spot = module, value.origin.on_input, value.key.call, value.path
@@ -77,9 +78,9 @@ class _Comparison:
         elif spot not in self._alone:
             return
         elif row.shape != self._alone[spot].shape:
-            found.unmasked.add(module)
+            (found.unmasked if main else found.changed_elsewhere).add(module)
         elif value.form.traced and not agree(self._alone[spot], row):
-            found.changed.add(module)
+            (found.changed if main else found.changed_elsewhere).add(module)
 
 
 def _ends(columns: Tensor, count: int) -> Tensor:

@@ -30,6 +30,11 @@ def _expand(paths: Collection[str], pattern: str, what: str) -> list[Address]:
     """An address for each path that the pattern's own path matches."""
     address = parse(pattern, lambda path: matching(paths, path))
     if not (found := matching(paths, address.path)):
+        swapped = parse(address.path)._replace(part=address.part)
+        if address.part and swapped.call is not None and matching(paths, swapped.path):
+            raise LayerError(
+                f"The call comes last: write '{swapped}' for '{pattern}'.", swapped.path
+            )
         raise no_match(paths, address.path, what)
     check_address(address)
     return [address._replace(path=path) for path in found]

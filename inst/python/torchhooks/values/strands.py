@@ -139,7 +139,8 @@ def _piece(part: Part, size: int, stride: int) -> Part:
     name, is_outer = part.strand.name, stride * size == part.size
     kept = stride == 1 if name == "feature" else is_outer and name in ("height", "width")
     name = name if kept else None
-    return Part(Strand(name, part.strand.sequence, aligned=False, whole=(part, stride)), size)
+    strand = replace(part.strand, name=name, aligned=False, whole=(part, stride))
+    return Part(strand, size)
 
 
 def _mended(parts: list[Part], size: int) -> Parts:

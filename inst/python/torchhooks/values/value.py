@@ -99,6 +99,11 @@ class Value:
     def has_rows(self) -> bool:
         return self.form.row_axis is not None
 
+    @property
+    def serves_rows(self) -> bool:
+        """Whether it has a `by_row`."""
+        return self.has_rows or self.is_shared
+
     def no_rows(self, rows: int | None = None) -> CaptureError:
         rows = rows or (self.layout.size if self.layout else None)
         return CaptureError(
@@ -137,7 +142,7 @@ class Value:
 
     def real(self) -> Tensor | None:
         """Where the tensor is no padding, shaped to broadcast; None if it has none."""
-        if not (self.origin.has_sequences and self.has_rows):
+        if not (self.origin.has_sequences and self.serves_rows):
             return None
         real = self.by_row.real()
         return None if real is None else self.spread(real)
