@@ -8,7 +8,7 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import pad_sequence
 
 import torchhooks as th
-from tiny import ids_of, tiny
+from tiny import ids_of, tiny, tiny_config
 from toys import Net, fingerprint, same
 
 TEXTS = ["w1", "w2 w3 w4 w5 w6 w7 w8", "w9 w10 w11", "w12"]
@@ -60,6 +60,15 @@ def test_hooks_keep_a_layers_own_arrangement_across_parts():
     expected = padded(one_by_one(model.transformer)).transpose(0, 1)
     same(hooks.stored[layer], expected, **CLOSE)
     assert th.axes(hooks) == {layer: ("token", "row", "feature")}
+
+
+def test_a_model_that_takes_no_mask_is_never_padded():
+    class Maskless(hf.BertModel):
+        def forward(self, input_ids):
+            return super().forward(input_ids)
+
+    model = Maskless(tiny_config("bert")).eval()
+    same(th.run_model(model, TEXTS)[0], padded(one_by_one(model)), **CLOSE)
 
 
 def test_a_classifier_that_refuses_batches_runs_row_by_row():

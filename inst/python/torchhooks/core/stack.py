@@ -100,6 +100,11 @@ def forward_parameters(module: nn.Module) -> tuple[str, ...]:
     return _parameter_names(type(module).forward)[0]
 
 
+def accepts(module: nn.Module, keyword: str) -> bool:
+    parameters = inspect.signature(type(module).forward).parameters
+    return keyword in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+
+
 def named_inputs(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[Any, Any]:

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from ..core.models import unwrap
 from ..core.rows import Rows
+from ..core.stack import accepts
 from ..hub.prepare import Sentences
 from ..hub.tokens import token_columns
 from ..values.tokens import TokenColumns
@@ -32,6 +34,7 @@ class TextSource(Source):
     def __init__(self, model: nn.Module, sentences: Sequence[str], prepare: Sentences) -> None:
         super().__init__(model, len(sentences))
         self.prepare = prepare
+        self.takes_mask = accepts(unwrap(model), "attention_mask")
         self._ids: list[array[int]] = []
         truncated = 0
         for start in range(0, len(sentences), _ENCODED_AT_ONCE):
@@ -46,6 +49,7 @@ class TextSource(Source):
 
     def take(self, rows: Rows) -> Batch:
         padded = self.prepare.pad([self._ids[row] for row in rows])
+        padded = padded if self.takes_mask else {"input_ids": padded["input_ids"]}
         return self._batch((), {n: self.placement.move(t, False) for n, t in padded.items()}, rows)
 
     def extremes(self) -> Batch:

@@ -90,7 +90,14 @@ class Methods:
             if len(batch.rows) == 1 or not self._differing("vmap", found, batch):
                 return found
             failure = _MIXED
-        except (TorchhooksError, RuntimeError, ValueError, TypeError, IndexError) as error:
+        except (
+            TorchhooksError,
+            RuntimeError,
+            ValueError,
+            TypeError,
+            IndexError,
+            AssertionError,
+        ) as error:
             if self.method == "vmap" and isinstance(error, TorchhooksError):
                 raise
             failure = str(error)  # if the fault is not vmap's, the loop meets it too

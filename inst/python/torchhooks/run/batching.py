@@ -33,6 +33,7 @@ class Batching:
         if self._texts is not None:
             leaks = leaks_of(self._texts.extremes().layout) or Leaks(refuses=True)
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
+            self._pads &= self._texts.takes_mask
             self._most_rows = 1 if leaks.needs_solitude else None
 
     def _layers(self, for_elements: bool = False) -> set[int]:
