@@ -1,6 +1,7 @@
 """The one piece of code that joins rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,10 +35,11 @@ class RowTable:
             self._data = batch.to(self._device or batch.device)
         else:
             data = self._with_room(max(self._expected, max(rows, default=-1) + 1), batch)
-            index = _index(rows)
+            index: Any = _index(rows)
             if batch.shape[1:] != data.shape[1:]:
                 data[index] = padding_value(data.dtype).to(data.device)
-            data[(index, *corner(batch.shape[1:]))] = batch.to(data.device, data.dtype)
+                index = (index, *corner(batch.shape[1:]))
+            data[index] = batch.to(data.device, data.dtype)
         self._places.append(rows)
         self.written += len(rows)
 
@@ -47,6 +49,8 @@ class RowTable:
             shape = (rows, *batch.shape[1:])
             self._data = allocate(shape, batch.dtype, self._device or batch.device)
             return self._data
+        if rows <= len(old) and (old.shape[1:], old.dtype) == (batch.shape[1:], batch.dtype):
+            return old
         if old.ndim != batch.ndim:
             raise CaptureError(
                 f"Layer '{self.layer}' gave rows of shape {shape_text(old.shape[1:])}, then of "

@@ -17,7 +17,7 @@ from . import private
 from .guard import exclusive
 from .models import held_objects
 from .replica import Itself, Replica, stand_in
-from .stack import MODULE_CALL
+from .stack import MODULE_CALL, current_pass
 
 T = TypeVar("T")
 
@@ -45,8 +45,9 @@ def trial(
     model: nn.Module, run: Callable[[Replica], T], copy: Callable[[nn.Module], Replica] = stand_in
 ) -> T:
     """`run(copy(model))`. A model that cannot be copied runs itself, unseen by its hooks."""
-    # A backward pass may be on another thread than the run that it belongs to.
-    with nullcontext() if private.in_backward() else exclusive(model):
+    # A pass that is under way does not wait, as the run that holds the model may wait for it.
+    under_way = private.in_backward() or current_pass() is not None
+    with nullcontext() if under_way else exclusive(model):
         fence = _Fence(model)
         try:
             with nn.modules.module.register_module_forward_pre_hook(fence):

@@ -1,6 +1,6 @@
 """From a layer's value to rows: choose the tensor, put its rows first, mark padding, pool."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +32,15 @@ class Read(NamedTuple):
 class RowReader:
     """Each option is one value for all layers, or a mapping by layer."""
 
-    def __init__(self, layers: Iterable[Address], pool: Any, element: Any, batch_dim: Any) -> None:
+    _by_call = False  # whether some option is for one call of a layer of which all are read
+
+    def __init__(
+        self, layers: Collection[Address], pool: Any, element: Any, batch_dim: Any
+    ) -> None:
         self.pools = per_layer(pool, layers)
         self.elements = per_layer(element, layers)
         self.batch_dims = per_layer(batch_dim, layers)
+        self._by_call = max(map(len, (self.pools, self.elements, self.batch_dims))) > len(layers)
         self._mentioned: set[str] = set()
         for each in self.pools.values():
             if each is not None and not callable(each):
@@ -47,11 +52,14 @@ class RowReader:
     def ignores_padding(self) -> bool:
         return all(isinstance(pool, str) and pool in TOKEN_POOLS for pool in self.pools.values())
 
+    def _option(self, options: dict[str, Any], call: Call) -> Any:
+        return for_key(options, call.key, None) if self._by_call else options[call.layer]
+
     def read(self, call: Call, whole: Any, rows: int | None = None) -> Read:
         """`rows` is their number where we made the batch. Then a function sees no padding."""
         value = self._by_row(call, whole, rows)
         value.tensor = widened(value.tensor)
-        pool = for_key(self.pools, call.key, None)
+        pool = self._option(self.pools, call)
         if callable(pool):
             pooled = _by_function(pool, value, hide_padding=rows is not None)
             return Read(pooled, rows_first(pooled.ndim), value)
@@ -61,11 +69,11 @@ class RowReader:
         return Read(_by_name(pool, value), pooling.pooled_axes(pool, value.axes), value)
 
     def _by_row(self, call: Call, whole: Any, rows: int | None) -> RowValue:
-        path = element_path(whole, for_key(self.elements, call.key, None), call.layer)
+        path = element_path(whole, self._option(self.elements, call), call.layer)
         holder, tensor = get_at(whole, path[:-1]), get_at(whole, path)
         if isinstance(holder, PackedSequence) or tensor.is_nested:
             return RowValue.ragged(call.origin(), tensor if tensor.is_nested else holder)
-        value = Value(call.origin(), path, dense(tensor), for_key(self.batch_dims, call.key, None))
+        value = Value(call.origin(), path, dense(tensor), self._option(self.batch_dims, call))
         if value.is_in_doubt or rows not in (None, len(value.by_row.tensor)):
             raise value.no_rows(rows)
         return value.by_row

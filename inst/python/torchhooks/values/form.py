@@ -1,5 +1,6 @@
 """`Form`: what the axes of a layer's tensor mean, in a batch of any size."""
 
+from functools import cache
 from typing import NamedTuple
 
 from ..core.nested import Path
@@ -30,9 +31,10 @@ class Form(NamedTuple):
     shared: bool = False  # it does not depend on the input
     traced: bool = False
 
-    @classmethod
-    def named(cls, names: Names) -> "Form":
-        return cls(tuple(map(Axis, names)))
+    @staticmethod
+    @cache
+    def named(names: Names) -> "Form":
+        return Form(tuple(map(Axis, names)))
 
     @property
     def rank(self) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..core.models import unwrap
-from ..core.nested import MAX_DEPTH, Path, children, first_tensor, rebuild, set_at, tensor_paths
+from ..core.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_paths
 from ..core.private import as_plain_tensors
 from ..core.rows import Rows
 from ..core.stack import Given, named_inputs
@@ -52,10 +52,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def _count_rows(model: nn.Module, inputs: dict[Any, Any]) -> int | None:
-    given = next((value for value in inputs.values() if first_tensor(value) is not None), None)
-    if isinstance(given, PackedSequence):
+    path, tensor = next(tensor_paths(inputs), ((), None))
+    if path and isinstance(given := inputs[path[0]], PackedSequence):
         return int(given.batch_sizes[0])
-    tensor = first_tensor(given)
     axis = int(declared.says_batch_first(model) is False)
     return shape_of(tensor)[axis] if tensor is not None and tensor.ndim > axis else None
 
@@ -75,7 +74,7 @@ class Layout:
         labels: Labels | None = None,
     ) -> None:
         self.model = unwrap(given.module)
-        self.args, self.kwargs = _plain(given.args), _plain(given.kwargs)
+        self.args, self.kwargs = _plain(given.args), _plain(given.kwargs) if given.kwargs else {}
         self.inputs = named_inputs(self.model, self.args, self.kwargs)
         self.size = _count_rows(self.model, self.inputs)
         if rows is None or self.size not in (None, len(rows)):  # a model may take its rows second

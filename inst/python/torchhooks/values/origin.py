@@ -29,13 +29,13 @@ class Origin(NamedTuple):
         return self._replace(sequence_first=not batch_first, inner=self._nearest_sequences(calls))
 
     def _nearest_sequences(self, calls: list[Given]) -> tuple[Sequence, ...] | None:
-        given = [call.inputs for call in calls]
-        for place, (call, inputs) in enumerate(zip(calls, given, strict=True)):
+        for place, call in enumerate(calls):
             if self.layout is not None and unwrap(call.module) is self.layout.model:
                 break
+            inputs = call.inputs
             if mentions_tokens(inputs) and (found := tuple(sequences_in(inputs).values())):
                 ids = inputs.get("input_ids")
-                handed_down = any(outer.get("input_ids") is ids for outer in given[place + 1 :])
+                handed_down = any(c.inputs.get("input_ids") is ids for c in calls[place + 1 :])
                 if any(sequence.stated for sequence in found) or not handed_down:
                     return found
             elif starts_afresh(inputs):

@@ -16,6 +16,7 @@ _PADDING_MASKS = {
     "tgt_key_padding_mask": "tgt",
     "key_padding_mask": "query",
 }
+_ENDINGS = ("attention_mask", "input_ids", "inputs_embeds", "key_padding_mask")
 _OTHER_MASK = re.compile(r"(.*pad.*_|token_|input_)?masks?")
 
 
@@ -100,6 +101,8 @@ def _after_cache(sequence: Sequence, positions: Any) -> Sequence:
 
 def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
     """Of the arguments, and of each dictionary among them. The text comes before the decoder's."""
+    if not mentions_tokens(inputs) and all(isinstance(v, Tensor) for v in inputs.values()):
+        return {}
     groups: dict[Path, dict[Any, Tensor]] = {}
     for path, tensor in tensor_paths(inputs):
         if not tensor.is_nested:
@@ -119,8 +122,7 @@ def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
 
 def mentions_tokens(inputs: dict[Any, Any]) -> bool:
     """A quick test for whether `sequences_in` could find something among the arguments."""
-    ends = ("attention_mask", "input_ids", "key_padding_mask")
-    return any(str(name).endswith(ends) and _is_matrix(value) for name, value in inputs.items())
+    return any(str(name).endswith(_ENDINGS) and value is not None for name, value in inputs.items())
 
 
 def starts_afresh(inputs: dict[Any, Any]) -> bool:

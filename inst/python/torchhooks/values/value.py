@@ -1,7 +1,5 @@
 """`Value`: a layer's tensor with its key, the names of its axes, and the layout of its batch."""
 
-from functools import cached_property
-
 from torch import Tensor
 
 from ..core.errors import CaptureError, position, shape_text
@@ -25,13 +23,21 @@ class Value:
         self.key, self.layout = origin.key, origin.layout
         self.layer = str(origin.key.site)
         self._told = row_axis
+        # Not cached properties: before Python 3.12 those share a lock, and a trial may wait.
+        self._form: Form | None = None
+        self._by_row: RowValue | None = None
 
     @property
     def axes(self) -> Names:
         return self.form.names
 
-    @cached_property
+    @property
     def form(self) -> Form:
+        if self._form is None:
+            self._form = self._find_form()
+        return self._form
+
+    def _find_form(self) -> Form:
         """By the module's type if that settles it, else by a trial, else by the usual order."""
         origin, rank = self.origin, self.tensor.ndim
         axis = self._expected_row_axis
@@ -129,9 +135,14 @@ class Value:
         tensor = tensor.movedim(0, form.row_axis) if form.row_axis else tensor
         return tensor if form.fold is None else tensor.flatten(form.fold, form.fold + 1)
 
-    @cached_property
+    @property
     def by_row(self) -> RowValue:
         """Unfolded, with the rows first. It is a view where it can be."""
+        if self._by_row is None:
+            self._by_row = self._rows_first()
+        return self._by_row
+
+    def _rows_first(self) -> RowValue:
         form, rows = self.form, (self.layout and self.layout.size) or 1
         if self.is_shared:
             tensor, axes = self.tensor.expand(rows, *self.tensor.shape[1:]), form.axes[1:]
