@@ -10,7 +10,8 @@
 #'   For a transformer, choose one before the last attention, such as the last block's first norm.
 #' @param target A class by its index from 1 or by its label (see [class_names()]), either one
 #'   for all rows or one per row; or a function that computes a tensor with one number per row
-#'   from the model's output. By default, each row's predicted class. For a language model the
+#'   from the model's output, for whichever rows share a pass.
+#'   By default, each row's predicted class. For a language model the
 #'   classes are tokens, and a token's index is its id plus 1.
 #' @param positions Where the score is read, if the model gives one for each token: among each
 #'   row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for

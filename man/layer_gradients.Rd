@@ -30,7 +30,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one
 for all rows or one per row; or a function that computes a tensor with one number per row
-from the model's output. By default, each row's predicted class. For a language model the
+from the model's output, for whichever rows share a pass.
+By default, each row's predicted class. For a language model the
 classes are tokens, and a token's index is its id plus 1.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader

@@ -218,6 +218,17 @@ def test_what_hooks_hold_at_padding_is_never_patched_into_a_token(gpt2):
                 th.run_model(gpt2, TEXTS[::-1])
 
 
+@pytest.mark.parametrize(
+    ("name", "layer", "positions"), [("t5", "decoder", None), ("longformer", "encoder.layer.1", -1)]
+)
+def test_hooks_patch_tokens_that_are_not_the_texts_own(name, layer, positions):
+    model, texts = tiny(name), ["w1", "w2 w3 w4"]
+    with th.hook_outputs(model, layers=layer) as hooks:
+        expected = th.extract_activations(model, texts, layer, "last_token")[layer]
+    with th.hook_patch(model, layer, hooks, positions=positions):
+        same(th.extract_activations(model, texts[::-1], layer, "last_token")[layer], expected)
+
+
 def test_a_layer_that_all_rows_share_is_edited_for_each():
     model, texts = tiny("gpt2"), ["w1", "w1 w2"]
     with th.hook_ablate(model, "wpe", positions=-1):

@@ -34,6 +34,13 @@ def test_a_frozen_language_model_explains_each_rows_next_token(gpt2):
     assert found["transformer.wte"][1].all()
 
 
+def test_layers_with_equal_gradients_get_tensors_of_their_own():
+    model = nn.Sequential(nn.Linear(1, 2), nn.Identity())
+    found = th.layer_gradients(model, rows(1, 2), None, lambda output: output.sum(1))
+    found["0"].zero_()
+    same(found["1"], torch.ones(2, 2))
+
+
 def test_targets_by_label(resnet, photos):
     by_label, by_index = (
         th.layer_gradients(resnet, photos[0], "fc", t)["fc"] for t in ("Tabby", 281)

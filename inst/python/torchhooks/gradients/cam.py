@@ -101,12 +101,12 @@ class _Maps(TargetGradients):
         found, size = list(self.explain(batch)), tuple(image.shape[2:])
         if len(found) > 1:
             names = self.names()
-            calls = listing(names[gradient.key] for gradient, _ in found)
+            calls = listing(names[each.gradient.key] for each in found)
             raise ArgumentError(f"`layer` must name one call; it could be {calls}.")
         if not found:
             self.report_silent()
             raise ArgumentError("`layer` must be called, and bear on the target, in every batch.")
-        gradient, value = found[0]
+        gradient, value, _ = found[0]
         assert value is not None
         maps, slopes = (_as_maps(gradient, tensor, size) for tensor in (value, gradient.tensor))
         self.responded |= bool(slopes.any())

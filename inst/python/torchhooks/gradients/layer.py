@@ -1,7 +1,7 @@
 """`layer_gradients`: how each row's score depends on each layer's value."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,18 +30,27 @@ from ..values.value import Value
 _NO_PATH = "the target does not depend on it through differentiable operations"
 
 
+class Explained(NamedTuple):
+    gradient: Value
+    value: Tensor | None  # if the job keeps it
+    packing: PackedSequence | None  # of which the tensor is the data
+
+
 class _Located(SiteGradients):
     """Also notes where each call stands, and with `keeps_values` its value."""
 
-    keeps_values = False
-    packings: dict[Key, PackedSequence]
+    def __init__(self, layers: Selection, element: Any, keeps_values: bool) -> None:
+        super().__init__(layers, element)
+        self._keeps_values = keeps_values
 
     def _value(self, call: Call, value: Any) -> Any:
-        replacement = super()._value(call, value)
+        replacement, path = super()._value(call, value), self.paths[call]
         call.origin()
-        if isinstance(holder := get_at(value, self.paths[call][:-1]), PackedSequence):
-            self.packings[call.key] = holder._replace(data=holder.data.detach())
-        call.note = dense(get_at(value, self.paths[call])).clone() if self.keeps_values else None
+        holder = get_at(value, path[:-1])
+        call.note = (
+            dense(get_at(value, path)).clone() if self._keeps_values else None,
+            holder if isinstance(holder, PackedSequence) else None,
+        )
         return replacement
 
 
@@ -63,12 +72,10 @@ class TargetGradients(Job):
         self.reads = [*layers.values(), target.module]
         self._called: dict[Key, bool] = {}  # whether a gradient has reached it
 
-    def explain(self, batch: Batch) -> Iterator[tuple[Value, Tensor | None]]:
-        """The gradient of each call that the target depends on, and its value if that is kept."""
+    def explain(self, batch: Batch) -> Iterator[Explained]:
+        """The gradient of each call that the target depends on."""
         batch = batch.mapped(_differentiable)
-        with _Located(self.layers, self._element) as watcher:
-            self.packings: dict[Key, PackedSequence] = {}
-            watcher.keeps_values, watcher.packings = self.keeps_values, self.packings
+        with _Located(self.layers, self._element, self.keeps_values) as watcher:
             output = watcher.forward(batch.model, batch)
             watcher.backward(self.target.total(output, batch))
         for call in watcher.calls:
@@ -76,7 +83,7 @@ class TargetGradients(Job):
             self._called[call.key] = self._called.get(call.key, False) or reached
             if reached:
                 gradient = dense(watcher.gradients[call])
-                yield Value(call.origin(), watcher.paths[call], gradient), call.note
+                yield Explained(Value(call.origin(), watcher.paths[call], gradient), *call.note)
 
     def names(self) -> dict[Key, str]:
         return names_of(self._called, self.layers)
@@ -96,9 +103,9 @@ class _Gradients(TargetGradients):
 
     def run(self, batch: Batch) -> None:
         by_row = {}
-        for value, _ in self.explain(batch):
+        for value, _, packing in self.explain(batch):
             rows: RowValue | None
-            if (packing := self.packings.get(value.key)) is not None:
+            if packing is not None:
                 rows = RowValue.ragged(value.origin, packing._replace(data=value.tensor))
             else:
                 rows = value.by_row if value.has_rows else None
@@ -107,7 +114,7 @@ class _Gradients(TargetGradients):
                 by_row[value.key] = rows.closed_up(marked=False)
             else:
                 self._rowless.setdefault(value.key, []).append(torch.atleast_1d(value.tensor).cpu())
-        self.results.write(batch.rows, by_row, keep=True)
+        self.results.write(batch.rows, by_row)
 
     def result(self, source: Source) -> Activations:
         self.report_silent()

@@ -14,9 +14,10 @@ from ..core.rows import take_rows
 from ..core.tensors import to_tensor
 from ..values import tokens
 from ..values.address import Address, for_key, parse
-from ..values.masks import Tokens, as_mask, row_number
+from ..values.masks import Tokens, as_mask, followed, row_number
 from ..values.result import Activations
 from ..values.selection import select_layers
+from ..values.sequences import Sequence
 from ..values.value import Value
 from .edits import Edit, wrong_shape
 from .hook import Hook, Hooks
@@ -108,12 +109,15 @@ def _tokens_of(patch: _Patch, new: Tensor, rows: Any, value: Value, axis: int) -
     ours, width = value.by_row.tokens_on(axis), new.shape[axis]
     if patch.has_gaps:
         real = ~new.isnan().movedim(axis, 1).reshape(len(new), width, -1).all(2)
-    elif patch.lengths is not None and max(rows) < len(patch.lengths):
-        ends = take_rows(patch.lengths, rows) + width - patch.lengths.max()
-        real = torch.arange(width) < ends[:, None]
-    else:
+        return Tokens(real, width, ours.before, ours.after)
+    details, layout = value.by_row.details[axis], value.layout
+    if patch.lengths is None or max(rows) >= len(patch.lengths) or layout is None:
         return None
-    return Tokens(real, width, ours.before, ours.after)
+    if details.sequence is None or details.sequence != layout.text:
+        return None
+    longest = int(patch.lengths.max())
+    mask = torch.arange(longest) < take_rows(patch.lengths, rows)[:, None]
+    return followed(details, Sequence(mask, longest, (), None, True), width)
 
 
 def _matched(
@@ -132,7 +136,9 @@ def _matched(
         covered = not patch.has_gaps and all(set(own) <= set(given) for own, given in pairs)
         if theirs is None or covered or region.picks_places(value):
             return targets, targets
-    theirs = theirs or Tokens(torch.ones(len(new), width, dtype=torch.bool), width, *ours[2:4])
+    theirs = theirs or Tokens(
+        torch.ones(len(new), width, dtype=torch.bool), width, ours.before, ours.after
+    )
     if picks:
         return targets, picks.columns(theirs._replace(past=ours.past), layout, "in the patch")
     sources = theirs.columns()

@@ -42,7 +42,8 @@ class TextSource(Source):
             self._ids += [array("i", ids) for ids in encoded]
             truncated += cut
         prepare.warn_truncated(truncated, len(sentences))
-        self.texts = _Texts(sentences, prepare, max(map(len, self._ids), default=0))
+        self._extremes = [pick(self.all_rows(), key=self.length) for pick in (max, min)]
+        self.texts = _Texts(sentences, prepare, self.length(self._extremes[0]))
 
     def length(self, row: int) -> int:
         return len(self._ids[row])
@@ -54,7 +55,7 @@ class TextSource(Source):
 
     def extremes(self) -> Batch:
         """The longest sentence and the shortest: the most padding that any batch can have."""
-        return self.take([pick(self.all_rows(), key=self.length) for pick in (max, min)])
+        return self.take(self._extremes)
 
     def by_length(self, rows: Rows, batch_size: int | None, padded: bool) -> Iterator[Rows]:
         """Batches of similar lengths, the longest first; unless `padded`, of equal lengths."""

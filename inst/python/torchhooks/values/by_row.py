@@ -91,7 +91,7 @@ class RowValue:
     def has_own_tokens(self) -> bool:
         """Whether its tokens are other than those of the text, as a decoder's are."""
         layout = self.origin.layout
-        text = next(iter(layout.sequences), None) if layout else None
+        text = layout.text if layout else None
         axes = [self.details[place] for place in self.token_axes[:1]]
         return any(axis.own or axis.sequence not in (text, None) for axis in axes)
 

@@ -88,6 +88,11 @@ class Layout:
     def sequences(self) -> dict[Path, Sequence]:
         return sequences_in(self.inputs)
 
+    @property
+    def text(self) -> Path | None:
+        """Which of the sequences is the input's text, rather than a decoder's."""
+        return next(iter(self.sequences), None)
+
     @cached_property
     def findings(self) -> dict[Any, Any]:
         return findings(self.model)
@@ -112,8 +117,8 @@ class Layout:
     @cached_property
     def shortfall(self) -> int:
         """How many tokens shorter this pass is than the longest text of the input."""
-        texts, text = self.labels.texts, next(iter(self.sequences.values()), None)
-        return 0 if texts is None or text is None else texts.longest - text.length
+        texts, text = self.labels.texts, self.text
+        return 0 if texts is None or text is None else texts.longest - self.sequences[text].length
 
     def rows_among(self, count: int) -> Rows | None:
         """Our rows, among `count` that stand for the whole input, or for the batch, or for all."""
