@@ -8,17 +8,15 @@
 #' @inheritParams hook_outputs
 #' @param layer The address of one layer that gives feature maps or a vision transformer's tokens.
 #'   For a transformer, choose one before the last attention, such as the last block's first norm.
-#' @param target A class by its index from 1 or by its label (see [class_names()]), either one
-#'   for all rows or one per row; or a function that computes a tensor with one number per row
-#'   from the model's output, for whichever rows share a pass.
-#'   By default, each row's predicted class. For a language model the
-#'   classes are tokens, and a token's index is its id plus 1.
-#' @param positions Where the score is read, if the model gives one for each token: among each
-#'   row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for
-#'   each, such as `as.list(c(3, 5))` for two rows. The scores of several positions are added.
-#'   By default it is the mask of a masked language model,
-#'   and otherwise the last token. That default gives a warning for a token classifier, and
-#'   for a masked model's row that has no mask or several.
+#' @param target A class by its index from 1 or by its label (see [class_names()]), either one for
+#'   all rows or one per row; or a function that computes a tensor with one number per row from the
+#'   model's output, for whichever rows share a pass. By default, each row's predicted class. For a
+#'   language model the classes are tokens, and a token's index is its id plus 1.
+#' @param positions Where the score is read, if the model gives one for each token: among each row's
+#'   real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
+#'   such as `as.list(c(3, 5))` for two rows. The scores of several positions are added. By default
+#'   it is the mask of a masked language model, and otherwise the last token. That default gives a
+#'   warning for a token classifier, and for a masked model's row that has no mask or several.
 #' @param element Which part of a nested output to take, by name or position. By default its first
 #'   tensor.
 #' @returns `layer_gradients()` returns a named list of arrays as from [activations()], with the

@@ -68,8 +68,8 @@ and its relatives. \code{recorder$drop(layers)} stops recording some layers and 
 }
 \description{
 Keeps every row of every batch that passes through the layers, or a running reduction over the
-rows. Rows come in the order of your input, with their names if this package ran it. To run
-the batches as well, use \code{\link[=extract_activations]{extract_activations()}}.
+rows. Rows come in the order of your input, with their names if this package ran it. To run the
+batches as well, use \code{\link[=extract_activations]{extract_activations()}}.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

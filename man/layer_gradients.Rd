@@ -28,11 +28,10 @@ sentences for a pretrained model. See \link{torchhooks-package}.}
 \item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
 globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
-\item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one
-for all rows or one per row; or a function that computes a tensor with one number per row
-from the model's output, for whichever rows share a pass.
-By default, each row's predicted class. For a language model the
-classes are tokens, and a token's index is its id plus 1.}
+\item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
+all rows or one per row; or a function that computes a tensor with one number per row from the
+model's output, for whichever rows share a pass. By default, each row's predicted class. For a
+language model the classes are tokens, and a token's index is its id plus 1.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
@@ -40,12 +39,11 @@ as many as it serves at a time.}
 \item{element}{Which part of a nested output to take, by name or position. By default its first
 tensor.}
 
-\item{positions}{Where the score is read, if the model gives one for each token: among each
-row's real tokens, from 1 or back from -1, as one vector for all rows or a list with one for
-each, such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added.
-By default it is the mask of a masked language model,
-and otherwise the last token. That default gives a warning for a token classifier, and
-for a masked model's row that has no mask or several.}
+\item{positions}{Where the score is read, if the model gives one for each token: among each row's
+real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
+such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added. By default
+it is the mask of a masked language model, and otherwise the last token. That default gives a
+warning for a token classifier, and for a masked model's row that has no mask or several.}
 
 \item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
 the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}

@@ -48,6 +48,7 @@ class _Comparison:
 
     def __init__(self, alone: Layout) -> None:
         self._alone: dict[tuple[int, bool, int, Path], Tensor] = {}
+        self._model = id(alone.model)
         self.runs_alone = self._watch(alone, None)
 
     def with_company(self, together: Layout) -> Leaks:
@@ -73,13 +74,14 @@ class _Comparison:
         module, by_row = id(value.origin.module), value.by_row
         spot = module, value.origin.on_input, value.key.call, value.path
         row = by_row.of_rows([len(by_row.tensor) - 1])
+        sure_of_rows = value.form.traced or module == self._model
         if found is None:
             self._alone[spot] = row
         elif spot not in self._alone:
             return
         elif row.shape != self._alone[spot].shape:
             (found.unmasked if main else found.changed_elsewhere).add(module)
-        elif value.form.traced and not agree(self._alone[spot], row):
+        elif sure_of_rows and not agree(self._alone[spot], row):
             (found.changed if main else found.changed_elsewhere).add(module)
 
 
