@@ -27,6 +27,12 @@ log = logging.getLogger("torchhooks")
 needed_hooks: ContextVar[set[int] | None] = ContextVar("needed_hooks", default=None)
 
 
+def is_deaf(hook: object, made_in: set[int] | None = None) -> bool:
+    """Whether a hook must sit out the trial in progress. `made_in` is `needed_hooks` as it was."""
+    needed = needed_hooks.get()
+    return needed is not None and needed is not made_in and id(hook) not in needed
+
+
 class _Fence:
     """Stops a copy that calls a layer of the original, as a `forward` that is a closure does."""
 

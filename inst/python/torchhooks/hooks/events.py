@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError, check_function, listing
 from ..core.models import as_module, is_learner, type_name
-from ..core.trial import needed_hooks
+from ..core.trial import is_deaf
 from .call import current_layer
 from .conform import conform
 from .registry import Entry
@@ -32,8 +32,7 @@ class EventHook(Watcher):
         self._handles: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        needed = needed_hooks.get()
-        if self.paused or self._fn is None or (needed is not None and id(self) not in needed):
+        if self.paused or self._fn is None or is_deaf(self):
             return None
         token = current_layer.set(self._layer)
         try:

@@ -14,7 +14,7 @@ from torch import nn
 from ..core import private
 from ..core.errors import CaptureError, index_origin
 from ..core.stack import Pass, current_pass
-from ..core.trial import needed_hooks
+from ..core.trial import is_deaf, needed_hooks
 from ..values.address import Address, Key
 from .call import Call, current_layer
 from .probe import CallProbe
@@ -86,8 +86,7 @@ class Tap:
         watcher = self.watcher() if self._entries else None
         if watcher is None or (watcher.paused and self._recomputing is None):
             return None
-        needed = needed_hooks.get()
-        return watcher if needed is None or needed is self._trial or id(watcher) in needed else None
+        return None if is_deaf(watcher, self._trial) else watcher
 
     def _tell(self, watcher: "Watcher", method: Callable[..., Any], *args: Any) -> Any:
         layer, origin = current_layer.set(self.layer), index_origin.set(watcher._index_origin)
@@ -143,10 +142,10 @@ class Tap:
         number = run.counts.get(self, 0)
         run.counts[self] = number + 1
         call = Call(self.layer, Key(self._site, number, run.step), module, self._on_input, run)
-        if not replayed:
+        if self.edits or not replayed:
             call.wanted = self.address.call in (None, number)
-        elif self.edits:  # it was not edited then, unless this checkpoint keeps no record
-            call.wanted = self.address.call in (None, number) and not private.in_recomputation()
+        if self.edits and replayed and private.in_recomputation():
+            call.wanted = False  # the checkpoint has no record of it, so it was not edited then
         return call
 
     def _close(self, output: Any) -> Any:

@@ -80,8 +80,10 @@ class RowValue:
 
     def tokens_on(self, place: int) -> Tokens:
         """An axis that no mask applies to has real tokens only."""
-        whole = torch.ones(len(self.tensor), self.tensor.shape[place], dtype=torch.bool)
-        return self.tokens.get(place) or Tokens(whole, whole.shape[1])
+        if place in self.tokens:
+            return self.tokens[place]
+        size = self.tensor.shape[place]
+        return Tokens(torch.ones(len(self.tensor), size, dtype=torch.bool), size)
 
     @property
     def token_axes(self) -> list[int]:
