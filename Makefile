@@ -1,7 +1,7 @@
 RUN := tools/with-env
 PYTHON := $(RUN) env PYTHONPATH=inst/python
 
-.PHONY: demo test test-python test-r install lint check bench sweep docs vignettes site
+.PHONY: demo test test-python test-r install lint check check-managed bench sweep docs vignettes site
 
 demo: install
 	$(RUN) Rscript tools/demo.R
@@ -28,6 +28,9 @@ lint: install
 
 check:
 	$(RUN) tools/check-package
+
+check-managed: install
+	$(RUN) env RETICULATE_PYTHON=managed Rscript tools/managed.R
 
 bench: install
 	$(RUN) env PYTHONPATH=inst/python:bench python bench/run.py $(ONLY)

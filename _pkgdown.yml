@@ -5,7 +5,9 @@ template:
 
 reference:
   - title: Models and data
-    contents: [torchhooks-package, load_model, run_model, find_layers, to_array]
+    contents: [torchhooks-package, load_model, set_seed, run_model, find_layers, to_array]
+  - title: Inputs
+    contents: [as_images, model_input]
   - title: Hooks
     contents: [hook_outputs, Hook, activations, axes, with_hooks]
   - title: Sizes and costs

@@ -24,6 +24,9 @@ dependencies:
   - r-testthat
   - r-vdiffr=1.0
   - r-sandwich
+  - r-bit64
+  - r-png
+  - r-jpeg
   - r-roxygen2=8.1
   - r-lintr=3.3
   - r-pkgdown
@@ -38,6 +41,10 @@ dependencies:
       - transformers==5.27.*
       - pillow
       - pyarrow
+      - soundfile
+      - soxr
+      - accelerate
+      - tifffile
       - scikit-image
       - scikit-learn
       - captum

@@ -3,6 +3,9 @@ as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::
   if (is_python(x)) {
     return(x)
   }
+  if (inherits(x, "torchhooks_input")) {
+    return(described_for_python(x, call))
+  }
   if (is.data.frame(x) && inherits(model, "fastai.learner.Learner")) {
     return(as_pandas(x))
   }
@@ -23,7 +26,8 @@ takes_text <- function(model) {
 
 as_arguments <- function(x, arg, call) {
   check_that(length(x) > 0, "an input", x, arg, call)
-  if (is.null(names(x)) && all(vapply(x, rlang::is_scalar_character, logical(1)))) {
+  is_text <- function(x) rlang::is_scalar_character(x) && !inherits(x, "torchhooks_input")
+  if (is.null(names(x)) && all(vapply(x, is_text, logical(1)))) {
     return(as_text(unlist(x), arg, call))
   }
   named <- any(rlang::have_name(x))
@@ -65,9 +69,7 @@ as_text <- function(x, arg, call) {
 
 # Always with a `dim`, as only then does reticulate make a NumPy array of it.
 as_numbers <- function(x, arg, call, allow = "nothing") {
-  if (is.data.frame(x)) {
-    x <- frame_as_matrix(x, arg, call)
-  }
+  x <- if (is.data.frame(x)) frame_as_matrix(x, arg, call) else from_integer64(x)
   ok <- is.numeric(x) || is.logical(x) || is.factor(x) || is.complex(x)
   check_that(ok && is.atomic(x), "numeric", x, arg, call)
   shape <- dim(x) %||% length(x)
@@ -85,7 +87,19 @@ as_numbers <- function(x, arg, call, allow = "nothing") {
   x
 }
 
+# Its numbers are stored in the bits of doubles, which only bit64 can read.
+from_integer64 <- function(x) {
+  if (!inherits(x, "integer64")) {
+    return(x)
+  }
+  rlang::check_installed("bit64", "to read `integer64` numbers.")
+  loadNamespace("bit64")
+  kept <- attributes(x)[intersect(c("dim", "dimnames", "names"), names(attributes(x)))]
+  `attributes<-`(as.double(x), kept)
+}
+
 frame_as_matrix <- function(x, arg, call) {
+  x[] <- lapply(x, from_integer64)
   numeric <- vapply(x, function(column) is.numeric(column) || is.logical(column), logical(1))
   if (!all(numeric)) {
     kinds <- vapply(x[!numeric], function(column) class(column)[[1]], character(1))
@@ -93,7 +107,9 @@ frame_as_matrix <- function(x, arg, call) {
       paste0("Every column of `", arg, "` must be numeric."),
       x = paste0("Not numeric: ", paste0(names(kinds), " (", kinds, ")", collapse = ", "), "."),
       i = "Leave them out, or encode them with `model.matrix()`.",
-      i = if ("character" %in% kinds) "For sentences or image paths, pass that column by itself."
+      i = if ("character" %in% kinds) {
+        "For sentences or paths, pass that column by itself. For pairs, use `as_texts()`."
+      }
     )
     abort_torchhooks("input", message, call = call)
   }
@@ -120,7 +136,7 @@ check_complete <- function(x, arg, call, nan_is_fine = FALSE) {
 as_pandas <- function(x) {
   column <- function(values) {
     if (is.numeric(values)) {
-      return(array(as.double(values)))
+      return(array(as.double(from_integer64(values))))
     }
     values <- if (is.logical(values)) values else enc2utf8(as.character(values))
     lapply(values, function(value) if (!is.na(value)) value)
@@ -174,8 +190,12 @@ as_returned <- function(value) {
   if (length(value) == 1 && is.null(dim(value))) numbers[[1]] else numbers
 }
 
+# What `as_images()` and its kin describe takes its names along itself.
 input_row_names <- function(x) {
-  if (rlang::is_bare_list(x)) {
+  if (inherits(x, "torchhooks_input")) {
+    return(NULL)
+  }
+  if (rlang::is_bare_list(x) || inherits(x, "torchhooks_model_input")) {
     return(if (length(x) > 0 && !is_lone(x[[1]])) input_row_names(x[[1]]))
   }
   given <- if (is.data.frame(x)) {
@@ -183,10 +203,11 @@ input_row_names <- function(x) {
   } else if (is.atomic(x)) {
     rownames(x) %||% if (length(dim(x)) < 2) names(x)
   }
-  if (!is.null(given)) as.list(readable_names(ifelse(is.na(given), "", given)))
+  if (!is.null(given)) as.list(readable_names(given))
 }
 
 readable_names <- function(names) {
+  names[is.na(names)] <- ""
   garbled <- which(!validEnc(names))
   if (length(garbled) > 0) {
     names[garbled] <- iconv(names[garbled], "UTF-8", "UTF-8", sub = "byte")

@@ -22,6 +22,7 @@
 #'   * `word`: the number of its word in the text, which is split at spaces.
 #'   * `start`, `end`: its first and last character, as for [substr()], with any space that is
 #'     part of the token. These and `word` are `NA` for the tokens that the tokenizer adds.
+#'     For a pair of texts, they count through `paste(x, pair)`.
 #'   * `name`: the text's name, if the texts have names.
 #'
 #'   These are the tokens of the text. A decoder's layers have tokens of their own.
@@ -104,6 +105,9 @@ labels_for_python <- function(x) {
 
 # Puts the names on whichever axis holds the rows, in an array or throughout a nested value.
 with_row_names <- function(value, axes, names) {
+  if (is.list(value) && identical(axes, "row") && length(value) == length(names)) {
+    return(stats::setNames(value, names))
+  }
   if (is.list(value) && is.list(axes) && length(value) == length(axes)) {
     value[] <- Map(with_row_names, value, axes, list(names))
     return(value)

@@ -3,13 +3,22 @@
 #' Loads a timm or transformers model in eval mode. It is downloaded from huggingface.co on first
 #' use, and then cached by those libraries. Code that comes with a model is never run.
 #'
+#' @section Precision:
+#' On the CPU a model is loaded in float32, whatever its files hold, since values in half precision
+#' move by about 1% with the batch size. It keeps the files' precision if you pass
+#' `dtype = "auto"`, on a GPU, and with a warning if float32 would take more than three quarters of
+#' the memory. Printing the model shows which it has.
+#'
 #' @param name A model's name on the Hugging Face hub, such as `"timm/resnet18.a1_in1k"`, or a
 #'   folder that holds one.
-#' @param ... Named options for timm's `create_model()` or transformers' `from_pretrained()`,
-#'   such as `num_classes = 2` or `revision`.
+#' @param ... Named options for timm's `create_model()` or transformers' `from_pretrained()`, such
+#'   as `num_classes = 2`, `dtype = "bfloat16"` or `device_map = "auto"`. `revision`, `token`,
+#'   `cache_dir` and `local_files_only` work for both, and also apply to the model's preprocessing.
 #' @param device Where to put the model, such as `"cuda"`. With `"meta"` it is built from its
 #'   configuration without fetching the weights, which is enough for [layer_info()].
 #' @param progress Whether to show the progress of downloads. It is never shown while knitting.
+#' @param pretrained If `FALSE`, the model has random weights, and others at each call: the usual
+#'   control in a comparison. [set_seed()] makes them repeatable.
 #' @param model A torch module or a Learner.
 #' @returns `load_model()` returns the torch module. `class_names()` returns the names of a
 #'   classifier's classes in output order, or `NULL` if it has none.
@@ -17,15 +26,52 @@
 #' model <- load_model("timm/resnet18.a1_in1k")
 #' head(class_names(model))
 #' @export
-load_model <- function(name, ..., device = NULL, progress = interactive()) {
+load_model <- function(name, ..., device = NULL, progress = interactive(), pretrained = TRUE) {
   options <- rlang::list2(...)
   check_that(rlang::is_dictionaryish(options), "named options", options, "...", environment())
-  options <- lapply(options, function(x) if (is_whole(x, -Inf)) as.integer(x) else x)
-  call_python(
+  request_packages("transformers")
+  model <- call_python(
     "load_model",
-    name = as_path(name), device = as_device(device), progress = as_progress(progress), !!!options,
+    name = as_path(name), device = as_device(device), progress = as_progress(progress),
+    pretrained = as_flag(pretrained), !!!lapply(options, as_option),
     .live = TRUE
   )
+  class(model) <- c("torchhooks_model", class(model))
+  model
+}
+
+# A named vector, such as a `device_map`, is a dictionary.
+as_option <- function(x) {
+  if (is_whole(x, -Inf)) {
+    storage.mode(x) <- "integer"
+  }
+  if (is.atomic(x) && !is.null(names(x)) && length(x) > 1) as.list(x) else x
+}
+
+#' @export
+print.torchhooks_model <- function(x, ...) {
+  NextMethod()
+  if (!reticulate::py_is_null_xptr(x)) {
+    writeLines(call_python("model_heading", model = x))
+  }
+  invisible(x)
+}
+
+#' Seed all random numbers
+#'
+#' Seeds R, Python, NumPy and torch. That makes random weights, a new head, shuffling and sampling
+#' repeatable; [set.seed()] alone reaches none of these.
+#'
+#' @param seed A whole number.
+#' @returns `NULL`, invisibly.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' set_seed(1)
+#' control <- load_model("timm/resnet18.a1_in1k", pretrained = FALSE)
+#' @export
+set_seed <- function(seed) {
+  check_that(is_whole(seed, -Inf) && length(seed) == 1, "a whole number", seed, "seed", environment())
+  call_python("set_seed", seed = as.integer(seed))
+  set.seed(seed)
 }
 
 as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
@@ -43,8 +89,9 @@ class_names <- function(model) call_python("class_names", model = as_model(model
 #'
 #' @param model A torch module or a Learner.
 #' @param x The input: an array, numeric data frame or tensor with one row per sample; a list of
-#'   those as positional or, if named, keyword arguments; a data loader; or image paths or
-#'   sentences for a pretrained model. See [torchhooks-package].
+#'   those as positional or, if named, keyword arguments; a data loader; paths, a folder or
+#'   sentences for a pretrained model; or what [as_images()], [as_texts()] or [as_sounds()]
+#'   describe. See [torchhooks-package].
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
 #' @param max_bytes A larger result is refused after the first batch. By default, a quarter of
@@ -52,7 +99,8 @@ class_names <- function(model) call_python("class_names", model = as_model(model
 #' @returns The output as an array, or as a list of arrays if it is nested, with the input's row
 #'   names. For sentences of unequal length it has what the model computed at the padded positions,
 #'   and `NA` where it computed nothing; [token_table()] tells the real ones, and
-#'   [extract_activations()] keeps those alone.
+#'   [extract_activations()] keeps those alone. A torchvision detector gives a list with a member
+#'   for each picture.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' run_model(nn$Linear(4L, 2L), iris[1:3, 1:4])

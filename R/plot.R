@@ -9,6 +9,7 @@
 #'   (4-D values), one row's tokens by units (3-D), or rows by units (2-D).
 #' * Statistics from [hook_stats()] or [ActivationStats()] show mean, sd and share near zero over
 #'   the steps, or with `type = "hist"` the histograms as heat maps.
+#' * A [model_input()] shows each picture's crop, each sound's wave, or each text's tokens.
 #' * A [grad_cam()] result shows the maps over their pictures.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
@@ -16,7 +17,8 @@
 #' @param object The result to plot.
 #' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
 #'   evenly spaced layers by default.
-#' @param row The row to show. For Grad-CAM, the rows; by default the first 12.
+#' @param row The row to show. For Grad-CAM, the rows; by default the first 12. For a
+#'   model's input likewise, but pictures and sounds must be among the first 12, and 4 are shown.
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
 #'   all units.
 #' @param type `"lines"` or `"hist"`.

@@ -2,9 +2,23 @@ the <- new.env(parent = emptyenv())
 
 .onLoad <- function(libname, pkgname) {
   reticulate::py_require(c("torch>=2.6", "numpy", "tqdm"), python_version = ">=3.10")
+  if (reticulate::py_available() && reticulate::py_eval(has_fastcore)) {
+    mend_fastcore()
+  } else {
+    setHook("reticulate::fastcore.meta::load", mend_fastcore)
+  }
   # Loading ggplot2 takes longer than everything else here, so it waits for the first plot.
   delayedAssign("autoplot", ggplot2::autoplot, assign.env = topenv())
 }
+
+# Lets `reticulate::PyClass()` inherit from fastai's Module, whose metaclass looks for an argument
+# `self` that the wrappers of R functions do not have.
+mend_fastcore <- function() {
+  script <- system.file("python", "torchhooks", "bridge", "fastcore.py", package = "torchhooks")
+  reticulate::import("runpy", convert = FALSE)$run_path(script)["mend"]()
+}
+
+has_fastcore <- "'fastcore.meta' in __import__('sys').modules"
 
 # The Python module that takes every call, imported on first use.
 bridge <- function(call = rlang::caller_env()) {
@@ -62,15 +76,31 @@ call_python <- function(.name, ..., .live = FALSE, .call = rlang::caller_env()) 
   )
 }
 
-# Asks reticulate once for each optional package. TRUE if there was a new one.
+optional_packages <- function() {
+  file <- system.file("python", "torchhooks", "optional.txt", package = "torchhooks")
+  utils::read.table(file, col.names = c("feature", "requirement"))
+}
+
+package_name <- function(requirement) chartr("-", "_", tolower(sub("[^[:alnum:]_-].*", "", requirement)))
+
+# Asks reticulate once for each optional package, and for the others of its feature, since
+# transformers notes what is missing when it is first imported. TRUE if there was a new one.
 request_packages <- function(packages) {
-  new <- setdiff(unlist(packages), the$requested)
+  packages <- setdiff(unlist(packages), the$requested)
+  the$requested <- c(the$requested, packages)
+  optional <- optional_packages()
+  features <- optional$feature[package_name(optional$requirement) %in% packages]
+  wanted <- c(optional$requirement[optional$feature %in% features], packages)
+  # reticulate refuses them all if one is already asked for in other words.
+  known <- package_name(reticulate::py_require()$packages)
+  new <- wanted[!duplicated(package_name(wanted)) & !package_name(wanted) %in% known]
   if (length(new) == 0) {
     return(FALSE)
   }
-  the$requested <- c(the$requested, new)
   reticulate::py_require(new)
-  reticulate::import("importlib")$invalidate_caches()
+  if (reticulate::py_available()) {
+    reticulate::import("importlib")$invalidate_caches()
+  }
   TRUE
 }
 

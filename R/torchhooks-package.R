@@ -25,10 +25,13 @@
 #' * an unnamed list of those (positional arguments), or a named list or tokenizer output (keyword
 #'   arguments);
 #' * a torch or fastai data loader;
-#' * a character vector: image paths for a pretrained vision model, or sentences for a pretrained
-#'   text model, prepared as the model's own configuration says;
+#' * for a pretrained model, a character vector of what it takes: sentences, or the paths of
+#'   pictures or sounds, or a folder of those, prepared as its own configuration says;
+#' * pictures, texts or sounds for any model, from [as_images()], [as_texts()] and [as_sounds()],
+#'   or a list of those;
 #' * for a Learner, also the items or data frame that its loaders take.
 #'
+#' [model_input()] shows what the model would be given. A plain array is never normalised.
 #' R numbers become the model's floating type. Whole numbers become integers where an embedding
 #' needs them, or for arguments named like `input_ids` or `edge_index`. For any other integer
 #' input, use [to_tensor()]. Token ids and numeric labels pass unchanged, and a factor becomes its
@@ -55,7 +58,8 @@
 #' gradients give what the model computed there, and `NA` where it computed nothing.
 #'
 #' An encoder-decoder that builds its decoder's input, as BART does, is left to do so. Any other
-#' gets its start token, and so has one position in its decoder.
+#' gets its start token, and so has one position in its decoder, unless [as_texts()] gives the
+#' decoder a text.
 #'
 #' @section Conditions:
 #' Errors have the class `torchhooks_error` and warnings `torchhooks_warning`, beside a specific

@@ -24,6 +24,7 @@ make up one character, each shows that character.
 \item \code{word}: the number of its word in the text, which is split at spaces.
 \item \code{start}, \code{end}: its first and last character, as for \code{\link[=substr]{substr()}}, with any space that is
 part of the token. These and \code{word} are \code{NA} for the tokens that the tokenizer adds.
+For a pair of texts, they count through \code{paste(x, pair)}.
 \item \code{name}: the text's name, if the texts have names.
 }
 

@@ -5,7 +5,13 @@
 \alias{class_names}
 \title{Load a pretrained model}
 \usage{
-load_model(name, ..., device = NULL, progress = interactive())
+load_model(
+  name,
+  ...,
+  device = NULL,
+  progress = interactive(),
+  pretrained = TRUE
+)
 
 class_names(model)
 }
@@ -13,13 +19,17 @@ class_names(model)
 \item{name}{A model's name on the Hugging Face hub, such as \code{"timm/resnet18.a1_in1k"}, or a
 folder that holds one.}
 
-\item{...}{Named options for timm's \code{create_model()} or transformers' \code{from_pretrained()},
-such as \code{num_classes = 2} or \code{revision}.}
+\item{...}{Named options for timm's \code{create_model()} or transformers' \code{from_pretrained()}, such
+as \code{num_classes = 2}, \code{dtype = "bfloat16"} or \code{device_map = "auto"}. \code{revision}, \code{token},
+\code{cache_dir} and \code{local_files_only} work for both, and also apply to the model's preprocessing.}
 
 \item{device}{Where to put the model, such as \code{"cuda"}. With \code{"meta"} it is built from its
 configuration without fetching the weights, which is enough for \code{\link[=layer_info]{layer_info()}}.}
 
 \item{progress}{Whether to show the progress of downloads. It is never shown while knitting.}
+
+\item{pretrained}{If \code{FALSE}, the model has random weights, and others at each call: the usual
+control in a comparison. \code{\link[=set_seed]{set_seed()}} makes them repeatable.}
 
 \item{model}{A torch module or a Learner.}
 }
@@ -31,6 +41,14 @@ classifier's classes in output order, or \code{NULL} if it has none.
 Loads a timm or transformers model in eval mode. It is downloaded from huggingface.co on first
 use, and then cached by those libraries. Code that comes with a model is never run.
 }
+\section{Precision}{
+
+On the CPU a model is loaded in float32, whatever its files hold, since values in half precision
+move by about 1\% with the batch size. It keeps the files' precision if you pass
+\code{dtype = "auto"}, on a GPU, and with a warning if float32 would take more than three quarters of
+the memory. Printing the model shows which it has.
+}
+
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
 model <- load_model("timm/resnet18.a1_in1k")

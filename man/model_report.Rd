@@ -10,8 +10,9 @@ model_report(model, x, file, layers = NULL)
 \item{model}{A torch module or a Learner.}
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
-those as positional or, if named, keyword arguments; a data loader; or image paths or
-sentences for a pretrained model. See \link{torchhooks-package}.}
+those as positional or, if named, keyword arguments; a data loader; paths, a folder or
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
+describe. See \link{torchhooks-package}.}
 
 \item{file}{The HTML file to write. Nothing else is written outside the temporary folder.}
 

@@ -10,8 +10,9 @@ run_model(model, x, batch_size = NULL, max_bytes = NULL)
 \item{model}{A torch module or a Learner.}
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
-those as positional or, if named, keyword arguments; a data loader; or image paths or
-sentences for a pretrained model. See \link{torchhooks-package}.}
+those as positional or, if named, keyword arguments; a data loader; paths, a folder or
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
+describe. See \link{torchhooks-package}.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
@@ -23,7 +24,8 @@ the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
 The output as an array, or as a list of arrays if it is nested, with the input's row
 names. For sentences of unequal length it has what the model computed at the padded positions,
 and \code{NA} where it computed nothing; \code{\link[=token_table]{token_table()}} tells the real ones, and
-\code{\link[=extract_activations]{extract_activations()}} keeps those alone.
+\code{\link[=extract_activations]{extract_activations()}} keeps those alone. A torchvision detector gives a list with a member
+for each picture.
 }
 \description{
 Runs in eval mode, without gradients and without compiled code. Afterwards the model's modes

@@ -38,11 +38,14 @@ An input \code{x} is one of:
 \item an unnamed list of those (positional arguments), or a named list or tokenizer output (keyword
 arguments);
 \item a torch or fastai data loader;
-\item a character vector: image paths for a pretrained vision model, or sentences for a pretrained
-text model, prepared as the model's own configuration says;
+\item for a pretrained model, a character vector of what it takes: sentences, or the paths of
+pictures or sounds, or a folder of those, prepared as its own configuration says;
+\item pictures, texts or sounds for any model, from \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} and \code{\link[=as_sounds]{as_sounds()}},
+or a list of those;
 \item for a Learner, also the items or data frame that its loaders take.
 }
 
+\code{\link[=model_input]{model_input()}} shows what the model would be given. A plain array is never normalised.
 R numbers become the model's floating type. Whole numbers become integers where an embedding
 needs them, or for arguments named like \code{input_ids} or \code{edge_index}. For any other integer
 input, use \code{\link[=to_tensor]{to_tensor()}}. Token ids and numeric labels pass unchanged, and a factor becomes its
@@ -73,7 +76,8 @@ eval mode gives a warning too.
 gradients give what the model computed there, and \code{NA} where it computed nothing.
 
 An encoder-decoder that builds its decoder's input, as BART does, is left to do so. Any other
-gets its start token, and so has one position in its decoder.
+gets its start token, and so has one position in its decoder, unless \code{\link[=as_texts]{as_texts()}} gives the
+decoder a text.
 }
 
 \section{Conditions}{

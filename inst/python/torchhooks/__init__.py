@@ -23,6 +23,7 @@ from .core.errors import (
     TorchhooksWarning,
 )
 from .core.layers import ByLayer
+from .core.seed import set_seed
 from .core.tensors import to_array, to_tensor
 from .gradients.cam import grad_cam
 from .gradients.layer import layer_gradients
@@ -40,7 +41,10 @@ from .hooks.lifetime import (
 )
 from .hooks.patching import hook_patch
 from .hooks.reading import activations
-from .hub.load import class_names, load_model
+from .hub.config import class_names
+from .hub.load import load_model
+from .inputs.described import as_images, as_sounds, as_texts
+from .inputs.shown import model_input
 from .moved import register_old_paths
 from .per_sample.grads import per_sample_grads, per_sample_norms
 from .per_sample.rules import register_per_sample_rule
@@ -108,6 +112,9 @@ __all__ = [
     "TorchhooksWarning",
     "TotalParams",
     "activations",
+    "as_images",
+    "as_sounds",
+    "as_texts",
     "axes",
     "bias_parameters",
     "class_names",
@@ -131,6 +138,7 @@ __all__ = [
     "layer_info",
     "list_hooks",
     "load_model",
+    "model_input",
     "model_sizes",
     "n_samples",
     "named_parameters",
@@ -146,6 +154,7 @@ __all__ = [
     "resume_hooks",
     "run_batches",
     "run_model",
+    "set_seed",
     "snapshot_add",
     "snapshot_diff",
     "snapshot_load",

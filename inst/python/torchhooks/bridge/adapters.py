@@ -7,22 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, require
+from ..core.errors import ArgumentError
 from ..core.layers import ROOT
-from ..core.nested import children, tensor_paths
+from ..core.nested import children, map_leaves, tensor_paths
+from ..core.packages import require
 from ..core.tensors import shape_of
 from ..gradients import cam, layer
 from ..hooks import lifetime, patching, reading
 from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import state_of
-from ..hub import load
+from ..hub import config
+from ..inputs import described, files, shown
 from ..per_sample import grads
 from ..record import about, extract
 from ..run import output, runner
 from ..state import parameters, snapshot
 from ..stats.diagnose import Finding
 from ..store import io
-from ..summary import info
+from ..summary import info, params
 from ..summary.table import COUNTS
 from ..values import selection
 from ..values.address import parse
@@ -59,6 +61,28 @@ def data_frame(frame: dict[str, Any]) -> Any:
 factor = factors.factor
 
 
+def list_files(paths: list[str], names: list[str] | None, kind: str) -> dict[str, Column]:
+    found, found_names = files.listed_files(paths, names, kind)
+    return {"paths": Column(found), "names": Column(found_names)}
+
+
+def described_input(kind: str, x: Any, names: list[str] | None, **settings: Any) -> Any:
+    """R's names need not be unique, so they cannot come as a mapping's keys."""
+    found = getattr(described, f"as_{kind}")(x, **settings)
+    found.names = names or None
+    return found
+
+
+def model_input(**options: Any) -> dict[str, Any]:
+    found = shown.model_input(**options)
+    found.axis_names = map_leaves(about.rows_first_in, dict(found))
+    return labels.for_r(found) | {"steps": Column(found.steps), "previews": found.previews}
+
+
+def model_heading(model: Any) -> str:
+    return params.heading(model)
+
+
 def status(hook: Any) -> dict[str, Any]:
     return {"layers": Column(hook.layers), "state": state_of(hook)}
 
@@ -79,7 +103,7 @@ def find_layers(**options: Any) -> Column:
 
 
 def class_names(model: Any) -> Column | None:
-    labels = load.class_names(model)
+    labels = config.class_names(model)
     return None if labels is None else Column(labels)
 
 

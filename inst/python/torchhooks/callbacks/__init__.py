@@ -1,6 +1,6 @@
 """fastai callbacks. Only this package imports fastai, and only on first use."""
 
-from ..core.errors import require
+from ..core.packages import require
 
 require("fastai.learner", "fastai")
 

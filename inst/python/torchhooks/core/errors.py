@@ -1,12 +1,10 @@
 """The package's errors and warnings, and helpers for wording them."""
 
-import importlib
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 # Messages count positions the way the caller's language does.
@@ -83,20 +81,6 @@ def warn(kind: str, message: str) -> None:
         warnings.warn(TorchhooksWarning(message, kind), stacklevel=3)
 
 
-def require(module: str, *packages: str) -> ModuleType:
-    """Import an optional dependency, which installing `packages` provides."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as cause:
-        packages = packages or (module.partition(".")[0],)
-        error = MissingPackageError(
-            f"This needs a Python package that is missing ({cause}). "
-            f"Install it with `pip install {' '.join(packages)}`."
-        )
-        error.packages = packages
-        raise error from cause
-
-
 @contextmanager
 def counting_from(origin: int) -> Iterator[None]:
     token = index_origin.set(origin)
@@ -115,6 +99,10 @@ def listing(items: Iterable[object], most: int = 6, quote: str = "'") -> str:
     shown = [f"{quote}{item}{quote}" for item in items]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def shape_text(shape: Iterable[int]) -> str:

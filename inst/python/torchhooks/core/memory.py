@@ -2,7 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -44,11 +46,31 @@ def bytes_text(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
-def default_limit() -> int:
-    """A quarter of the machine's memory: a copy in doubles takes twice as much again."""
+def _container_limits(root: Path) -> Iterator[int]:
+    """Of this process's control group and those around it, in either version of cgroups."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            file = root.joinpath("sys/fs/cgroup", controllers, *folder.parts[1:], name)
+            if file.exists() and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)
+
+
+@cache
+def total_memory(root: Path = Path("/")) -> int:
+    """The machine's, or the lower limit of a container or a cluster's job. 16 GB on Windows."""
     if os.name == "nt":
-        return 4_000_000_000
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+        return 16_000_000_000
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits(root)])
+
+
+def default_limit() -> int:
+    """A quarter of the memory: a copy in doubles takes twice as much again."""
+    return total_memory() // 4
 
 
 def check_fits(size: float, limit: float | None, way_out: str) -> None:

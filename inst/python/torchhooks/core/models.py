@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .errors import ModelError
+from .offload import execution_device
 from .private import COMPILED_CHILD, own_modules
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -99,6 +100,8 @@ class Placement:
         first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         self.device = torch.device("cpu") if first is None else first.device
         self.dtype = None if first is None else first.dtype
+        if self.device.type == "meta":
+            self.device = execution_device(model) or self.device
 
     def move(self, tensor: Tensor, copy: bool = True) -> Tensor:
         """By default a copy, since an in-place first layer would overwrite the user's tensor."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from . import offload
 from .guard import looking
 from .models import Placement, unwrap
 from .nested import map_tensors
@@ -33,11 +34,16 @@ class Replica:
     """A copy of `model` in which each tensor is `convert(tensor)`, without wrappers.
 
     It has the hooks that belong to the model: those it holds itself, and torch's own (weight
-    norm, pruning). Other people's hooks are kept only with `foreign_hooks`.
+    norm, pruning). Other people's hooks are kept only with `foreign_hooks`. One that is
+    `dispatched` keeps what accelerate added, and fetches offloaded weights as the original does.
     """
 
     def __init__(
-        self, model: nn.Module, convert: Callable[[Tensor], Tensor], foreign_hooks: bool = False
+        self,
+        model: nn.Module,
+        convert: Callable[[Tensor], Tensor],
+        foreign_hooks: bool = False,
+        dispatched: bool = False,
     ) -> None:
         self._convert = convert
         self._memo: dict[int, Any] = {}
@@ -49,8 +55,10 @@ class Replica:
                 self._reserve(inner)
             self._memo[id(module)] = self._memo[id(inner)]
         originals = [module for module in modules if unwrap(module) is module]
+        self._memo.update({id(own): own for m in originals for own in offload.weight_stores(m)})
         for module in originals:
-            state = {k: self._copy(v) for k, v in vars(module).items() if k not in _DROPPED}
+            dropped = _DROPPED + (() if dispatched else offload.added_attributes(module))
+            state = {k: self._copy(v) for k, v in vars(module).items() if k not in dropped}
             vars(self.of(module)).update(state)
         for module in originals:
             self._copy_hooks(module, foreign_hooks)
@@ -180,7 +188,7 @@ def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
         shared = _has_storage(tensor) and id(tensor.untyped_storage()) in weights
         return tensor if shared else tensor.clone()
 
-    return Replica(model, share_weights, foreign_hooks)
+    return Replica(model, share_weights, foreign_hooks, dispatched=True)
 
 
 def bare_copy(model: nn.Module) -> Replica:

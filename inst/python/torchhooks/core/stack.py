@@ -22,6 +22,8 @@ MODULE_CALL = nn.Module.__call__.__code__
 _MARK = "__torchhooks_pass__"
 next_step = itertools.count().__next__
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
+
 
 class StopPass(BaseException):
     """Ends a forward pass from a hook. A model's own handlers of errors cannot swallow it."""

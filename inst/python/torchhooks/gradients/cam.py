@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,10 +19,9 @@ from ..core.layers import ROOT
 from ..core.models import as_module
 from ..core.nested import tensors
 from ..core.tensors import dense, widened
-from ..hub.load import class_names
+from ..hub.config import class_names
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
-from ..inputs.images import ImageSource
 from ..run.loop import Loop
 from ..run.targets import Target
 from ..values.selection import Selection, select_layers
@@ -69,11 +67,8 @@ def _image_of(batch: Batch) -> Tensor:
 
 def _viewable(image: Tensor, source: Source) -> Tensor:
     """From 0 to 1: with the normalisation undone where it is known, and stretched otherwise."""
-    if isinstance(source, ImageSource):
-        mean, std = (
-            torch.tensor(v).view(-1, 1, 1) for v in (source.prepare.mean, source.prepare.std)
-        )
-        return (image * std + mean).clamp(0, 1)
+    if source.pictures is not None:
+        return source.pictures.viewable(image)
     low, high = image.amin((1, 2, 3), keepdim=True), image.amax((1, 2, 3), keepdim=True)
     return (image - low) / (high - low).clamp(min=1e-12)
 

@@ -1,8 +1,9 @@
 """Loading timm and transformers models by name or from a folder."""
 
+import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,160 +11,154 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.errors import ArgumentError, ModelError, listing, require, warn
+from ..core.errors import ArgumentError, ModelError, listing, warn
 from ..core.guard import kept_random_state
-from ..core.models import given_module, unwrap
+from ..core.memory import bytes_text, total_memory
+from ..core.packages import require
+from ..core.tensors import as_dtype
+from .files import HUB_OPTIONS, ModelFiles, download_bars, quiet_transformers
+from .no_code import check_asks_for_no_code, without_custom_generate
 
-_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
+_SHARE_FOR_WEIGHTS = 0.75  # of the memory
 
 
 def import_timm() -> ModuleType:
-    return require("timm", "timm", "pillow")
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[ModuleType]:
-    """transformers without its log lines and its bar for weights, which would flood a report."""
-    transformers = require("transformers")
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    own_bars, logging._tqdm_active = logging._tqdm_active, False
-    try:
-        yield transformers
-    finally:
-        logging.set_verbosity(verbosity)
-        logging._tqdm_active = own_bars
-
-
-@contextmanager
-def download_bars(show: bool) -> Iterator[None]:
-    hub = require("huggingface_hub.utils", "huggingface_hub")
-    hide = not show and not hub.are_progress_bars_disabled()
-    if hide:
-        hub.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hide:
-            hub.enable_progress_bars()
-
-
-def _read_config(name: str, revision: str | None) -> dict[str, Any]:
-    if Path(name).is_dir():
-        file = Path(name, "config.json")
-    else:
-        hub = require("huggingface_hub")
-        file = Path(hub.hf_hub_download(name, "config.json", revision=revision))
-    return dict(json.loads(file.read_bytes()))
+    with kept_random_state():  # a first import may draw from it
+        return require("timm", "timm", "pillow")
 
 
 def _load_timm(source: str, weights: bool, options: dict[str, Any]) -> nn.Module:
-    if revision := options.pop("revision", None):
-        source = f"{source}@{revision}"
+    dtype = options.pop("dtype", None)
     model: nn.Module = import_timm().create_model(source, pretrained=weights, **options)
-    return model
+    return model if dtype is None else model.to(as_dtype(dtype))
 
 
-def _load_transformers(name: str, weights: bool, options: dict[str, Any]) -> nn.Module:
-    with quiet_transformers() as transformers:
-        config, rest = transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=False, return_unused_kwargs=True, **options
+def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) -> nn.Module:
+    """timm takes neither a token nor `local_files_only`, so it is given a folder."""
+    if weights and not files.is_local and not files.find("model.safetensors"):
+        files.fetch("pytorch_model.bin")
+    return _load_timm(f"local-dir:{files.fetch('config.json').parent}", weights, options)
+
+
+def _build(architecture: Any, config: Any, **options: Any) -> Any:
+    build = getattr(architecture, "_from_config", None) or architecture.from_config
+    return build(config, **options)
+
+
+def _fits_in_float32(name: str, architecture: Any, config: Any) -> bool:
+    with torch.device("meta"), kept_random_state():
+        size = 4 * sum(p.numel() for p in _build(architecture, copy.deepcopy(config)).parameters())
+    fits = size <= _SHARE_FOR_WEIGHTS * total_memory()
+    if not fits:
+        warn(
+            "precision",
+            f"In float32 '{name}' would take {bytes_text(size)}, so it keeps the precision of its "
+            "files. In half precision, values move by about 1% with `batch_size`.",
         )
+    return fits
+
+
+def _load_transformers(
+    files: ModelFiles, weights: bool, on_cpu: bool, options: dict[str, Any]
+) -> nn.Module:
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
+    with quiet_transformers() as transformers, without_custom_generate(transformers):
+        config, rest = files.load(
+            transformers.AutoConfig, trust_remote_code=False, return_unused_kwargs=True, **options
+        )
+        rest = {key: value for key, value in rest.items() if key in options}
+        if getattr(config, "use_pretrained_backbone", False):
+            config.use_pretrained_backbone = False  # or timm would fetch weights on its own
         architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
         architecture = architecture or transformers.AutoModel
-        if not weights:
-            build = getattr(architecture, "_from_config", None) or architecture.from_config
-            return build(config)
-        hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-        rest.pop("name_or_path", None)
-        model, report = architecture.from_pretrained(
-            name, config=config, output_loading_info=True, **{**rest, **hub_options}
-        )
+        is_old = transformers.__version__.startswith("4.")  # and loads float32 by itself
+        chooses = on_cpu and not (dtype or is_old or hasattr(config, "quantization_config"))
+        if chooses and _fits_in_float32(files.name, architecture, config):
+            dtype = torch.float32
+        typed = {}
+        if dtype is not None and (weights or dtype != "auto"):
+            typed["torch_dtype" if is_old else "dtype"] = (
+                dtype if dtype == "auto" else as_dtype(dtype)
+            )
+        if weights:
+            model, report = files.load(
+                architecture, config=config, output_loading_info=True, **rest, **typed
+            )
+        else:
+            model, report = _build(architecture, config, **typed), {"missing_keys": ()}
     if report["missing_keys"]:
-        missing = listing(sorted(report["missing_keys"]))
-        warn("missing_weights", f"'{name}' has no weights for {missing}, so these are random.")
+        absent = listing(sorted(report["missing_keys"]))
+        warn("missing_weights", f"'{files.name}' has no weights for {absent}, so these are random.")
+    model.name_or_path = model.config.name_or_path = files.name
+    files.note_on(model)
     return model
 
 
-def _load(name: str, weights: bool, options: dict[str, Any]) -> nn.Module:
-    local = Path(name).is_dir()
-    if not local and "/" not in name and import_timm().is_model(name):
-        return _load_timm(name, weights, options)
-    config = _read_config(name, options.get("revision"))
+def _load(name: str, weights: bool, on_cpu: bool, options: dict[str, Any]) -> nn.Module:
+    files = ModelFiles(name, {key: options.pop(key, None) for key in HUB_OPTIONS})
+    if not files.is_local and "/" not in name and import_timm().is_model(name):
+        repository = getattr(import_timm().get_pretrained_cfg(name), "hf_hub_id", None)
+        if not (files.options and weights and repository):
+            return _load_timm(
+                name, weights, options | {"cache_dir": files.options.get("cache_dir")}
+            )
+        files = ModelFiles(repository, files.options)
+    config = json.loads(files.fetch("config.json").read_bytes())
     if "architecture" in config and "model_type" not in config:
-        return _load_timm(f"{'local-dir' if local else 'hf-hub'}:{name}", weights, options)
-    return _load_transformers(name, weights, options)
+        return _load_timm_files(files, weights, options)
+    check_asks_for_no_code(name, config)
+    return _load_transformers(files, weights, on_cpu, options)
+
+
+def _stays_on_cpu(device: torch.device | None, device_map: Any) -> bool:
+    if device is not None or device_map is None:
+        return device is None or device.type == "cpu"
+    if isinstance(device_map, dict):
+        return {str(place) for place in device_map.values()} <= {"cpu", "disk"}
+    return str(device_map) == "cpu" or not torch.accelerator.is_available()
 
 
 def load_model(
-    name: str | Path, device: Any = None, progress: bool = False, **options: Any
+    name: str | Path,
+    device: Any = None,
+    progress: bool = False,
+    pretrained: bool = True,
+    **options: Any,
 ) -> nn.Module:
     """A timm or transformers model in eval mode, by its Hugging Face name or from a folder.
 
-    On the "meta" device it is built from its configuration and no weights are fetched. `options`
-    go to the library's own loader, and `progress` shows downloads. Code that comes with a model
-    is never run.
+    Unless `pretrained`, it has new random weights. On the "meta" device it has none, and none are
+    fetched. On the CPU it is float32, unless `dtype` is given or it would not fit. `options` go to
+    the library's own loader, and `progress` shows downloads. Code that comes with a model is never
+    run.
+
+        control = load_model("timm/resnet18.a1_in1k", pretrained=False)
     """
     if options.pop("trust_remote_code", False):
         raise ArgumentError("load_model() never runs code that comes with a model.")
     if not isinstance(name, str | Path) or not str(name):
         raise ArgumentError(f"`name` must be a model's name or folder, not {name!r}.")
+    if options.get("device_map") is not None and not (pretrained and device is None):
+        raise ArgumentError("`device_map` places pretrained weights, and takes no `device`.")
+    if options.get("cache_dir") is not None:
+        options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else str(name)
-    on_meta = device is not None and torch.device(device).type == "meta"
+    device = None if device is None else torch.device(device)
+    on_cpu = _stays_on_cpu(device, options.get("device_map"))
+    on_meta = device is not None and device.type == "meta"
     try:
-        with kept_random_state(), download_bars(progress):
-            if not on_meta:
-                return _load(name, True, options).to(device).eval()
-            with torch.device("meta"):
-                return _load(name, False, options).eval()
+        with (
+            kept_random_state() if pretrained or on_meta else nullcontext(),
+            download_bars(progress),
+            torch.device("meta") if on_meta else nullcontext(),
+        ):
+            model = _load(name, pretrained and not on_meta, on_cpu, options)
+        return (model if device is None or on_meta else model.to(device)).eval()
+    except (ArgumentError, ModelError):
+        raise
     except (OSError, ValueError, TypeError) as error:
         raise ModelError(
             f"Could not load '{name}' as a Hugging Face model or a folder with a config.json: "
             f"{error}"
         ) from error
-
-
-def timm_config(model: nn.Module) -> dict[str, Any] | None:
-    config = getattr(unwrap(model), "pretrained_cfg", None)
-    return config if isinstance(config, dict) else None
-
-
-def transformers_config(model: nn.Module) -> Any:
-    config = getattr(unwrap(model), "config", None)
-    return config if hasattr(config, "model_type") else None
-
-
-def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...] | None:
-    """The height and width that the model was trained on, or with `fixed_only` insists on."""
-    if timm := timm_config(model):
-        size = getattr(getattr(model, "patch_embed", None), "img_size", None)
-        wanted = timm.get("fixed_input_size") or not fixed_only
-        return tuple(size or timm.get("input_size", (3, 224, 224))[1:]) if wanted else None
-    size = getattr(transformers_config(model) or model, "image_size", None)
-    return (size, size) if isinstance(size, int) else tuple(size) if size else None
-
-
-def class_names(model: Any) -> list[str] | None:
-    """The names of a classifier's classes in output order, or None if it has none."""
-    if (vocab := getattr(getattr(model, "dls", None), "vocab", None)) is not None:
-        labels = (
-            vocab if isinstance(vocab[-1], str) or not hasattr(vocab[-1], "__len__") else vocab[-1]
-        )
-        return [str(label) for label in labels]
-    module = unwrap(given_module(model))
-    if config := transformers_config(module):
-        classifies = "Classification" in type(module).__name__
-        return [config.id2label[i] for i in sorted(config.id2label)] if classifies else None
-    timm = timm_config(module)
-    if not timm or timm.get("num_classes") != getattr(module, "num_classes", None):
-        return None
-    if timm.get("label_names"):
-        return list(timm["label_names"])
-    data = require("timm.data")
-    subset = data.infer_imagenet_subset(timm)
-    if subset is None:
-        return None
-    info = data.ImageNetInfo(subset)
-    return [info.index_to_description(i) for i in range(info.num_classes())]

@@ -2,13 +2,12 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..values.tokens import NUMBERS, TokenColumns
-from .prepare import Sentences
+from .sentences import Sentences
 
 _AT_ONCE = 4096
 _WORD = re.compile(r"\S+")
@@ -41,23 +40,31 @@ def _searched_spans(tokenizer: Any, text: str, ids: list[int], special: list[int
     return spans
 
 
-def _encoded(prepare: Sentences, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
-    """Each text's ids, as the model gets them, and their spans."""
+def _encoded(
+    prepare: Sentences, texts: list[str], pairs: list[str] | None, limit: int
+) -> list[tuple[str, list[int], list[Span]]]:
+    """Each row's text, its ids as the model gets them, and their spans. A pair follows a space."""
     tokenizer = prepare.tokenizer
     has_offsets = bool(getattr(tokenizer, "is_fast", False))
-    found = prepare.tokenize(
-        texts, prepare.limit, return_special_tokens_mask=True, return_offsets_mapping=has_offsets
-    )
+    asked = {"return_special_tokens_mask": True, "return_offsets_mapping": has_offsets}
+    found = prepare.tokenize(limit, text=texts, text_pair=pairs, **asked)
     rows = []
-    for row, (text, ids) in enumerate(zip(texts, found["input_ids"], strict=True)):
+    for row, (first, ids) in enumerate(zip(texts, found["input_ids"], strict=True)):
+        text = first if pairs is None else f"{first} {pairs[row]}"
         special = found["special_tokens_mask"][row]
         if not ids:
-            rows.append(([prepare.lone_id], [_NOWHERE]))
+            rows.append((text, [prepare.lone_id], [_NOWHERE]))
         elif has_offsets:
-            pairs = zip(found["offset_mapping"][row], special, strict=True)
-            rows.append((ids, [_NOWHERE if added else span for span, added in pairs]))
+            spans = found["offset_mapping"][row]
+            if pairs is not None:
+                shifts = [len(first) + 1 if side else 0 for side in found.sequence_ids(row)]
+                spans = [
+                    (a + shift, b + shift) for (a, b), shift in zip(spans, shifts, strict=True)
+                ]
+            marked = zip(spans, special, strict=True)
+            rows.append((text, ids, [_NOWHERE if added else span for span, added in marked]))
         else:
-            rows.append((ids, _searched_spans(tokenizer, text, ids, special)))
+            rows.append((text, ids, _searched_spans(tokenizer, text, ids, special)))
     return rows
 
 
@@ -67,15 +74,16 @@ def _shown(prepare: Sentences, id: int, covered: str) -> str:
     return " " if is_space else covered or " "
 
 
-def token_columns(prepare: Sentences, texts: Sequence[str]) -> TokenColumns:
+def token_columns(
+    prepare: Sentences, texts: list[str], pairs: list[str] | None, limit: int
+) -> TokenColumns:
     """Words are split at spaces. A token that is only a part of a character shows all of it."""
     labels: list[str] = []
     tables = []
     for first in range(0, len(texts), _AT_ONCE):
-        chunk, numbers = texts[first : first + _AT_ONCE], []
-        for row, (text, (ids, spans)) in enumerate(
-            zip(chunk, _encoded(prepare, chunk), strict=True), first
-        ):
+        chunk, numbers = slice(first, first + _AT_ONCE), []
+        encoded = _encoded(prepare, texts[chunk], pairs and pairs[chunk], limit)
+        for row, (text, ids, spans) in enumerate(encoded, first):
             ends = [word.end() for word in _WORD.finditer(text)]
             for place, (id, (start, end)) in enumerate(zip(ids, spans, strict=True)):
                 label = prepare.label(id)

@@ -13,9 +13,9 @@ from ..core.errors import InputError, listing
 from ..core.models import unwrap
 from ..core.nested import children, map_leaves, tensor_paths, tensors
 from ..core.rows import Rows, take_rows
-from ..core.stack import Given, named_inputs
+from ..core.stack import Arguments, Given, named_inputs
 from ..core.tensors import borrow, copy_into, is_whole, tensor_bytes
-from .batch import Batch, Source, split
+from .batch import Source, split
 from .decoder import decoder_start
 from .whole_numbers import EMBEDDINGS, measurements
 
@@ -104,8 +104,14 @@ class ArraySource(Source):
         for place in measurements(self.model, inputs, [made[key] for key in undecided]):
             self._types[undecided[place]] = floating
 
-    def take(self, rows: Rows) -> Batch:
-        return self._batch(*self._converted(rows, {}), rows)
+    def arguments(self, rows: Rows) -> Arguments:
+        return self._converted(rows, {})
+
+    def steps(self) -> list[str]:
+        types = listing(
+            sorted({str(t).removeprefix("torch.") for t in self._types.values()}), 9, ""
+        )
+        return [f"Convert the numbers to {types or 'its type'}, and change nothing else."]
 
     def _converted(self, rows: Rows, made: dict[int, Tensor]) -> tuple[Any, Any]:
         """The arguments. `made` gets each tensor by the id of the one that it is made from."""

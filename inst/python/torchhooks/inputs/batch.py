@@ -4,16 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..core.errors import InputError
 from ..core.models import Placement
 from ..core.nested import map_tensors
 from ..core.rows import Rows
-from ..core.stack import Given
+from ..core.stack import Arguments, Given
+from ..hub.pictures import Pictures
 from ..values.layout import Labels, Layout, Texts
 from .decoder import decoder_start
+
+if TYPE_CHECKING:
+    from .text import TextSource
 
 
 @dataclass
@@ -51,7 +56,11 @@ class Source(ABC):
     """Rows of input that can be served in any order and any batch size."""
 
     names: list[str] | None = None
-    texts: Texts | None = None  # if it makes its own padding
+    texts: Texts | None = None  # the tokens of its rows
+    text: "TextSource | None" = None  # itself or a member, whose lengths decide the batches
+    pictures: Pictures | None = None
+    pads_itself = False  # any padding is ours, not the user's
+    is_made_by_row = False  # so it takes memory only as its rows are asked for
 
     def __init__(self, model: nn.Module, size: int | None) -> None:
         self.model = model
@@ -60,7 +69,7 @@ class Source(ABC):
 
     @cached_property
     def labels(self) -> Labels:
-        return Labels(self.size, self.names, self.texts)
+        return Labels(self.size, self.names, self.texts, self.pads_itself)
 
     def all_rows(self) -> Rows:
         return range(self.size or 0)
@@ -70,8 +79,23 @@ class Source(ABC):
         for group in split(self.all_rows() if rows is None else rows, batch_size):
             yield self.take(group)
 
+    def take(self, rows: Rows) -> Batch:
+        return self._batch(*self.arguments(rows), rows)
+
+    def arguments(self, rows: Rows) -> Arguments:
+        raise InputError("A data loader must be the whole input.")
+
+    def extremes(self) -> Arguments:
+        """Of its `text`: the longest and the shortest, for the most padding that there can be."""
+        raise NotImplementedError
+
+    def groups(self, rows: Rows) -> list[Rows]:
+        """The rows of a batch that can share a pass."""
+        return [rows]
+
     @abstractmethod
-    def take(self, rows: Rows) -> Batch: ...
+    def steps(self) -> list[str]:
+        """What is done to the input, in words."""
 
     @abstractmethod
     def contents(self) -> Iterator[bytes | memoryview]:

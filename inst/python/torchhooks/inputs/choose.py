@@ -3,62 +3,100 @@
 import os
 from typing import Any
 
-import numpy as np
+from torch import nn
 
-from ..core.errors import InputError, position
+from ..core.errors import InputError
 from ..core.guard import kept_random_state
-from ..core.models import hookable_module, is_learner
-from ..hub.prepare import Sentences, preparer_of
+from ..core.models import hookable_module, is_learner, type_name, unwrap
+from ..hub.files import WAY_OUT, ModelFiles
+from ..hub.pictures import has_configuration, pictures_for
+from ..hub.speech import takes_sounds
 from .arrays import ArraySource
 from .batch import Source
-from .images import ImageSource
+from .combined import CombinedSource, is_combined
+from .described import Described, Images, Sounds, Texts, as_strings, names_of_rows
+from .files import is_folder, listed_files
+from .images import ImageSource, ListedSource, listed_pictures
+from .learners import learner_images, takes_pictures
 from .loaders import LoaderSource, is_loader
+from .sounds import SoundSource
 from .text import TextSource
 
-_STRING = str | os.PathLike
+
+def _files(kind: type[Described], paths: list[Any], names: Any, noun: str) -> Described:
+    """Plain paths name their rows only by way of a folder."""
+    files, found = listed_files(paths, names, noun)
+    return kind(files, found if any(map(is_folder, paths)) else names)
 
 
-def _as_strings(x: Any) -> list[Any] | None:
-    if isinstance(x, _STRING):
-        return [x]
-    listed = isinstance(x, list | tuple) or getattr(getattr(x, "dtype", None), "kind", "f") in "OUT"
-    if not listed or not isinstance(next(iter(x), None), _STRING):
+def _described(model: nn.Module, strings: list[Any], names: list[str] | None) -> Described:
+    """Plain strings are whatever the model takes."""
+    if has_configuration(model):
+        return _files(Images, strings, names, "image")
+    if takes_sounds(model):
+        return _files(Sounds, strings, names, "sound")
+    if getattr(unwrap(model), "main_input_name", "") == "input_ids" and ModelFiles.of(
+        unwrap(model)
+    ):
+        return Texts([os.fspath(string) for string in strings], names)
+    raise InputError(
+        f"{type_name(model)} does not say how to prepare image files or sentences; pretrained "
+        "models from load_model() do. Say it with as_images(x, size, crop, mean, sd), "
+        f"as_sounds(x, rate) or as_texts(x). Or: {WAY_OUT}"
+    )
+
+
+def _for_module(model: nn.Module, x: Any) -> Source:
+    if isinstance(x, Images):
+        return ImageSource(model, x, pictures_for(model, x.settings))
+    if isinstance(x, Sounds):
+        return SoundSource(model, x)
+    if isinstance(x, Texts):
+        return TextSource(model, x)
+    if is_combined(x):
+        return CombinedSource(model, x, _for_module)
+    if (pictures := listed_pictures(model, x)) is not None:
+        return ListedSource(model, pictures)
+    return ArraySource(model, x)
+
+
+def _for_learner(learner: Any, x: Any, strings: list[Any] | None, names: Any) -> Source | None:
+    if strings and any(map(is_folder, strings)) and takes_pictures(learner):
+        x = _files(Images, strings, names, "image")
+    if isinstance(x, Images):
+        return learner_images(learner, x)
+    if isinstance(x, Texts) and not (x.pair or x.decoder or x.max_length):
+        strings, names = x.items, x.names
+    if strings is None and not hasattr(x, "columns"):
         return None
-    for index, item in enumerate(x):
-        if not isinstance(item, _STRING):
-            raise InputError(f"Item {position(index)} of `x` is {item!r}, but others are strings.")
-    return list(x)
+    source = LoaderSource(hookable_module(learner), learner.dls.test_dl(strings or x))
+    source.names = names
+    return source
 
 
-def _row_names(x: Any) -> list[str] | None:
-    index = getattr(x, "index", None)
-    named = hasattr(index, "dtype") and np.asarray(index).dtype.kind in "OUT"
-    return [str(name) for name in np.asarray(index)] if named else None
-
-
-def _choose(model: Any, x: Any) -> Source:
-    module = hookable_module(model)
-    strings = _as_strings(x)
-    items = is_learner(model) and (strings is not None or hasattr(x, "columns"))
-    if items or is_loader(x):
-        with kept_random_state():  # samplers and transforms draw from it
-            return LoaderSource(module, model.dls.test_dl(strings or x) if items else x)
+def _choose(model: Any, x: Any, names: list[str] | None) -> Source:
+    module, strings = hookable_module(model), as_strings(x)
     if hasattr(x, "loaders"):
         raise InputError("Give one of the fastai loaders, such as `train` or `valid`, not the set.")
-    if strings is None:
-        return ArraySource(module, x)
-    with kept_random_state():  # and so may a library's first import
-        prepare = preparer_of(module)
-    if isinstance(prepare, Sentences):
-        return TextSource(module, [os.fspath(string) for string in strings], prepare)
-    return ImageSource(module, strings, prepare)
+    if strings and names and len(names) != len(strings):
+        raise InputError(f"`x` has {len(strings)} rows, but there are {len(names)} names.")
+    if not (strings or is_loader(x) or is_learner(model) or isinstance(x, Described | dict | list)):
+        return _for_module(module, x)
+    with kept_random_state():  # samplers, transforms and a library's first import draw from it
+        if is_loader(x):
+            return LoaderSource(module, x)
+        if is_learner(model) and (source := _for_learner(model, x, strings, names)) is not None:
+            return source
+        return _for_module(module, x if strings is None else _described(module, strings, names))
 
 
 def source_for(model: Any, x: Any, names: list[str] | None = None) -> Source:
-    source = _choose(model, x)
+    names = names_of_rows(x) if names is None or not len(names) else list(map(str, names))
+    source = _choose(model, x, names)
     if source.size == 0:
         raise InputError("`x` has no rows.")
-    source.names = _row_names(x) if names is None or not len(names) else list(map(str, names))
+    has_folders = source.names and as_strings(x) is not None
+    source.names = source.names if has_folders else names or source.names
     if source.names and source.size not in (None, len(source.names)):
         raise InputError(f"`x` has {source.size} rows, but there are {len(source.names)} names.")
     return source

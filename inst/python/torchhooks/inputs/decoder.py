@@ -6,7 +6,7 @@ from torch import Tensor
 from ..core.models import unwrap
 from ..core.nested import first_tensor
 from ..core.stack import Given, forward_parameters
-from ..hub.load import transformers_config
+from ..hub.config import start_token, transformers_config
 from ..values.anatomy import watch_trial
 from ..values.layout import Layout
 
@@ -27,7 +27,7 @@ def decoder_start(given: Given) -> dict[str, Tensor]:
     takes = "decoder_input_ids" in forward_parameters(unwrap(given.module))
     if not takes or first is None or any(inputs.get(name) is not None for name in _SUPPLIED):
         return {}
-    token = getattr(config, "decoder_start_token_id", None) or 0
+    token = start_token(given.module)
     start = {"decoder_input_ids": torch.full((len(first), 1), token, device=first.device)}
     known, kind = Layout(given).findings, ("builds its decoder's input", *inputs)
     if kind not in known:

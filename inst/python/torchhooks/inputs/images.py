@@ -1,60 +1,84 @@
-"""Image files as input, decoded batch by batch."""
+"""Pictures as input, decoded batch by batch."""
 
-import os
-from collections.abc import Iterator, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from ..core.errors import InputError, listing, require
-from ..core.nested import map_tensors
-from ..core.rows import Rows
-from ..hub.prepare import TimmImages, TransformersImages
-from .batch import Batch, Source
-
-
-def read_image(path: Path, grey: bool = False) -> Any:
-    """The picture as a viewer shows it: upright, 8 bits deep, and on white where transparent."""
-    pillow = require("PIL.Image", "pillow")
-    try:
-        with pillow.open(path) as file:
-            image = require("PIL.ImageOps").exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise InputError(f"Could not read '{path}' as an image: {error}") from error
-    if image.mode[0] in "IF":  # convert() would clip these at 255
-        values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
-        if not 0 <= values.min() <= values.max() <= white:
-            raise InputError(
-                f"'{path}' has values outside 0 to {white:g}, so black and white are unknown. "
-                "Scale it yourself and pass an array."
-            )
-        image = pillow.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = pillow.alpha_composite(
-            pillow.new("RGBA", image.size, "white"), image.convert("RGBA")
-        )
-    return image.convert("L" if grey else "RGB")
+from ..core.errors import counted, position, shape_text
+from ..core.stack import Arguments
+from ..core.tensors import to_tensor
+from ..hub.framing import WHOLE
+from ..hub.pictures import Pictures, Settings, pixels_in
+from ..values.declared import detector_transform
+from .described import Described, Images
+from .read_image import read_image
+from .rowwise import RowwiseSource
 
 
-class ImageSource(Source):
-    def __init__(
-        self, model: nn.Module, paths: Sequence[Any], prepare: TimmImages | TransformersImages
-    ) -> None:
-        super().__init__(model, len(paths))
-        self.prepare = prepare
-        self._paths = [Path(os.path.expanduser(path)) for path in paths]
-        if missing := [path for path in self._paths if not os.path.isfile(path)]:
-            raise InputError(
-                f"{len(missing)} of {len(paths)} image files do not exist: {listing(missing)}."
-            )
+def _numbers(numbers: tuple[float, ...]) -> str:
+    return ", ".join(f"{n:.4g}" for n in (numbers if len(set(numbers)) > 1 else numbers[:1]))
 
-    def take(self, rows: Rows) -> Batch:
-        images = [read_image(self._paths[row], self.prepare.grey) for row in rows]
-        args, kwargs = map_tensors(partial(self.placement.move, copy=False), self.prepare(images))
-        return self._batch(args, kwargs, rows)
+
+class ImageSource(RowwiseSource):
+    pictures: Pictures
+
+    def __init__(self, model: nn.Module, images: Images, pictures: Pictures) -> None:
+        super().__init__(model, images, "image")
+        self.pictures = pictures
+
+    def image(self, row: int) -> Any:
+        return read_image(self.items[row], self.pictures.grey)
+
+    def prepared(self, item: Any) -> Arguments:
+        return self.pictures(read_image(item, self.pictures.grey))
 
     def contents(self) -> Iterator[bytes | memoryview]:
-        return (path.read_bytes() for path in self._paths)
+        yield from super().contents()
+        if self.pictures.settings != Settings():
+            yield repr(tuple(self.pictures.settings)).encode()
+
+    def steps(self) -> list[str]:
+        pictures, first = self.pictures, self.image(0)
+        colours = "grey" if pictures.grey else "RGB"
+        steps = [f"Read {counted(len(self.items), 'picture')}, upright and in {colours}."]
+        box, pixels = pictures.box(first.size), pixels_in(pictures(first))
+        which = f"picture {position(0)}"
+        if box == WHOLE:
+            steps.append(f"Keep all of {which}.")
+        elif box is not None:
+            steps.append(
+                f"Crop: {which} keeps {box.right - box.left:.0%} of its width and "
+                f"{box.bottom - box.top:.0%} of its height."
+            )
+        if pixels is not None and pixels.shape[2:] != first.size[::-1]:
+            before, after = shape_text(first.size[::-1]), shape_text(pixels.shape[2:])
+            steps.append(f"Resize: {which} goes from {before} to {after} (height by width).")
+        steps.append("Scale from 0 to 1.")
+        if any(pictures.mean) or set(pictures.sd) != {1}:
+            mean, sd = _numbers(pictures.mean), _numbers(pictures.sd)
+            steps.append(f"Subtract the mean {mean}, and divide by the sd {sd}.")
+        if detector_transform(self.model) is not None:
+            steps.append("The model's layer 'transform' then resizes and normalises them itself.")
+        return steps
+
+
+def listed_pictures(model: nn.Module, x: Any) -> list[Any] | None:
+    """A detector's list of [channel, height, width], alone or as its one argument."""
+    if detector_transform(model) is None:
+        return None
+    members = list(x.values()) if isinstance(x, dict) else x
+    if isinstance(members, list | tuple) and len(members) == 1:
+        members = members[0] if isinstance(members[0], list | tuple) else members
+    listed = isinstance(members, list | tuple) and all(getattr(m, "ndim", 0) == 3 for m in members)
+    return list(members) if listed else None
+
+
+class ListedSource(RowwiseSource):
+    """Arrays of unequal size, as they are. A detector reads a stack of them as it does a list."""
+
+    def __init__(self, model: nn.Module, pictures: list[Any]) -> None:
+        super().__init__(model, Described([to_tensor(p).cpu() for p in pictures], None), "image")
+
+    def prepared(self, item: Tensor) -> Arguments:
+        return (item[None] if item.is_floating_point() else item[None].float(),), {}

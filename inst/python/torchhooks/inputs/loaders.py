@@ -49,6 +49,8 @@ def _item_order(loader: Any) -> Rows | None:
 class LoaderSource(Source):
     """In order, it serves every item of the data set, even if the loader shuffles or drops some."""
 
+    is_made_by_row = True
+
     def __init__(self, model: nn.Module, loader: Any) -> None:
         self.loader = loader
         self._order = _item_order(loader)
@@ -121,6 +123,13 @@ class LoaderSource(Source):
         takes = forward_parameters(unwrap(self.model))
         kwargs = {key: value for key, value in item.items() if key in takes}
         return () if kwargs else (item,), kwargs, target
+
+    def steps(self) -> list[str]:
+        if not _is_fastai_loader(self.loader):
+            return ["Take the rows as the data loader prepares them."]
+        stages = (self.loader.after_item, self.loader.after_batch)
+        names = [type(step).__name__ for stage in stages for step in getattr(stage, "fs", ())]
+        return [f"Apply the Learner's transforms: {', '.join(names) or 'none'}."]
 
     def contents(self) -> Iterator[bytes | memoryview]:
         """Evenly spaced rows: decoding them all could cost as much as the extraction."""

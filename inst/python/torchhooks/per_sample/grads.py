@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ArgumentError, check_count
+from ..core.errors import ArgumentError, check_count, listing
 from ..core.layers import ROOT, Layers, named_tensors
 from ..core.memory import check_fits
 from ..core.models import as_module
@@ -33,6 +33,11 @@ def _selected(model: nn.Module, params: Layers) -> Parameters:
     trainable = {name: p for name, p in parameters.items() if p.requires_grad}
     if not trainable:
         raise ArgumentError("None of these parameters is trainable, so there are no gradients.")
+    if absent := [name for name, p in trainable.items() if p.is_meta]:
+        raise ArgumentError(
+            f"Offloaded and meta parameters have no gradients: {listing(absent)}. Choose others "
+            "with `params`."
+        )
     return trainable
 
 

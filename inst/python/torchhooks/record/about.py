@@ -20,7 +20,7 @@ def _result(x: Any) -> Any:
     return activations(x) if isinstance(x, Watcher) else x
 
 
-def _unknown(leaf: Any) -> Names | None:
+def rows_first_in(leaf: Any) -> Names | None:
     return rows_first(leaf.ndim) if hasattr(leaf, "ndim") else None
 
 
@@ -40,7 +40,7 @@ def axes(x: Any) -> dict[str, Any]:
     if not (isinstance(result, dict) or hasattr(result, "ndim")):
         raise ArgumentError(f"`x` must be a result or a store's path, not {type(x).__name__}.")
     by_layer = result if isinstance(result, dict) else {ROOT: result}
-    return {name: map_leaves(_unknown, value) for name, value in by_layer.items()}
+    return {name: map_leaves(rows_first_in, value) for name, value in by_layer.items()}
 
 
 def named_token_columns(x: Any) -> tuple[TokenColumns, list[str] | None]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core.errors import ArgumentError, InputError, StoreError, check_count, listing, position
 from ..core.layers import named_tensors, walk
 from ..core.models import type_name
+from ..core.offload import fetched
 from ..core.padding import padded
 from ..core.tensors import tensor_bytes
 from ..hooks.lifetime import unobserved
@@ -40,7 +41,7 @@ def own_shard(shard: Any) -> tuple[int, int]:
 def _model_contents(model: nn.Module) -> Iterator[bytes | memoryview]:
     yield repr([(name, type_name(module)) for name, module in walk(model)]).encode()
     for buffers in (False, True):
-        yield from map(tensor_bytes, named_tensors(model, buffers).values())
+        yield from map(tensor_bytes, fetched(model, named_tensors(model, buffers)))
 
 
 def _identity(extraction: "Extraction") -> dict[str, str]:

@@ -65,6 +65,8 @@ class RowReader:
             return Read(pooled, rows_first(pooled.ndim), value)
         if pool is None or value.tensor.ndim <= 2:
             return Read(value.closed_up(marked=True), value.axes, value)
+        if pool in TOKEN_POOLS and value.axes == ("row", "channel", "token"):
+            value = value.tokens_second()
         self._mention(pool, value)
         return Read(_by_name(pool, value), pooling.pooled_axes(pool, value.axes), value)
 
@@ -76,6 +78,7 @@ class RowReader:
         value = Value(call.origin(), path, dense(tensor), self._option(self.batch_dims, call))
         if value.is_in_doubt or rows not in (None, len(value.by_row.tensor)):
             raise value.no_rows(rows)
+        value.check_has_all_rows()
         return value.by_row
 
     def _mention(self, pool: str, value: RowValue) -> None:
@@ -123,7 +126,7 @@ def _by_function(pool: Callable[..., Any], value: RowValue, hide_padding: bool) 
             )
         return widened(pooled)
 
-    ours = hide_padding and value.origin.layout and value.origin.layout.labels.texts
+    ours = hide_padding and value.origin.layout and value.origin.layout.labels.has_our_padding
     return _group_by_group(checked, value) if ours else checked(value.closed_up(marked=True))
 
 

@@ -17,7 +17,6 @@ from ..hooks.call import Call
 from ..hooks.lifetime import list_hooks
 from ..inputs.arrays import ArraySource
 from ..inputs.batch import Batch, Source
-from ..inputs.text import TextSource
 from ..run.loop import JobWatcher
 from ..values.selection import Selection
 
@@ -89,10 +88,8 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _survey(source: Source, layers: Selection, copy: Replica) -> Survey:
-    text = isinstance(source, TextSource)
-    rows = (
-        [max(source.all_rows(), key=source.length)] if isinstance(source, TextSource) else range(2)
-    )
+    text = source.text
+    rows = [max(source.all_rows(), key=text.length)] if text else source.groups(range(2))[0]
     copies = {address: copy.of(module) for address, module in layers.items()}
     try_layout = _may_change_layout(source)
     batch = source.take(rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -11,7 +12,6 @@ from ..core.models import type_name, unwrap
 from ..core.rows import Rows
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
-from ..inputs.text import TextSource
 from ..values.leaks import Leaks, leaks_of
 
 if TYPE_CHECKING:
@@ -23,15 +23,19 @@ def _ids(layers: Iterable[nn.Module]) -> set[int]:
 
 
 class Batching:
-    """Texts are ours to pad, or not to. Any other input is run as the user made it."""
+    """Texts are ours to pad, or not to. Pictures and sounds share a pass only if equal in size.
+
+    Any other input is run as the user made it.
+    """
 
     def __init__(self, source: Source, job: "Job", watchers: Callable[[], list[Watcher]]) -> None:
         self._source, self._job, self._watchers = source, job, watchers
-        self._texts = source if isinstance(source, TextSource) and source.size != 1 else None
+        self._texts = source.text if source.size != 1 else None
         self._pads, self._most_rows = job.padding != "never", None
-        self._doubts_padding = self._pads and not isinstance(source, TextSource)
+        self._doubts_padding = self._pads and not source.pads_itself
         if self._texts is not None:
-            leaks = leaks_of(self._texts.extremes().layout) or Leaks(refuses=True)
+            extremes = Batch.of(source.model, *source.extremes(), range(2))
+            leaks = leaks_of(extremes.layout) or Leaks(refuses=True)
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
             self._pads &= self._texts.takes_mask
             self._most_rows = 1 if leaks.needs_solitude else None
@@ -55,15 +59,16 @@ class Batching:
             return self._source.batches(batch_size, rows)
         padded = self._pads and self._job.padding == "fine"
         rows = texts.all_rows() if rows is None else rows
-        return map(texts.take, texts.by_length(rows, self._most_rows or batch_size, padded))
+        return map(self._source.take, texts.by_length(rows, self._most_rows or batch_size, padded))
 
     def parts(self, batch: Batch) -> list[Batch]:
-        if self._texts is None or (self._pads and not self._most_rows):
-            return [batch]
-        groups = list(self._texts.by_length(batch.rows, self._most_rows, padded=False))
+        groups = self._source.groups(batch.rows)
+        if self._texts is not None and (self._most_rows or not self._pads):
+            split = partial(self._texts.by_length, batch_size=self._most_rows, padded=False)
+            groups = [part for group in groups for part in split(group)]
         if len(groups) == 1:
             return [batch]
-        return [replace(self._texts.take(group), among=batch.rows) for group in groups]
+        return [replace(self._source.take(group), among=batch.rows) for group in groups]
 
     def mention_leaks(self, batch: Batch) -> None:
         """Of the first batch that the user padded."""

@@ -39,6 +39,9 @@ class Runner:
             )
         if optimizer is not None and loss is None:
             raise ArgumentError("Training needs a `loss` as well as an `optimizer`.")
+        groups = getattr(optimizer, "param_groups", ())
+        if any(p.is_meta and p.requires_grad for group in groups for p in group["params"]):
+            raise ArgumentError("Offloaded and meta parameters cannot be trained.")
         self.model, self.optimizer = model, optimizer
         named = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
         self._losses = {name: Loss(each) for name, each in named.items()}

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError
 from ..core.nested import Path, get_at, set_at, tensor_paths
-from ..hub.load import transformers_config
-from ..hub.prepare import Sentences, preparer_of
+from ..hub.config import transformers_config
+from ..hub.sentences import sentences_of
 from ..values.anatomy import watch_trial
 from ..values.layout import Layout
 from ..values.leaks import agree
@@ -29,10 +29,9 @@ def _mask_id(model: nn.Module) -> int | None:
     for module in model.modules():
         if (config := transformers_config(module)) is not None:
             try:
-                prepare = preparer_of(module)
+                known = sentences_of(module).tokenizer
             except InputError:
-                prepare = None
-            known = prepare.tokenizer if isinstance(prepare, Sentences) else config
+                known = config
             return getattr(known, "mask_token_id", None)
     return None
 

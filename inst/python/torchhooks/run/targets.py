@@ -11,7 +11,7 @@ from ..core.errors import ArgumentError, check_count, listing, position, shape_t
 from ..core.models import as_module
 from ..core.nested import get_at
 from ..core.rows import take_rows
-from ..hub.load import class_names
+from ..hub.config import class_names
 from ..inputs.batch import Batch
 from ..values.masks import Positions
 from ..values.value import Value

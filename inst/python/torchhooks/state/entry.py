@@ -40,7 +40,9 @@ class Entry:
             raise ArgumentError(f"`label` must be a string, not {type(label).__name__}.")
         module = unwrap(given_module(model))
         if any(is_lazy(p) or p.is_meta for p in module.parameters()):
-            raise StateError("A model with lazy or meta parameters has no values to keep yet.")
+            raise StateError(
+                "A model with lazy, meta or offloaded parameters has no values here to keep."
+            )
         if isinstance(module, torch.jit.ScriptModule):
             content: Any = {name: _own_copy(value) for name, value in module.state_dict().items()}
         else:

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import StoreError, require
+from ..core.errors import StoreError
 from ..core.files import atomic_file, remove_drafts
+from ..core.packages import floors, missing, require
 from ..core.padding import is_padding, padding_value
 from ..core.tensors import borrow
 from ..values.result import Activations
@@ -35,7 +36,10 @@ _WRITE_OPTIONS = {
 
 
 def import_parquet() -> tuple[ModuleType, ModuleType]:
-    return require("pyarrow"), require("pyarrow.parquet")
+    arrow = require("pyarrow")
+    if int(arrow.__version__.partition(".")[0]) < int(floors()["pyarrow"]):
+        raise missing(f"Stores need a newer pyarrow than {arrow.__version__}.", "pyarrow")
+    return arrow, require("pyarrow.parquet")
 
 
 def digest(pieces: Iterable[bytes | memoryview]) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..core.errors import ArgumentError, ModelError, check_count
 from ..core.models import Placement, type_name, unwrap
 from ..core.private import Convolution
-from ..hub.load import configured_image_size, transformers_config
+from ..hub.config import configured_image_size, transformers_config
 from ..inputs.batch import Batch
 from ..inputs.whole_numbers import EMBEDDINGS
 

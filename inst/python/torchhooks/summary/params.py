@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..core.errors import listing, warn
+from ..core.errors import counted, listing, warn
 from ..core.layers import distinct, named_tensors, walk
-from ..core.models import as_module, unwrap
+from ..core.models import Placement, as_module, type_name, unwrap
 from ..core.nested import tensor_paths
 
 
@@ -64,3 +64,12 @@ def count_params(m: Any, trainable_only: bool = False) -> int:
 def total_params(m: Any) -> TotalParams:
     """The number of parameters, and whether any of them trains."""
     return TotalParams(count_params(m), any(p.requires_grad for p in as_module(m).parameters()))
+
+
+def heading(model: Any) -> str:
+    """Its size, precision and place, in a line."""
+    module = as_module(model)
+    parameters = all_parameters(module).values()
+    types = dict.fromkeys(str(p.dtype).removeprefix("torch.") for p in parameters)
+    count, device = counted(sum(map(elements, parameters)), "parameter"), Placement(module).device
+    return f"<{type_name(module)}> {count} in {' and '.join(types) or 'no type'}, on {device}"

@@ -22,6 +22,7 @@ from .declared import names_by_type
 from .flow import Flow, input_axis, is_followable, name_strands
 from .form import Axis, Form, Sizes, traced_form
 from .layout import Layout
+from .sequences import is_waveform
 from .strands import Geometry, Memory, is_lost, names_in
 
 # Sizes that few layers have. The lengths of several sequences differ, to tell them apart.
@@ -93,6 +94,10 @@ def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
                 axes[1 - axis] = tokens[name]
                 if path == sample.sequences[name].ids:
                     flow.ids[name] = tensor
+            elif is_waveform(path, tensor):
+                axes[1] = input_axis(tensor.shape[1], "token")
+        for name, sequence in sample.sequences.items():
+            axes[2:] = [tokens[name]] if path == sequence.spectrogram else axes[2:]
         flow.label(tensor, axes)
     return flow
 
@@ -182,9 +187,8 @@ class Anatomy:
 
     def _confirmed_form(self, spot: Spot, layout: Layout) -> Form | None:
         form = self._tracing.form(spot)
-        if not (
-            form and self._is_short and any(a.extra or a.after for a in form.axes if a.sequence)
-        ):
+        followed = [a for a in form.axes if a.sequence and not a.thinned] if form else []
+        if not (form and self._is_short and any(a.extra or a.after for a in followed)):
             return form
         self._longer = self._longer or _Tracing(_short_sample(layout, 1))
         longer = self._longer.form(spot)

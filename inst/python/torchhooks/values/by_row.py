@@ -1,5 +1,6 @@
 """`RowValue`: a value with its rows first, and its padding located."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,6 +97,13 @@ class RowValue:
         text = layout.text if layout else None
         axes = [self.details[place] for place in self.token_axes[:1]]
         return any(axis.own or axis.sequence not in (text, None) for axis in axes)
+
+    def tokens_second(self) -> "RowValue":
+        """From [row, channel, token], as a convolution over a sequence has it."""
+        turned = copy.copy(self)
+        turned.tensor, turned.details = self.tensor.mT, [self.details[at] for at in (0, 2, 1)]
+        turned.tokens = {1: self.tokens[2]} if 2 in self.tokens else {}
+        return turned
 
     def along(self, place: int, per_token: Tensor) -> Tensor:
         """[row, token] shaped to broadcast, with the tokens on axis `place`."""

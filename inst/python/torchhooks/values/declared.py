@@ -70,3 +70,11 @@ def names_by_type(module: nn.Module, path: Path, rank: int) -> Names:
                 ("row", "token", "feature") if module.batch_first else ("token", "row", "feature")
             )
     return (None,) * rank
+
+
+def detector_transform(model: nn.Module) -> nn.Module | None:
+    """torchvision's detectors resize and normalise pictures, and give a result for each."""
+    transform = getattr(model, "transform", None)
+    return (
+        transform if isinstance(transform, nn.Module) and hasattr(transform, "min_size") else None
+    )

@@ -31,8 +31,8 @@ def name_strands(axes: Axes, names: Names) -> None:
             parts[0].strand.name = name
 
 
-def _resized(parts: Parts, size: int, in_step: bool = False) -> Parts:
-    """An axis after an operator that may have changed its size, `in_step` if only at its ends."""
+def _resized(parts: Parts, size: int, stride: int | None = None) -> Parts:
+    """An axis after an operator that may have changed its size, such as a convolution."""
     if not parts or size == 1:
         return fresh(size)
     if len(parts) > 1:
@@ -40,7 +40,8 @@ def _resized(parts: Parts, size: int, in_step: bool = False) -> Parts:
         return parts if same else fresh(size)
     if size == parts[0].size:
         return parts
-    return (Part(parts[0].strand if in_step else parts[0].strand.unaligned(), size),)
+    strand = parts[0].strand
+    return (Part(strand if stride == 1 else strand.unaligned(evenly=bool(stride)), size),)
 
 
 def _extended(parts: Parts, size: int, before: int, after: int) -> Parts:
@@ -156,7 +157,7 @@ class Flow(OperatorMode):
         name_strands(axes[1:], ("channel", *names))
         strides = (list(given["stride"]) * len(names))[: len(names)]
         spatial = [
-            _resized(parts, size, stride == 1) if parts else fresh(size, name)
+            _resized(parts, size, stride) if parts else fresh(size, name)
             for parts, size, stride, name in zip(
                 axes[2:], output.shape[2:], strides, names, strict=True
             )

@@ -21,6 +21,7 @@ class Axis(NamedTuple):
     after: int = 0
     extra: int = 0  # how much longer than the sequence it is, without any filling
     guessed: bool = False  # by its size in the trial, so each batch must confirm it
+    thinned: bool = False  # not aligned, but its positions are spread evenly over the sequence
 
 
 class Form(NamedTuple):
@@ -72,7 +73,8 @@ def _axis(parts: Parts, size: int, trial: Sizes) -> Axis:
         return Axis("token", fitting[0], guessed=True) if fitting else Axis()
     extra = 0 if strand.sequence is None else size - trial.lengths[strand.sequence]
     added = (part.before, part.after) if strand.name == "token" else (0, 0)
-    return Axis(strand.name, strand.sequence, strand.aligned, strand.own, *added, extra)
+    axis = Axis(strand.name, strand.sequence, strand.aligned, strand.own, *added, extra)
+    return axis._replace(thinned=strand.thinned and not any(added))
 
 
 def _is_fold(parts: Parts) -> bool:

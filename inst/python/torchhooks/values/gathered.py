@@ -12,7 +12,7 @@ from ..core.memory import check_fits
 from ..core.nested import Path, children, rebuild, tensors
 from ..core.rows import Rows, join_rows, unpack
 from ..core.tensors import dense, shape_of
-from .declared import Names
+from .declared import Names, detector_transform
 from .origin import Origin
 from .sinks import Table
 from .value import Value
@@ -25,8 +25,15 @@ def check_output_fits(value: Any, max_bytes: float | None) -> None:
     check_fits(size, max_bytes, _WAY_OUT)
 
 
+def _is_listed_by_row(origin: Origin, value: Any, path: Path) -> bool:
+    """A detector's result is a list with a member for each picture."""
+    return not path and type(value) is list and detector_transform(origin.module) is not None
+
+
 def axes_in(origin: Origin, value: Any, path: Path = ()) -> Any:
     """The names of a tensor's axes; for a nested value, a list or dictionary of those."""
+    if _is_listed_by_row(origin, value, path):
+        return ("row",)
     if isinstance(value, PackedSequence):
         return ("row", "token", *[None] * (value.data.ndim - 1))
     if isinstance(value, Tensor):
@@ -56,8 +63,11 @@ class Gathered:
         self._first: Any = None
         self._arranged: dict[Path, Value] = {}
         self._rowless: dict[Path, list[Tensor]] = {}
+        self._listed: dict[int, Any] = {}
 
     def add(self, origin: Origin, value: Any, places: Rows, path: Path = ()) -> None:
+        if _is_listed_by_row(origin, value, path):
+            return self._listed.update(zip(places, value, strict=True))
         rows: dict[Path, Tensor] = {}
         if not self._table.written:
             self._first, self._root = value, path
@@ -76,6 +86,7 @@ class Gathered:
             plain = type(member) is Tensor and member.requires_grad and not member.is_nested
             value = Value(origin, path, member if plain else dense(member))
             if member.ndim and (value.has_rows or (self._needs_rows and value.is_shared)):
+                value.check_has_all_rows()
                 rows[path] = value.by_row.tensor
                 self._arranged.setdefault(path, value)
             elif member.ndim and self._needs_rows:
@@ -84,6 +95,8 @@ class Gathered:
                 self._rowless.setdefault(path, []).append(torch.atleast_1d(value.tensor))
 
     def result(self) -> Any:
+        if self._listed:
+            return [self._listed[place] for place in sorted(self._listed)]
         joined = {path: join_rows(parts) for path, parts in self._rowless.items()}
         for path, tensor in self._table.result().items():
             joined[path] = (

@@ -37,6 +37,7 @@ class Labels:
     size: int | None = None
     names: list[str] | None = None
     texts: Texts | None = None
+    has_our_padding: bool = False
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
@@ -155,14 +156,18 @@ class Layout:
         )
 
     def sample(self, rows: Rows, columns: Mapping[Path, Tensor] | None = None) -> "Layout":
-        """Of a trial on some rows, with the [row, token] `columns` of each sequence."""
+        """Of a trial on some rows, with the [row, token] `columns` of each sequence.
+
+        A spectrogram stays whole, as its model takes one length only.
+        """
         inputs = self.inputs
         for path, tensor in tensor_paths(self.inputs):
             axis = self.row_axis(path, tensor)
             if axis is None:
                 continue
             part = tensor.movedim(axis, 0)[torch.as_tensor(rows)]
-            if columns and (name := self._sequence_like(path, part)) in columns:
+            name: Any = columns and self._sequence_like(path, part)
+            if columns and name in columns and not self.sequences[name].spectrogram:
                 own = part[:, part.shape[1] - self.sequences[name].length :]
                 part = own[torch.arange(len(own))[:, None], columns[name]]
             inputs = set_at(inputs, path, part.movedim(0, axis).contiguous())

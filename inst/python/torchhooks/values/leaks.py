@@ -69,7 +69,7 @@ class _Comparison:
         return watch_trial(layout, note)
 
     def _note(self, value: Value, main: bool, found: Leaks | None) -> None:
-        if not value.serves_rows:
+        if not value.serves_rows or value.pairs_rows:
             return
         module, by_row = id(value.origin.module), value.by_row
         spot = module, value.origin.on_input, value.key.call, value.path

@@ -37,6 +37,9 @@ def _past(sequence: Sequence) -> list[int] | None:
 
 def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
     """For an axis that a trial traced back to the sequence."""
+    if axis.thinned and sequence.spectrogram:  # the frames that begin within the sound
+        starts = torch.arange(size, device=sequence.real.device) * sequence.length // size
+        return Tokens(sequence.current[:, starts], size)
     if not axis.aligned:
         return None
     if size == sequence.real.shape[1] != sequence.length:  # keys, with those in the cache

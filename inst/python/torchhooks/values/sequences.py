@@ -28,6 +28,7 @@ class Sequence(NamedTuple):
     carriers: tuple[Path, ...]  # the arguments that have these tokens
     ids: Path | None
     stated: bool  # by a mask, rather than taken to have no padding
+    spectrogram: Path | None = None  # an argument [row, band, frame] that has them as its frames
 
     @property
     def current(self) -> Tensor:
@@ -73,7 +74,10 @@ def _by_prefix(group: dict[Any, Tensor], prefix: str, others: set[str]) -> Seque
 
     carriers = tuple((name,) for name in group if carries(name))
     ids = (main,) if main == mains[0] else None
-    return Sequence(real, min(shape[1], real.shape[1]), carriers, ids, mask is not None)
+    given = group[main].shape if main in group else ()
+    last = main == "input_features" and len(given) == 3 and given[1] != given[2] == shape[1]
+    length, stated = min(shape[1], real.shape[1]), mask is not None
+    return Sequence(real, length, carriers, ids, stated, (main,) if last else None)
 
 
 def _in_group(group: dict[Any, Tensor]) -> dict[str, Sequence]:
@@ -111,6 +115,7 @@ def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
         (*place, name): sequence._replace(
             carriers=tuple((*place, *path) for path in sequence.carriers),
             ids=sequence.ids and (*place, *sequence.ids),
+            spectrogram=sequence.spectrogram and (*place, *sequence.spectrogram),
         )
         for place, group in groups.items()
         for name, sequence in _in_group(group).items()
@@ -123,6 +128,11 @@ def sequences_in(inputs: dict[Any, Any]) -> dict[Path, Sequence]:
 def mentions_tokens(inputs: dict[Any, Any]) -> bool:
     """A quick test for whether `sequences_in` could find something among the arguments."""
     return any(str(name).endswith(_ENDINGS) and value is not None for name, value in inputs.items())
+
+
+def is_waveform(path: Path, tensor: Tensor) -> bool:
+    """[row, sample], whose samples become frames."""
+    return path[-1] == "input_values" and tensor.ndim == 2
 
 
 def starts_afresh(inputs: dict[Any, Any]) -> bool:

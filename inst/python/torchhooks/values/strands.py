@@ -20,13 +20,18 @@ class Strand:
     name: str | None = None
     sequence: Path | None = None  # of the layout
     aligned: bool = True  # its positions are still that sequence's
+    thinned: bool = False  # they are not, but follow it evenly, as after a strided convolution
     own: bool = False  # other tokens, of which each row has as many: a decoder's
     lost: bool = False  # an operation made it whose rule is not known
     whole: "tuple[Part, int] | None" = None  # what it is a piece of, and its stride in that
 
-    def unaligned(self) -> "Strand":
+    def unaligned(self, evenly: bool = False) -> "Strand":
         """After its positions were pooled, skipped or moved."""
-        return Strand(lost=True) if self.name == "row" else replace(self, aligned=False, whole=None)
+        if self.name == "row":
+            return Strand(lost=True)
+        return replace(
+            self, aligned=False, thinned=evenly and (self.aligned or self.thinned), whole=None
+        )
 
 
 class Part(NamedTuple):
@@ -139,7 +144,7 @@ def _piece(part: Part, size: int, stride: int) -> Part:
     name, is_outer = part.strand.name, stride * size == part.size
     kept = stride == 1 if name == "feature" else is_outer and name in ("height", "width")
     name = name if kept else None
-    strand = replace(part.strand, name=name, aligned=False, whole=(part, stride))
+    strand = replace(part.strand, name=name, aligned=False, thinned=False, whole=(part, stride))
     return Part(strand, size)
 
 

@@ -110,6 +110,19 @@ class Value:
         """Whether it has a `by_row`."""
         return self.has_rows or self.is_shared
 
+    @property
+    def pairs_rows(self) -> bool:
+        """It compares each row of the pass with each other, as CLIP's similarities do."""
+        return [axis.name for axis in self.form.axes].count("row") > 1
+
+    def check_has_all_rows(self) -> None:
+        if self.pairs_rows and self.layout and not self.layout.is_whole_input:
+            raise CaptureError(
+                f"Layer '{self.layer}' compares the rows of a batch with each other, so batches "
+                "cannot be joined. Run all rows as one batch, or take another layer or `element`.",
+                self.layer,
+            )
+
     def no_rows(self, rows: int | None = None) -> CaptureError:
         rows = rows or (self.layout.size if self.layout else None)
         return CaptureError(
@@ -148,7 +161,7 @@ class Value:
             tensor, axes = self.tensor.expand(rows, *self.tensor.shape[1:]), form.axes[1:]
         else:
             tensor = self.arrange(self.tensor, rows)
-            axes = tuple(axis for axis in form.axes if axis.name != "row")
+            axes = tuple(axis for at, axis in enumerate(form.axes) if at != form.row_axis)
         return RowValue(self.origin, tensor, (Axis("row"), *axes), form.traced)
 
     def real(self) -> Tensor | None:

@@ -1,0 +1,110 @@
+"""Where a pretrained model's files are, so that all its parts come from one place and revision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from ..core.errors import InputError, MissingPackageError
+from ..core.packages import require
+from .config import transformers_config
+
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
+WAY_OUT = "Prepare the input yourself and pass arrays, tensors or a data loader."
+
+_ATTRIBUTE = "torchhooks_files"  # a plain dictionary, so that a copy or a pickle keeps it
+_tokens: dict[str, Any] = {}  # by model name, since no pickle may hold a secret
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[ModuleType]:
+    """transformers without its log lines and its bar for weights, which would flood a report."""
+    transformers = require("transformers")
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    own_bars, logging._tqdm_active = logging._tqdm_active, False
+    try:
+        yield transformers
+    except MissingPackageError:
+        raise
+    except ImportError as error:
+        raise MissingPackageError(
+            f"{' '.join(str(error).split())} transformers looks for packages only when it is "
+            "first imported, so start a new session once they are there."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        logging._tqdm_active = own_bars
+
+
+@contextmanager
+def download_bars(show: bool) -> Iterator[None]:
+    hub = require("huggingface_hub.utils", "huggingface_hub")
+    hide = not show and not hub.are_progress_bars_disabled()
+    if hide:
+        hub.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            hub.enable_progress_bars()
+
+
+class ModelFiles:
+    """A folder, or a repository on the hub with the options that reach it."""
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        self.name, self.is_local = name, Path(name).is_dir()
+        self.options = {key: value for key, value in options.items() if value is not None}
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ModelFiles | None":
+        """Also of a model that transformers loaded without us."""
+        config = transformers_config(model)
+        if (noted := vars(model).get(_ATTRIBUTE)) is not None:
+            return cls(noted["name"], noted["options"] | {"token": _tokens.get(noted["name"])})
+        if config is None or not config.name_or_path:
+            return None
+        return cls(config.name_or_path, {"revision": getattr(config, "_commit_hash", None)})
+
+    def note_on(self, model: nn.Module) -> None:
+        """On its towers too, which can be run by themselves."""
+        options = dict(self.options)
+        if "token" in options:
+            _tokens[self.name] = options.pop("token")
+        for module in model.modules():
+            if hasattr(module, "main_input_name"):
+                vars(module)[_ATTRIBUTE] = {"name": self.name, "options": options}
+
+    def fetch(self, file: str) -> Path:
+        if self.is_local:
+            return Path(self.name, file)
+        return Path(require("huggingface_hub").hf_hub_download(self.name, file, **self.options))
+
+    def find(self, file: str) -> Path | None:
+        """A file that a model need not have."""
+        try:
+            path = self.fetch(file)
+        except require("huggingface_hub.errors", "huggingface_hub").EntryNotFoundError:
+            return None
+        return path if path.exists() else None
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """`kind.from_pretrained`. Some loaders ask the hub about a name whatever they are told."""
+        if self.options.get("local_files_only"):
+            return kind.from_pretrained(str(self.fetch("config.json").parent), **options)
+        return kind.from_pretrained(self.name, **self.options, **options)
+
+    def preprocessing(self, kind: str) -> Any:
+        """A tokenizer, an image processor or a feature extractor, by the name of its Auto class."""
+        with quiet_transformers() as transformers, download_bars(False):
+            try:
+                return self.load(getattr(transformers, kind), trust_remote_code=False)
+            except (OSError, ValueError, TypeError) as error:
+                raise InputError(
+                    f"Could not load the preprocessing of '{self.name}'. {WAY_OUT} ({error})"
+                ) from error

@@ -1,0 +1,122 @@
+"""Several kinds of input for one model, such as CLIP's pictures and texts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+from torch import nn
+
+from ..core.errors import InputError, listing
+from ..core.models import unwrap
+from ..core.nested import first_tensor
+from ..core.rows import Rows
+from ..core.stack import Arguments, forward_parameters, named_inputs
+from .batch import Source
+from .described import Described, Images, Sounds, Texts
+from .text import TextSource, is_encoder_decoder
+
+
+def is_combined(x: Any) -> bool:
+    members = x.values() if isinstance(x, Mapping) else x if type(x) in (tuple, list) else ()
+    return any(isinstance(member, Described) for member in members)
+
+
+def _names_argument(model: nn.Module, key: Any) -> bool:
+    return isinstance(key, int) or key in forward_parameters(unwrap(model))
+
+
+class CombinedSource(Source):
+    """Each member fills the arguments that its preprocessing names, or else that of its own name.
+
+    Members with unequal numbers of rows can only be run whole.
+    """
+
+    pads_itself = True
+
+    def __init__(
+        self, model: nn.Module, x: Any, choose: Callable[[nn.Module, Any], Source]
+    ) -> None:
+        given = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
+        self._options = {k: v for k, v in given.items() if v is None or isinstance(v, Number | str)}
+        beside = any(isinstance(member, Images | Sounds) for member in given.values())
+        self.members: dict[Any, Source] = {}
+        for key, member in given.items():
+            if isinstance(member, Texts):
+                self.members[key] = TextSource(model, member, beside and is_encoder_decoder(model))
+            elif key not in self._options:
+                named = isinstance(key, str) and not isinstance(member, Described)
+                self.members[key] = choose(model, {key: member} if named else member)
+        self._keys, self.model = list(given), model
+        self._sizes = {member.size for member in self.members.values()}
+        main = self._main()
+        super().__init__(model, main.size)
+        equal = [member for member in self.members.values() if member.size == main.size]
+        self.names = next((member.names for member in equal if member.names), None)
+        self.texts = next((member.texts for member in equal if member.texts), None)
+        self.pictures = next((member.pictures for member in equal if member.pictures), None)
+        if len(self._sizes) == 1:
+            self.text = next((member.text for member in equal if member.text), None)
+
+    def _main(self) -> Source:
+        """The one whose rows are the model's: that of its first argument."""
+        firsts = {key: member.arguments(range(1)) for key, member in self.members.items()}
+        merged = self._merged(lambda key, _: firsts[key])
+        first = first_tensor(named_inputs(unwrap(self.model), *merged))
+        owners = (key for key, own in firsts.items() if first_tensor(own) is first)
+        return self.members[next(owners, next(iter(firsts)))]
+
+    def _merged(self, own: Callable[[Any, Source], Arguments]) -> Arguments:
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for key in self._keys:
+            is_option = key in self._options
+            option: Arguments = (self._options.get(key),), {}
+            more, named = option if is_option else own(key, self.members[key])
+            if more and isinstance(key, str):
+                if not (is_option or _names_argument(self.model, key)):
+                    takes = listing(forward_parameters(unwrap(self.model)))
+                    raise InputError(f"The model has no argument '{key}'; it takes {takes}.")
+                named = named | {key: more[0]}
+            if twice := kwargs.keys() & named.keys():
+                raise InputError(
+                    f"Two members of `x` both fill {listing(twice)}. For two texts in a row, use "
+                    "as_texts() with `pair` or `decoder`."
+                )
+            args += () if isinstance(key, str) else more
+            kwargs |= named
+        return tuple(args), kwargs
+
+    def arguments(self, rows: Rows) -> Arguments:
+        if len(self._sizes) == 1:
+            return self._merged(lambda _, member: member.arguments(rows))
+        if rows != self.all_rows():
+            raise InputError(
+                "To be split into batches, all inputs must have the same number of rows, not "
+                f"{listing(sorted(size or 0 for size in self._sizes), quote='')}."
+            )
+        return self._merged(lambda _, member: member.arguments(member.all_rows()))
+
+    def extremes(self) -> Arguments:
+        return self._merged(lambda _, m: m.extremes() if m.text else m.arguments([0, 0]))
+
+    def groups(self, rows: Rows) -> list[Rows]:
+        groups = [rows]
+        for member in self.members.values():
+            if len(self._sizes) == 1:
+                own = {row: n for n, group in enumerate(member.groups(rows)) for row in group}
+                groups = [
+                    [row for row in group if own[row] == number]
+                    for group in groups
+                    for number in dict.fromkeys(own[row] for row in group)
+                ]
+            elif len(member.groups(member.all_rows())) > 1:
+                raise InputError("Rows of unequal size need as many rows of each other input.")
+        return groups
+
+    def contents(self) -> Iterator[bytes | memoryview]:
+        yield repr((self._keys, self._options)).encode()
+        for member in self.members.values():
+            yield from member.contents()
+
+    def steps(self) -> list[str]:
+        return [step for member in self.members.values() for step in member.steps()]

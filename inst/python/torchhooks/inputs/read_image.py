@@ -1,0 +1,126 @@
+"""A picture as a viewer shows it: upright, 8 bits deep, and on white where transparent."""
+
+import io
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import InputError, position, shape_text
+from ..core.packages import require
+
+_ORIENTATION, _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 274, 258, 262, 339  # tags of TIFF and EXIF
+_WHITE_IS_ZERO, _UNSIGNED = 0, 1
+_TURNS = {
+    **{2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"},
+    **{6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"},
+}
+
+
+def _pillow() -> Any:
+    return require("PIL.Image", "pillow")
+
+
+def _white(image: Any) -> float:
+    if image.mode == "F":
+        return 1.0
+    tags = getattr(image, "tag_v2", {})
+    bits, kind = (np.ravel(tags.get(*tag))[0] for tag in ((_BITS, 16), (_SAMPLE_FORMAT, _UNSIGNED)))
+    if bits > 16 or kind != _UNSIGNED:
+        signed = "" if kind == _UNSIGNED else "signed "
+        raise ValueError(
+            f"it holds {signed}{bits}-bit whole numbers, so black and white are unknown. Scale it "
+            "yourself and pass its pixels"
+        )
+    return float(2 ** int(bits) - 1)
+
+
+def _in_eight_bits(image: Any) -> Any:
+    """Of a deeper grey picture, which convert() would clip at 255."""
+    values, white = np.asarray(image), _white(image)
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(
+            f"it has values outside 0 to {white:g}, so black and white are unknown. Scale it "
+            "yourself and pass its pixels"
+        )
+    levels = np.rint(values * (255 / white)).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return _pillow().fromarray(levels)
+
+
+def _deep_colour_on_white(image: Any, data: bytes) -> Any:
+    """Pillow keeps a 16-bit PNG's high bytes, but its transparent colour has the low ones too."""
+    low = _pillow().open(io.BytesIO(data))
+    low.tile = [tile._replace(args="RGB;16L") for tile in low.tile]
+    levels = np.array(image)
+    values = levels.astype(np.uint16) << 8 | np.asarray(low)
+    levels[(values == image.info["transparency"]).all(2)] = 255
+    return _pillow().fromarray(levels)
+
+
+def _decoded(data: bytes) -> Any:
+    # From memory, as Pillow maps an uncompressed file, and then does not turn it.
+    image = _pillow().open(io.BytesIO(data))
+    is_deep_colour = image.format == "PNG" and image.tile[0].args == "RGB;16B"
+    image.load()
+    # Not exif_transpose(), which writes all the other tags again and fails on a mistyped one.
+    turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+    if image.mode[0] in "IF":
+        image = _in_eight_bits(image)
+    elif is_deep_colour and "transparency" in image.info:
+        image = _deep_colour_on_white(image, data)
+    return image if turn is None else image.transpose(_pillow().Transpose[turn])
+
+
+def read_image(item: Path | np.ndarray, grey: bool = False) -> Any:
+    """Of a file, or of pixels that `checked_pixels` gave."""
+    pillow = _pillow()
+    try:
+        image = _decoded(item.read_bytes()) if isinstance(item, Path) else pillow.fromarray(item)
+    except pillow.UnidentifiedImageError as error:
+        raise InputError(
+            f"Could not read '{item}' as an image: it is damaged, or of a kind that Pillow does "
+            "not know."
+        ) from error
+    except (OSError, ValueError, SyntaxError, struct.error, pillow.DecompressionBombError) as error:
+        raise InputError(f"Could not read '{item}' as an image: {error}.") from error
+    if image.has_transparency_data:
+        image = pillow.alpha_composite(
+            pillow.new("RGBA", image.size, "white"), image.convert("RGBA")
+        )
+    return image.convert("L" if grey else "RGB")
+
+
+def _check_picture(pixels: np.ndarray, row: int) -> None:
+    which = f"Picture {position(row)}"
+    if pixels.dtype.kind not in "biuf":
+        raise InputError(f"{which} must be a path or an array of numbers.")
+    if pixels.ndim not in (2, 3) or not pixels.size or pixels.shape[2:] > (4,):
+        raise InputError(
+            f"{which} has shape {shape_text(pixels.shape)}, not [height, width] or [height, width, "
+            "channel] with up to 4 channels. If the channels come first, move them last."
+        )
+    low, high = pixels.min(), pixels.max()
+    if not (0 <= low <= high <= 1 or (0 <= low <= high <= 255 and not (pixels % 1).any())):
+        raise InputError(
+            f"{which} has values from {low:g} to {high:g}. Pixels must be from 0 to 1, or whole "
+            "numbers from 0 to 255. What is already normalised goes in as a plain array."
+        )
+
+
+def checked_pixels(pictures: list[np.ndarray]) -> list[np.ndarray]:
+    """In 8 bits. A picture of only 0 and 1 is on the scale of the others."""
+    for row, pixels in enumerate(pictures):
+        _check_picture(pixels, row)
+    any_to_255 = any(pixels.max() > 1 for pixels in pictures)
+
+    def levels(pixels: np.ndarray) -> np.ndarray:
+        to_255 = pixels.dtype == np.uint8 or (any_to_255 and not (pixels % 1).any())
+        scaled = pixels if to_255 else np.rint(pixels * 255.0)
+        return np.array(scaled[..., 0] if pixels.shape[2:] == (1,) else scaled, np.uint8, order="C")
+
+    return [levels(pixels) for pixels in pictures]

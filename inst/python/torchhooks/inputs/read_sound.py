@@ -1,0 +1,65 @@
+"""A sound as one channel of samples from -1 to 1."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import InputError, position, shape_text
+from ..core.packages import require
+
+_MOST_CHANNELS = 8
+_LOUDEST = 16  # filters overshoot 1, but nothing nearly as far as unscaled whole numbers do
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    soundfile = require("soundfile", "soundfile", "soxr")
+    try:
+        with soundfile.SoundFile(path) as file:
+            yield file
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"Could not read '{path}' as a sound: {error.error_string} WAV, FLAC, OGG and MP3 work."
+        ) from error
+
+
+def seconds_of(item: Path | np.ndarray, rate: int | None) -> float:
+    if not isinstance(item, Path):
+        return len(item) / (rate or 1)
+    with _opened(item) as file:
+        return float(file.frames / file.samplerate)
+
+
+def read_sound(path: Path, seconds: float | None) -> tuple[np.ndarray, int]:
+    """The samples, of no more than those seconds, and their rate."""
+    with _opened(path) as file:
+        frames = -1 if seconds is None else int(seconds * file.samplerate)
+        samples, rate = file.read(frames, "float32", always_2d=True).mean(1), file.samplerate
+    if not len(samples) or not np.isfinite(samples).all():
+        raise InputError(f"The sound '{path}' is empty, or has samples that are not numbers.")
+    return samples, rate
+
+
+def resampled(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
+    if rate == wanted:
+        return samples
+    return np.asarray(require("soxr", "soundfile", "soxr").resample(samples, rate, wanted))
+
+
+def checked_samples(samples: np.ndarray, row: int) -> np.ndarray:
+    """Of a vector, or of a matrix whose shorter side is the channels."""
+    which = f"Sound {position(row)}"
+    if samples.dtype.kind not in "iuf" or not samples.size:
+        raise InputError(f"{which} must be a path or one or more numbers.")
+    if samples.ndim > 2 or (samples.ndim == 2 and min(samples.shape) > _MOST_CHANNELS):
+        raise InputError(f"{which} has shape {shape_text(samples.shape)}, not [sample, channel].")
+    scaled = (samples / 2**15 if samples.dtype == np.int16 else samples).astype(np.float32)
+    if not (peak := np.abs(scaled).max()) <= _LOUDEST:
+        raise InputError(
+            f"{which} reaches {peak:g}, but samples must be from -1 to 1. Divide those of a 16-bit "
+            "recording by 32768."
+        )
+    return scaled.mean(int(np.argmin(scaled.shape))) if scaled.ndim == 2 else np.atleast_1d(scaled)

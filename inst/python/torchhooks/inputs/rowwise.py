@@ -1,0 +1,70 @@
+"""The base of inputs that are prepared one row at a time, and may then differ in shape."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.nested import set_at, tensor_paths, tensors
+from ..core.padding import is_padding
+from ..core.rows import Rows, join_rows
+from ..core.stack import Arguments
+from .batch import Source
+from .described import Described
+from .files import check_exist
+
+
+def _stacked(rows: tuple[Tensor, ...]) -> Tensor:
+    if all(row.shape == rows[0].shape for row in rows):
+        return torch.cat(rows)
+    joined = join_rows(rows)
+    return joined.masked_fill(is_padding(joined), 0).to(rows[0].dtype)
+
+
+class RowwiseSource(Source):
+    """Rows of unequal shape never share a pass, since padding would change their values."""
+
+    pads_itself = is_made_by_row = True
+
+    def __init__(self, model: nn.Module, described: Described, kind: str) -> None:
+        super().__init__(model, len(described))
+        self.items, self.names = described.items, described.names
+        self._latest: dict[int, Arguments] = {}  # a batch's rows, for its parts
+        check_exist(self.items, kind)
+
+    @abstractmethod
+    def prepared(self, item: Any) -> Arguments:
+        """For a batch of this one row."""
+
+    def _rows(self, rows: Rows) -> list[Arguments]:
+        if not all(row in self._latest for row in rows):
+            self._latest = {}
+            self._latest = {row: self.prepared(self.items[row]) for row in rows}
+        return [self._latest[row] for row in rows]
+
+    def groups(self, rows: Rows) -> list[Rows]:
+        by_shape: dict[Any, list[int]] = {}
+        for row, own in zip(rows, self._rows(rows), strict=True):
+            by_shape.setdefault(tuple(tensor.shape for tensor in tensors(own)), []).append(row)
+        return list(by_shape.values())
+
+    def arguments(self, rows: Rows) -> Arguments:
+        each = self._rows(rows)
+        joined = each[0]
+        for (path, _), *own in zip(tensor_paths(each[0]), *map(tensors, each), strict=True):
+            joined = set_at(joined, path, self.placement.move(_stacked(tuple(own)), copy=False))
+        return joined
+
+    def steps(self) -> list[str]:
+        return ["Convert the numbers to the model's type, and change nothing else."]
+
+    def contents(self) -> Iterator[bytes | memoryview]:
+        for item in self.items:
+            if isinstance(item, Path):
+                yield item.read_bytes()
+            else:
+                yield repr(item.shape).encode() + np.asarray(item).tobytes()

@@ -1,0 +1,85 @@
+"""Sounds as input, decoded batch by batch."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..core.errors import ArgumentError, counted, warn
+from ..core.models import type_name
+from ..core.stack import Arguments, Given
+from ..hub.speech import speech_of
+from ..values.anatomy import watch_trial
+from ..values.layout import Layout
+from .described import Sounds
+from .read_sound import read_sound, resampled, seconds_of
+from .rowwise import RowwiseSource
+
+
+class SoundSource(RowwiseSource):
+    """A model without a configuration gets [row, sample], or else [row, 1, sample]."""
+
+    def __init__(self, model: nn.Module, sounds: Sounds) -> None:
+        super().__init__(model, sounds, "sound")
+        self._speech, self._given_rate = speech_of(model), sounds.rate
+        self.rate = self._wanted_rate()
+        self._window = self._speech.window if self._speech else None
+        self._has_channel = self._speech is None and not self._takes_matrix()
+        if self._speech is not None:
+            self._speech.mention_filling()
+        if self._window:
+            self._mention_long(self._window / self.rate)
+
+    def _wanted_rate(self) -> int:
+        own, given = self._speech and self._speech.rate, self._given_rate
+        if own and given not in (None, own) and isinstance(self.items[0], Path):
+            raise ArgumentError(
+                f"Files state their own rate, and the model takes {own} Hz. Leave out `rate`."
+            )
+        if (rate := own or given) is None:
+            raise ArgumentError(
+                f"{type_name(self.model)} does not say which rate it takes. Give it as `rate`."
+            )
+        return rate
+
+    def _takes_matrix(self) -> bool:
+        two_rows = self.placement.move(torch.from_numpy(self.samples(self.items[0])).repeat(2, 1))
+        return watch_trial(Layout(Given(self.model, (two_rows,), {})))
+
+    def _mention_long(self, seconds: float) -> None:
+        if count := sum(seconds_of(item, self._given_rate) > seconds for item in self.items):
+            warn(
+                "truncated",
+                f"{count} of {len(self.items)} sounds were longer than the model's {seconds:g} "
+                "seconds and were truncated.",
+            )
+
+    def samples(self, item: Any) -> np.ndarray:
+        if isinstance(item, Path):  # with a second to spare, as resampling looks ahead
+            samples, rate = read_sound(item, self._window and self._window / self.rate + 1)
+        else:
+            samples, rate = item, self._given_rate or self.rate
+        return resampled(samples, rate, self.rate)[: self._window]
+
+    def prepared(self, item: Any) -> Arguments:
+        if self._speech is not None:
+            return self._speech(self.samples(item))
+        row = torch.from_numpy(self.samples(item))[None]
+        return (row[None] if self._has_channel else row,), {}
+
+    def contents(self) -> Iterator[bytes | memoryview]:
+        yield from super().contents()
+        yield repr((self._given_rate, self.rate)).encode()
+
+    def steps(self) -> list[str]:
+        steps = [
+            f"Read {counted(len(self.items), 'sound')}, mixed to one channel.",
+            f"Resample to {self.rate} Hz where needed.",
+        ]
+        if self._speech is not None and self._window:
+            masked = ", and mask the filling" * self._speech.masks
+            steps.append(f"Cut or fill up to {self._window / self.rate:g} seconds{masked}.")
+        return steps + ([f"Apply {self._speech.name}."] if self._speech else [])
