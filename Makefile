@@ -42,7 +42,7 @@ docs:
 	$(RUN) Rscript -e 'roxygen2::roxygenise()'
 
 vignettes: install
-	$(RUN) Rscript tools/vignettes.R
+	$(RUN) Rscript tools/vignettes.R $(ONLY)
 
 site: install
 	$(RUN) Rscript -e 'pkgdown::build_site(install = FALSE, preview = FALSE)'

@@ -5,7 +5,7 @@ template:
 
 reference:
   - title: Models and data
-    contents: [torchhooks-package, load_model, set_seed, run_model, find_layers, to_array]
+    contents: [torchhooks-package, load_model, set_seed, run_model, find_layers, to_array, tensor-arithmetic]
   - title: Inputs
     contents: [as_images, model_input]
   - title: Hooks
@@ -26,4 +26,4 @@ reference:
 articles:
   - title: Jobs
     navbar: ~
-    contents: [torchhooks, features, training, gradients, fastai]
+    contents: [torchhooks, inputs, features, training, gradients, fastai]

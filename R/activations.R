@@ -40,8 +40,14 @@ as_activations <- function(found) {
   new_result(
     named_values(found), c("torchhooks_activations", "list"),
     tokens = unname(by_text), axes = as_axes(found$axes), token_table = table,
-    own_tokens = if (length(found$own_tokens) > 0) found$own_tokens
+    own_tokens = if (length(found$own_tokens) > 0) found$own_tokens,
+    skipped = if (!is.null(found$skipped)) as_skipped(found$skipped, found$row_names)
   )
+}
+
+as_skipped <- function(skipped, row_names) {
+  rows <- as.integer(skipped$row) + 1L
+  tibble::tibble(row = rows, name = row_names[rows], reason = skipped$why)
 }
 
 #' @export
@@ -76,7 +82,10 @@ print.torchhooks_activations <- function(x, ...) {
   size <- bytes_text(8 * sum(lengths(arrays)))
   writeLines(c(
     paste0("<activations> ", length(x), " layer", if (length(x) != 1) "s", ", ", size),
-    listing_lines(names(arrays), vapply(arrays, function(a) shape_text(dim(a)), ""))
+    listing_lines(names(arrays), vapply(arrays, function(a) shape_text(dim(a)), "")),
+    if (!is.null(attr(x, "skipped"))) {
+      paste0("Unreadable rows: ", nrow(attr(x, "skipped")), '. See attr(x, "skipped").')
+    }
   ))
   invisible(x)
 }

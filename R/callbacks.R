@@ -1,21 +1,25 @@
 # Wraps an R function so that nothing can jump out of it through Python's frames, which would skip
 # their clean-up or crash R. `result` says what Python gets back: the value converted ("value"),
-# the R value in a box that Python hands back untouched ("boxed"), or a "flag".
-as_callback <- function(fn, result, arg = rlang::caller_arg(fn), call = rlang::caller_env()) {
+# the R value in a box that Python hands back untouched ("boxed"), or a "flag". `takes` names the
+# arguments that it will be given.
+as_callback <- function(fn, result, arg = rlang::caller_arg(fn), call = rlang::caller_env(),
+                        takes = NULL) {
   if (is_python(fn)) {
     return(fn)
   }
   check_that(is.function(fn), "a function", fn, arg, call)
-  guarded <- reticulate::r_to_py(guard(fn, result), convert = TRUE)
+  guarded <- reticulate::r_to_py(guard(fn, result, takes), convert = TRUE)
   call_python(
     "wrap_function",
     guarded = guarded, parameters = as.list(names(formals(args(fn)))), .live = TRUE
   )
 }
 
-guard <- function(fn, result) {
+# Interrupts are suspended while this runs; see bridge/signals.py.
+guard <- function(fn, result, takes) {
   force(fn)
   force(result)
+  force(takes)
   function(parcel, layer) {
     outcome <- NULL
     on.exit(if (is.null(outcome)) return(failed(jump_error(), layer)))
@@ -23,7 +27,9 @@ guard <- function(fn, result) {
       withCallingHandlers(
         {
           given <- unpack(parcel)
-          returned(do.call(fn, c(given[[1]], given[[2]]), quote = TRUE), result)
+          value <- call_user(fn, c(given[[1]], given[[2]]), takes)
+          reticulate::py_call(the$leave_r)
+          returned(value, result)
         },
         warning = function(condition) hold(condition, layer, "muffleWarning"),
         message = function(condition) hold(condition, layer, "muffleMessage")
@@ -35,8 +41,35 @@ guard <- function(fn, result) {
   }
 }
 
+call_user <- function(fn, given, takes) {
+  parameters <- names(formals(args(fn)))
+  count <- sum(!rlang::have_name(given))
+  wrong_number <- function() {
+    takes <- takes %||% if (count == 1) "x" else paste0("x", seq_len(count))
+    abort_torchhooks("argument", c(
+      paste0(
+        "The function is given ", count, " argument", if (count != 1) "s", ", but it is `function(",
+        toString(parameters), ")`."
+      ),
+      i = paste0("Write `function(", toString(takes), ")`.")
+    ), call = NULL)
+  }
+  if (!is.null(args(fn)) && !"..." %in% parameters && length(given) > length(parameters)) {
+    wrong_number()
+  }
+  absent <- setdiff(parameters[-seq_len(count)], names(given))
+  explain <- function(error) {
+    if (conditionMessage(error) %in% vapply(absent, missing_message, "")) wrong_number()
+    explain_tensor_misuse(error, given)
+  }
+  withCallingHandlers(do.call(fn, given, quote = TRUE), error = explain)
+}
+
+missing_message <- function(name) {
+  gettextf("argument \"%s\" is missing, with no default", name, domain = "R")
+}
+
 returned <- function(value, result) {
-  force(value)
   switch(result,
     flag = list("value", as_flag(as.vector(as_data(value)), "the result")),
     boxed = list("boxed", box(value)),

@@ -6,6 +6,20 @@ check_that <- function(ok, wanted, x, arg, call) {
   x
 }
 
+most_levels <- 32
+
+check_nesting <- function(x, arg, call) {
+  level <- list(x)
+  for (i in 0:most_levels) {
+    level <- Filter(is.list, unlist(lapply(level, unclass), recursive = FALSE, use.names = FALSE))
+    if (length(level) == 0) {
+      return(x)
+    }
+  }
+  message <- paste0("`", arg, "` is nested more than ", most_levels, " levels deep.")
+  abort_torchhooks("input", message, call = call)
+}
+
 describe <- function(x) {
   if (is.atomic(x) && !is.object(x) && length(x) %in% 1:4) {
     return(paste(deparse(as.vector(x)), collapse = ""))

@@ -32,7 +32,7 @@ as_data <- function(x, call = rlang::caller_env()) {
   if (is_python(x)) {
     return(call_python("as_data", value = x, .call = call))
   }
-  if (rlang::is_bare_list(x)) lapply(x, as_data, call = call) else x
+  if (rlang::is_bare_list(x)) lapply(check_nesting(x, "x", call), as_data, call = call) else x
 }
 
 # Builds a result from what `Parcel.pack()` sent.

@@ -6,8 +6,8 @@
 #'
 #' @section Folders and names:
 #' A folder is read with its subfolders, in the order of the names' bytes, so `10.png` comes before
-#' `9.png`. Files are chosen by their extension, and hidden ones are skipped. Rows are named by their
-#' paths within the folder. Other paths keep their names, or are their own.
+#' `9.png`. Files are chosen by their extension, and hidden ones are skipped. Rows are named by
+#' their paths within the folder. Other paths keep their names, or are their own.
 #'
 #' @section Pictures:
 #' Pictures are turned upright, reduced to 8 bits, and put on white where transparent. Pixels are
@@ -30,11 +30,12 @@
 #' the frames after a sound's end count as padding, and a longer sound is cut, with a warning.
 #'
 #' @section Several inputs:
-#' For a model such as CLIP, give a list: `list(images = as_images(photos), text = as_texts(words))`.
-#' A pretrained model knows where each member goes. For your own, name them as the arguments of its
-#' `forward`; arrays and options may be among them. Beside the sounds or pictures of an
-#' encoder-decoder, such as Whisper or TrOCR, texts are the decoder's. Members may differ in their
-#' number of rows only for [run_model()] in one batch.
+#' For a model such as CLIP, give a list:
+#' `list(images = as_images(photos), text = as_texts(words))`. A pretrained model knows where each
+#' member goes. For your own, name them as the arguments of its `forward`; arrays and options may be
+#' among them. Beside the sounds or pictures of an encoder-decoder, such as Whisper or TrOCR, texts
+#' are the decoder's. Members may differ in their number of rows only for [run_model()] in one
+#' batch.
 #'
 #' @param x For `as_images()`, paths, a folder, or pixels. For `as_texts()`, a character vector, or
 #'   a data frame of two columns: the texts and their pairs. For `as_sounds()`, paths, a folder, or

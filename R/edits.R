@@ -62,7 +62,8 @@
 hook_edit <- function(model, layers, fn, what = "output", element = NULL, positions = NULL) {
   new_watcher(call_python(
     "hook_edit",
-    model = as_model(model), layers = as_strings(layers), fn = as_callback(fn, "value"),
+    model = as_model(model), layers = as_strings(layers),
+    fn = as_callback(fn, "value", takes = "value"),
     what = as_string(what), element = as_element(element),
     positions = as_token_positions(positions), .live = TRUE
   ))
@@ -101,7 +102,7 @@ as_patches <- function(values, call = rlang::caller_env()) {
     return(values)
   }
   if (is.list(values) && !is.data.frame(values)) {
-    return(lapply(values, as_patches, call = call))
+    return(lapply(check_nesting(values, "values", call), as_patches, call = call))
   }
   as_numbers(values, "values", call, allow = "NA")
 }

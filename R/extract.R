@@ -4,10 +4,9 @@
 #' order. Each row's values are those that it would give alone, beyond rounding, and the model is
 #' left as it was.
 #'
-#' @section Images and sentences:
-#' Images are turned upright, reduced to 8 bits and put on white where transparent. Sentences are
-#' batched by length and cut to the model's limit, with one warning. An empty sentence is its
-#' special tokens alone.
+#' @section Inputs:
+#' [as_images()] says how pictures, sounds and folders are read. Sentences are batched by length
+#' and cut to the model's limit, with one warning. An empty sentence is its special tokens alone.
 #'
 #' A data loader's items are taken in the data set's order, even if the loader shuffles or drops
 #' some; for a subset sampler, in the order of its indices. Its transforms still apply, so the
@@ -21,15 +20,20 @@
 #'
 #' @section Stores:
 #' With `path`, rows go to a folder of Parquet files in constant memory; read it with
-#' [read_activations()]. If a run is interrupted, the same call resumes it. A store that was made
-#' from another model, input or set of layers is refused. Workers that share the folder can each
-#' write one `shard`; `vignette("features")` shows how.
+#' [read_activations()]. If a run is interrupted, the same call resumes it. Workers that share the
+#' folder can each write one `shard`; `vignette("features")` shows how.
+#'
+#' A run that would give other values is refused: one with another model, input, preparation, set
+#' of layers or edits, or one that does not reproduce a few of the stored rows. Files count only
+#' for the parts that are written, so after a damaged file has stopped a run, mend or replace it
+#' and call again. That also fills in rows that were skipped.
 #'
 #' @inheritParams run_model
 #' @inheritParams hook_outputs
 #' @param pool How to shrink each row. `"spatial_mean"` and `"spatial_max"` keep dimension 2, the
 #'   channels. `"token_mean"`, `"token_max"`, `"first_token"` and `"last_token"` keep the last
-#'   dimension and skip padding. `"patch_mean"` averages a picture's patches, without class and
+#'   dimension and skip padding; of `[row, channel, token]` they keep the channels.
+#'   `"patch_mean"` averages a picture's patches, without class and
 #'   register tokens, or the positions of its maps wherever their channels are. `"flatten"` keeps
 #'   everything, with the last dimension varying fastest. A pool that does not fit the layer's
 #'   [axes()] gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
@@ -45,12 +49,15 @@
 #'   go deeper. By default its first tensor. Name it by layer to give one per layer.
 #' @param batch_dim The dimension that holds the rows, for layers where that cannot be found
 #'   out. Name it by layer to give one per layer.
-#' @param max_bytes A larger result is refused after the first batch. By default, a quarter of
-#'   the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
+#' @param max_bytes A larger result is refused by the first batch. By default, a quarter of the
+#'   memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.
 #' @param stop_early If `TRUE`, each pass ends after the last wanted call, provided that a trial
 #'   on two rows shows that no tensor's values steer the model. Use `FALSE` for a model whose
 #'   calls depend on something else, such as a counter. Passes run to their end while your own
 #'   hooks watch the model.
+#' @param on_error With `"skip"`, a picture or sound file that is missing or cannot be read gives a
+#'   row of `NA`, and there is one warning. The attribute `skipped` of the result, also when read
+#'   from a store, is a table of those rows with the reasons.
 #' @returns A named list of arrays as from [activations()], with the input's row names. Unpooled
 #'   sequences of unequal length are padded with `NA`. With `path`, that path, invisibly.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
@@ -62,7 +69,7 @@
 extract_activations <- function(model, x, layers = NULL, pool = NULL, batch_size = 32,
                                 what = "output", path = NULL, shard = NULL,
                                 progress = interactive(), element = NULL, batch_dim = NULL,
-                                max_bytes = NULL, stop_early = TRUE) {
+                                max_bytes = NULL, stop_early = TRUE, on_error = "stop") {
   if (!is.null(shard)) {
     ok <- is_whole(shard, 1) && length(shard) == 2
     check_that(ok, "c(i, n), from 1", shard, "shard", environment())
@@ -75,7 +82,7 @@ extract_activations <- function(model, x, layers = NULL, pool = NULL, batch_size
     path = as_path(path, null = TRUE), shard = shard, progress = as_progress(progress),
     element = per_layer(element, as_element), batch_dim = per_layer(batch_dim, as_index),
     max_bytes = as_bytes(max_bytes), stop_early = as_flag(stop_early),
-    row_names = input_row_names(x)
+    row_names = input_row_names(x), on_error = as_string(on_error)
   )
   if (is.null(path)) as_activations(found) else invisible(path)
 }

@@ -73,7 +73,7 @@ callback_options <- function(modules = NULL, every = NULL, remove_end = TRUE, is
     is_forward = as_flag(is_forward, call = call),
     detach = as_flag(detach, call = call),
     cpu = as_flag(cpu, call = call),
-    hook = if (!is.null(hook)) as_callback(hook, "boxed", call = call),
+    hook = if (!is.null(hook)) as_hook_function(hook, call = call),
     include_paramless = as_flag(include_paramless, call = call)
   )
 }

@@ -46,7 +46,7 @@ layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size =
 
 as_target <- function(target, call = rlang::caller_env()) {
   if (is.function(target)) {
-    as_callback(target, "value", call = call)
+    as_callback(target, "value", call = call, takes = "output")
   } else if (is.character(target) || is.factor(target)) {
     as_strings(as.character(target), "target", call)
   } else {
@@ -107,14 +107,14 @@ print.torchhooks_cam <- function(x, ...) {
 #'   becomes its 0-based codes, and numeric class labels must start at 0.
 #' @param loss `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, a torch loss, or a
 #'   `function(output, target)`. A function gets the model's whole output for a batch of one row,
-#'   and must compute with the tensors' methods, such as `$mean()`, rather than R's `mean()`. If
-#'   it returns several numbers they are summed, whereas the named losses average.
+#'   and must compute with the tensors; see [tensor-arithmetic]. If it
+#'   returns several numbers they are summed, whereas the named losses average.
 #' @param params Paths or globs of parameters, or of layers for all the parameters in them. By
 #'   default, all.
 #' @param batch_size Rows per forward pass.
 #' @param method `"auto"`, `"layers"`, `"vmap"` or `"loop"`.
-#' @param max_bytes A larger result is refused beforehand. By default, a quarter of the machine's
-#'   memory (4 GB on Windows).
+#' @param max_bytes A larger result is refused beforehand. By default, a quarter of the memory of
+#'   the machine or container (4 GB on Windows).
 #' @param type A Python class of modules. The rule does not apply to its subclasses.
 #' @param rule A `function(layer, input, grad_output)` that returns a list, named like the layer's
 #'   own parameters, of their gradients as `[row, ...]`. A rule that disagrees with a row run
@@ -127,7 +127,7 @@ print.torchhooks_cam <- function(x, ...) {
 #' model <- nn$Sequential(nn$Linear(4L, 8L), nn$PReLU(), nn$Linear(8L, 3L))
 #' per_sample_grads(model, iris[1:4], iris$Species, "cross_entropy", params = "2")
 #'
-#' absolute <- function(output, target) (output - target)$abs()$mean()
+#' absolute <- function(output, target) mean(abs(output - target))
 #' head(per_sample_norms(model, iris[1:4], iris[1:3], absolute))
 #'
 #' register_per_sample_rule(nn$PReLU, function(layer, input, grad_output) {
@@ -149,12 +149,13 @@ per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, 
 
 #' @rdname per_sample_grads
 #' @export
-per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto") {
+per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto",
+                             max_bytes = NULL) {
   found <- call_python(
     "per_sample_norms",
     model = as_model(model), x = as_input(x, model), y = as_targets(y, model), loss = as_loss(loss),
     params = as_strings(params), batch_size = as_count(batch_size), method = as_string(method),
-    row_names = input_row_names(x)
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
   )
   with_tokens(structure(found$values[[1]], dimnames = list(found$row_names, found$params)), found)
 }
@@ -164,6 +165,7 @@ per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, 
 register_per_sample_rule <- function(type, rule) {
   invisible(call_python(
     "register_per_sample_rule",
-    layer_type = type, rule = as_callback(rule, "value")
+    layer_type = type,
+    rule = as_callback(rule, "value", takes = c("layer", "input", "grad_output"))
   ))
 }

@@ -86,10 +86,14 @@ hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather
 Hook <- function(m, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, gather = FALSE) {
   hook <- call_python(
     "Hook",
-    m = as_model(m), hook_func = as_callback(hook_func, "boxed"), is_forward = as_flag(is_forward),
+    m = as_model(m), hook_func = as_hook_function(hook_func), is_forward = as_flag(is_forward),
     detach = as_flag(detach), cpu = as_flag(cpu), gather = as_flag(gather), .live = TRUE
   )
   new_hook(hook)
+}
+
+as_hook_function <- function(fn, arg = rlang::caller_arg(fn), call = rlang::caller_env()) {
+  as_callback(fn, "boxed", arg, call, takes = c("module", "input", "output"))
 }
 
 #' @rdname Hook
@@ -98,7 +102,7 @@ Hooks <- function(ms, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, 
                   gather = FALSE) {
   hooks <- call_python(
     "Hooks",
-    ms = as_modules(ms), hook_func = as_callback(hook_func, "boxed"),
+    ms = as_modules(ms), hook_func = as_hook_function(hook_func),
     is_forward = as_flag(is_forward), detach = as_flag(detach), cpu = as_flag(cpu),
     layers = as_strings(layers), gather = as_flag(gather), .live = TRUE
   )

@@ -25,6 +25,7 @@ takes_text <- function(model) {
 }
 
 as_arguments <- function(x, arg, call) {
+  check_nesting(x, arg, call)
   check_that(length(x) > 0, "an input", x, arg, call)
   is_text <- function(x) rlang::is_scalar_character(x) && !inherits(x, "torchhooks_input")
   if (is.null(names(x)) && all(vapply(x, is_text, logical(1)))) {
@@ -184,7 +185,7 @@ as_returned <- function(value) {
     return(value)
   }
   if (is.list(value) && !is.data.frame(value)) {
-    return(lapply(value, as_returned))
+    return(lapply(check_nesting(value, "the function's result", NULL), as_returned))
   }
   numbers <- as_numbers(value, "the function's result", NULL, allow = "NaN")
   if (length(value) == 1 && is.null(dim(value))) numbers[[1]] else numbers

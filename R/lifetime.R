@@ -37,7 +37,7 @@ with_hooks <- function(hooks, code) {
   local_hooks(hooks)
   # After an error, a warning that an edit never fired would only distract.
   result <- NULL
-  withr::defer(if (is.null(result)) apply_to_hooks("remove_quietly", hooks))
+  withr::defer(if (is.null(result)) suspendInterrupts(apply_to_hooks("remove_quietly", hooks)))
   result <- withVisible(code)
   if (result$visible) result$value else invisible(result$value)
 }
@@ -47,7 +47,7 @@ with_hooks <- function(hooks, code) {
 local_hooks <- function(hooks, .env = parent.frame()) {
   members <- as_hooks(hooks)
   check_alive(members)
-  withr::defer(remove_hooks(members), envir = .env)
+  withr::defer(suspendInterrupts(remove_hooks(members)), envir = .env)
   call_python("check_usable", x = members)
   invisible(hooks)
 }

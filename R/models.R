@@ -1,7 +1,8 @@
 #' Load a pretrained model
 #'
 #' Loads a timm or transformers model in eval mode. It is downloaded from huggingface.co on first
-#' use, and then cached by those libraries. Code that comes with a model is never run.
+#' use, and then cached by those libraries. Code that comes with a model is never run. Weights
+#' in the old `.bin` format are pickles, which torch opens safely only from version 2.10.
 #'
 #' @section Precision:
 #' On the CPU a model is loaded in float32, whatever its files hold, since values in half precision
@@ -69,7 +70,8 @@ print.torchhooks_model <- function(x, ...) {
 #' control <- load_model("timm/resnet18.a1_in1k", pretrained = FALSE)
 #' @export
 set_seed <- function(seed) {
-  check_that(is_whole(seed, -Inf) && length(seed) == 1, "a whole number", seed, "seed", environment())
+  ok <- is_whole(seed, -Inf) && length(seed) == 1
+  check_that(ok, "a whole number", seed, "seed", environment())
   call_python("set_seed", seed = as.integer(seed))
   set.seed(seed)
 }
@@ -94,8 +96,8 @@ class_names <- function(model) call_python("class_names", model = as_model(model
 #'   describe. See [torchhooks-package].
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
-#' @param max_bytes A larger result is refused after the first batch. By default, a quarter of
-#'   the machine's memory (4 GB on Windows), as R's doubles take twice as much again.
+#' @param max_bytes A larger result is refused by the first batch. By default, a quarter of the
+#'   memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.
 #' @returns The output as an array, or as a list of arrays if it is nested, with the input's row
 #'   names. For sentences of unequal length it has what the model computed at the padded positions,
 #'   and `NA` where it computed nothing; [token_table()] tells the real ones, and

@@ -50,7 +50,9 @@ plot_crops <- function(previews, titles) {
     cbind(panel(i, 1), left = ends[[1]], top = ends[[2]], right = ends[[3]], bottom = ends[[4]])
   }
   boxes <- do.call(rbind, Map(box, previews, seq_along(previews)))
-  frame <- ggplot2::aes(xmin = .data$left, xmax = .data$right, ymin = .data$bottom, ymax = .data$top)
+  frame <- ggplot2::aes(
+    xmin = .data$left, xmax = .data$right, ymin = .data$bottom, ymax = .data$top
+  )
   ggplot2::ggplot(boxes, frame) +
     Map(layers, previews, seq_along(previews)) +
     ggplot2::geom_rect(fill = NA, colour = "black", linewidth = 1.2) +

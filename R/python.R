@@ -27,6 +27,7 @@ bridge <- function(call = rlang::caller_env()) {
     reticulate::register_class_filter(exception_classes)
     the$bridge$connect(reticulate::r_to_py(hold_python_warning, convert = TRUE))
     the$call <- the$bridge$call
+    the$leave_r <- the$bridge$leave_r
   }
   the$bridge
 }
@@ -71,7 +72,7 @@ call_python <- function(.name, ..., .live = FALSE, .call = rlang::caller_env()) 
   relay_warnings(outcome[[3]])
   switch(outcome[[1]],
     ok = unpack(outcome[[2]]),
-    interrupt = rlang::interrupt(),
+    interrupt = allowInterrupts(rlang::interrupt()),
     abort_failure(outcome[[2]], .call)
   )
 }
@@ -81,7 +82,9 @@ optional_packages <- function() {
   utils::read.table(file, col.names = c("feature", "requirement"))
 }
 
-package_name <- function(requirement) chartr("-", "_", tolower(sub("[^[:alnum:]_-].*", "", requirement)))
+package_name <- function(requirement) {
+  chartr("-", "_", tolower(sub("[^[:alnum:]_-].*", "", requirement)))
+}
 
 # Asks reticulate once for each optional package, and for the others of its feature, since
 # transformers notes what is missing when it is first imported. TRUE if there was a new one.
@@ -106,14 +109,15 @@ request_packages <- function(packages) {
 
 is_python <- function(x) inherits(x, "python.builtin.object")
 
-check_alive <- function(x, call = rlang::caller_env()) {
+check_alive <- function(x, call = rlang::caller_env(), depth = 0) {
   if (is_python(x)) {
     if (reticulate::py_is_null_xptr(x)) {
       abort_torchhooks("dead", dead_message, call = call)
     }
   } else if (is.list(x)) {
+    check_that(depth <= most_levels + 1, "nested less deeply", x, "...", call)
     for (member in x) {
-      if (is.recursive(member)) check_alive(member, call)
+      if (is.recursive(member)) check_alive(member, call, depth + 1)
     }
   }
 }

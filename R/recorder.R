@@ -15,7 +15,7 @@
 #' @param training_only If `TRUE`, record only while the model is in training mode.
 #' @param trainable_only If `TRUE`, record only layers that have a trainable parameter.
 #' @param max_bytes When a batch would take the recorded rows past this size, the recorder warns,
-#'   stops and keeps the earlier batches. By default, a quarter of the machine's memory (4 GB on
+#'   stops and keeps the earlier batches. By default, a quarter of the memory (4 GB on
 #'   Windows).
 #' @param recorder A `Recorder`.
 #' @returns A live `Recorder`, which is read with [activations()] and works with [with_hooks()]
@@ -37,8 +37,12 @@ Recorder <- function(model, layers = NULL, what = "output", pool = NULL, reducti
     "Recorder",
     model = as_modules(model), layers = as_strings(layers), what = as_string(what),
     pool = per_layer(pool, as_pool),
-    reduction = if (!is.null(reduction)) as_name_or_function(reduction, "boxed"),
-    condition = if (!is.null(condition)) as_callback(condition, "flag"),
+    reduction = if (!is.null(reduction)) {
+      as_name_or_function(reduction, "boxed", takes = c("so_far", "batch"))
+    },
+    condition = if (!is.null(condition)) {
+      as_callback(condition, "flag", takes = c("module", "input", "output"))
+    },
     training_only = as_flag(training_only), trainable_only = as_flag(trainable_only),
     max_bytes = as_bytes(max_bytes), element = per_layer(element, as_element),
     batch_dim = per_layer(batch_dim, as_index), .live = TRUE
@@ -46,8 +50,9 @@ Recorder <- function(model, layers = NULL, what = "output", pool = NULL, reducti
   structure(new_watcher(recorder, "torchhooks_recorder"), reduces = !is.null(reduction))
 }
 
-as_name_or_function <- function(x, result, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
-  if (is.character(x)) as_string(x, FALSE, arg, call) else as_callback(x, result, arg, call)
+as_name_or_function <- function(x, result, arg = rlang::caller_arg(x), call = rlang::caller_env(),
+                                takes = "value") {
+  if (is.character(x)) as_string(x, FALSE, arg, call) else as_callback(x, result, arg, call, takes)
 }
 
 as_pool <- function(x, arg, call) as_name_or_function(x, "value", arg, call)

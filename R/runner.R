@@ -49,7 +49,7 @@ Runner <- function(model, loss = NULL, optimizer = NULL) {
 }
 
 as_loss <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
-  as_name_or_function(x, "value", arg, call)
+  as_name_or_function(x, "value", arg, call, takes = c("output", "target"))
 }
 
 #' @rdname Runner

@@ -31,7 +31,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
 channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding. \code{"patch_mean"} averages a picture's patches, without class and
+dimension and skip padding; of \verb{[row, channel, token]} they keep the channels.
+\code{"patch_mean"} averages a picture's patches, without class and
 register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
 everything, with the last dimension varying fastest. A pool that does not fit the layer's
 \code{\link[=axes]{axes()}} gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
@@ -50,7 +51,7 @@ whether to record this call.}
 \item{trainable_only}{If \code{TRUE}, record only layers that have a trainable parameter.}
 
 \item{max_bytes}{When a batch would take the recorded rows past this size, the recorder warns,
-stops and keeps the earlier batches. By default, a quarter of the machine's memory (4 GB on
+stops and keeps the earlier batches. By default, a quarter of the memory (4 GB on
 Windows).}
 
 \item{element}{Which part of a nested value to take, by name or position, or a list of those to

@@ -51,8 +51,8 @@ A model from \code{\link[=load_model]{load_model()}} also takes paths, a folder 
 \section{Folders and names}{
 
 A folder is read with its subfolders, in the order of the names' bytes, so \verb{10.png} comes before
-\verb{9.png}. Files are chosen by their extension, and hidden ones are skipped. Rows are named by their
-paths within the folder. Other paths keep their names, or are their own.
+\verb{9.png}. Files are chosen by their extension, and hidden ones are skipped. Rows are named by
+their paths within the folder. Other paths keep their names, or are their own.
 }
 
 \section{Pictures}{
@@ -81,11 +81,12 @@ the frames after a sound's end count as padding, and a longer sound is cut, with
 
 \section{Several inputs}{
 
-For a model such as CLIP, give a list: \code{list(images = as_images(photos), text = as_texts(words))}.
-A pretrained model knows where each member goes. For your own, name them as the arguments of its
-\code{forward}; arrays and options may be among them. Beside the sounds or pictures of an
-encoder-decoder, such as Whisper or TrOCR, texts are the decoder's. Members may differ in their
-number of rows only for \code{\link[=run_model]{run_model()}} in one batch.
+For a model such as CLIP, give a list:
+\code{list(images = as_images(photos), text = as_texts(words))}. A pretrained model knows where each
+member goes. For your own, name them as the arguments of its \code{forward}; arrays and options may be
+among them. Beside the sounds or pictures of an encoder-decoder, such as Whisper or TrOCR, texts
+are the decoder's. Members may differ in their number of rows only for \code{\link[=run_model]{run_model()}} in one
+batch.
 }
 
 \examples{

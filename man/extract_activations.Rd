@@ -17,7 +17,8 @@ extract_activations(
   element = NULL,
   batch_dim = NULL,
   max_bytes = NULL,
-  stop_early = TRUE
+  stop_early = TRUE,
+  on_error = "stop"
 )
 }
 \arguments{
@@ -33,7 +34,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
 channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding. \code{"patch_mean"} averages a picture's patches, without class and
+dimension and skip padding; of \verb{[row, channel, token]} they keep the channels.
+\code{"patch_mean"} averages a picture's patches, without class and
 register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
 everything, with the last dimension varying fastest. A pool that does not fit the layer's
 \code{\link[=axes]{axes()}} gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
@@ -57,13 +59,17 @@ go deeper. By default its first tensor. Name it by layer to give one per layer.}
 \item{batch_dim}{The dimension that holds the rows, for layers where that cannot be found
 out. Name it by layer to give one per layer.}
 
-\item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
-the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
+\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
+memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
 
 \item{stop_early}{If \code{TRUE}, each pass ends after the last wanted call, provided that a trial
 on two rows shows that no tensor's values steer the model. Use \code{FALSE} for a model whose
 calls depend on something else, such as a counter. Passes run to their end while your own
 hooks watch the model.}
+
+\item{on_error}{With \code{"skip"}, a picture or sound file that is missing or cannot be read gives a
+row of \code{NA}, and there is one warning. The attribute \code{skipped} of the result, also when read
+from a store, is a table of those rows with the reasons.}
 }
 \value{
 A named list of arrays as from \code{\link[=activations]{activations()}}, with the input's row names. Unpooled
@@ -74,11 +80,10 @@ Runs \code{x} through the model in eval mode and returns the chosen layers for e
 order. Each row's values are those that it would give alone, beyond rounding, and the model is
 left as it was.
 }
-\section{Images and sentences}{
+\section{Inputs}{
 
-Images are turned upright, reduced to 8 bits and put on white where transparent. Sentences are
-batched by length and cut to the model's limit, with one warning. An empty sentence is its
-special tokens alone.
+\code{\link[=as_images]{as_images()}} says how pictures, sounds and folders are read. Sentences are batched by length
+and cut to the model's limit, with one warning. An empty sentence is its special tokens alone.
 
 A data loader's items are taken in the data set's order, even if the loader shuffles or drops
 some; for a subset sampler, in the order of its indices. Its transforms still apply, so the
@@ -94,9 +99,13 @@ itself, such as a learned prompt, are kept and pooled with the others.
 \section{Stores}{
 
 With \code{path}, rows go to a folder of Parquet files in constant memory; read it with
-\code{\link[=read_activations]{read_activations()}}. If a run is interrupted, the same call resumes it. A store that was made
-from another model, input or set of layers is refused. Workers that share the folder can each
-write one \code{shard}; \code{vignette("features")} shows how.
+\code{\link[=read_activations]{read_activations()}}. If a run is interrupted, the same call resumes it. Workers that share the
+folder can each write one \code{shard}; \code{vignette("features")} shows how.
+
+A run that would give other values is refused: one with another model, input, preparation, set
+of layers or edits, or one that does not reproduce a few of the stored rows. Files count only
+for the parts that are written, so after a damaged file has stopped a run, mend or replace it
+and call again. That also fills in rows that were skipped.
 }
 
 \examples{

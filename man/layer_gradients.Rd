@@ -46,8 +46,8 @@ such as \code{as.list(c(3, 5))} for two rows. The scores of several positions ar
 it is the mask of a masked language model, and otherwise the last token. That default gives a
 warning for a token classifier, and for a masked model's row that has no mask or several.}
 
-\item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
-the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
+\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
+memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
 
 \item{layer}{The address of one layer that gives feature maps or a vision transformer's tokens.
 For a transformer, choose one before the last attention, such as the last block's first norm.}

@@ -39,7 +39,8 @@ classifier's classes in output order, or \code{NULL} if it has none.
 }
 \description{
 Loads a timm or transformers model in eval mode. It is downloaded from huggingface.co on first
-use, and then cached by those libraries. Code that comes with a model is never run.
+use, and then cached by those libraries. Code that comes with a model is never run. Weights
+in the old \code{.bin} format are pickles, which torch opens safely only from version 2.10.
 }
 \section{Precision}{
 

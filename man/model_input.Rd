@@ -14,8 +14,8 @@ those as positional or, if named, keyword arguments; a data loader; paths, a fol
 sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
 describe. See \link{torchhooks-package}.}
 
-\item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
-the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
+\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
+memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
 }
 \value{
 A list of arrays, named by the model's arguments, as for one batch. Rows of unequal

@@ -24,7 +24,8 @@ per_sample_norms(
   loss,
   params = NULL,
   batch_size = 32,
-  method = "auto"
+  method = "auto",
+  max_bytes = NULL
 )
 
 register_per_sample_rule(type, rule)
@@ -42,8 +43,8 @@ becomes its 0-based codes, and numeric class labels must start at 0.}
 
 \item{loss}{\code{"cross_entropy"}, \code{"mse"}, \code{"bce_with_logits"}, a torch loss, or a
 \verb{function(output, target)}. A function gets the model's whole output for a batch of one row,
-and must compute with the tensors' methods, such as \verb{$mean()}, rather than R's \code{mean()}. If
-it returns several numbers they are summed, whereas the named losses average.}
+and must compute with the tensors; see \link{tensor-arithmetic}. If it
+returns several numbers they are summed, whereas the named losses average.}
 
 \item{params}{Paths or globs of parameters, or of layers for all the parameters in them. By
 default, all.}
@@ -52,8 +53,8 @@ default, all.}
 
 \item{method}{\code{"auto"}, \code{"layers"}, \code{"vmap"} or \code{"loop"}.}
 
-\item{max_bytes}{A larger result is refused beforehand. By default, a quarter of the machine's
-memory (4 GB on Windows).}
+\item{max_bytes}{A larger result is refused beforehand. By default, a quarter of the memory of
+the machine or container (4 GB on Windows).}
 
 \item{type}{A Python class of modules. The rule does not apply to its subclasses.}
 
@@ -92,7 +93,7 @@ nn <- reticulate::import("torch.nn")
 model <- nn$Sequential(nn$Linear(4L, 8L), nn$PReLU(), nn$Linear(8L, 3L))
 per_sample_grads(model, iris[1:4], iris$Species, "cross_entropy", params = "2")
 
-absolute <- function(output, target) (output - target)$abs()$mean()
+absolute <- function(output, target) mean(abs(output - target))
 head(per_sample_norms(model, iris[1:4], iris[1:3], absolute))
 
 register_per_sample_rule(nn$PReLU, function(layer, input, grad_output) {

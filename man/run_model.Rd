@@ -17,8 +17,8 @@ describe. See \link{torchhooks-package}.}
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
 
-\item{max_bytes}{A larger result is refused after the first batch. By default, a quarter of
-the machine's memory (4 GB on Windows), as R's doubles take twice as much again.}
+\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
+memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
 }
 \value{
 The output as an array, or as a list of arrays if it is nested, with the input's row

@@ -10,7 +10,7 @@ for (name in c("facebook/dinov2-small", "facebook/detr-resnet-50", "timm/resnet1
 
 store <- tempfile()
 tone <- as_sounds(sin(1:8000), rate = 8000)
-whisper <- load_model("openai/whisper-tiny")
-extract_activations(whisper, tone, "model.encoder", "token_mean", path = store)
-stopifnot(identical(dim(read_activations(store)[[1]]), c(1L, 384L)))
+model <- load_model("facebook/wav2vec2-base-960h")
+extract_activations(model, tone, "wav2vec2.encoder", "token_mean", path = store)
+stopifnot(identical(dim(read_activations(store)[[1]]), c(1L, 768L)))
 print(reticulate::py_require())

@@ -1,8 +1,9 @@
 # Runs the vignettes here, so that building the package needs neither Python nor a network.
 setwd("vignettes")
-unlink("figures", recursive = TRUE)
+chosen <- paste(commandArgs(TRUE), collapse = "|")
 options(width = 90)
-for (source in list.files("sources", full.names = TRUE)) {
+for (source in list.files("sources", chosen, full.names = TRUE)) {
+  unlink(Sys.glob(paste0("figures/", tools::file_path_sans_ext(basename(source)), "-*")))
   knitr::opts_chunk$set(
     collapse = TRUE, comment = "#>", error = FALSE, fig.width = 7, fig.height = 4.5, dpi = 90,
     fig.path = paste0("figures/", tools::file_path_sans_ext(basename(source)), "-")

@@ -142,7 +142,8 @@ def test_a_folder_that_cannot_be_written_loses_nothing(three, tmp_path, monkeypa
         raise PermissionError("Permission denied")
 
     (tmp_path / "file").touch()
-    monkeypatch.setattr(os, "link", refuse)  # the superuser is never refused for real
+    for function in ("link", "replace"):  # the superuser is never refused for real
+        monkeypatch.setattr(os, function, refuse)
     for folder in (tmp_path, tmp_path / "file", tmp_path / "file" / "below"):
         with pytest.raises(th.TorchhooksError, match="Could not write"):
             three.save_state(folder, remove=True)
@@ -152,6 +153,9 @@ def test_a_folder_that_cannot_be_written_loses_nothing(three, tmp_path, monkeypa
 def test_a_kill_during_a_save_leaves_only_whole_files(tmp_path):
     assert python(HERE / "workers.py", "killed_save", tmp_path).wait() == -signal.SIGKILL
     assert weights(th.snapshot_load(tmp_path)) == [1]
+    assert len(list(tmp_path.glob(".*.tmp"))) == 1
+    th.Snapshot(linear([[3]])).save_state(tmp_path)
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_format_1_opens():

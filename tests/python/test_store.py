@@ -147,6 +147,6 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     same(found["layer.1"], [[[1, 3], [5, 7]], [[2, 4], [6, torch.nan]]], equal_nan=True)
     assert found.row_names == ["a", "é"]
     manifest = json.loads((FIXTURES / "store-v1" / "_manifest.json").read_text())
-    (tmp_path / "_manifest.json").write_text(json.dumps({**manifest, "version": 2}))
+    (tmp_path / "_manifest.json").write_text(json.dumps({**manifest, "version": 3}))
     with pytest.raises(th.TorchhooksError, match="update torchhooks"):
         th.read_activations(tmp_path)

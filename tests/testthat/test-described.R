@@ -72,7 +72,7 @@ test_that("a table of pairs goes in as it is", {
 
 test_that("sounds go in as vectors, and several inputs as a list", {
   nn <- use_python()$nn
-  sounds <- as_sounds(list(long = c(0.1, 0.2, 0.3), short = cbind(c(0, 1, 1), c(1, 0, 1))[1:2, ]), 8)
+  sounds <- as_sounds(list(long = c(0.1, 0.2, 0.3), short = cbind(0:1, 1:0)), 8)
   expect_equal(
     run_model(nn$Identity(), sounds), rbind(long = c(0.1, 0.2, 0.3), short = c(0.5, 0.5, NA)),
     tolerance = 1e-6

@@ -78,7 +78,7 @@ from .values.result import Activations
 from .values.selection import find_layers
 from .values.tokens import Token
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 register_old_paths()
 

@@ -29,7 +29,7 @@ from ..summary.table import COUNTS
 from ..values import selection
 from ..values.address import parse
 from ..values.result import Activations
-from . import factors, labels
+from . import arithmetic, factors, labels
 from .arrays import with_padding
 from .encode import Column, columns
 from .functions import RFunction
@@ -59,6 +59,8 @@ def data_frame(frame: dict[str, Any]) -> Any:
 
 
 factor = factors.factor
+tensor_function, operand = arithmetic.tensor_function, arithmetic.operand
+check_operands, shape = arithmetic.check_operands, arithmetic.shape
 
 
 def list_files(paths: list[str], names: list[str] | None, kind: str) -> dict[str, Column]:

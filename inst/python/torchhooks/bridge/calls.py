@@ -7,11 +7,12 @@ from typing import Any
 
 from ..core import errors
 from ..core.errors import TorchhooksError, TorchhooksWarning
-from . import adapters
+from . import adapters, signals
 from .encode import Parcel
 from .functions import RError, on_r_thread
 
 _package = importlib.import_module("torchhooks")
+leave_r = signals.leave_r
 _NOISE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ResourceWarning)
 
 
@@ -20,11 +21,12 @@ def connect(hold_warning: Callable[[str, str], None]) -> None:
 
     def sink(warning: TorchhooksWarning) -> None:
         if on_r_thread():
-            hold_warning(warning.kind, str(warning))
+            signals.into_r(lambda: hold_warning(warning.kind, str(warning)))
         else:
             warnings.warn(warning, stacklevel=2)
 
     errors.warning_sinks.append(sink)
+    signals.connect()
 
 
 def _failure(error: Exception) -> dict[str, Any]:
@@ -43,7 +45,8 @@ def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...
     with warnings.catch_warnings(record=True) as caught, errors.counting_from(1):
         try:
             function = vars(adapters).get(name) or getattr(_package, name)
-            outcome: tuple[str, Any] = "ok", Parcel(live).pack(function(**(kwargs or {})))
+            packed = signals.from_r(lambda: Parcel(live).pack(function(**(kwargs or {}))))
+            outcome: tuple[str, Any] = "ok", packed
         except KeyboardInterrupt:
             outcome = "interrupt", None
         except Exception as error:

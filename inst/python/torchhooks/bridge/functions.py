@@ -9,9 +9,8 @@ from typing import Any
 from ..core.errors import TorchhooksError
 from ..core.private import set_backward_threads
 from ..hooks.call import current_layer
+from . import signals
 from .encode import Parcel, RValue
-
-_r_thread = threading.get_ident()
 
 
 class RError(TorchhooksError):
@@ -26,19 +25,20 @@ class ThreadError(TorchhooksError):
 
 
 def on_r_thread() -> bool:
-    return threading.get_ident() == _r_thread
+    return threading.get_ident() == signals.r_thread
 
 
-class _SingleThreadedBackward:
-    """On a GPU, autograd runs hooks on threads of its own, where R cannot be called."""
+class _WhileFunctionsLive:
+    """Autograd keeps to R's thread, which on a GPU it would not, and Ctrl-C is watched for."""
 
-    _in_force: "weakref.ref[_SingleThreadedBackward] | None" = None
+    _in_force: "weakref.ref[_WhileFunctionsLive] | None" = None
 
     def __init__(self) -> None:
         weakref.finalize(self, set_backward_threads, set_backward_threads(False))
+        signals.watch_while_alive(self)
 
     @classmethod
-    def share(cls) -> "_SingleThreadedBackward":
+    def share(cls) -> "_WhileFunctionsLive":
         """It lasts while somebody holds the result."""
         current = (cls._in_force and cls._in_force()) or cls()
         cls._in_force = weakref.ref(current)
@@ -53,7 +53,7 @@ class RFunction:
 
     def __init__(self, guarded: Callable[..., Any], parameters: list[str]) -> None:
         self._guarded = guarded
-        self._backward = _SingleThreadedBackward.share()
+        self._shared = _WhileFunctionsLive.share()
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = [name if name == "layer" else f"arg{i}" for i, name in enumerate(parameters)]
         self.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
@@ -67,7 +67,9 @@ class RFunction:
                 "hook_outputs(), a Recorder or a Python function, which work on any thread.",
                 layer,
             )
-        status, value, *about = self._guarded(Parcel(live=True).pack([args, kwargs]), layer)
+        parcel = Parcel(live=True).pack([args, kwargs])
+        status, value, *about = signals.into_r(lambda: self._guarded(parcel, layer))
+        signals.check()
         if status == "interrupt":
             raise KeyboardInterrupt
         if status == "error":

@@ -24,7 +24,7 @@ def tokens_for_r(columns: TokenColumns) -> dict[str, Any]:
 
 
 def for_r(result: Activations) -> dict[str, Any]:
-    others = result.other_row_names or {}
+    others, skipped = result.other_row_names or {}, result.skipped or None
     return {
         "values": result,
         "row_names": result.row_names and Column(result.row_names),
@@ -32,6 +32,8 @@ def for_r(result: Activations) -> dict[str, Any]:
         "axes": axes_for_r(result.axis_names),
         "tokens": result.token_columns and tokens_for_r(result.token_columns),
         "labels_tokens": result.tokens is not None,
+        "skipped": skipped
+        and {"row": Column(list(skipped)), "why": Column(list(skipped.values()))},
         "own_tokens": Column(list(result.own_tokens)),
     }
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .errors import ShapeError, TorchhooksError, shape_text
+from .errors import ShapeError, SizeError, TorchhooksError, shape_text
 from .layers import layer_names
 from .models import type_name
 from .nested import first_tensor, tensors
@@ -15,6 +15,7 @@ from .private import BatchNorm
 from .stack import MODULE_CALL, frame_call
 from .tensors import shape_of
 
+_OUT_OF_MEMORY = "DefaultCPUAllocator"  # on the CPU, torch has no type for this error
 _EXPECTS = {
     "in_features": (-1, "{} features in its last dimension"),
     "in_channels": (1, "{} channels"),
@@ -59,6 +60,10 @@ def naming_the_layer(model: nn.Module) -> Iterator[None]:
     except (TorchhooksError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        if _OUT_OF_MEMORY in str(error):
+            raise SizeError(
+                f"The pass ran out of memory. Use a smaller `batch_size`. ({error})"
+            ) from error
         names = layer_names(model)
         frames = traceback.walk_tb(error.__traceback__)
         calls = [frame_call(frame) for frame, _ in frames if frame.f_code is MODULE_CALL]

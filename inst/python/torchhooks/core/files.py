@@ -1,13 +1,18 @@
 """Files that appear whole or not at all."""
 
 import os
+import sys
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from .errors import ArgumentError, StoreError
+
+_TRIES = 5
+_LONGEST_CLAIM = 10.0  # seconds; a living writer needs a claim for one rename
 
 
 def as_path(path: object, name: str = "path") -> Path:
@@ -16,30 +21,85 @@ def as_path(path: object, name: str = "path") -> Path:
     return Path(path).expanduser()
 
 
-def remove_drafts(path: Path) -> None:
-    """What killed processes left of their attempts at this file."""
-    for draft in path.parent.glob(f".{path.name}.*.tmp"):
-        draft.unlink(missing_ok=True)
+def _lock(file: BinaryIO) -> None:
+    """Until it is closed or its process dies. Windows refuses by itself to delete an open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _is_in_use(draft: Path) -> bool:
+    with open(draft, "r+b") as file:
+        try:
+            _lock(file)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)  # or else the file system has no locks
+    return False
+
+
+def remove_drafts(folder: Path, pattern: str) -> None:
+    """What killed processes left of their attempts at files whose names fit the pattern."""
+    for draft in folder.glob(f".{pattern}.*.tmp"):
+        with suppress(OSError):
+            if not _is_in_use(draft):
+                draft.unlink()
 
 
 @contextmanager
-def atomic_file(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
+def _claimed(path: Path) -> Iterator[None]:
+    claim, since = path.with_name(f".{path.name}.claim"), time.monotonic()
+    while time.monotonic() - since < _LONGEST_CLAIM:
+        with suppress(FileExistsError):
+            claim.touch(exist_ok=False)
+            break
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        claim.unlink(missing_ok=True)
+
+
+def _take_free_name(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:  # the file system has no hard links
+        with _claimed(path):
+            if path.exists():
+                raise FileExistsError(path) from None
+            os.replace(draft, path)
+
+
+def _through_draft(path: Path, write: Callable[[BinaryIO], object], overwrite: bool) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with open(draft, "x+b") as file:
+            with suppress(OSError):
+                _lock(file)
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        (os.replace if overwrite else _take_free_name)(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_whole(path: Path, write: Callable[[BinaryIO], object], overwrite: bool = True) -> None:
     """Write under a hidden name, and take the real one once the bytes are on disk.
 
     Without `overwrite`, a name that is taken raises FileExistsError, even in a race.
     """
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "x+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        (os.replace if overwrite else os.link)(draft, path)
+        for _ in range(_TRIES - 1):
+            with suppress(FileNotFoundError):  # another writer could not tell that it was in use
+                return _through_draft(path, write, overwrite)
+        _through_draft(path, write, overwrite)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
         if isinstance(error, FileExistsError) and path.exists():
             raise
-        raise StoreError(f"Could not write '{path}': {error.__context__ or error}") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+        cause = error.__context__ if isinstance(error, RuntimeError) else None
+        raise StoreError(f"Could not write '{path}': {cause or error}") from error

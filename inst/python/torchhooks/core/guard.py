@@ -37,6 +37,8 @@ def random_state(device: torch.device) -> tuple[Any, ...]:
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
+    elif device.type == "mps":
+        states.append(torch.mps.get_rng_state())
     _, keys, place, *_ = np.random.get_state()
     return random.getstate(), bytes(keys), place, [state.numpy().tobytes() for state in states]
 
@@ -45,12 +47,15 @@ def random_state(device: torch.device) -> tuple[Any, ...]:
 def kept_random_state() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    apple_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     try:
         with torch.random.fork_rng(devices=gpus, device_type="cuda"):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        if apple_state is not None:
+            torch.mps.set_rng_state(apple_state)
 
 
 @contextmanager

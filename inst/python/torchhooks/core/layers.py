@@ -9,11 +9,10 @@ from typing import Any
 from torch import nn
 
 from .errors import ArgumentError, LayerError, ModelError, listing
-from .models import entry_point, unwrap
+from .models import MAX_MODULE_DEPTH, entry_point, unwrap
 from .private import own_buffers, own_modules, own_parameters
 
 ROOT = "(model)"
-MAX_MODULE_DEPTH = 200
 
 Layers = str | Iterable[str] | None
 

@@ -11,6 +11,7 @@ from .errors import ModelError
 from .offload import execution_device
 from .private import COMPILED_CHILD, own_modules
 
+MAX_MODULE_DEPTH = 200
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -48,6 +49,18 @@ def entry_point(module: nn.Module) -> nn.Module:
     return module if compiled else inner
 
 
+def _check_depth(model: nn.Module) -> None:
+    """Level by level, since torch's own walks recurse."""
+    level, seen = {id(model): model}, set[int]()
+    for _ in range(MAX_MODULE_DEPTH + 1):
+        seen.update(level)
+        below = (child for module in level.values() for child in own_modules(module).values())
+        level = {id(child): child for child in below if child is not None and id(child) not in seen}
+        if not level:
+            return
+    raise ModelError(f"Modules are nested more than {MAX_MODULE_DEPTH} levels deep.")
+
+
 def given_module(model: Any) -> nn.Module:
     """The module, or the Learner's, with any wrappers still on."""
     module = model.model if is_learner(model) else model
@@ -55,6 +68,7 @@ def given_module(model: Any) -> nn.Module:
         raise ModelError(
             f"Expected a torch module or a fastai Learner, not {type(model).__name__}."
         )
+    _check_depth(module)
     return module
 
 

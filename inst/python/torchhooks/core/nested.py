@@ -56,7 +56,7 @@ def rebuild(container: Any, members: dict[Any, Any]) -> Any:
     return rebuilt
 
 
-def _check_depth(depth: int) -> None:
+def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise CaptureError(f"A value is nested more than {MAX_DEPTH} levels deep, or holds itself.")
 
@@ -66,7 +66,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     members = children(value)
     if members is None:
         return fn(value)
-    _check_depth(depth)
+    check_depth(depth)
     mapped = {key: map_leaves(fn, member, depth + 1) for key, member in members.items()}
     if all(mapped[key] is member for key, member in members.items()):
         return value
@@ -93,7 +93,7 @@ def tensor_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
         return
-    _check_depth(len(path))
+    check_depth(len(path))
     for key, member in (children(value) or {}).items():
         yield from tensor_paths(member, (*path, key))
 

@@ -9,10 +9,17 @@ from torch import Tensor
 _PADDING = torch.tensor(0x7FC007A2, dtype=torch.int32, device="cpu").view(torch.float32)
 
 
-def padding_value(dtype: torch.dtype) -> Tensor:
+WITHOUT_FLOAT64 = ("mps",)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
+
+
+def padding_value(dtype: torch.dtype, device: torch.device = _PADDING.device) -> Tensor:
     """The padding marker, in the narrowest type that holds both it and `dtype`."""
     narrow = dtype.is_floating_point and dtype != torch.float64
-    return _PADDING if narrow else _PADDING.double()
+    return _PADDING.to(torch.float32 if narrow else widest_float(device)).to(device)
 
 
 def is_padding(tensor: Tensor) -> Tensor:

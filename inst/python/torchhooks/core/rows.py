@@ -37,7 +37,7 @@ class RowTable:
             data = self._with_room(max(self._expected, max(rows, default=-1) + 1), batch)
             index: Any = _index(rows)
             if batch.shape[1:] != data.shape[1:]:
-                data[index] = padding_value(data.dtype).to(data.device)
+                data[index] = padding_value(data.dtype, data.device)
                 index = (index, *corner(batch.shape[1:]))
             data[index] = batch.to(data.device, data.dtype)
         self._places.append(rows)
@@ -61,12 +61,12 @@ class RowTable:
         shape = (length, *map(max, old.shape[1:], batch.shape[1:]))
         dtype = torch.promote_types(old.dtype, batch.dtype)
         uneven = batch.shape[1:] != old.shape[1:]
-        dtype = padding_value(dtype).dtype if uneven else dtype
+        dtype = padding_value(dtype, old.device).dtype if uneven else dtype
         if (shape, dtype) == (old.shape, old.dtype):
             return old
         self._data = allocate(shape, dtype, old.device)
         if uneven:
-            self._data.copy_(padding_value(dtype))
+            self._data.copy_(padding_value(dtype, old.device))
         self._data[corner(old.shape)] = old
         return self._data
 
@@ -78,7 +78,7 @@ class RowTable:
             missing = torch.ones(rows, dtype=torch.bool)
             for places in self._places:
                 missing[_index(places)] = False
-            marker = padding_value(data.dtype).to(data.device)
+            marker = padding_value(data.dtype, data.device)
             data = data.to(marker.dtype)
             data[missing] = marker
         return data

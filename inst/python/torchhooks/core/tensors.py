@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .errors import ArgumentError, CaptureError, InputError
 from .memory import allocate
+from .padding import widest_float
 from .rows import join_rows
 
 _BLOCK_ELEMENTS = 1 << 18
@@ -124,7 +125,12 @@ def to_tensor(x: Any, dtype: Any = None) -> Tensor:
     Real numbers become torch's default floating type and integers int64, unless `dtype` says
     otherwise. A conversion that would cut off a fraction or overflow is an error.
     """
-    source = dense(x) if isinstance(x, Tensor) else borrow(np.asarray(x))
+    try:
+        source = dense(x) if isinstance(x, Tensor) else borrow(np.asarray(x))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"`x` is ragged, or nested too deeply: {error}") from error
     if dtype is not None:
         dtype = as_dtype(dtype)
         if not (dtype.is_floating_point or dtype.is_complex or dtype == source.dtype):
@@ -147,3 +153,8 @@ def to_array(x: Tensor) -> np.ndarray:
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
     return memoryview(dense(tensor).cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the device, in float32 if that has no float64. R's numbers are all doubles."""
+    return (tensor.to(widest_float(device)) if tensor.dtype == torch.float64 else tensor).to(device)

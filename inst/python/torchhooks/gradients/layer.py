@@ -18,6 +18,7 @@ from ..hooks.call import Call
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..run.backward import SiteGradients
+from ..run.foresight import check_will_fit
 from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..values.address import Key, names_of
@@ -28,6 +29,7 @@ from ..values.sinks import Results
 from ..values.value import Value
 
 _NO_PATH = "the target does not depend on it through differentiable operations"
+_WAY_OUT = "Choose fewer `layers` or rows."
 
 
 class Explained(NamedTuple):
@@ -113,6 +115,7 @@ class _Gradients(TargetGradients):
                 self.results.describe(value.key, rows, rows.axes)
                 by_row[value.key] = rows.closed_up(marked=False)
             else:
+                self.results.count_others(value.tensor.nbytes)
                 self._rowless.setdefault(value.key, []).append(torch.atleast_1d(value.tensor).cpu())
         self.results.write(batch.rows, by_row)
 
@@ -144,8 +147,11 @@ def layer_gradients(
     selected = select_layers(as_module(model), layers)
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
-    results = Results(source.size, max_bytes, "Choose fewer `layers` or rows.")
+    results = Results(source.size, max_bytes, _WAY_OUT)
     job = _Gradients(selected, Target(target, model, source.size, positions), element, results)
     with Loop(source, batch_size, grad=True) as loop:
+        whole = [m for at, m in selected.items() if at.part != "input" and at.call is None]
+        if whole and element is None:
+            check_will_fit(source, batch_size, whole, max_bytes, _WAY_OUT)
         loop.run(job)
     return job.result(source)

@@ -28,7 +28,7 @@ class MeanAblation(Edit):
     """
 
     def __init__(self, model: Any, layers: Layers, region: Region, element: Any) -> None:
-        self._region = region
+        self._region, self._settings = region, (region.settings, "mean")
         self._means: dict[Key, Tensor] | None = None
         self._totals: dict[Key, list[Tensor]] = {}
         self._rehearsing = False
@@ -116,5 +116,6 @@ def hook_ablate(
         )
 
     edit = Edit(model, layers, "ablate", change, "output", element)
+    edit._settings = region.settings, constants
     edit._minds_batches = region.positions is not None and region.positions.per_row
     return edit

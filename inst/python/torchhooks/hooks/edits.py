@@ -1,6 +1,6 @@
 """Hooks that change what a layer gives or takes: their base, and `hook_edit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import ShapeError, check_choice, check_function, shape_text, warn
 from ..core.layers import Layers
-from ..core.nested import set_at
+from ..core.nested import map_tensors, set_at, tensors
+from ..core.tensors import tensor_bytes
 from ..values.address import PARTS, Key
 from ..values.selection import select_layers
 from ..values.value import Value
@@ -28,6 +29,7 @@ class Edit(Watcher):
     """Replaces one tensor of each call, before any observer of the layer sees it."""
 
     _edits = _reads_padding = True
+    _settings: Any = None  # numbers and tensors that say what it does
 
     def __init__(
         self, model: Any, layers: Layers, kind: str, change: Change, what: str, element: Any
@@ -53,6 +55,12 @@ class Edit(Watcher):
         old = call.value(value, self._element)
         new = _of_nested(call.note, old) if old.tensor.is_nested else call.note(old)
         return set_at(value, old.path, with_attributes(new, old.tensor))
+
+    def contents(self) -> Iterator[bytes | memoryview]:
+        """Bytes that identify it, but for what a function does."""
+        shown = map_tensors(lambda tensor: tuple(tensor.shape), self._settings)
+        yield repr((self._kind, self._part, self._element, shown)).encode()
+        yield from (tensor_bytes(tensor.cpu().double()) for tensor in tensors(self._settings))
 
     def unfired(self, cause: str = "") -> dict[str, str]:
         """The addresses that have not been called, and that no warning has named."""
@@ -137,4 +145,6 @@ def hook_edit(
             )
         return region.replace(value, new) if cuts or region.positions else new
 
-    return Edit(model, layers, "edit", change, what, element)
+    edit = Edit(model, layers, "edit", change, what, element)
+    edit._settings = region.settings
+    return edit

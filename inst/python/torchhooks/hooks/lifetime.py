@@ -37,7 +37,7 @@ def attached(model: Any) -> list[tuple[str, Watcher]]:
     return [(str(at._replace(path=names[id(unwrap(m))])), watcher) for m, watcher, at in found]
 
 
-def _observers(model: Any) -> list[tuple[str, Watcher]]:
+def observers(model: Any) -> list[tuple[str, Watcher]]:
     """The attached watchers, less those that the model holds as attributes in order to work."""
     found = attached(model)
     held = held_objects(given_module(model)) if found else set()
@@ -46,7 +46,7 @@ def _observers(model: Any) -> list[tuple[str, Watcher]]:
 
 def active_watchers(model: Any) -> list[Watcher]:
     """The user's hooks and edits that a run of the model would meet, each once."""
-    return list(dict.fromkeys(watcher for _, watcher in _observers(model) if not watcher.paused))
+    return list(dict.fromkeys(watcher for _, watcher in observers(model) if not watcher.paused))
 
 
 def active_edits(model: Any) -> list[Edit]:
@@ -60,7 +60,7 @@ def holds_last_batch_only(model: Any) -> list[str]:
     """Layers whose hooks keep just the latest pass, for someone outside the model to read."""
     return [
         layer
-        for layer, hook in _observers(model)
+        for layer, hook in observers(model)
         if isinstance(hook, Hook) and hook._only_stores and not hook.paused
     ]
 
@@ -91,7 +91,7 @@ def list_hooks(model: Any) -> list[HookInfo]:
 
 def _members(x: Any, method: str) -> list[Any]:
     if is_model(x):
-        return [watcher for _, watcher in _observers(x)]
+        return [watcher for _, watcher in observers(x)]
     if isinstance(x, Watcher) or (isinstance(x, RemovableHandle) and method == "remove"):
         return [x]
     if isinstance(x, Iterable) and not isinstance(x, str) and not hasattr(x, "shape"):

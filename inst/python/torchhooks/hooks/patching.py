@@ -208,4 +208,6 @@ def hook_patch(
             raise ShapeError(f"The patch for '{value.layer}' has padding or NaN.", value.layer)
         return patched
 
-    return Edit(model, layers, "patch", change, "output", element)
+    edit = Edit(model, layers, "patch", change, "output", element)
+    edit._settings = region.settings, {name: patch.tensor for name, patch in patches.items()}
+    return edit

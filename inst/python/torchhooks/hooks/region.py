@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.errors import ShapeError, check_choice, check_count, listing, position, shape_text, warn
 from ..core.rows import take_rows
+from ..core.tensors import moved
 from ..values.by_row import RowValue
 from ..values.form import AXIS_NAMES, TOKEN_AXES
 from ..values.masks import Positions, as_mask
@@ -35,6 +36,10 @@ class Region:
         listed = None if units is None else np.atleast_1d(units).tolist()
         self.units = None if listed is None else [check_count(u, "units", 0) for u in listed]
         self.positions = None if positions is None else Positions(positions)
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self.units, self.dim, self.positions and self.positions.lists
 
     def axis(self, value: Value) -> tuple[Value | RowValue, int]:
         """Where `dim` is: in the tensor as it is, or unfolded if it has no axis of its own."""
@@ -77,7 +82,7 @@ class Region:
         spread = entries.new_zeros(total)
         spread[units] = entries.reshape(-1)
         shape = [size if place == axis else 1 for place in range(view.tensor.ndim)]
-        shaped = take_rows(spread, here).reshape(shape).to(value.tensor.device)
+        shaped = moved(take_rows(spread, here).reshape(shape), value.tensor.device)
         return shaped if view is value else value.spread(shaped)
 
     def _among_all(self, value: Value, view: Value | RowValue, axis: int) -> tuple[Any, int]:
@@ -134,7 +139,7 @@ class Region:
             chosen = chosen & self.along(value, torch.tensor(True))
         if self.positions is not None:
             chosen = chosen & self._at_positions(value, self.positions)
-        replaced = torch.where(chosen, new.to(old.device, old.dtype), old)
+        replaced = torch.where(chosen, new.to(old.dtype).to(old.device), old)
         if replaced.stride() == old.stride() or replaced.shape != old.shape:
             return replaced  # a value that all rows shared may have become one for each
         return torch.empty_like(old).copy_(replaced)  # a later view() may depend on the layout

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import InputError, MissingPackageError
+from ..core.interrupts import interruptible
 from ..core.packages import require
 from .config import transformers_config
 
@@ -80,6 +81,7 @@ class ModelFiles:
             if hasattr(module, "main_input_name"):
                 vars(module)[_ATTRIBUTE] = {"name": self.name, "options": options}
 
+    @interruptible
     def fetch(self, file: str) -> Path:
         if self.is_local:
             return Path(self.name, file)
@@ -93,6 +95,7 @@ class ModelFiles:
             return None
         return path if path.exists() else None
 
+    @interruptible
     def load(self, kind: Any, **options: Any) -> Any:
         """`kind.from_pretrained`. Some loaders ask the hub about a name whatever they are told."""
         if self.options.get("local_files_only"):

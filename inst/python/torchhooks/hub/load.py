@@ -13,6 +13,7 @@ from torch import nn
 
 from ..core.errors import ArgumentError, ModelError, listing, warn
 from ..core.guard import kept_random_state
+from ..core.interrupts import interruptible
 from ..core.memory import bytes_text, total_memory
 from ..core.packages import require
 from ..core.tensors import as_dtype
@@ -27,6 +28,7 @@ def import_timm() -> ModuleType:
         return require("timm", "timm", "pillow")
 
 
+@interruptible
 def _load_timm(source: str, weights: bool, options: dict[str, Any]) -> nn.Module:
     dtype = options.pop("dtype", None)
     model: nn.Module = import_timm().create_model(source, pretrained=weights, **options)
@@ -35,11 +37,16 @@ def _load_timm(source: str, weights: bool, options: dict[str, Any]) -> nn.Module
 
 def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) -> nn.Module:
     """timm takes neither a token nor `local_files_only`, so it is given a folder."""
-    if weights and not files.is_local and not files.find("model.safetensors"):
+    file = files.find("model.safetensors") if weights else None
+    if file is not None:  # named, as older versions take a folder's safetensors for a pickle
+        own = {"source": None, "file": str(file), "custom_load": False}
+        options["pretrained_cfg_overlay"] = own | options.get("pretrained_cfg_overlay", {})
+    elif weights:
         files.fetch("pytorch_model.bin")
     return _load_timm(f"local-dir:{files.fetch('config.json').parent}", weights, options)
 
 
+@interruptible
 def _build(architecture: Any, config: Any, **options: Any) -> Any:
     build = getattr(architecture, "_from_config", None) or architecture.from_config
     return build(config, **options)
@@ -71,10 +78,9 @@ def _load_transformers(
             config.use_pretrained_backbone = False  # or timm would fetch weights on its own
         architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
         architecture = architecture or transformers.AutoModel
-        is_old = transformers.__version__.startswith("4.")  # and loads float32 by itself
-        chooses = on_cpu and not (dtype or is_old or hasattr(config, "quantization_config"))
-        if chooses and _fits_in_float32(files.name, architecture, config):
-            dtype = torch.float32
+        is_old = transformers.__version__.startswith("4.")
+        if on_cpu and dtype is None and not hasattr(config, "quantization_config"):
+            dtype = torch.float32 if _fits_in_float32(files.name, architecture, config) else "auto"
         typed = {}
         if dtype is not None and (weights or dtype != "auto"):
             typed["torch_dtype" if is_old else "dtype"] = (

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..core.interrupts import checkpoint
 from ..values.tokens import NUMBERS, TokenColumns
 from .sentences import Sentences
 
@@ -81,6 +82,7 @@ def token_columns(
     labels: list[str] = []
     tables = []
     for first in range(0, len(texts), _AT_ONCE):
+        checkpoint()
         chunk, numbers = slice(first, first + _AT_ONCE), []
         encoded = _encoded(prepare, texts[chunk], pairs and pairs[chunk], limit)
         for row, (text, ids, spans) in enumerate(encoded, first):

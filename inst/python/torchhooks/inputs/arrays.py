@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError, listing
 from ..core.models import unwrap
-from ..core.nested import children, map_leaves, tensor_paths, tensors
+from ..core.nested import check_depth, children, map_leaves, tensor_paths, tensors
 from ..core.rows import Rows, take_rows
 from ..core.stack import Arguments, Given, named_inputs
 from ..core.tensors import borrow, copy_into, is_whole, tensor_bytes
@@ -23,9 +23,11 @@ _INTEGER_ARGUMENT = re.compile(r"(.*_)?(ids|index|indices|lengths|attention_mask
 
 
 def _is_numbers(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return isinstance(value[0], Number) or _is_numbers(value[0])
+    depth = 0
+    while isinstance(value, list) and value:
+        value, depth = value[0], depth + 1
+        check_depth(depth)
+    return depth > 0 and isinstance(value, Number)
 
 
 def as_array(value: Any) -> Any:
@@ -64,6 +66,7 @@ class ArraySource(Source):
         packed = isinstance(x, nn.utils.rnn.PackedSequence)
         super().__init__(model, int(x.batch_sizes[0]) if packed else sizes[0] if sizes else 1)
         self._sizes = {0} if packed else set(sizes)
+        self.can_be_split = self._sizes == {self.size}
         self._choose_types()
 
     def _adopt(self, leaf: Any) -> Any:
@@ -140,7 +143,7 @@ class ArraySource(Source):
         fresh = torch.empty(part.shape, dtype=dtype, memory_format=layout)
         return copy_into(fresh, part).to(self.placement.device)
 
-    def contents(self) -> Iterator[bytes | memoryview]:
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         for path, tensor in tensor_paths(self._inputs):
             yield repr((path, tuple(tensor.shape))).encode()
             tensor = torch.atleast_1d(tensor)

@@ -1,9 +1,11 @@
 """What every kind of input becomes: a source of batches, each with its layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -59,6 +61,8 @@ class Source(ABC):
     texts: Texts | None = None  # the tokens of its rows
     text: "TextSource | None" = None  # itself or a member, whose lengths decide the batches
     pictures: Pictures | None = None
+    skipped: dict[int, str] | None = None  # if it leaves out rows that it cannot read: why
+    can_be_split = True
     pads_itself = False  # any padding is ours, not the user's
     is_made_by_row = False  # so it takes memory only as its rows are asked for
 
@@ -76,8 +80,55 @@ class Source(ABC):
 
     def batches(self, batch_size: int | None, rows: Rows | None = None) -> Iterator[Batch]:
         """The rows in the given order. Without a batch size they form one batch."""
-        for group in split(self.all_rows() if rows is None else rows, batch_size):
-            yield self.take(group)
+        return self.served(split(self.all_rows() if rows is None else rows, batch_size))
+
+    def served(self, groups: Iterable[Rows]) -> Iterator[Batch]:
+        return map(self.take, filter(None, map(self.readable, groups)))
+
+    def files(self, row: int) -> list[Path]:
+        """Those that the row is read from."""
+        return []
+
+    def check_files(self) -> None:
+        """Before any work, refuse or warn of what the files' names and headers show."""
+        return None
+
+    def faults(self, rows: Rows) -> dict[int, str]:
+        """Why some of the rows cannot be read."""
+        return {}
+
+    def readable(self, rows: Rows) -> Rows:
+        """All of them, unless it skips."""
+        if self.skipped is None:
+            return rows
+        self.skipped |= self.faults([row for row in rows if row not in self.skipped])
+        kept = [row for row in rows if row not in self.skipped]
+        return rows if len(kept) == len(rows) else kept
+
+    def first_rows(self, count: int) -> Rows:
+        """Of those that can be read."""
+        if self.skipped is None:
+            return self.all_rows()[:count]
+        rows = list(islice((row for row in self.all_rows() if self.readable([row])), count))
+        if not rows:
+            raise self.none_readable()
+        return rows
+
+    def none_readable(self) -> InputError:
+        return InputError(f"No row can be read. {next(iter(self.faults([0]).values()))}")
+
+    @cached_property
+    def example_row(self) -> int:
+        """One that can be read, from which to learn what the rows are like."""
+        row = next((row for row in self.all_rows() if not self.faults([row])), None)
+        if row is None:
+            self.check_files()
+            raise self.none_readable()
+        return row
+
+    def preparation(self) -> Any:
+        """The settings that decide what a file or some pixels become."""
+        return None
 
     def take(self, rows: Rows) -> Batch:
         return self._batch(*self.arguments(rows), rows)
@@ -98,8 +149,8 @@ class Source(ABC):
         """What is done to the input, in words."""
 
     @abstractmethod
-    def contents(self) -> Iterator[bytes | memoryview]:
-        """Bytes that identify the input."""
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
+        """Bytes that identify the input, with or without its files."""
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Rows) -> Batch:
         return Batch.of(self.model, args, kwargs, rows, labels=self.labels)

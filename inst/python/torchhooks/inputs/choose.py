@@ -15,7 +15,7 @@ from .arrays import ArraySource
 from .batch import Source
 from .combined import CombinedSource, is_combined
 from .described import Described, Images, Sounds, Texts, as_strings, names_of_rows
-from .files import is_folder, listed_files
+from .files import expanded, is_folder, listed_files
 from .images import ImageSource, ListedSource, listed_pictures
 from .learners import learner_images, takes_pictures
 from .loaders import LoaderSource, is_loader
@@ -61,7 +61,7 @@ def _for_module(model: nn.Module, x: Any) -> Source:
 
 
 def _for_learner(learner: Any, x: Any, strings: list[Any] | None, names: Any) -> Source | None:
-    if strings and any(map(is_folder, strings)) and takes_pictures(learner):
+    if strings and takes_pictures(learner) and any(map(os.path.exists, map(expanded, strings))):
         x = _files(Images, strings, names, "image")
     if isinstance(x, Images):
         return learner_images(learner, x)
@@ -90,7 +90,8 @@ def _choose(model: Any, x: Any, names: list[str] | None) -> Source:
         return _for_module(module, x if strings is None else _described(module, strings, names))
 
 
-def source_for(model: Any, x: Any, names: list[str] | None = None) -> Source:
+def source_for(model: Any, x: Any, names: list[str] | None = None, skips: bool = False) -> Source:
+    """One that `skips` leaves out the rows whose files it cannot read."""
     names = names_of_rows(x) if names is None or not len(names) else list(map(str, names))
     source = _choose(model, x, names)
     if source.size == 0:
@@ -99,4 +100,6 @@ def source_for(model: Any, x: Any, names: list[str] | None = None) -> Source:
     source.names = source.names if has_folders else names or source.names
     if source.names and source.size not in (None, len(source.names)):
         raise InputError(f"`x` has {source.size} rows, but there are {len(source.names)} names.")
+    source.skipped = {} if skips else None
+    source.check_files()
     return source

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -54,12 +55,15 @@ class CombinedSource(Source):
         self.names = next((member.names for member in equal if member.names), None)
         self.texts = next((member.texts for member in equal if member.texts), None)
         self.pictures = next((member.pictures for member in equal if member.pictures), None)
-        if len(self._sizes) == 1:
+        self.can_be_split = len(self._sizes) == 1
+        if self.can_be_split:
             self.text = next((member.text for member in equal if member.text), None)
 
     def _main(self) -> Source:
         """The one whose rows are the model's: that of its first argument."""
-        firsts = {key: member.arguments(range(1)) for key, member in self.members.items()}
+        firsts = {
+            key: member.arguments([member.example_row]) for key, member in self.members.items()
+        }
         merged = self._merged(lambda key, _: firsts[key])
         first = first_tensor(named_inputs(unwrap(self.model), *merged))
         owners = (key for key, own in firsts.items() if first_tensor(own) is first)
@@ -87,7 +91,7 @@ class CombinedSource(Source):
         return tuple(args), kwargs
 
     def arguments(self, rows: Rows) -> Arguments:
-        if len(self._sizes) == 1:
+        if self.can_be_split:
             return self._merged(lambda _, member: member.arguments(rows))
         if rows != self.all_rows():
             raise InputError(
@@ -97,12 +101,14 @@ class CombinedSource(Source):
         return self._merged(lambda _, member: member.arguments(member.all_rows()))
 
     def extremes(self) -> Arguments:
-        return self._merged(lambda _, m: m.extremes() if m.text else m.arguments([0, 0]))
+        return self._merged(
+            lambda _, m: m.extremes() if m.text else m.arguments([m.example_row] * 2)
+        )
 
     def groups(self, rows: Rows) -> list[Rows]:
         groups = [rows]
         for member in self.members.values():
-            if len(self._sizes) == 1:
+            if self.can_be_split:
                 own = {row: n for n, group in enumerate(member.groups(rows)) for row in group}
                 groups = [
                     [row for row in group if own[row] == number]
@@ -113,10 +119,26 @@ class CombinedSource(Source):
                 raise InputError("Rows of unequal size need as many rows of each other input.")
         return groups
 
-    def contents(self) -> Iterator[bytes | memoryview]:
+    def files(self, row: int) -> list[Path]:
+        members = self.members.values() if self.can_be_split else ()
+        return [file for member in members for file in member.files(row)]
+
+    def check_files(self) -> None:
+        for member in self.members.values():
+            member.skipped = self.skipped if self.can_be_split else None
+            member.check_files()
+
+    def faults(self, rows: Rows) -> dict[int, str]:
+        members = self.members.values() if self.can_be_split else ()
+        return {row: why for member in members for row, why in member.faults(rows).items()}
+
+    def preparation(self) -> Any:
+        return [member.preparation() for member in self.members.values()]
+
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         yield repr((self._keys, self._options)).encode()
         for member in self.members.values():
-            yield from member.contents()
+            yield from member.contents(files)
 
     def steps(self) -> list[str]:
         return [step for member in self.members.values() for step in member.steps()]

@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError, listing
+from ..core.interrupts import checkpoint
 
 # HEIC, AAC and the like cannot be read. They are here so that they give an error, not a gap.
 _SUFFIXES = {
     "image": "jpg jpeg jpe jfif png tif tiff bmp gif webp avif jp2 pbm pgm ppm pnm heic heif",
     "sound": "wav wave flac ogg oga opus mp3 aif aiff aifc au caf sph nist w64 m4a aac wma",
 }
+
+
+class UnreadableError(InputError):
+    """The fault of one file, so the other rows can go on."""
 
 
 def expanded(path: Any) -> Path:
@@ -26,6 +31,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """In the order of the names' code points, through links, and without what is hidden."""
     if (real := folder.resolve()) in above:
         return
+    checkpoint()
     with os.scandir(folder) as entries:
         found = sorted((entry.name, entry.is_dir()) for entry in entries)
     for name, has_more in found:

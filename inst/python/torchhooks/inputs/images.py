@@ -1,19 +1,22 @@
 """Pictures as input, decoded batch by batch."""
 
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..core.errors import counted, position, shape_text
+from ..core.nested import tensors
 from ..core.stack import Arguments
 from ..core.tensors import to_tensor
 from ..hub.framing import WHOLE
-from ..hub.pictures import Pictures, Settings, pixels_in
+from ..hub.pictures import Pictures, pixels_in
 from ..values.declared import detector_transform
 from .described import Described, Images
 from .read_image import read_image
 from .rowwise import RowwiseSource
+
+_PROBE = (240, 320)
 
 
 def _numbers(numbers: tuple[float, ...]) -> str:
@@ -33,10 +36,13 @@ class ImageSource(RowwiseSource):
     def prepared(self, item: Any) -> Arguments:
         return self.pictures(read_image(item, self.pictures.grey))
 
-    def contents(self) -> Iterator[bytes | memoryview]:
-        yield from super().contents()
-        if self.pictures.settings != Settings():
-            yield repr(tuple(self.pictures.settings)).encode()
+    def preparation(self) -> Any:
+        """As measured, so that it does not matter whether a setting is given or the model's own."""
+        pictures = self.pictures
+        probe = read_image(np.zeros(_PROBE, np.uint8), pictures.grey)
+        shapes = [tuple(tensor.shape) for tensor in tensors(pictures(probe))]
+        box = [round(side * 50) for side in pictures.box(probe.size) or ()]
+        return shapes, box, _numbers(pictures.mean), _numbers(pictures.sd)
 
     def steps(self) -> list[str]:
         pictures, first = self.pictures, self.image(0)

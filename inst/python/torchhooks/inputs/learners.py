@@ -1,23 +1,78 @@
 """Items for a fastai Learner, which its own loaders prepare."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..core.interrupts import checkpoint
 from ..core.models import hookable_module
 from ..core.nested import first_tensor
 from ..core.packages import require
+from ..core.rows import Rows
 from ..hub.pictures import Settings, pictures_for
-from .batch import Source
+from .batch import Batch, Source
 from .described import Images
-from .files import check_exist
+from .files import UnreadableError, check_exist
 from .images import ImageSource
 from .loaders import LoaderSource
 from .read_image import read_image
 
 
 def takes_pictures(learner: Any) -> bool:
-    return hasattr(learner.dls.train_ds[0][0], "getbands")
+    """By its first transforms, since an exported Learner has no items left."""
+    lists = getattr(learner.dls.valid_ds, "tls", [None])
+    return "PILBase.create" in repr(getattr(lists[0], "tfms", None))
+
+
+class _LearnerFiles(LoaderSource):
+    """The Learner reads them itself. Only to skip those that it cannot, we read them first."""
+
+    def __init__(self, learner: Any, paths: list[Path]) -> None:
+        self._paths = paths
+        readable = next((path for path in paths if not _fault(path)), None)
+        if readable is None:
+            check_exist(paths, "image")
+        # fastai looks at the first item while it makes a loader.
+        loader = learner.dls.test_dl([readable or paths[0], *paths[1:]])
+        for items in loader.dataset.tls:
+            items.items[0] = paths[0]
+        super().__init__(hookable_module(learner), loader)
+
+    def files(self, row: int) -> list[Path]:
+        return [self._paths[row]]
+
+    def check_files(self) -> None:
+        if self.skipped is None:
+            check_exist(self._paths, "image")
+
+    def faults(self, rows: Rows) -> dict[int, str]:
+        return {row: why for row in rows if (why := _fault(self._paths[row]))}
+
+    def batches(self, batch_size: int | None, rows: Rows | None = None) -> Iterator[Batch]:
+        kept = self.readable(self.all_rows() if rows is None else rows)
+        return super().batches(batch_size, kept) if kept else iter(())
+
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
+        return super().contents() if files else iter(())
+
+
+def _fault(path: Path) -> str | None:
+    checkpoint()
+    try:
+        read_image(path)
+    except UnreadableError as error:
+        return str(error)
+    return None
+
+
+def _own_source(learner: Any, items: list[Any]) -> Source:
+    if isinstance(items[0], Path):
+        return _LearnerFiles(learner, items)
+    create = require("fastai.vision.core", "fastai").PILImage.create
+    loader = learner.dls.test_dl([create(read_image(pixels)) for pixels in items])
+    return LoaderSource(hookable_module(learner), loader)
 
 
 def _normalisation(learner: Any) -> list[tuple[float, ...]]:
@@ -30,15 +85,11 @@ def _normalisation(learner: Any) -> list[tuple[float, ...]]:
 def learner_images(learner: Any, images: Images) -> Source:
     """With any setting the pictures are ours to prepare, and the Learner's are the defaults."""
     model, given = hookable_module(learner), images.settings
-    check_exist(images.items, "image")
-    create = require("fastai.vision.core", "fastai").PILImage.create
-    chosen = images.items if given == Settings() else images.items[:1]
-    items = [create(read_image(item)) if hasattr(item, "ndim") else item for item in chosen]
-    own: Source = LoaderSource(model, learner.dls.test_dl(items))
+    own = _own_source(learner, images.items)
     if given == Settings():
         own.names = images.names
         return own
-    pixels, (mean, sd) = first_tensor(own.take(range(1)).args), _normalisation(learner)
+    pixels, (mean, sd) = first_tensor(own.take([own.example_row]).args), _normalisation(learner)
     size = given.size or (None if pixels is None else tuple(pixels.shape[2:]))
     crop = True if given.crop is None else given.crop  # as fastai's Resize does
     settings = Settings(size, crop, given.mean or mean, given.sd or sd)

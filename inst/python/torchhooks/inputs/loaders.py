@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import data
 
 from ..core.errors import InputError
+from ..core.interrupts import interruptible
 from ..core.models import unwrap
 from ..core.nested import first_tensor, map_tensors, tensors
 from ..core.rows import Rows
@@ -21,6 +22,13 @@ from .batch import Batch, Source, split
 
 _LABELS = ("labels", "label", "target", "y")
 _IDENTIFYING_ROWS = 64
+_OF_WORKERS = (
+    "num_workers",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "timeout",
+)
 _SHUFFLERS = (data.RandomSampler, data.WeightedRandomSampler)
 
 
@@ -84,17 +92,18 @@ class LoaderSource(Source):
             loader = self.loader.new(shuffle=False, drop_last=False, bs=batch_size, num_workers=0)
             loader.bs, loader.n, loader.get_idxs = batch_size, len(items), lambda: items
             return loader
+        has_workers = self.loader.num_workers and len(items) > batch_size
         return data.DataLoader(
             self.loader.dataset,
             batch_sampler=[list(group) for group in split(items, batch_size)],
             collate_fn=self.loader.collate_fn,
-            num_workers=self.loader.num_workers if len(items) > batch_size else 0,
-            worker_init_fn=self.loader.worker_init_fn,
+            **{name: getattr(self.loader, name) for name in _OF_WORKERS if has_workers},
         )
 
     def take(self, rows: Rows) -> Batch:
         return next(self.batches(len(rows), rows))
 
+    @interruptible
     def _numbered(self, loader: Iterable[Any]) -> Iterator[Batch]:
         done = 0
         for item in loader:
@@ -131,7 +140,7 @@ class LoaderSource(Source):
         names = [type(step).__name__ for stage in stages for step in getattr(stage, "fs", ())]
         return [f"Apply the Learner's transforms: {', '.join(names) or 'none'}."]
 
-    def contents(self) -> Iterator[bytes | memoryview]:
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         """Evenly spaced rows: decoding them all could cost as much as the extraction."""
         whole = getattr(self.loader.dataset, "tensors", ())
         yield from map(tensor_bytes, tensors(whole))

@@ -1,7 +1,6 @@
 """A picture as a viewer shows it: upright, 8 bits deep, and on white where transparent."""
 
 import io
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from ..core.errors import InputError, position, shape_text
 from ..core.packages import require
+from .files import UnreadableError
 
 _ORIENTATION, _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 274, 258, 262, 339  # tags of TIFF and EXIF
 _WHITE_IS_ZERO, _UNSIGNED = 0, 1
@@ -82,12 +82,12 @@ def read_image(item: Path | np.ndarray, grey: bool = False) -> Any:
     try:
         image = _decoded(item.read_bytes()) if isinstance(item, Path) else pillow.fromarray(item)
     except pillow.UnidentifiedImageError as error:
-        raise InputError(
+        raise UnreadableError(
             f"Could not read '{item}' as an image: it is damaged, or of a kind that Pillow does "
             "not know."
         ) from error
-    except (OSError, ValueError, SyntaxError, struct.error, pillow.DecompressionBombError) as error:
-        raise InputError(f"Could not read '{item}' as an image: {error}.") from error
+    except Exception as error:  # Pillow's decoders fail on damaged files with errors of any type
+        raise UnreadableError(f"Could not read '{item}' as an image: {error}.") from error
     if image.has_transparency_data:
         image = pillow.alpha_composite(
             pillow.new("RGBA", image.size, "white"), image.convert("RGBA")

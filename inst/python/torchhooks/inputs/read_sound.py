@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.errors import InputError, position, shape_text
 from ..core.packages import require
+from .files import UnreadableError
 
 _MOST_CHANNELS = 8
 _LOUDEST = 16  # filters overshoot 1, but nothing nearly as far as unscaled whole numbers do
@@ -21,7 +22,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with soundfile.SoundFile(path) as file:
             yield file
     except soundfile.LibsndfileError as error:
-        raise InputError(
+        raise UnreadableError(
             f"Could not read '{path}' as a sound: {error.error_string} WAV, FLAC, OGG and MP3 work."
         ) from error
 
@@ -39,7 +40,7 @@ def read_sound(path: Path, seconds: float | None) -> tuple[np.ndarray, int]:
         frames = -1 if seconds is None else int(seconds * file.samplerate)
         samples, rate = file.read(frames, "float32", always_2d=True).mean(1), file.samplerate
     if not len(samples) or not np.isfinite(samples).all():
-        raise InputError(f"The sound '{path}' is empty, or has samples that are not numbers.")
+        raise UnreadableError(f"The sound '{path}' is empty, or has samples that are not numbers.")
     return samples, rate
 
 

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.errors import InputError
+from ..core.interrupts import checkpoint
 from ..core.nested import set_at, tensor_paths, tensors
 from ..core.padding import is_padding
 from ..core.rows import Rows, join_rows
 from ..core.stack import Arguments
 from .batch import Source
 from .described import Described
-from .files import check_exist
+from .files import UnreadableError, check_exist
 
 
 def _stacked(rows: tuple[Tensor, ...]) -> Tensor:
@@ -34,7 +36,25 @@ class RowwiseSource(Source):
         super().__init__(model, len(described))
         self.items, self.names = described.items, described.names
         self._latest: dict[int, Arguments] = {}  # a batch's rows, for its parts
-        check_exist(self.items, kind)
+        self._kind = kind
+
+    def files(self, row: int) -> list[Path]:
+        return [self.items[row]] if isinstance(self.items[row], Path) else []
+
+    def check_files(self) -> None:
+        if self.skipped is None:
+            check_exist(self.items, self._kind)
+
+    def faults(self, rows: Rows) -> dict[int, str]:
+        found = {}
+        self._latest = {row: self._latest[row] for row in rows if row in self._latest}
+        for row in (row for row in rows if row not in self._latest):
+            checkpoint()
+            try:
+                self._latest[row] = self.prepared(self.items[row])
+            except UnreadableError as error:
+                found[row] = str(error)
+        return found
 
     @abstractmethod
     def prepared(self, item: Any) -> Arguments:
@@ -42,8 +62,8 @@ class RowwiseSource(Source):
 
     def _rows(self, rows: Rows) -> list[Arguments]:
         if not all(row in self._latest for row in rows):
-            self._latest = {}
-            self._latest = {row: self.prepared(self.items[row]) for row in rows}
+            for fault in self.faults(rows).values():
+                raise InputError(fault)
         return [self._latest[row] for row in rows]
 
     def groups(self, rows: Rows) -> list[Rows]:
@@ -62,9 +82,9 @@ class RowwiseSource(Source):
     def steps(self) -> list[str]:
         return ["Convert the numbers to the model's type, and change nothing else."]
 
-    def contents(self) -> Iterator[bytes | memoryview]:
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         for item in self.items:
-            if isinstance(item, Path):
-                yield item.read_bytes()
-            else:
+            if not isinstance(item, Path):
                 yield repr(item.shape).encode() + np.asarray(item).tobytes()
+            elif files and item.is_file():
+                yield item.read_bytes()

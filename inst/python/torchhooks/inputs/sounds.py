@@ -1,6 +1,6 @@
 """Sounds as input, decoded batch by batch."""
 
-from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from ..core.errors import ArgumentError, counted, warn
+from ..core.interrupts import checkpoint
 from ..core.models import type_name
 from ..core.stack import Arguments, Given
 from ..hub.speech import speech_of
 from ..values.anatomy import watch_trial
 from ..values.layout import Layout
 from .described import Sounds
+from .files import UnreadableError
 from .read_sound import read_sound, resampled, seconds_of
 from .rowwise import RowwiseSource
 
@@ -27,9 +29,14 @@ class SoundSource(RowwiseSource):
         self._speech, self._given_rate = speech_of(model), sounds.rate
         self.rate = self._wanted_rate()
         self._window = self._speech.window if self._speech else None
+        self._has_channel = False
         self._has_channel = self._speech is None and not self._takes_matrix()
+        self._latest = {}  # the example was prepared before that was known
         if self._speech is not None:
             self._speech.mention_filling()
+
+    def check_files(self) -> None:
+        super().check_files()
         if self._window:
             self._mention_long(self._window / self.rate)
 
@@ -46,11 +53,16 @@ class SoundSource(RowwiseSource):
         return rate
 
     def _takes_matrix(self) -> bool:
-        two_rows = self.placement.move(torch.from_numpy(self.samples(self.items[0])).repeat(2, 1))
+        two_rows = self.arguments([self.example_row] * 2)[0][0]
         return watch_trial(Layout(Given(self.model, (two_rows,), {})))
 
     def _mention_long(self, seconds: float) -> None:
-        if count := sum(seconds_of(item, self._given_rate) > seconds for item in self.items):
+        count = 0
+        for item in self.items:
+            checkpoint()
+            with nullcontext() if self.skipped is None else suppress(UnreadableError):
+                count += seconds_of(item, self._given_rate) > seconds
+        if count:
             warn(
                 "truncated",
                 f"{count} of {len(self.items)} sounds were longer than the model's {seconds:g} "
@@ -70,9 +82,8 @@ class SoundSource(RowwiseSource):
         row = torch.from_numpy(self.samples(item))[None]
         return (row[None] if self._has_channel else row,), {}
 
-    def contents(self) -> Iterator[bytes | memoryview]:
-        yield from super().contents()
-        yield repr((self._given_rate, self.rate)).encode()
+    def preparation(self) -> Any:
+        return self.rate, self._window, None if self.files(0) else self._given_rate
 
     def steps(self) -> list[str]:
         steps = [

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError, InputError, counted, warn
+from ..core.interrupts import checkpoint
 from ..core.models import type_name, unwrap
 from ..core.rows import Rows
 from ..core.stack import Arguments, accepts
@@ -87,6 +88,7 @@ class TextSource(Source):
     def _encode(self, limit: int, finish: Callable[[Any], Any], **given: Any) -> None:
         given, truncated = {name: own for name, own in given.items() if own}, 0
         for rows in split(self.all_rows(), _ENCODED_AT_ONCE):
+            checkpoint()
             chunk = {name: own[rows[0] : rows[-1] + 1] for name, own in given.items()}
             encoded, cut = self._sentences.encode(limit, **chunk)
             for name, own in finish(encoded).items():
@@ -157,7 +159,7 @@ class TextSource(Source):
             group.append(row)
         yield group
 
-    def contents(self) -> Iterator[bytes | memoryview]:
+    def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         return (repr(ids.tolist()).encode() for own in self._columns.values() for ids in own)
 
     def steps(self) -> list[str]:

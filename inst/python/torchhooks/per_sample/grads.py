@@ -45,9 +45,11 @@ class _PerSample(Job):
     any_order = True
     padding = "never"
 
-    def __init__(self, methods: Methods, targets: Targets, rows: int) -> None:
+    def __init__(
+        self, methods: Methods, targets: Targets, rows: int, max_bytes: float | None
+    ) -> None:
         self._methods, self._targets = methods, targets
-        self.table: Table[str] = Table(rows, torch.inf, "")
+        self.table: Table[str] = Table(rows, max_bytes, "Choose fewer `params` or rows.")
 
     def run(self, batch: Batch) -> None:
         batch.target = self._targets.of(batch)
@@ -76,7 +78,7 @@ def _per_sample(
     if not norms:
         size = source.size * sum(parameter.nbytes for parameter in wanted.values())
         check_fits(size, max_bytes, "Choose fewer `params` or rows, or use per_sample_norms().")
-    job = _PerSample(methods, targets, source.size)
+    job = _PerSample(methods, targets, source.size, max_bytes)
     with Loop(source, batch_size, grad=True) as loop, unobserved(module):
         loop.run(job)
     found = job.table.result()
@@ -113,9 +115,10 @@ def per_sample_norms(
     batch_size: int = 32,
     method: str = "auto",
     row_names: list[str] | None = None,
+    max_bytes: float | None = None,
 ) -> Tensor:
     """[row, parameter]: the norms of `per_sample_grads`. Its `params` names the columns."""
-    norms = _per_sample(model, x, y, loss, params, batch_size, method, True, None, row_names)
+    norms = _per_sample(model, x, y, loss, params, batch_size, method, True, max_bytes, row_names)
     result: Any = torch.stack(list(norms.values()), 1)
     vars(result).update(norms.labels(), params=list(norms), axis_names={ROOT: ("row", None)})
     return result

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from ..core.errors import ModelError, TorchhooksError, check_choice, listing, warn
+from ..core.interrupts import checkpoint
 from ..inputs.batch import Batch
 from ..run.losses import Loss
 from .from_layers import LayerPath
@@ -110,6 +111,7 @@ class Methods:
         rows = len(batch.rows)
         found = {n: p.new_empty(rows, *(() if self.norms else p.shape)) for n, p in wanted.items()}
         for row in range(rows):
+            checkpoint()
             for name, gradient in one_row(self.model, wanted, batch, row, self.loss).items():
                 found[name][row] = gradient.norm() if self.norms else gradient
         return found

@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.errors import ArgumentError, check_choice, check_count
+from ..core.errors import ArgumentError, check_choice, check_count, listing, warn
 from ..core.files import as_path
 from ..core.layers import Layers
 from ..core.models import as_module
+from ..core.rows import Rows
 from ..core.stack import StopPass
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.edits import Edit
-from ..inputs.batch import Batch
+from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..run.loop import Job, JobWatcher, Loop
 from ..values.address import PARTS, Key
@@ -71,14 +72,13 @@ class Extraction(JobWatcher, Job):
         self.forward(batch.model, batch)
         in_order = sorted(self._read.items(), key=lambda item: item[1][0])
         self._read = {}
-        rows, first = batch.rows, self._first
-        shifted = isinstance(rows, range) and range(rows.start - first, rows.stop - first)
-        places = shifted or [row - first for row in rows]
+        places = batch.rows if self._places is None else [self._places[r] for r in batch.rows]
         self._results.write(places, {key: value for key, (_, value) in in_order})
 
-    def collect(self, rows: range | None) -> Results:
-        """The values for a run of rows, or for all."""
-        self._first, size = (rows.start, len(rows)) if rows else (0, self.loop.source.size)
+    def collect(self, rows: Rows | None) -> Results:
+        """The values for some rows, or for all."""
+        self._places = None if rows is None else {row: place for place, row in enumerate(rows)}
+        size = self.loop.source.size if rows is None else len(rows)
         self._results = Results(size, self._max_bytes, _WAY_OUT)
         self.loop.run(self, rows)
         return self._results
@@ -103,11 +103,13 @@ def extract_activations(
     max_bytes: float | None = None,
     stop_early: bool = True,
     row_names: list[str] | None = None,
+    on_error: str = "stop",
 ) -> Activations | Path:
     """Each layer's values for every row of `x`, in input order.
 
     With `path` they go to a store on disk, whose path is returned; the same call resumes an
     unfinished one. `shard=(i, n)` writes share i of n, by default this process's under torchrun.
+    With `on_error="skip"`, files that cannot be read give rows of NaN, and are in `skipped`.
 
         extract_activations(model, sentences, ["encoder", "pooler:input"], pool="token_mean")
     """
@@ -118,13 +120,33 @@ def extract_activations(
     if path is None and shard is not None:
         raise ArgumentError("Shards write parts of one store, so `shard` needs `path`.")
     destination = None if path is None else (as_path(path), own_shard(shard))
-    source = source_for(model, x, row_names)
+    skips = check_choice(on_error, "on_error", ("stop", "skip")) == "skip"
+    source = source_for(model, x, row_names, skips)
     with Loop(source, batch_size) as loop:
         plan = survey(source, selected) if stop_early else Survey()
         with Extraction(loop, selected, reader, what, plan, max_bytes) as extraction:
             if destination is not None:
-                return extract_to_store(extraction, *destination, progress)
-            with loop.progress(source.size, progress):
-                results = extraction.collect(None)
+                stored = extract_to_store(extraction, *destination, progress)
+            else:
+                with loop.progress(source.size, progress):
+                    results = extraction.collect(None)
+    _mention_skipped(source)
+    if destination is not None:
+        return stored
     extraction.report_silent(results.tables)
-    return results.labelled(Activations, extraction._names(results.tables), source.labels)
+    found = results.labelled(Activations, extraction._names(results.tables), source.labels)
+    found.skipped = dict(sorted(source.skipped.items())) if source.skipped else None
+    return found
+
+
+def _mention_skipped(source: Source) -> None:
+    if not source.skipped:
+        return
+    if len(source.skipped) == source.size:
+        raise source.none_readable()
+    files = listing((source.files(row)[0] for row in sorted(source.skipped)), 10)
+    warn(
+        "skipped",
+        f"{len(source.skipped)} of {source.size} rows could not be read, and are NA: {files}. The "
+        "result's or the store's `skipped` lists them all, with the reasons.",
+    )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.errors import check_choice
 from ..core.memory import Ledger
-from ..core.padding import corner, is_padding, padding_value
+from ..core.padding import corner, is_padding, padding_value, widest_float
 from ..core.rows import Rows, join_rows
 from ..values.declared import Names
 from ..values.layout import Labels
@@ -154,6 +154,7 @@ class Reduced(Accumulator):
 
     def add(self, batch: Tensor, origin: Origin) -> None:
         super().add(batch, origin)
+        batch = batch if widest_float(batch.device) == torch.float64 else batch.cpu()
         absent = is_padding(batch)
         batch = batch.double().masked_fill(absent, self._blank)
         count, value, squares = self._state_for(batch)

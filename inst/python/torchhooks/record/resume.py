@@ -1,25 +1,27 @@
-"""Extracting into a store: what makes it the same run, and which parts are left to write."""
+"""Extracting into a store: joining one that this run began, and writing the parts that are left."""
 
 import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core.errors import ArgumentError, InputError, StoreError, check_count, listing, position
-from ..core.layers import named_tensors, walk
-from ..core.models import type_name
-from ..core.offload import fetched
 from ..core.padding import padded
-from ..core.tensors import tensor_bytes
+from ..core.rows import Rows
 from ..hooks.lifetime import unobserved
-from ..store.folder import Store, digest, import_parquet
+from ..store.folder import VERSION, Store, import_parquet
 from ..values.result import Activations
+from ..values.sinks import Results
+from .agreement import are_close, norms, sketch, tolerance
+from .identity import files_digest, identity_of, other_precision, precision_name
 
 if TYPE_CHECKING:
     from .extract import Extraction
+
+_OTHER_VALUES = "pooling function, set of edits, preparation or setting of a layer"
 
 
 def own_shard(shard: Any) -> tuple[int, int]:
@@ -38,71 +40,141 @@ def own_shard(shard: Any) -> tuple[int, int]:
     return index, count
 
 
-def _model_contents(model: nn.Module) -> Iterator[bytes | memoryview]:
-    yield repr([(name, type_name(module)) for name, module in walk(model)]).encode()
-    for buffers in (False, True):
-        yield from map(tensor_bytes, fetched(model, named_tensors(model, buffers)))
+class _Writer:
+    def __init__(self, extraction: "Extraction", path: Path, rows: int) -> None:
+        self._extraction, self._source = extraction, extraction.loop.source
+        first_rows = self._source.first_rows(2)
+        first = self._unseen(first_rows)
+        extraction.report_silent(first.tables)
+        self._names = extraction._names(first.tables)
+        self._sample = sample = first.apply(Activations(first.by_name(self._names)), self._names)
+        is_new = not Store.exists(path)
+        identity = identity_of(extraction, VERSION if is_new else Store(path).version)
+        files = files_digest(self._source, first_rows)
+        about = {
+            "identity": identity,
+            "check": {"rows": list(first_rows), "files": files, "sketch": sketch(sample)},
+            "precision": precision_name(self._source.placement.dtype),
+            "device": self._source.placement.device.type,
+        }
+        self.store = Store.open_for_writing(path, rows, sample, about)
+        self._tolerance = tolerance(self._source.placement, self.store)
+        self._verified: set[range] = set()
+        self._check_identity(identity)
+        if self.store.check != about["check"] or any(map(self.store.has, self.store.parts())):
+            self.check_parts()
 
+    def _unseen(self, rows: Rows) -> Results:
+        """Rows that are not for the store, so hooks should not count them."""
+        loop = self._extraction.loop
+        steps = loop.steps
+        with unobserved(self._source.model):
+            results = self._extraction.collect(rows)
+        loop.steps = steps
+        return results
 
-def _identity(extraction: "Extraction") -> dict[str, str]:
-    source, reader = extraction.loop.source, extraction.reader
-    pools = {layer: "function" if callable(pool) else pool for layer, pool in reader.pools.items()}
-    settings = (extraction._part, pools, reader.elements, reader.batch_dims)
-    return {
-        "model": digest(_model_contents(source.model)),
-        "input": digest(source.contents()) + digest([repr((source.size, source.names)).encode()]),
-        "set of layers or settings": digest([repr(settings).encode()]),
-    }
+    def _values(self, results: Results, rows: int) -> dict[str, Tensor]:
+        if new := [key.site for key in results.tables if key not in self._names]:
+            raise StoreError(
+                f"Later rows call {listing(new)} more often than the first rows, which set the "
+                "store's columns. Extract that layer without `path`."
+            )
+        found = results.by_name(self._names)
+        return {
+            name: found[name] if name in found else padded((rows, *like.shape[1:]), like.dtype)
+            for name, like in self._sample.items()
+        }
 
+    def _check_identity(self, identity: dict[str, str]) -> None:
+        store = self.store
+        differs = store.identity.get("model") != identity["model"]
+        if differs and (precision := other_precision(self._source.model, store)):
+            raise StoreError(
+                f"The store at '{store.path}' was made with another model, one in {precision}. To "
+                f'go on with it, load the model with `dtype = "{precision}"`.'
+            )
+        store.check_identity(identity)
+        if list(self._sample) != store.layers:
+            raise store.made_otherwise(_OTHER_VALUES)
 
-def _summary(values: Iterable[Tensor]) -> list[float]:
-    """A few numbers that differ if an edit or a pooling function does, which no hash can see."""
-    numbers = []
-    for value in values:
-        flat = value.double().nan_to_num(0, 0, 0).flatten()
-        ramp = torch.linspace(0, 1, len(flat), dtype=flat.dtype)
-        numbers += [flat.norm().item(), (flat * ramp).norm().item(), flat.relu().norm().item()]
-    return numbers
+    def check_parts(self) -> None:
+        """Those that others have written must have our files, and a few of them our values."""
+        store = self.store
+        written = [part for part in store.parts() if store.has(part)]
+        new = [part for part in written if part not in self._verified]
+        for part in new if store.version > 1 and self._source.files(0) else ():
+            skipped, files = store.read_origin(part)
+            if files != files_digest(self._source, (row for row in part if row not in skipped)):
+                raise StoreError(
+                    f"The store at '{store.path}' was made with another input: rows "
+                    f"{position(part.start)}-{position(part.stop - 1)} had other files or names. "
+                    f"Choose a new `path`, or to redo them delete '{store.file_of(part).name}'."
+                )
+        self._verified.update(new)
+        if self._extraction.loop.found_random:
+            return
+        spread = dict.fromkeys(new[:1] + new[len(new) // 2 :][:1] + new[-1:])
+        if not (all(map(self._agrees, spread)) if written else self._agrees_with_manifest()):
+            raise store.made_otherwise(_OTHER_VALUES)
+
+    def _agrees(self, part: range) -> bool:
+        stored, skipped = self.store.read(part, self.store.layers)[0], self.store.skipped(part)
+        kept = [row for row in part if row not in skipped]
+        # Values that depend on their batch, as a mean ablation's do, need the part's own batches.
+        for rows in (kept[:1] + kept[1:][-1:], kept) if kept else ():
+            found, places = self._values(self._unseen(rows), len(rows)), np.array(rows) - part.start
+            if all(are_close(stored[n][places], own, self._tolerance) for n, own in found.items()):
+                return True
+        return not kept
+
+    def _agrees_with_manifest(self) -> bool:
+        """No part is finished yet, but another writer may be at work."""
+        check = self.store.check
+        if self.store.version == 1:
+            own = norms(self._sample.values())
+            return bool(np.allclose(own, check, 1e-2, 1e-2 * min(own)))
+        if check["files"] != files_digest(self._source, check["rows"]):
+            raise self.store.made_otherwise("input")
+        own_sums = sketch(self._values(self._unseen(check["rows"]), len(check["rows"])))
+        pairs = zip(*map(torch.DoubleTensor, (check["sketch"], own_sums)), strict=True)
+        return all(are_close(one[None], other[None], self._tolerance) for one, other in pairs)
+
+    def is_due(self, part: range) -> bool:
+        """If it is missing, or rows that it skipped can now be read or must be."""
+        source = self._source
+        if not self.store.has(part):
+            return True
+        skipped = list(self.store.skipped(part)) if source.files(0) else []
+        return any(source.readable([row]) for row in skipped)
+
+    def write(self, part: range) -> None:
+        source = self._source
+        values = self._values(self._extraction.collect(part), len(part))
+        skipped = source.skipped and {r: source.skipped[r] for r in part if r in source.skipped}
+        self.store.write(
+            part,
+            values,
+            source.names and source.names[part.start : part.stop],
+            source.texts.token_columns(part) if source.texts else None,
+            skipped,
+            files_digest(source, (row for row in part if row not in (skipped or ()))),
+        )
+        self._verified.add(part)
 
 
 def extract_to_store(
     extraction: "Extraction", path: Path, shard: tuple[int, int], progress: bool
 ) -> Path:
     import_parquet()
-    loop, source = extraction.loop, extraction.loop.source
-    if source.size is None:
+    loop, size = extraction.loop, extraction.loop.source.size
+    if size is None:
         raise InputError("A store needs an input of known length, which a streaming loader lacks.")
-    with unobserved(source.model):
-        first = extraction.collect(range(min(source.size, 2)))
-    loop.steps = 0  # no hook saw those rows
-    extraction.report_silent(first.tables)
-    names = extraction._names(first.tables)
-    sample = first.apply(Activations(first.by_name(names)), names)
-    store = Store.open_for_writing(
-        path,
-        rows=source.size,
-        row_bytes=sum(value[0].nbytes for value in sample.values()),
-        sample=sample,
-        identity=_identity(extraction),
-        check=_summary(sample.values()),
-    )
-    index, count = shard
-    parts = [part for part in store.parts()[index::count] if not store.has(part)]
+    writer, (index, count) = _Writer(extraction, path, size), shard
+    parts = list(filter(writer.is_due, writer.store.parts()[index::count]))
     with loop.progress(sum(map(len, parts)), progress):
         for part in parts:
-            results = extraction.collect(part)
-            if new := [key.site for key in results.tables if key not in names]:
-                raise StoreError(
-                    f"Later rows call {listing(new)} more often than the first rows, which set the "
-                    "store's columns. Extract that layer without `path`."
-                )
-            values = results.by_name(names)
-            for name in sample.keys() - values.keys():
-                values[name] = padded((len(part), *sample[name].shape[1:]), sample[name].dtype)
-            store.write(
-                part,
-                {name: values[name] for name in sample},
-                source.names and source.names[part.start : part.stop],
-                source.texts.token_columns(part) if source.texts else None,
-            )
+            writer.write(part)
+    if parts:
+        writer.check_parts()  # of those who wrote meanwhile
+    writer.store.tidy()
     return path

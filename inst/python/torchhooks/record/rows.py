@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CaptureError, check_choice, check_count, shape_text, warn
 from ..core.nested import element_path, get_at
+from ..core.padding import widest_float
 from ..core.rows import join_rows
 from ..core.tensors import dense, widened
 from ..hooks.call import Call
@@ -132,7 +133,7 @@ def _by_function(pool: Callable[..., Any], value: RowValue, hide_padding: bool) 
 
 def _by_name(pool: str, value: RowValue) -> Tensor:
     if not value.tensor.is_floating_point():
-        value.tensor = value.tensor.double()
+        value.tensor = value.tensor.to(widest_float(value.tensor.device))
     if pool in TOKEN_POOLS and value.hides_padding:
         raise CaptureError(
             f"Layer '{value.layer}' gave shape {shape_text(value.tensor.shape)}, which the padding "

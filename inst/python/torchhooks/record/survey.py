@@ -89,7 +89,10 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 def _survey(source: Source, layers: Selection, copy: Replica) -> Survey:
     text = source.text
-    rows = [max(source.all_rows(), key=text.length)] if text else source.groups(range(2))[0]
+    longest = source.readable([max(source.all_rows(), key=text.length)]) if text else None
+    if longest == []:
+        return Survey()
+    rows = longest or source.groups(source.first_rows(2))[0]
     copies = {address: copy.of(module) for address, module in layers.items()}
     try_layout = _may_change_layout(source)
     batch = source.take(rows)

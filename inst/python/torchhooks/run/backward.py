@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ..core.interrupts import interruptible
 from ..core.nested import Path, element_path, get_at, set_at
 from ..core.private import as_plain_tensors, base_of
 from ..hooks.call import Call
@@ -47,6 +48,7 @@ class SiteGradients(JobWatcher):
         if (gradient := get_at(inputs if call.on_input else output, self.paths[call])) is not None:
             self.gradients[call] = gradient
 
+    @interruptible
     def backward(self, total: Tensor) -> None:
         edges, self._edges = self._edges, []
         if edges and total.requires_grad:

@@ -59,7 +59,7 @@ class Batching:
             return self._source.batches(batch_size, rows)
         padded = self._pads and self._job.padding == "fine"
         rows = texts.all_rows() if rows is None else rows
-        return map(self._source.take, texts.by_length(rows, self._most_rows or batch_size, padded))
+        return self._source.served(texts.by_length(rows, self._most_rows or batch_size, padded))
 
     def parts(self, batch: Batch) -> list[Batch]:
         groups = self._source.groups(batch.rows)

@@ -11,6 +11,7 @@ from torch import nn
 from ..core.errors import listing, warn
 from ..core.explain import naming_the_layer
 from ..core.guard import eagerly, exclusive, in_mode, looking, random_state
+from ..core.interrupts import checkpoint, interruptible
 from ..core.models import type_name
 from ..core.rows import Rows
 from ..core.stack import Pass, StopPass, announcing, next_step
@@ -30,6 +31,7 @@ from ..values.leaks import is_random
 from .batching import Batching
 
 
+@interruptible
 def forward(model: nn.Module, batch: Batch) -> Any:
     """The model's output, or None if a hook stopped the pass."""
     try:
@@ -56,6 +58,7 @@ class Job:
         """One of the user's batches."""
         with loop.passes(batch) as parts:
             for part in parts:
+                checkpoint()
                 self.run(part)
 
 
@@ -95,7 +98,7 @@ class Loop:
     ) -> None:
         self.source, self.batch_size = source, batch_size
         self.model = source.model if trains is None else trains
-        self.steps = 0
+        self.steps, self.found_random = 0, False
         self._grad, self._trains = grad, trains is not None
         self._bar: Any = None
         self._batching: Batching | None = None
@@ -138,6 +141,7 @@ class Loop:
         self._watchers = None
         self._batching = batching = Batching(self.source, job, lambda: self.watchers)
         for batch in batching.batches(self.batch_size, rows) if batches is None else batches:
+            checkpoint()
             if not self._trains:
                 batching.mention_leaks(batch)
             with self._noticing_randomness(batch):
@@ -193,6 +197,7 @@ class Loop:
         before = random_state(device) if doubts else None
         yield
         if doubts and random_state(device) != before and is_random(batch.layout):
+            self.found_random = True
             warn(
                 "random",
                 f"{type_name(self.model)} is random even in eval mode, so its values depend on the "

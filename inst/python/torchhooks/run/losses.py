@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text
 from ..core.nested import Path, get_at, map_tensors, tensor_paths
 from ..core.rows import take_rows
-from ..core.tensors import borrow, is_whole
+from ..core.tensors import borrow, is_whole, moved
 from ..inputs.arrays import as_array
 from ..inputs.batch import Batch, Source
 
@@ -66,7 +66,7 @@ class Loss:
         if target is None and self._is_torchs:
             raise InputError("This loss needs targets: give `y`, or a loader that yields them.")
         scores = scores_of(output)
-        target = map_tensors(lambda tensor: tensor.to(scores.device), target)
+        target = map_tensors(lambda tensor: moved(tensor, scores.device), target)
         if not isinstance(target, Tensor):
             return target
         if self._is_torchs:  # fastai's images and categories refuse to meet in one function

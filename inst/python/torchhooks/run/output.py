@@ -8,9 +8,10 @@ from ..core.rows import Rows
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
 from ..values.address import Key, Site
-from ..values.gathered import Gathered, axes_in, check_output_fits
+from ..values.gathered import WAY_OUT, Gathered, axes_in, check_output_fits
 from ..values.origin import Origin
 from ..values.result import PlainActivations, labelled
+from .foresight import check_will_fit
 from .loop import Job, Loop, forward
 
 
@@ -56,6 +57,7 @@ def model_output(
     source = source_for(model, x, row_names)
     job = _Outputs(source.size, max_bytes)
     with Loop(source, batch_size) as loop:
+        check_will_fit(source, batch_size, None, max_bytes, WAY_OUT)
         loop.run(job)
     result = PlainActivations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:

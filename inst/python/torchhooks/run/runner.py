@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import ArgumentError, check_count, check_function, position
+from ..core.interrupts import interruptible
 from ..core.models import as_module, given_module
 from ..core.nested import map_tensors
 from ..hooks.conform import as_result
@@ -68,6 +69,7 @@ class Runner:
             losses = {"loss": torch.stack([p.float() for p in losses.values()]).sum(), **losses}
         return losses
 
+    @interruptible
     def _evaluate(self, loop: Loop, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
         with loop.passes(batch) as parts:
             output = _output(loop, parts)

@@ -11,11 +11,14 @@ import torch
 from torch import nn
 
 from ..core.errors import StateError, StoreError, listing, position, warn
-from ..core.files import atomic_file
+from ..core.files import remove_drafts, write_whole
+from ..core.interrupts import checkpoint
 from .entry import Entry
+from .plain_state import read_plain_state
 
 FORMAT, VERSION = "torchhooks-snapshot", 1
 _RECORD = "torchhooks.json"
+_HAS_SAFE_LOADER = torch.__version__ >= "2.10"
 _UNREADABLE = (
     *(OSError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError),  # a damaged file
     *(ValueError, LookupError, TypeError, RuntimeError),  # damaged contents
@@ -52,6 +55,7 @@ def _record_name(archive: zipfile.ZipFile) -> str:
 def save_entry(entry: Entry, index: int, folder: Path, state: bool) -> Path:
     if not state and not isinstance(entry.content, nn.Module):
         raise StateError(f"Snapshot {position(index)} holds only a state, not a whole model.")
+    remove_drafts(folder, "module_*.pt")
     moment = entry.timestamp
     while True:
         name = f"module_{'state_' * state}{position(index)}_{moment:%Y%m%dT%H%M%S%fZ}.pt"
@@ -59,8 +63,7 @@ def save_entry(entry: Entry, index: int, folder: Path, state: bool) -> Path:
         if (folder / name).exists():
             continue
         try:
-            with atomic_file(folder / name, overwrite=False) as file:
-                _write(file, entry, state)
+            write_whole(folder / name, lambda file: _write(file, entry, state), overwrite=False)
         except FileExistsError:  # another process took the name meanwhile
             continue
         return folder / name
@@ -77,7 +80,10 @@ def _describe(path: Path) -> dict[str, Any]:
 
 
 def _read(path: Path, about: dict[str, Any], trust: bool) -> Entry:
-    content = torch.load(path, map_location="cpu", weights_only=not trust)
+    if trust or _HAS_SAFE_LOADER:
+        content = torch.load(path, map_location="cpu", weights_only=not trust)
+    else:
+        content = read_plain_state(path)
     moment = datetime.fromisoformat(about["timestamp"])
     return Entry(content, about["parameters"], about["type"], about["label"], moment, about["id"])
 
@@ -91,6 +97,7 @@ def load_entries(folder: Path, trust: bool) -> list[Entry]:
     untrusted: dict[str, str] = {}
     damaged = []
     for path in paths:  # whole models sort before states
+        checkpoint()
         try:
             about = _describe(path)
             if about["content"] == "model" and not trust:

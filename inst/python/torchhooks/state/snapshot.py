@@ -148,7 +148,8 @@ def _count(entry: Entry) -> int:
 
 
 def _change(name: str, before: Tensor, after: Tensor) -> Change:
-    before, after = (t if t.is_complex() else t.double() for t in map(dense, (before, after)))
+    before, after = (dense(t).cpu() for t in (before, after))
+    before, after = (t if t.is_complex() else t.double() for t in (before, after))
     step = (after - before).abs()
     distance = step.norm()
     relative = distance / before.norm() if distance else distance

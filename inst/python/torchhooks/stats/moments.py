@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..core.padding import widest_float
 from ..core.tensors import in_memory_order, widened
 
 _CHUNK = 1 << 19  # elements; later passes over a chunk find it in the cache
@@ -27,7 +28,7 @@ class NearZero:
 
 
 def _as_floats(values: Tensor) -> Tensor:
-    return widened(values) if values.is_floating_point() else values.double()
+    return widened(values) if values.is_floating_point() else values.to(widest_float(values.device))
 
 
 @lru_cache(maxsize=4)
@@ -81,8 +82,9 @@ def _on_device(flat: Tensor, near_zero: NearZero) -> Tensor:
     scratch = flat - origin
     sd, mean = torch.std_mean(scratch)
     others = near_zero.others(flat, flat.new_ones(()).expand_as(flat), scratch)
-    share = (len(flat) - others.sum(dtype=torch.float64)) / len(flat)
-    return torch.stack([mean.double() + origin, sd.double(), share, (~flat.isfinite()).sum()])
+    wide = widest_float(flat.device)
+    share = (len(flat) - others.sum(dtype=wide)) / len(flat)
+    return torch.stack([mean.to(wide) + origin, sd.to(wide), share, (~flat.isfinite()).sum()])
 
 
 def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:

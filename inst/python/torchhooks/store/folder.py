@@ -5,6 +5,8 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,16 +16,17 @@ import torch
 from torch import Tensor
 
 from ..core.errors import StoreError
-from ..core.files import atomic_file, remove_drafts
+from ..core.files import remove_drafts, write_whole
+from ..core.interrupts import checkpoint
 from ..core.packages import floors, missing, require
 from ..core.padding import is_padding, padding_value
 from ..core.tensors import borrow
 from ..values.result import Activations
 from ..values.tokens import NUMBERS, TokenColumns
 
-FORMAT, VERSION = "torchhooks-activations", 1
+FORMAT, VERSION = "torchhooks-activations", 2
 MANIFEST = "_manifest.json"  # Arrow skips files that start with an underscore or a dot
-ROW, NAME = ".row", ".name"  # no layer's name starts with a dot
+ROW, NAME, ERROR = ".row", ".name", ".error"  # no layer's name starts with a dot
 
 _PART_BYTES = 32_000_000
 _PART_ROWS = (32, 4096)
@@ -45,6 +48,7 @@ def import_parquet() -> tuple[ModuleType, ModuleType]:
 def digest(pieces: Iterable[bytes | memoryview]) -> str:
     hasher = hashlib.sha256()
     for piece in pieces:
+        checkpoint()
         hasher.update(piece)
     return hasher.hexdigest()[:32]
 
@@ -67,65 +71,59 @@ class Store:
             self.rows: int = manifest["rows"]
             self.rows_per_part: int = manifest["rows_per_part"]
             self.layers: list[str] = manifest["layers"]
-            self._identity, self._check = manifest["identity"], manifest["check"]
+            self.version: int = version
+            self.identity, self.check = manifest["identity"], manifest["check"]
+            self.precision: str | None = manifest.get("precision")
+            self.device: str | None = manifest.get("device")
             axes = manifest.get("axes", {})
             self.axes = {layer: tuple(names) for layer, names in axes.items()}
             self.own_tokens: list[str] = manifest.get("own_tokens", [])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise StoreError(f"Cannot read '{path}' as an activation store: {error}") from error
 
+    @staticmethod
+    def exists(path: Path) -> bool:
+        return (path / MANIFEST).exists()
+
     @classmethod
     def open_for_writing(
-        cls,
-        path: Path,
-        rows: int,
-        row_bytes: int,
-        sample: Activations,
-        identity: dict[str, str],
-        check: list[float],
+        cls, path: Path, rows: int, sample: Activations, about: dict[str, Any]
     ) -> "Store":
-        """Start a store for layers like `sample`'s, or join one that the same run started."""
-        layers = list(sample)
+        """Start a store for layers like `sample`'s, or open the one that is there."""
         # Listed first, since another shard writes its manifest before any part.
         occupied = path.is_file() or bool(glob.glob("*", root_dir=path))
-        if not (path / MANIFEST).exists():
+        if not cls.exists(path):
             if occupied:
                 raise StoreError(f"'{path}' is neither an empty folder nor an activation store.")
+            row_bytes = sum(value[0].nbytes for value in sample.values())
             manifest = {
                 "format": FORMAT,
                 "version": VERSION,
                 "rows": rows,
                 "rows_per_part": _rows_per_part(rows, row_bytes),
-                "layers": layers,
-                "identity": identity,
-                "check": check,
+                "layers": list(sample),
+                **about,
                 "axes": sample.axis_names or {},
                 "own_tokens": list(sample.own_tokens),
             }
-            try:
-                with atomic_file(path / MANIFEST, overwrite=False) as file:
-                    file.write(json.dumps(manifest, indent=2).encode())
-            except OSError:
-                if not (path / MANIFEST).exists():  # otherwise another shard was first
-                    raise
-        store = cls(path)
-        store._refuse_other(layers, identity, check)
-        remove_drafts(path / MANIFEST)
-        return store
+            text = json.dumps(manifest, indent=2).encode()
+            with suppress(FileExistsError):  # another shard was first
+                write_whole(path / MANIFEST, lambda file: file.write(text), overwrite=False)
+        return cls(path)
 
-    def _refuse_other(
-        self, layers: list[str], identity: dict[str, str], check: list[float]
-    ) -> None:
-        different = [what for what, found in identity.items() if self._identity.get(what) != found]
-        if not different and (
-            layers != self.layers or not np.allclose(check, self._check, 1e-2, 1e-2 * min(check))
-        ):
-            different = ["pooling function or set of edits"]
-        if different:
-            raise StoreError(
-                f"The store at '{self.path}' was made with another {' and '.join(different)}. "
-                "Choose a new `path`, or delete that folder."
-            )
+    def made_otherwise(self, what: str) -> StoreError:
+        return StoreError(
+            f"The store at '{self.path}' was made with another {what}. Choose a new `path`, or "
+            "delete that folder."
+        )
+
+    def check_identity(self, identity: dict[str, str]) -> None:
+        if different := [what for what, own in identity.items() if self.identity.get(what) != own]:
+            raise self.made_otherwise(" and ".join(different))
+
+    def tidy(self) -> None:
+        for pattern in (MANIFEST, "part-*.parquet", "_tokens-*.parquet"):
+            remove_drafts(self.path, pattern)
 
     def parts(self) -> list[range]:
         starts = range(0, self.rows, self.rows_per_part)
@@ -146,20 +144,27 @@ class Store:
         values: Mapping[str, Tensor],
         names: Sequence[str] | None,
         tokens: TokenColumns | None,
+        skipped: Mapping[int, str] | None = None,
+        files: str | None = None,
     ) -> None:
+        """`skipped` has the rows that could not be read, and `files` is the others' digest."""
+        checkpoint()
         arrow = import_parquet()[0]
         if tokens is not None:  # first, as a part's own file says that it is finished
             _write_table(self._tokens_file(part), _token_table(tokens, part.start), {})
         columns = {ROW: arrow.array(np.arange(part.start + 1, part.stop + 1))}
         if names:
             columns[NAME] = arrow.array(names, arrow.string())
+        if skipped is not None:
+            columns[ERROR] = arrow.array([skipped.get(row) for row in part], arrow.string())
         for layer, value in values.items():
             flat = value.to(padding_value(value.dtype).dtype).reshape(-1)
             numbers = arrow.array(flat.numpy(), mask=is_padding(flat).numpy())
             offsets = np.arange(len(part) + 1, dtype=np.int32) * value[0].numel()
             columns[layer] = arrow.ListArray.from_arrays(offsets, numbers)
         shapes = {layer: list(value.shape[1:]) for layer, value in values.items()}
-        table = arrow.table(columns, metadata={"torchhooks.shapes": json.dumps(shapes)})
+        about = {"torchhooks.shapes": json.dumps(shapes), "torchhooks.files": files or ""}
+        table = arrow.table(columns, metadata=about)
         _write_table(self.file_of(part), table, _WRITE_OPTIONS)
 
     def _damaged(self, part: range, file: Path, error: Exception) -> StoreError:
@@ -185,7 +190,24 @@ class Store:
         except (OSError, arrow.ArrowException, KeyError) as error:
             raise self._damaged(part, path, error) from error
 
+    def read_origin(self, part: range) -> tuple[dict[int, str], str]:
+        """The part's skipped rows with their reasons, and the digest of the others' files."""
+        arrow, parquet = import_parquet()
+        try:
+            with parquet.ParquetFile(self.file_of(part), page_checksum_verification=True) as file:
+                schema = file.schema_arrow
+                leaves = [schema.get_field_index(ERROR)] * (ERROR in schema.names)
+                reasons = file.reader.read_all(leaves)[ERROR].to_pylist() if leaves else []
+        except (OSError, arrow.ArrowException) as error:
+            raise self._damaged(part, self.file_of(part), error) from error
+        skipped = {row: reason for row, reason in zip(part, reasons, strict=False) if reason}
+        return skipped, (schema.metadata or {}).get(b"torchhooks.files", b"").decode()
+
+    def skipped(self, part: range) -> dict[int, str]:
+        return self.read_origin(part)[0]
+
     def read(self, part: range, layers: list[str]) -> tuple[dict[str, Tensor], list[str] | None]:
+        checkpoint()
         arrow, parquet = import_parquet()
         try:
             with parquet.ParquetFile(self.file_of(part), page_checksum_verification=True) as file:
@@ -202,9 +224,8 @@ class Store:
 
 
 def _write_table(file: Path, table: Any, options: dict[str, Any]) -> None:
-    remove_drafts(file)
-    with atomic_file(file) as sink:
-        import_parquet()[1].write_table(table, sink, **{"write_page_checksum": True, **options})
+    write = partial(import_parquet()[1].write_table, table, write_page_checksum=True, **options)
+    write_whole(file, write)
 
 
 def _shifts(first_row: int) -> dict[str, int]:

@@ -57,15 +57,19 @@ def _read(store: Store, names: list[str], rows: Any, max_bytes: float | None) ->
     _check_written(store, parts)
     table: Table[str] = Table(len(wanted), max_bytes, "Read fewer `layers` or `rows` at a time.")
     row_names, token_parts = np.full(len(wanted), None), []
+    skipped: dict[int, str] = {}
     for part, places in zip(parts, np.split(order, starts[1:]), strict=True):
         values, part_names = store.read(part, names)
         within = wanted[places] - part.start
         table.write(places.tolist(), {name: values[name][within] for name in names})
+        if reasons := store.skipped(part):
+            skipped |= {int(at): reasons[wanted[at]] for at in places if wanted[at] in reasons}
         if part_names:
             row_names[places] = np.array(part_names, dtype=object)[within]
         if (columns := store.read_tokens(part)) is not None:
             token_parts.append((tokens.of_rows(columns, within.tolist()), places.tolist()))
     result = Activations(table.result())
+    result.skipped = dict(sorted(skipped.items())) or None
     result.row_names = None if row_names[0] is None else row_names.tolist()
     if len(token_parts) == len(parts):  # a store that version 0.1 began has them for some at most
         result.token_columns = tokens.joined(token_parts)
@@ -123,6 +127,8 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
     if len(sizes) > 1:
         raise ArgumentError(f"All layers must have the same rows, not {listing(sizes, quote='')}.")
     rows, names = sizes.pop(), row_names or getattr(x, "row_names", None)
+    if names and len(names) != rows:
+        raise ArgumentError(f"`x` has {rows} rows, but there are {len(names)} names.")
     row_bytes = sum(value[0].nbytes for value in values.values())
     step = math.ceil(2**24 / max(row_bytes, 1))
     contents = (tensor_bytes(part) for value in values.values() for part in value.split(step))
@@ -139,10 +145,14 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
     sample.own_tokens = [name for name in getattr(x, "own_tokens", ()) if name in values]
     columns = getattr(x, "token_columns", None)
     columns = columns if columns and len(tokens.counts(columns)) == rows else None
-    store = Store.open_for_writing(as_path(path), rows, row_bytes, sample, identity, [0.0])
+    store = Store.open_for_writing(as_path(path), rows, sample, {"identity": identity, "check": {}})
+    store.check_identity(identity)
+    skipped = getattr(x, "skipped", None) or None
     for part in store.parts():
         if not store.has(part):
             span = slice(part.start, part.stop)
             own = {name: value[span] for name, value in values.items()}
-            store.write(part, own, names and names[span], columns and tokens.of_rows(columns, part))
+            own_tokens = columns and tokens.of_rows(columns, part)
+            store.write(part, own, names and names[span], own_tokens, skipped)
+    store.tidy()
     return store.path

@@ -128,7 +128,7 @@ class RowValue:
                 tensor = tensor.gather(place, self.along(place, order).expand(tensor.shape))
             tensor, real = tensor.narrow(place, 0, tokens.width), real[:, : tokens.width]
             if marked and not real.all():
-                marker = padding_value(tensor.dtype).to(tensor.device)
+                marker = padding_value(tensor.dtype, tensor.device)
                 tensor = torch.where(self.along(place, real), tensor.to(marker.dtype), marker)
         return tensor
 

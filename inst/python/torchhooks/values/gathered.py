@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..core.errors import CaptureError
 from ..core.memory import check_fits
-from ..core.nested import Path, children, rebuild, tensors
+from ..core.nested import Path, check_depth, children, rebuild, tensors
 from ..core.rows import Rows, join_rows, unpack
 from ..core.tensors import dense, shape_of
 from .declared import Names, detector_transform
@@ -17,12 +17,12 @@ from .origin import Origin
 from .sinks import Table
 from .value import Value
 
-_WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
+WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
 
 
 def check_output_fits(value: Any, max_bytes: float | None) -> None:
     size = sum(math.prod(shape_of(t)) * t.itemsize for t in tensors(value) if not t.is_meta)
-    check_fits(size, max_bytes, _WAY_OUT)
+    check_fits(size, max_bytes, WAY_OUT)
 
 
 def _is_listed_by_row(origin: Origin, value: Any, path: Path) -> bool:
@@ -41,6 +41,7 @@ def axes_in(origin: Origin, value: Any, path: Path = ()) -> Any:
         plain = found.has_rows and found.form.row_axis == 0 and found.form.fold is None
         names: Names = found.by_row.axes if plain and not value.is_nested else found.axes
         return names
+    check_depth(len(path))
     members = children(value)
     if members is None:
         return None
@@ -58,7 +59,7 @@ class Gathered:
     def __init__(
         self, rows: int | None, max_bytes: float | None = torch.inf, needs_rows: bool = False
     ) -> None:
-        self._table: Table[Path] = Table(rows, max_bytes, _WAY_OUT, device=None)
+        self._table: Table[Path] = Table(rows, max_bytes, WAY_OUT, device=None)
         self._needs_rows = needs_rows
         self._first: Any = None
         self._arranged: dict[Path, Value] = {}
@@ -67,6 +68,7 @@ class Gathered:
 
     def add(self, origin: Origin, value: Any, places: Rows, path: Path = ()) -> None:
         if _is_listed_by_row(origin, value, path):
+            self._table.count_others(sum(tensor.nbytes for tensor in tensors(value)))
             return self._listed.update(zip(places, value, strict=True))
         rows: dict[Path, Tensor] = {}
         if not self._table.written:
@@ -77,6 +79,7 @@ class Gathered:
         self._table.write(places, rows)
 
     def _sort(self, origin: Origin, member: Any, path: Path, rows: dict[Path, Tensor]) -> None:
+        check_depth(len(path))
         if isinstance(member, PackedSequence):
             rows[path] = unpack(member)
         elif not isinstance(member, Tensor):
@@ -92,6 +95,7 @@ class Gathered:
             elif member.ndim and self._needs_rows:
                 raise _not_by_row()
             elif not (member.ndim and value.form.shared and path in self._rowless):
+                self._table.count_others(value.tensor.nbytes)
                 self._rowless.setdefault(path, []).append(torch.atleast_1d(value.tensor))
 
     def result(self) -> Any:

@@ -78,22 +78,22 @@ class Positions:
         listed = positions.tolist() if hasattr(positions, "tolist") else positions
         listed = list(listed) if isinstance(listed, list | tuple | range) else [listed]
         self.per_row = any(np.ndim(item) for item in listed)
-        self._lists = [
+        self.lists = [
             [check_count(p, "positions", -(2**31)) for p in np.atleast_1d(item).tolist()]
             for item in (listed if self.per_row else [listed])
         ]
-        if not any(self._lists):
+        if not any(self.lists):
             raise ArgumentError("`positions` must have at least one position.")
 
     def _for_rows(self, layout: Layout | None, rows: int) -> list[list[int]]:
-        count = len(self._lists)
+        count = len(self.lists)
         places: Rows | None = [0] * rows if count == 1 else range(rows) if count == rows else None
         if count > 1 and layout is not None and layout.size == rows:
             places = layout.rows_among(count)
         if places is None:
             total = (layout and layout.labels.size) or rows
             raise ArgumentError(f"`positions` is a list of {count}, but there are {total} rows.")
-        return [self._lists[place] for place in places]
+        return [self.lists[place] for place in places]
 
     def columns(self, tokens: Tokens, layout: Layout | None, where: str) -> list[list[int]]:
         """Each row's chosen columns. `where` says in a message whose tokens these are."""

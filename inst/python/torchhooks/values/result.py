@@ -22,6 +22,7 @@ class Activations(dict[str, Any]):
     token_columns: TokenColumns | None = None
     own_tokens: Sequence[str] = ()  # the layers whose tokens are not the text's
     other_row_names: dict[str, list[str] | None] | None = None  # of layers that saw other rows
+    skipped: dict[int, str] | None = None  # rows that could not be read, and why
     _axes: dict[str, Any] | Callable[[], dict[str, Any]] | None = None
 
     @property

@@ -32,14 +32,19 @@ class Table(Generic[K]):
         self.tables: dict[K, RowTable] = {}
         self._rows, self._device = rows or 0, device
         self._max_bytes, self._way_out = max_bytes, way_out
-        self._checked = 0
+        self._checked = self._others = 0
+
+    def count_others(self, size: int) -> None:
+        """Bytes of the same result that are kept elsewhere, as they have no rows."""
+        self._others += size
+        check_fits(self._checked + self._others, self._max_bytes, self._way_out)
 
     def write(self, places: Rows, values: Mapping[K, Tensor], keep: bool = False) -> None:
         self.written += len(places)
         rows = max(self._rows, self.written)
         needed = rows * sum(value.nbytes for value in values.values()) // max(len(places), 1)
         if needed > self._checked:
-            check_fits(needed, self._max_bytes, self._way_out)
+            check_fits(needed + self._others, self._max_bytes, self._way_out)
             self._checked = needed
         for key, value in values.items():
             if key not in self.tables:
@@ -100,4 +105,4 @@ class Results(Table[Key], Descriptions):
         """In the order of `names`. The `others` have no rows."""
         values = self.by_name(names) | {names[key]: v for key, v in (others or {}).items()}
         result = kind({name: values[name] for name in names.values() if name in values})
-        return self.apply(labelled(result, [(labels, range(self.written))]), names)
+        return self.apply(labelled(result, [(labels, range(max(self._rows, self.written)))]), names)

@@ -1,0 +1,99 @@
+"""What makes an extraction the same run as the one that began a store: its hashes."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ..core.interrupts import checkpoint
+from ..core.layers import named_tensors, walk
+from ..core.models import Placement, type_name, unwrap
+from ..core.offload import fetched
+from ..core.tensors import tensor_bytes
+from ..hooks.edits import Edit
+from ..hooks.lifetime import observers
+from ..inputs.batch import Source
+from ..store.folder import Store, digest
+
+if TYPE_CHECKING:
+    from .extract import Extraction
+
+_PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _model_contents(
+    model: nn.Module, dtype: torch.dtype | None = None
+) -> Iterator[bytes | memoryview]:
+    """With `dtype`, as if it had been loaded in that: buffers that no file holds keep theirs."""
+    saved = unwrap(model).state_dict().keys() if dtype else ()
+
+    def converted(name: str, tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if name in saved and tensor.is_floating_point() else tensor
+
+    yield repr([(name, type_name(module)) for name, module in walk(model)]).encode()
+    for buffers in (False, True):
+        named = named_tensors(model, buffers)
+        yield from map(tensor_bytes, map(converted, named, fetched(model, named)))
+
+
+def _edits(model: nn.Module) -> Iterator[bytes | memoryview]:
+    for address, edit in observers(model):
+        if isinstance(edit, Edit) and not edit.paused:
+            yield address.encode()
+            yield from edit.contents()
+
+
+def identity_of(extraction: "Extraction", version: int) -> dict[str, str]:
+    """By the words that say what differs. From version 2, each part answers for its own files."""
+    source, reader = extraction.loop.source, extraction.reader
+    pools = {layer: "function" if callable(pool) else pool for layer, pool in reader.pools.items()}
+    settings = (extraction._part, pools, reader.elements, reader.batch_dims)
+    by_part = version > 1 and bool(source.files(0))
+    rows = repr((source.size, None if by_part else source.names))
+    identity = {
+        "model": digest(_model_contents(source.model)),
+        "input": digest(source.contents(files=not by_part)) + digest([rows.encode()]),
+        "set of layers or settings": digest([repr(settings).encode()]),
+    }
+    if version > 1:
+        identity["set of edits"] = digest(_edits(source.model))
+        identity["preparation"] = digest([repr(source.preparation()).encode()])
+    return identity
+
+
+def _file_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def files_digest(source: Source, rows: Iterable[int]) -> str | None:
+    """Of the rows' names and files. None for an input without files."""
+
+    def contents() -> Iterator[bytes]:
+        for row in rows:
+            checkpoint()
+            data = [_file_bytes(path) for path in source.files(row)]
+            yield repr((row, source.names and source.names[row], list(map(len, data)))).encode()
+            yield from data
+
+    return digest(contents()) if source.files(0) else None
+
+
+def precision_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def other_precision(model: nn.Module, store: Store) -> str | None:
+    """The precision that the store was begun in, if that is not the model's."""
+    own = Placement(model).dtype
+    if store.precision is not None:
+        return None if store.precision == precision_name(own) else store.precision
+    others = (dtype for dtype in _PRECISIONS if dtype != own)
+    fitting = (
+        d for d in others if digest(_model_contents(model, d)) == store.identity.get("model")
+    )
+    return next(map(precision_name, fitting), None)
