@@ -10,8 +10,10 @@ reference:
     contents: [as_images, model_input]
   - title: Hooks
     contents: [hook_outputs, Hook, activations, axes, with_hooks]
+  - title: Inside a layer
+    contents: [find_ops, attention_maps]
   - title: Sizes and costs
-    contents: [layer_info, model_sizes, count_params]
+    contents: [layer_info, model_graph, model_sizes, count_params]
   - title: Data sets
     contents: [extract_activations, Recorder, read_activations]
   - title: Training

@@ -27,6 +27,7 @@ dependencies:
   - r-bit64
   - r-png
   - r-jpeg
+  - r-igraph
   - r-roxygen2=8.1
   - r-lintr=3.3
   - r-pkgdown

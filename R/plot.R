@@ -10,13 +10,15 @@
 #' * Statistics from [hook_stats()] or [ActivationStats()] show mean, sd and share near zero over
 #'   the steps, or with `type = "hist"` the histograms as heat maps.
 #' * A [model_input()] shows each picture's crop, each sound's wave, or each text's tokens.
+#' * [attention_maps()] show one layer's heads for one row, and a [model_graph()] the model's flow.
 #' * A [grad_cam()] result shows the maps over their pictures.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
 #'
 #' @param object The result to plot.
 #' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
-#'   evenly spaced layers by default.
+#'   evenly spaced layers by default. For attention it may be a number, and is by default the last.
+#' @param heads The heads to show. By default, the first 16.
 #' @param row The row to show. For Grad-CAM, the rows; by default the first 12. For a
 #'   model's input likewise, but pictures and sounds must be among the first 12, and 4 are shown.
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or

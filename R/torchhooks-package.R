@@ -14,6 +14,8 @@
 #' * `"layer1.0.relu#2"` is its second call alone.
 #' * `"layer1.0.conv1:input"` is what it was given: its first argument that holds a tensor.
 #'   `"layer1.0.relu:input#2"` combines the two.
+#' * `"layer1.0:add"` is an operation in the layer, and `"transformer.h.3.attn:pattern"` a part of
+#'   its attention; see [find_ops()].
 #'
 #' In the path, `*` stays within one segment and `**` crosses segments. A module's own name wins
 #' over this syntax. `NULL` means the model's direct children, where a `ModuleList` or `ModuleDict`

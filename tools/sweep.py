@@ -1,5 +1,6 @@
 """Builds every text architecture of transformers tiny, bare and with a classifier, and checks that
-each row of a padded batch is what plain torch gives for that text alone, at every layer.
+each row of a padded batch is what plain torch gives for that text alone, at every layer. Of
+the bare models it also checks the attention patterns against the library's eager weights.
 
 `make sweep` runs all, and `make sweep ONLY="bert t5"` some.
 """
@@ -13,6 +14,7 @@ import transformers as hf
 from transformers.models.auto import modeling_auto as auto
 
 from alone import TEXTS, check, plain_call
+from patterns import verdict
 from tiny import tiny, tiny_config
 
 HEADS = {
@@ -56,18 +58,34 @@ def outcome(name, head, calls):
     return ("wrong", ", ".join(wrong)) if wrong else ("right", "")
 
 
+def pattern_outcome(name):
+    try:
+        model = build(name, "AutoModel")
+    except Exception:  # the other check has reported it
+        return None
+    try:
+        return verdict(model)
+    except Exception as error:
+        print(f"{name}: {error!r}"[:300])
+        return "failing"
+
+
 def main(names):
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
-    outcomes, calls = collections.Counter(), collections.Counter()
+    outcomes, calls, patterns = (collections.Counter() for _ in range(3))
     for name in names or sorted({name for task in TEXT_TASKS for name in task}):
         for head in (head for head, known in HEADS.items() if name in known):
-            verdict, detail = outcome(name, head, calls)
-            outcomes[verdict] += 1
-            if verdict != "right":
-                print(f"{name}, {head}: {verdict}: {detail[:300]}", flush=True)
-    print(f"Models: {dict(outcomes)}. Module calls: {dict(calls)}.")
-    return int(bool(outcomes["wrong"] or outcomes["failing"]))
+            found, detail = outcome(name, head, calls)
+            outcomes[found] += 1
+            if found != "right":
+                print(f"{name}, {head}: {found}: {detail[:300]}", flush=True)
+        if found := pattern_outcome(name):
+            patterns[found] += 1
+            if found != "right":
+                print(f"{name}, patterns: {found}", flush=True)
+    print(f"Models: {dict(outcomes)}. Module calls: {dict(calls)}. Patterns: {dict(patterns)}.")
+    return int(any(each["wrong"] or each["failing"] for each in (outcomes, patterns)))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ are first used. The subpackages are internal.
 import importlib
 from typing import Any
 
+from .attention.blocks import transformer_parts
+from .attention.maps import attention_maps
+from .attention.rollout import attention_rollout
 from .core.errors import (
     ArgumentError,
     CaptureError,
@@ -70,7 +73,9 @@ from .state.snapshot import (
 from .stats.diagnose import Finding, StatsRow
 from .stats.statistics import hook_stats
 from .store.io import read_activations, write_activations
+from .summary.graph import model_graph
 from .summary.info import count_activations, count_macs, layer_info
+from .summary.ops import find_ops
 from .summary.params import TotalParams, count_params, has_params, total_params
 from .summary.sizes import dummy_eval, model_sizes, num_features_model
 from .summary.table import LayerRow, LayerTable
@@ -115,6 +120,8 @@ __all__ = [
     "as_images",
     "as_sounds",
     "as_texts",
+    "attention_maps",
+    "attention_rollout",
     "axes",
     "bias_parameters",
     "class_names",
@@ -125,6 +132,7 @@ __all__ = [
     "dummy_eval",
     "extract_activations",
     "find_layers",
+    "find_ops",
     "freeze",
     "grad_cam",
     "has_params",
@@ -138,6 +146,7 @@ __all__ = [
     "layer_info",
     "list_hooks",
     "load_model",
+    "model_graph",
     "model_input",
     "model_sizes",
     "n_samples",
@@ -166,6 +175,7 @@ __all__ = [
     "to_tensor",
     "token_table",
     "total_params",
+    "transformer_parts",
     "unfreeze",
     "weight_parameters",
     "write_activations",

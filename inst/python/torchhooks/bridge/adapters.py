@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..attention import blocks, maps, rollout
 from ..core.errors import ArgumentError
 from ..core.layers import ROOT
 from ..core.nested import children, map_leaves, tensor_paths
@@ -24,7 +25,8 @@ from ..run import output, runner
 from ..state import parameters, snapshot
 from ..stats.diagnose import Finding
 from ..store import io
-from ..summary import info, params
+from ..summary import graph, info, ops, params
+from ..summary.drawing import Box
 from ..summary.table import COUNTS
 from ..values import selection
 from ..values.address import parse
@@ -79,6 +81,50 @@ def model_input(**options: Any) -> dict[str, Any]:
     found = shown.model_input(**options)
     found.axis_names = map_leaves(about.rows_first_in, dict(found))
     return labels.for_r(found) | {"steps": Column(found.steps), "previews": found.previews}
+
+
+def _table(rows: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
+    shapes = [None if row.shape is None else torch.Size(row.shape) for row in rows]
+    return columns(rows, names) | {"shape": shapes}
+
+
+def find_ops(**options: Any) -> dict[str, Any]:
+    return _table(ops.find_ops(**options), ("layer", "op"))
+
+
+def transformer_parts(**options: Any) -> dict[str, Any]:
+    return columns(blocks.transformer_parts(**options), blocks.Part._fields)
+
+
+def _edges(pairs: Sequence[tuple[Any, Any]]) -> dict[str, Column]:
+    return {"from": Column([a for a, _ in pairs]), "to": Column([b for _, b in pairs])}
+
+
+def model_graph(**options: Any) -> dict[str, Any]:
+    found = graph.model_graph(**options)
+    boxes, links, depth = found.drawing
+    return {
+        "nodes": _table(found.nodes, ("layer", "kind", "type", "depth")),
+        "edges": _edges(found.edges),
+        "drawing": {"boxes": columns(boxes, Box._fields), "links": _edges(links), "depth": depth},
+    }
+
+
+def attention_maps(**options: Any) -> dict[str, Any]:
+    found = maps.attention_maps(**options)
+    about: dict[str, Any] = {
+        "sides": {name: Column(own) for name, own in found.sides.items()},
+        "patches": found.patches,
+        "images": found.images,
+        "decoder_tokens": [Column(own) for own in found.decoder_tokens or ()] or None,
+    }
+    return labels.for_r(found) | about
+
+
+def attention_rollout(patterns: dict[str, np.ndarray], sides: dict[str, Any] | None) -> Tensor:
+    given = maps.AttentionMaps({name: with_padding(own) for name, own in patterns.items()})
+    given.sides = sides or {}
+    return rollout.attention_rollout(given)
 
 
 def model_heading(model: Any) -> str:
@@ -201,9 +247,9 @@ def run_batches(**options: Any) -> dict[str, Column]:
 
 
 def grad_cam(**options: Any) -> dict[str, Any]:
-    maps: Any = cam.grad_cam(**options)
-    listed = {name: getattr(maps, name) for name in ("target", "label", "row_names")}
-    return {"maps": maps, "image": maps.image} | {n: v and Column(v) for n, v in listed.items()}
+    heat: Any = cam.grad_cam(**options)
+    listed = {name: getattr(heat, name) for name in ("target", "label", "row_names")}
+    return {"maps": heat, "image": heat.image} | {n: v and Column(v) for n, v in listed.items()}
 
 
 def per_sample_norms(**options: Any) -> dict[str, Any]:

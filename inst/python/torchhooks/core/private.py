@@ -4,11 +4,13 @@
 version without it fails with an AttributeError that names it.
 """
 
+import linecache
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from operator import attrgetter
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -29,7 +31,8 @@ FORWARD_HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
 )
 HOOK_TABLES = (*FORWARD_HOOK_TABLES[::2], "_backward_pre_hooks", "_backward_hooks")
-HOOK_FLAGS = (*FORWARD_HOOK_TABLES[1::2], "_forward_hooks_always_called")
+ALWAYS_CALLED = "_forward_hooks_always_called"
+HOOK_FLAGS = (*FORWARD_HOOK_TABLES[1::2], ALWAYS_CALLED)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Convolution = nn.modules.conv._ConvNd
 
@@ -137,6 +140,41 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 def outside_operator_modes() -> AbstractContextManager[object]:
     """Without it, other libraries' modes also see our trial runs."""
     return getattr(_python_dispatch, "_disable_current_modes", nullcontext)()
+
+
+# Function modes and a module's call. Required for operations.
+def remove_function_mode(mode: object) -> None:
+    """Wherever it is in the stack."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
+@cache
+def without_dispatch(function: Any) -> Any:
+    """One of torch's Python functions, such that a mode sees its steps rather than its call."""
+    scope = {**function.__globals__, "has_torch_function": lambda operands: False}
+    opened = FunctionType(function.__code__, scope, None, function.__defaults__)
+    opened.__kwdefaults__ = function.__kwdefaults__
+    return opened
+
+
+_CALL_WITH_HOOKS = nn.Module._call_impl.__code__
+_RUNS_HOOKS = {
+    id(c) for c in (_CALL_WITH_HOOKS, *_CALL_WITH_HOOKS.co_consts) if isinstance(c, CodeType)
+}
+
+
+@cache
+def _calls_hook(file: str, line: int) -> bool:
+    return "hook(" in linecache.getline(file, line)
+
+
+def is_calling_a_hook(frame: FrameType) -> bool:
+    """Without torch's source, the operations of a module's hooks count as its own."""
+    code = frame.f_code
+    return id(code) in _RUNS_HOOKS and _calls_hook(code.co_filename, frame.f_lineno)
 
 
 def fake_tensors() -> Any:

@@ -42,4 +42,6 @@ class ValueReads(TorchFunctionMode):
 
 
 def _is_models_own(frame: FrameType) -> bool:
+    while frame.f_back and frame.f_globals.get("__name__") == "torchhooks.operations.session":
+        frame = frame.f_back  # it hands on the model's own calls
     return not frame.f_globals.get("__name__", "").startswith(_HARMLESS_READERS)

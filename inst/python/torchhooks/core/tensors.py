@@ -158,3 +158,12 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """On the device, in float32 if that has no float64. R's numbers are all doubles."""
     return (tensor.to(widest_float(device)) if tensor.dtype == torch.float64 else tensor).to(device)
+
+
+def agree(one: Tensor, other: Tensor) -> bool:
+    """To half of their digits, which is more than another order of summation changes."""
+    if one.shape != other.shape or not one.is_floating_point():
+        return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
+    tolerance = torch.finfo(one.dtype).eps ** 0.5
+    one, other = (t.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) for t in (one, other))
+    return bool(torch.dist(one, other) <= tolerance * one.norm())

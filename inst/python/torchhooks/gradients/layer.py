@@ -71,7 +71,7 @@ class TargetGradients(Job):
     def __init__(self, layers: Selection, target: Target, element: Any = None) -> None:
         self.layers, self.target, self._element = layers, target, element
         self.reads_elements = element is not None
-        self.reads = [*layers.values(), target.module]
+        self.reads, self.addresses = [*layers.values(), target.module], list(layers)
         self._called: dict[Key, bool] = {}  # whether a gradient has reached it
 
     def explain(self, batch: Batch) -> Iterator[Explained]:
@@ -150,7 +150,7 @@ def layer_gradients(
     results = Results(source.size, max_bytes, _WAY_OUT)
     job = _Gradients(selected, Target(target, model, source.size, positions), element, results)
     with Loop(source, batch_size, grad=True) as loop:
-        whole = [m for at, m in selected.items() if at.part != "input" and at.call is None]
+        whole = [m for at, m in selected.items() if at.part in ("", "output") and at.call is None]
         if whole and element is None:
             check_will_fit(source, batch_size, whole, max_bytes, _WAY_OUT)
         loop.run(job)

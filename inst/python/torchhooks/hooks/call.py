@@ -41,6 +41,8 @@ class Call:
 
     @property
     def inputs(self) -> dict[Any, Any]:
+        if self.key.site.is_inside:
+            return dict(enumerate(self.args)) | self.kwargs
         return named_inputs(self.module, self.args, self.kwargs)
 
     def set_inputs(self, inputs: dict[Any, Any]) -> None:

@@ -87,6 +87,10 @@ class Hook(Watcher):
         self._attach({address: module})
 
     @property
+    def _joins_graph(self) -> bool:
+        return super()._joins_graph or not self.detach
+
+    @property
     def stored(self) -> Any:
         """The latest call's value."""
         if self._latest is None and not self._results and self._cause:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.private import FORWARD_HOOK_TABLES
+from ..core.private import ALWAYS_CALLED, FORWARD_HOOK_TABLES
 
 Table = OrderedDict[int, Any]
 
@@ -20,10 +20,11 @@ class Tables(NamedTuple):
     before_with_kwargs: Table
     after: Table
     after_with_kwargs: Table
+    after_errors: Table | None = None
 
     @classmethod
     def of(cls, module: nn.Module) -> "Tables":
-        return cls(*(vars(module)[name] for name in FORWARD_HOOK_TABLES))
+        return cls(*(vars(module)[name] for name in (*FORWARD_HOOK_TABLES, ALWAYS_CALLED)))
 
 
 class _Omission(set[int]):
@@ -51,13 +52,15 @@ class Entry:
             omission.add(key)
 
     @classmethod
-    def add(cls, hooks: Table, with_kwargs: Table, hook: Callable[..., Any]) -> "Entry":
+    def add(cls, hooks: Table, hook: Callable[..., Any], *flags: Table) -> "Entry":
         """What `register_forward_hook(with_kwargs=True)` does, given the tables alone."""
         key = RemovableHandle(hooks).id
         while key in hooks:  # an unpickled table has ids from another process
             key = RemovableHandle(hooks).id
-        hooks[key], with_kwargs[key] = hook, True
-        return cls(key, hooks, with_kwargs)
+        hooks[key] = hook
+        for table in flags:
+            table[key] = True
+        return cls(key, hooks, *flags)
 
     def remove(self) -> None:
         while self._omissions:

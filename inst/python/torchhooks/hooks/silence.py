@@ -11,6 +11,7 @@ from ..core.errors import CaptureError, listing, warn
 from ..core.layers import ROOT, is_container
 from ..core.models import given_module, is_model, wrapped_module
 from ..core.private import COMPILED_CALL, COMPILED_CHILD, own_modules
+from ..operations.names import ATTENTION_PARTS
 from ..values.address import Address, Key
 from ..values.selection import Selection
 
@@ -31,6 +32,12 @@ _OUT_PROJ = (
     "MultiheadAttention uses the weights of its out_proj without calling it; hook the attention "
     "module, whose first output is the same value"
 )
+_NO_OPERATION = "the layer's own forward has no such operation (find_ops() lists those it has)"
+NO_ATTENTION_HINT = (
+    'for flash or flex attention, load the model with `attn_implementation = "sdpa"`; for other '
+    "kinds, find_ops() lists the steps"
+)
+_NO_ATTENTION = f"no softmax in it multiplies values ({NO_ATTENTION_HINT})"
 _CONTAINER = "it is a container that is never called; hook its members"
 
 
@@ -63,6 +70,8 @@ def unheard(
 
 
 def or_too_rarely(address: Address, cause: str) -> str:
+    if address.site.is_inside:
+        cause += f", or {_NO_ATTENTION if address.part in ATTENTION_PARTS else _NO_OPERATION}"
     return f"{cause}, or not {address.call + 1} times in a pass" if address.call else cause
 
 

@@ -15,7 +15,9 @@ from ..core import private
 from ..core.errors import CaptureError, index_origin
 from ..core.stack import Pass, current_pass
 from ..core.trial import is_deaf, needed_hooks
+from ..operations.session import drop_stale_scopes
 from ..values.address import Address, Key
+from . import inside
 from .call import Call, current_layer
 from .probe import CallProbe
 from .recompute import remember
@@ -48,15 +50,17 @@ class Tap:
         self.edits = watcher._edits
         self.order = next(_tap_order)
         self._on_input = (address.part or watcher._part) == "input"
+        self._inside = address.site.is_inside
         self._trial = needed_hooks.get()
         self._kept_alive = None if watcher._only_stores else watcher
         self._entries: list[Entry] = []
         self._install(tables)
 
     def _install(self, tables: Tables) -> None:
+        always = [] if tables.after_errors is None or not self._inside else [tables.after_errors]
         self._entries += [
-            Entry.add(tables.before, tables.before_with_kwargs, self._before),
-            Entry.add(tables.after, tables.after_with_kwargs, self._after),
+            Entry.add(tables.before, self._before, tables.before_with_kwargs),
+            Entry.add(tables.after, self._after, tables.after_with_kwargs, *always),
         ]
         for table in (tables.before, tables.after) if self.edits else ():
             edits = [(tap.order, key) for key, tap in taps_in(table) if tap.edits]
@@ -67,6 +71,8 @@ class Tap:
         while self._entries:
             self._entries.pop().remove()
         self._kept_alive = None
+        if self._inside:
+            drop_stale_scopes()
 
     @contextmanager
     def recomputing(self, calls: list[Call]) -> Iterator[None]:
@@ -122,6 +128,15 @@ class Tap:
             run = self._inlined = Pass(None)
         if not watcher._hears(run):
             return None
+        if self._inside:
+            return inside.enter(self, watcher, module, run, args, kwargs)
+        call = self.begin(watcher, module, run, args, kwargs)
+        return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
+
+    def begin(
+        self, watcher: "Watcher", module: nn.Module, run: Pass, args: Any, kwargs: Any
+    ) -> Call:
+        """A call of the site: of the module, or of an operation in it."""
         replayed = private.in_backward()  # by a checkpoint
         call = self._call(module, run, replayed)
         call.args, call.kwargs = args, kwargs
@@ -132,9 +147,7 @@ class Tap:
             remember(self, watcher, call)
         probe = self._start_probe(watcher, call, replayed)
         run.open_calls.setdefault(self, []).append((call, told, probe))
-        if call.args is args and call.kwargs is kwargs:
-            return None
-        return call.args, call.kwargs
+        return call
 
     def _call(self, module: nn.Module, run: Pass, replayed: bool) -> Call:
         if self._recomputing is not None and (original := next(self._recomputing, None)):
@@ -149,7 +162,13 @@ class Tap:
         return call
 
     def _close(self, output: Any) -> Any:
-        run = current_pass() or self._inlined
+        return (
+            inside.leave(output)
+            if self._inside
+            else self.end(current_pass() or self._inlined, output)
+        )
+
+    def end(self, run: Pass | None, output: Any) -> Any:
         open_calls = run.open_calls.get(self) if run else None
         if not open_calls:
             return None

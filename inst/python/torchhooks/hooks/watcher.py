@@ -45,6 +45,11 @@ class Watcher:
     def layers(self) -> list[str]:
         return [str(address) for address in self._selection]
 
+    @property
+    def _joins_graph(self) -> bool:
+        """Whether gradients must pass through the very tensors that it is shown."""
+        return self._grad_of_output or self._grad_of_input
+
     def _attach(self, selection: Selection) -> None:
         try:
             for address, module in selection.items():

@@ -115,6 +115,11 @@ class TextSource(Source):
 
         return {_DECODER_IDS: [shifted(ids) for ids in encoded[_IDS]]}
 
+    def decoder_tokens(self) -> list[list[str]] | None:
+        """What each position of the decoder is given."""
+        rows = self._columns.get(_DECODER_IDS, ())
+        return [[self._sentences.label(token) for token in ids] for ids in rows] or None
+
     def lengths(self, row: int) -> tuple[int, ...]:
         return tuple(len(self._columns[name][row]) for name in self._sequences)
 

@@ -19,6 +19,7 @@ from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..run.loop import Job, JobWatcher, Loop
 from ..values.address import PARTS, Key
+from ..values.by_row import RowValue
 from ..values.result import Activations
 from ..values.selection import Selection, select_layers
 from ..values.sinks import Results
@@ -45,7 +46,7 @@ class Extraction(JobWatcher, Job):
     ) -> None:
         super().__init__()
         self.loop, self.reader, self._part = loop, reader, what
-        self.reads = list(layers.values())
+        self.reads, self.addresses = list(layers.values()), list(layers)
         self.reads_elements = any(element is not None for element in reader.elements.values())
         self.padding = "fine" if reader.ignores_padding else "slower"
         self._plan, self._max_bytes = plan, max_bytes
@@ -56,10 +57,14 @@ class Extraction(JobWatcher, Job):
     def _value(self, call: Call, value: Any) -> None:
         found = self.reader.read(call, value, self._rows)
         self._results.describe(call.key, found.source, found.axes)
+        self._describe(call, found.source)
         last = len(self._read) + 1 == self._expected
         self._read[call.key] = call.order, found.rows if last else found.rows.clone()
         if last:
             raise StopPass
+
+    def _describe(self, call: Call, value: RowValue) -> None:
+        """For a subclass that needs more than the axes' names."""
 
     def _may_stop_early(self) -> bool:
         """Not while the user's own hooks watch, or an edit has yet to show that it fires."""

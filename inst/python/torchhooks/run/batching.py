@@ -12,6 +12,7 @@ from ..core.models import type_name, unwrap
 from ..core.rows import Rows
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
+from ..operations.names import ATTENTION_PARTS
 from ..values.leaks import Leaks, leaks_of
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Batching:
             extremes = Batch.of(source.model, *source.extremes(), range(2))
             leaks = leaks_of(extremes.layout) or Leaks(refuses=True)
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
-            self._pads &= self._texts.takes_mask
+            self._pads &= self._texts.takes_mask and not self._reads_operations()
             self._most_rows = 1 if leaks.needs_solitude else None
 
     def _layers(self, for_elements: bool = False) -> set[int]:
@@ -48,6 +49,12 @@ class Batching:
         return _ids(reads if job.reads_elements or not for_elements else ()).union(
             *map(_ids, watched)
         )
+
+    def _reads_operations(self) -> bool:
+        """The trial for leaks does not show whether their padding can be located."""
+        watched = (a for w in self._watchers() if w._reads_padding for a in w._selection)
+        sites = [address.site for address in (*self._job.addresses, *watched)]
+        return any(site.is_inside and site.part not in ATTENTION_PARTS for site in sites)
 
     def _spoilt(self, leaks: Leaks) -> set[int]:
         return leaks.unmasked & self._layers() | leaks.changed_elsewhere & self._layers(True)

@@ -26,6 +26,8 @@ from ..hooks.lifetime import (
 )
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
+from ..operations.session import drop_stale_scopes
+from ..values.address import Address
 from ..values.layout import Layout
 from ..values.leaks import is_random
 from .batching import Batching
@@ -39,6 +41,8 @@ def forward(model: nn.Module, batch: Batch) -> Any:
             return model(*batch.args, **batch.kwargs)
     except StopPass:
         return None
+    finally:
+        drop_stale_scopes()
 
 
 class Job:
@@ -47,6 +51,7 @@ class Job:
     any_order = False  # it files its results by row, so rows may be batched for speed
     padding: Literal["fine", "slower", "never"] = "fine"
     reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
+    addresses: Iterable[Address] = ()  # those of them that it taps
     reads_elements = False  # other tensors of their values than the first
     keeps_rows = True  # so a user may expect the same of hooks
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError
 from ..core.nested import Path, get_at, set_at, tensor_paths
+from ..core.tensors import agree
 from ..hub.config import transformers_config
 from ..hub.sentences import sentences_of
 from ..values.anatomy import watch_trial
 from ..values.layout import Layout
-from ..values.leaks import agree
 from ..values.masks import Positions, row_number
 from ..values.value import Value
 

@@ -93,7 +93,7 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _on_meta(model: nn.Module) -> Replica:
+def on_meta(model: nn.Module) -> Replica:
     return Replica(model, _meta, foreign_hooks=True)
 
 
@@ -101,7 +101,7 @@ def trace(model: nn.Module, batch: Batch) -> Trace:
     """On meta tensors, or else on fake ones, or else on the weights."""
     has_weights = Placement(model).device.type != "meta"
 
-    def on_meta(copy: Replica) -> Trace | None:
+    def without_values(copy: Replica) -> Trace | None:
         if copy.has_foreign_hooks and has_weights:
             return None  # they may change the computation, and they expect real values
         return Trace(copy, batch, CostCounter() if isinstance(copy, Itself) else MetaCostCounter())
@@ -111,7 +111,7 @@ def trace(model: nn.Module, batch: Batch) -> Trace:
 
     traced = None
     with attempt("meta tensors") as outcome:
-        traced = trial(model, on_meta, _on_meta)
+        traced = trial(model, without_values, on_meta)
     if outcome.error is not None:
         if not has_weights:
             return trial(model, as_it_is, OnFakes)

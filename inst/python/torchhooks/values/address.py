@@ -1,11 +1,13 @@
 """Addresses, `path[:part][#call]`: the one parser and the one printer."""
 
+import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from ..core.errors import LayerError, listing
+from ..operations.names import ATTENTION_PARTS, known_names
 
 T = TypeVar("T")
 
@@ -20,6 +22,11 @@ class Site(NamedTuple):
 
     path: str
     part: str = ""
+
+    @property
+    def is_inside(self) -> bool:
+        """It is an operation in the layer, or a part of its attention."""
+        return bool(self.part) and self.part not in PARTS
 
     def __str__(self) -> str:
         return f"{self.path}:{self.part}" if self.part else self.path
@@ -62,9 +69,13 @@ def parse(text: str, is_path: Callable[[str], object] = lambda path: False) -> A
 def check_address(address: Address) -> None:
     if address.call is not None and address.call < 0:
         raise LayerError(f"Calls are numbered from 1, so there is no '{address}'.", address.path)
-    if address.part and address.part not in PARTS:
+    part, own = address.part, (*PARTS, *ATTENTION_PARTS)
+    if part and part not in own and part not in known_names():
+        near = difflib.get_close_matches(part, [*own, *known_names()], 2)
+        hint = f" Did you mean {listing(near)}?" if near else ""
         raise LayerError(
-            f"Layer '{address.path}' has no part '{address.part}'; it has {listing(PARTS)}.",
+            f"Layer '{address.path}' has no part '{part}'; it has {listing(own, 9)} or an "
+            f"operation that find_ops() lists.{hint}",
             address.path,
         )
 

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,11 @@ from ..core.nested import Path, map_tensors, tensor_paths
 from ..core.replica import Replica, bare_copy
 from ..core.stack import announcing, named_inputs
 from ..core.trial import attempt, log, quietly, trial
+from ..operations.session import observed_by
 from .declared import names_by_type
 from .flow import Flow, input_axis, is_followable, name_strands
 from .form import Axis, Form, Sizes, traced_form
+from .inner import InnerListener, Numbering
 from .layout import Layout
 from .sequences import is_waveform
 from .strands import Geometry, Memory, is_lost, names_in
@@ -29,8 +31,9 @@ from .strands import Geometry, Memory, is_lost, names_in
 _ROWS, _LENGTHS = 3, (7, 5, 11, 13)
 _MOST_TRIES = 3
 
-# A module by its id, whether it is the input, the number of the call, and the place in the value.
-Spot = tuple[int, bool, int, Path]
+# A module by its id, whether it is the input or else the part inside it, the number of the call,
+# and the place in the value.
+Spot = tuple[int, bool | str, int, Path]
 Listener = Callable[[nn.Module, int, dict[Any, Any], Any], None]
 
 
@@ -51,12 +54,24 @@ def _listening(model: nn.Module, copy: Replica, listener: Listener) -> Iterator[
         yield
 
 
+def _observing(sample: Layout, copy: Replica, inner: InnerListener) -> AbstractContextManager[None]:
+    originals = {id(copy.of(module)): module for module in sample.model.modules()}
+
+    def tell(module: nn.Module, part: str, number: int, value: Any) -> None:
+        inner(unwrap(originals.get(id(module), module)), part, number, value)
+
+    return observed_by(Numbering(sample.size, tell))
+
+
 def watch_trial(
-    sample: Layout, listener: Listener | None = None, flow: Callable[..., Any] | None = None
+    sample: Layout,
+    listener: Listener | None = None,
+    flow: Callable[..., Any] | None = None,
+    inner: InnerListener | None = None,
 ) -> bool:
     """Run a sample, and tell `listener` of each call. Returns whether the model got through it.
 
-    `flow` gets the inputs, and returns a context for the pass.
+    `flow` gets the inputs, and returns a context for the pass. `inner` is told of operations.
     """
 
     def run(copy: Replica) -> bool:
@@ -70,7 +85,10 @@ def watch_trial(
             quietly(),
         ):
             args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
-            with flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext():
+            with (
+                flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext(),
+                _observing(sample, copy, inner) if inner else nullcontext(),
+            ):
                 copy.model(*args, **kwargs)
         return outcome.error is None
 
@@ -105,15 +123,26 @@ def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
 class _Tracing:
     """One trial. What a tensor's labels mean is read afterwards, when all evidence is in."""
 
-    def __init__(self, sample: Layout) -> None:
+    def __init__(self, sample: Layout, inside: bool) -> None:
         # It outlives the trial, so it keeps neither the model nor any tensor.
         self._sizes = Sizes(sample.size, {n: s.length for n, s in sample.sequences.items()})
         self._seen: dict[Spot, tuple[Memory, Geometry]] = {}
         self._misread = False
         flow = Flow()
+        inner = partial(self._note_inner, flow) if inside else None
         self.finished = watch_trial(
-            sample, partial(self._note, flow), partial(_begin, flow, sample)
+            sample, partial(self._note, flow), partial(_begin, flow, sample), inner
         )
+
+    def _note_inner(
+        self, flow: Flow, module: nn.Module, part: str, number: int, value: Any
+    ) -> None:
+        for path, tensor in tensor_paths(value):
+            if is_followable(tensor):
+                self._seen[id(module), part, number, path] = (
+                    flow.memory(tensor),
+                    Geometry.of(tensor),
+                )
 
     def _note(
         self, flow: Flow, module: nn.Module, number: int, inputs: dict[Any, Any], output: Any
@@ -136,6 +165,9 @@ class _Tracing:
                         name == "token" and names_in(parts) == ("row",)
                         for name, parts in zip(names, axes, strict=True)
                     )
+
+    def saw(self, spot: Spot) -> bool:
+        return spot in self._seen and not self._misread
 
     def form(self, spot: Spot) -> Form | None:
         """A call that the trial did not make is taken to be like the first."""
@@ -160,10 +192,10 @@ def _short_sample(layout: Layout, more: int) -> Layout:
 
 
 class Anatomy:
-    """Of one model, for one kind of input."""
+    """Of one model, for one kind of input. Only one that looks `inside` has the operations."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._tries = 0
+    def __init__(self, layout: Layout, inside: bool) -> None:
+        self._tries, self._inside = 0, inside
         self._trace(layout)
 
     def _trace(self, layout: Layout) -> None:
@@ -171,10 +203,10 @@ class Anatomy:
         self._longer: _Tracing | None = None
         self._is_short, self._tries, self._tried = False, self._tries + 1, weakref.ref(layout)
         if layout.can_be_cut and layout.sequences and _has_values(layout):
-            self._tracing = _Tracing(_short_sample(layout, 0))
+            self._tracing = _Tracing(_short_sample(layout, 0), self._inside)
             self._is_short = self._tracing.finished
         if not self._is_short:
-            self._tracing = _Tracing(layout.few_rows())
+            self._tracing = _Tracing(layout.few_rows(), self._inside)
 
     def form(self, spot: Spot, layout: Layout) -> Form | None:
         # A trial that broke off may have been given a faulty input, so the next ones get a turn.
@@ -185,12 +217,15 @@ class Anatomy:
             self._forms[spot] = self._confirmed_form(spot, layout)
         return self._forms[spot]
 
+    def saw(self, spot: Spot) -> bool:
+        return self._tracing.saw(spot)
+
     def _confirmed_form(self, spot: Spot, layout: Layout) -> Form | None:
         form = self._tracing.form(spot)
         followed = [a for a in form.axes if a.sequence and not a.thinned] if form else []
         if not (form and self._is_short and any(a.extra or a.after for a in followed)):
             return form
-        self._longer = self._longer or _Tracing(_short_sample(layout, 1))
+        self._longer = self._longer or _Tracing(_short_sample(layout, 1), self._inside)
         longer = self._longer.form(spot)
         if longer is None or len(longer.axes) != len(form.axes):
             return form
@@ -214,13 +249,13 @@ def _confirmed(axis: Axis, longer: Axis) -> Axis:
     return axis._replace(aligned=False, before=0, after=0)
 
 
-def anatomy_of(layout: Layout) -> Anatomy | None:
+def anatomy_of(layout: Layout, inside: bool = False) -> Anatomy | None:
     """None where no trial can be made."""
     if not layout.is_dense:
         return None
-    kind = ("anatomy", layout.kind)
+    kind = ("anatomy", inside, layout.kind)
     if kind not in layout.findings:
         if private.in_transform():
             return None
-        layout.findings[kind] = Anatomy(layout)
+        layout.findings[kind] = Anatomy(layout, inside)
     return layout.findings[kind]

@@ -73,6 +73,11 @@ class RowValue:
 
     def _fit_tokens(self, sequences: list[Sequence]) -> None:
         shape, axis = self.tensor.shape, self.details[1]
+        if axis.name == "head":
+            for place in self.token_axes:
+                if tokens := fitting(sequences, (shape[0], shape[place]), self.details[place]):
+                    self.tokens[place] = tokens
+            return
         may_be_tokens = len(shape) == 3 and axis.name in (None, "token")
         if may_be_tokens and (tokens := fitting(sequences, shape[:2], axis)):
             self.tokens[1], self.details[1] = tokens, axis._replace(name="token")

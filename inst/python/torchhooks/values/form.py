@@ -127,6 +127,6 @@ def traced_form(
     if "row" not in names and shape[:1] == (trial.rows,):
         if not is_lost(axes[0]):
             return None  # the labels and the sizes disagree, so neither is evidence
-        names[0], found[0] = "row", Axis()
+        names[0], found[0] = "row", Axis(guessed=any(part.strand.whole for part in axes[0]))
     named = zip(found, _in_context(names, single), strict=True)
     return Form(tuple(axis._replace(name=name) for axis, name in named), fold, not derived, True)

@@ -10,7 +10,7 @@ from ..core.layers import ROOT
 from ..core.nested import Path, tensor_paths, tensors
 from ..core.replica import Replica, bare_copy
 from ..core.stack import announcing
-from ..core.tensors import dense
+from ..core.tensors import agree, dense
 from ..core.trial import attempt, quietly, trial
 from .address import Key, Site
 from .anatomy import anatomy_of, watch_trial
@@ -21,15 +21,6 @@ from .value import Value
 
 _MOST_TOKENS = 8  # of the row that is compared, all of whose values are held at once
 _DRAWS = 4
-
-
-def agree(one: Tensor, other: Tensor) -> bool:
-    """To half of their digits, which is more than another order of summation changes."""
-    if one.shape != other.shape or not one.is_floating_point():
-        return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
-    tolerance = torch.finfo(one.dtype).eps ** 0.5
-    one, other = (t.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) for t in (one, other))
-    return bool(torch.dist(one, other) <= tolerance * one.norm())
 
 
 @dataclass

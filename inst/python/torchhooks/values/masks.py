@@ -42,8 +42,9 @@ def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
         return Tokens(sequence.current[:, starts], size)
     if not axis.aligned:
         return None
-    if size == sequence.real.shape[1] != sequence.length:  # keys, with those in the cache
-        return Tokens(sequence.real, size)
+    known = sequence.real.shape[1]
+    if size == known != sequence.length or sequence.length + max(axis.extra, 0) < size < known:
+        return Tokens(sequence.real[:, known - size :], size)  # keys, with those that a cache keeps
     mask, width = sequence.current, sequence.length + axis.extra
     if not 0 < width <= size or (size > width and axis.after):
         return None

@@ -5,8 +5,9 @@ from torch import Tensor
 from ..core.errors import CaptureError, position, shape_text
 from ..core.models import unwrap
 from ..core.nested import Path
+from ..operations.names import ATTENTION_PARTS
 from . import declared
-from .anatomy import anatomy_of
+from .anatomy import Spot, anatomy_of
 from .by_row import RowValue
 from .declared import Names
 from .form import Axis, Form
@@ -40,8 +41,12 @@ class Value:
     def _find_form(self) -> Form:
         """By the module's type if that settles it, else by a trial, else by the usual order."""
         origin, rank = self.origin, self.tensor.ndim
-        axis = self._expected_row_axis
-        by_type = declared.names_by_type(origin.module, self.path, rank)
+        if self.key.site.part in ATTENTION_PARTS:
+            return self._attention_form()
+        axis, inside = self._expected_row_axis, self.key.site.is_inside
+        by_type = (
+            (None,) * rank if inside else declared.names_by_type(origin.module, self.path, rank)
+        )
         row_fits = rank > axis and (self._told is not None or axis > 0 or self._has_batch_first)
         if row_fits and all(by_type) and by_type[axis] == "row" and not origin.has_sequences:
             return Form.named(by_type)
@@ -51,6 +56,27 @@ class Value:
         if row_fits:
             names[axis] = "row"
         return Form.named(tuple(names))
+
+    def _attention_form(self) -> Form:
+        """The names are certain. A trial says whose tokens they are, and if the rows are first."""
+        last = ("query", "key") if self.key.site.part == "pattern" else ("token", "feature")
+        traced, anatomy = (
+            self._traced_form(),
+            anatomy_of(self.layout, True) if self.layout else None,
+        )
+        if traced is not None and traced.fold is None and traced.axes[0] == Axis("row"):
+            named = zip(traced.axes[2:], last, strict=True)
+            ends = (Axis(name) if name == "feature" else a._replace(name=name) for a, name in named)
+            return traced._replace(axes=(Axis("row"), Axis("head"), *ends))
+        is_refuted = anatomy is not None and anatomy.saw(self._spot)
+        first = "row" if self._told == 0 or (self._has_batch_first and not is_refuted) else None
+        return Form.named((first, "head", *last))
+
+    @property
+    def _spot(self) -> Spot:
+        origin, site = self.origin, self.key.site
+        part = site.part if site.is_inside else origin.on_input
+        return id(unwrap(origin.module)), part, self.key.call, self.path
 
     def _admits(self, traced: Form) -> bool:
         """The user's word and the module's come before a trial's."""
@@ -72,6 +98,8 @@ class Value:
         if self._told is not None:
             return self._told
         origin = self.origin
+        if self.key.site.is_inside:
+            return 0
         return declared.row_axis(origin.module, self.path, self.tensor.ndim, origin.sequence_first)
 
     @property
@@ -80,11 +108,10 @@ class Value:
         return self.tensor.is_nested or rows is None or self.tensor.shape[:1] == (rows,)
 
     def _traced_form(self) -> Form | None:
-        layout, origin = self.layout, self.origin
-        if layout is None or self.tensor.is_nested or not (anatomy := anatomy_of(layout)):
+        layout, inside = self.layout, self.key.site.is_inside
+        if layout is None or self.tensor.is_nested or not (anatomy := anatomy_of(layout, inside)):
             return None
-        spot = id(unwrap(origin.module)), origin.on_input, origin.key.call, self.path
-        form = anatomy.form(spot, layout)
+        form = anatomy.form(self._spot, layout)
         if form is None or form.rank != self.tensor.ndim:
             return None
         rows, axis = layout.size or 1, form.row_axis

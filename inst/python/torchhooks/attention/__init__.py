@@ -1,0 +1,1 @@
+"""What a transformer attends to, and where its parts are."""

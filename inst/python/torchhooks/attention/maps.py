@@ -1,0 +1,163 @@
+"""`attention_maps`: every attention's weights, with what is needed to draw them."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.errors import CaptureError, LayerError, check_count, listing
+from ..core.layers import Layers
+from ..core.models import as_module, type_name
+from ..core.tensors import dense, widened
+from ..hooks.call import Call
+from ..hooks.silence import NO_ATTENTION_HINT
+from ..hub.pictures import pixels_in
+from ..inputs.batch import Batch, Source
+from ..inputs.choose import source_for
+from ..record.extract import Extraction
+from ..record.rows import RowReader
+from ..record.survey import Survey
+from ..run.loop import Loop
+from ..summary.flowchart import Flowchart, flowchart_of
+from ..summary.ops import is_under
+from ..values.address import Address, Key
+from ..values.by_row import RowValue
+from ..values.result import Activations
+from ..values.selection import select_layers
+
+_LONGEST_SIDE, _MOST_PICTURES = 224, 32
+
+
+class AttentionMaps(Activations):
+    """[row, head, query, key] by address.
+
+    `sides` says of each whose tokens the queries and the keys are: "text", "decoder", "patches" or
+    "other". `patches` has the grid's height and width, and the number of tokens `before` it.
+    """
+
+    sides: dict[str, tuple[str, str]]
+    patches: dict[str, int] | None = None
+    images: list[Tensor] | None = None  # of the first rows: [height, width, channel] from 0 to 1
+    decoder_tokens: list[list[str]] | None = None
+
+
+def _addresses(model: Any, chart: Flowchart, layers: Layers) -> list[str]:
+    """A layer that holds one attention keeps its own path."""
+    owners = [each.attention_of for each in chart.operations if each.attention_of]
+    found = []
+    for address in select_layers(model, "(model)" if layers is None else layers):
+        if address.part not in ("", "pattern"):
+            raise LayerError(f"attention_maps() takes layers, not '{address}'.", address.path)
+        paths = dict.fromkeys(o.key.site.path for o in owners if is_under(o, {address.path}))
+        keeps_path = len(paths) == 1 and layers is not None
+        found += [
+            Address(p, "pattern", address.call) for p in ([address.path] if keeps_path else paths)
+        ]
+    if not found:
+        where = type_name(model) if layers is None else listing(select_layers(model, layers))
+        raise CaptureError(
+            f"No attention was found in {where}: no softmax in it multiplies values "
+            f"({NO_ATTENTION_HINT})."
+        )
+    return list(map(str, found))
+
+
+def _grid(chart: Flowchart) -> tuple[int, ...] | None:
+    """That of the last feature maps before the first attention: the patch embedding's."""
+    grid = None
+    for operation in chart.operations:
+        if operation.attention_of is not None:
+            break
+        if operation.name == "conv2d" and operation.shape is not None:
+            grid = operation.shape[2:]
+    return grid
+
+
+def _small(pixels: Tensor, source: Source) -> Tensor:
+    image = widened(dense(pixels)).cpu()
+    if source.pictures is not None:
+        image = source.pictures.viewable(image)
+    else:
+        image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)
+    if (scale := _LONGEST_SIDE / max(image.shape[1:])) < 1:
+        image = F.interpolate(image[None], scale_factor=scale, mode="area")[0]
+    return (image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)).permute(1, 2, 0)
+
+
+class _Patterns(Extraction):
+    def __init__(self, grid: tuple[int, ...] | None, *args: Any) -> None:
+        super().__init__(*args)
+        self._grid = grid
+        self.sides: dict[Key, tuple[str, str]] = {}
+        self.patches: dict[str, int] | None = None
+        self.images: dict[int, Tensor] = {}
+        self._sizes: set[torch.Size] = set()
+
+    def run(self, batch: Batch) -> None:
+        pixels = pixels_in((batch.args, batch.kwargs)) if self._grid else None
+        if pixels is not None:
+            self._sizes.add(pixels.shape[1:])
+            shown = (
+                (r, own) for r, own in zip(batch.rows, pixels, strict=False) if r < _MOST_PICTURES
+            )
+            self.images |= {row: _small(own, self.loop.source) for row, own in shown}
+        super().run(batch)
+
+    def _side(self, value: RowValue, place: int) -> str:
+        axis, layout = value.details[place], value.origin.layout
+        if axis.sequence is not None and layout is not None:
+            if axis.own or str(axis.sequence[-1]).startswith("decoder"):
+                return "decoder"
+            return "text" if axis.sequence == layout.text and layout.labels.texts else "other"
+        spare = value.tensor.shape[place] - math.prod(self._grid or ())
+        if self._grid is None or spare != max(axis.before, 0) + axis.after:
+            return "other"
+        self.patches = {
+            "height": self._grid[0],
+            "width": self._grid[1],
+            "before": spare - axis.after,
+        }
+        return "patches"
+
+    def _describe(self, call: Call, value: RowValue) -> None:
+        if call.key not in self.sides:
+            self.sides[call.key] = self._side(value, 2), self._side(value, 3)
+
+    @property
+    def has_one_grid(self) -> bool:
+        return len(self._sizes) == 1
+
+
+def attention_maps(
+    model: Any,
+    x: Any,
+    layers: Layers = None,
+    batch_size: int = 32,
+    progress: bool = False,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> AttentionMaps:
+    """The weights of each attention in or under `layers`, by default of all. Padding is NaN.
+
+    maps = attention_maps(gpt2, "The cat sat.")
+    maps["transformer.h.0.attn:pattern"][0, 3]  # the fourth head, [query, key]
+    """
+    module, batch_size = as_module(model), check_count(batch_size, "batch_size")
+    source = source_for(model, x, row_names)
+    with Loop(source, batch_size) as loop:
+        chart = flowchart_of(module, next(source.batches(1 if source.can_be_split else None)))
+        selected = select_layers(module, _addresses(module, chart, layers))
+        reader = RowReader(selected, None, None, None)
+        job = _Patterns(_grid(chart), loop, selected, reader, "output", Survey(), max_bytes)
+        with job, loop.progress(source.size, progress):
+            results = job.collect(None)
+    job.report_silent(results.tables)
+    names = job._names(results.tables)
+    maps = results.labelled(AttentionMaps, names, source.labels)
+    maps.sides = {name: job.sides[key] for key, name in names.items()}
+    if job.patches and job.has_one_grid:
+        maps.patches, maps.images = job.patches, [job.images[row] for row in sorted(job.images)]
+    maps.decoder_tokens = source.text.decoder_tokens() if source.text else None
+    return maps

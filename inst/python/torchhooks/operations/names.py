@@ -1,0 +1,68 @@
+"""The names that operations have in addresses."""
+
+import re
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+ATTENTION_PARTS = ("query", "key", "value", "pattern", "heads")
+FUSED = "scaled_dot_product_attention"
+PRODUCTS = frozenset(("matmul", "bmm", "baddbmm", "einsum"))
+RESHAPES = frozenset(
+    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as
+    contiguous""".split()  # noqa: SIM905
+)
+TURNS = frozenset(("transpose", "permute", "movedim", "swapaxes", "t"))
+CASTS = frozenset(("to", "type", "type_as", "float", "double", "half", "bfloat16", "clone"))
+
+_OPERATORS = "add|sub|mul|div|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift"
+_REFLECTED_OR_IN_PLACE = re.compile(f"[ri]({_OPERATORS})")
+_SYNONYMS = {
+    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **{"subtract": "sub", "multiply": "mul", "floordiv": "floor_divide", "mod": "remainder"},
+}
+# Attributes, and what changes a tensor's description but not its numbers.
+_NO_OPERATIONS = {"__get__", "__set__", "requires_grad_", "detach_", "resize_", "set_"} | {
+    f"{name}_" for name in ("squeeze", "unsqueeze", "transpose", "t", "as_strided")
+}
+_met: set[str] = set()  # other libraries' operators, too
+
+
+@lru_cache(maxsize=4096)
+def _from_own_name(own: str) -> str:
+    if own in _NO_OPERATIONS:
+        return ""
+    name = own.partition(".")[0].strip("_")
+    if match := _REFLECTED_OR_IN_PLACE.fullmatch(name):
+        name = match[1]
+    _met.add(name := _SYNONYMS.get(name, name))
+    return name
+
+
+def name_of(function: Any) -> str:
+    """Empty for what is no operation. `+`, `+=` and `torch.add` are all "add"."""
+    return _from_own_name(getattr(function, "__name__", "__get__"))
+
+
+def is_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
+    own = function.__name__
+    if own.startswith("__"):
+        return own[2] == "i" and bool(_REFLECTED_OR_IN_PLACE.fullmatch(own.strip("_")))
+    return own.endswith("_") or bool(kwargs.get("inplace"))
+
+
+@cache
+def _meet_torchs_own() -> None:
+    for functions in torch.overrides.get_overridable_functions().values():
+        for function in functions:
+            name_of(function)
+    for name in dir(torch):
+        if callable(getattr(torch, name)) and name.islower():
+            _from_own_name(name)
+
+
+def known_names() -> set[str]:
+    _meet_torchs_own()
+    return _met
