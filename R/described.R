@@ -55,8 +55,8 @@
 #'   always cut to the model's own.
 #' @param rate The samples per second of vectors. Files state their own; for them it is needed only
 #'   if the model has no configuration, and is the rate to resample to.
-#' @returns A vector or list with an element for each row. It has `length()` and `names()`, can be
-#'   subset with `[`, and survives [saveRDS()].
+#' @returns A vector or list with an element for each row. It has `length()` and `names()`, keeps
+#'   its settings through `[`, `c()`, `rep()` and `lapply()`, and survives [saveRDS()].
 #' @examples
 #' pairs <- as_texts("Where is Oslo?", pair = c(right = "In Norway.", wrong = "At noon."))
 #' pairs
@@ -79,7 +79,8 @@ as_images <- function(x, size = NULL, crop = NULL, mean = NULL, sd = NULL) {
   if (inherits(x, "torchhooks_images")) {
     return(`attr<-`(x, "settings", utils::modifyList(attr(x, "settings"), settings)))
   }
-  rows <- if (is_strings(x)) as_files(x, "image", call) else as_pictures(x, call)
+  rows <- if (is_strings(x) && !inherits(x, "raster")) as_files(x, "image", call)
+  rows <- rows %||% as_pictures(x, call)
   new_input(rows, "images", settings)
 }
 
@@ -87,6 +88,11 @@ as_images <- function(x, size = NULL, crop = NULL, mean = NULL, sd = NULL) {
 #' @export
 as_texts <- function(x, pair = NULL, decoder = NULL, max_length = NULL) {
   call <- environment()
+  if (inherits(x, "torchhooks_texts")) {
+    pair <- pair %||% attr(x, "by_row")$pair
+    decoder <- decoder %||% attr(x, "by_row")$decoder
+    max_length <- max_length %||% attr(x, "settings")$max_length
+  }
   names <- if (is.data.frame(x)) unlist(input_row_names(x))
   if (is.data.frame(x)) {
     ok <- ncol(x) == 2 && is.null(pair)
@@ -131,6 +137,7 @@ is_strings <- function(x) {
 }
 
 as_strings_named <- function(x, arg, call) {
+  x <- if (inherits(x, "torchhooks_input")) unclass(x) else x
   check_that(is_strings(x) && length(dim(x)) < 2, "a character vector", x, arg, call)
   names <- if (!is.null(names(x))) readable_names(names(x))
   stats::setNames(unlist(as_text(unlist(x), arg, call)), names)
@@ -166,7 +173,7 @@ as_pictures <- function(x, call) {
   }
   pictures <- if (is.list(x)) x else if (is_one || is.object(x)) list(x) else asplit(x, 1)
   # These pack the channels, or have the width first.
-  if (any(vapply(pictures, inherits, TRUE, c("nativeRaster", "cimg", "Image")))) {
+  if (any(vapply(pictures, inherits, TRUE, c("raster", "nativeRaster", "cimg", "Image")))) {
     abort_torchhooks(
       "input", "Pixels must be plain arrays of [height, width, channel], as png and jpeg give.",
       call = call
@@ -197,6 +204,33 @@ input_kind <- function(x) sub("torchhooks_", "", class(x)[[1]], fixed = TRUE)
   by_row <- lapply(attr(x, "by_row"), `[`, places)
   new_input(unclass(x)[places], input_kind(x), attr(x, "settings"), by_row)
 }
+
+# These keep the settings and pairs too, which R's own methods would drop.
+#' @export
+`[[.torchhooks_input` <- function(x, i) x[i]
+
+#' @export
+as.list.torchhooks_input <- function(x, ...) {
+  stats::setNames(lapply(seq_along(x), function(i) x[i]), names(x))
+}
+
+#' @export
+rep.torchhooks_input <- function(x, ...) x[rep(seq_along(x), ...)]
+
+#' @export
+unique.torchhooks_input <- function(x, ...) {
+  x[!duplicated(do.call(Map, c(list(list, unclass(x)), attr(x, "by_row"))))]
+}
+
+#' @export
+`[<-.torchhooks_input` <- function(x, i, value) {
+  places <- stats::setNames(seq_along(x), names(x))
+  places[i] <- length(x) + seq_along(value)
+  stats::setNames(c(x, value)[places], names(places))
+}
+
+#' @export
+`[[<-.torchhooks_input` <- `[<-.torchhooks_input`
 
 #' @export
 c.torchhooks_input <- function(...) {

@@ -3,9 +3,10 @@
 #' Follows the tensors through one pass of a copy of the model. It needs no weights, so it works on
 #' a model from `load_model(device = "meta")`.
 #'
-#' `autoplot()` draws the main flow from the top down, with igraph's layout. It leaves out masks,
-#' reshaping and dropout, draws repeated blocks once, and in a long model joins layers that simply
-#' follow each other. Without a `depth`, it takes the first that shows a skip connection.
+#' `autoplot()` draws the main flow from the top down, a node to a line, with igraph's layout. It
+#' leaves out masks, reshaping and dropout, draws repeated blocks once, and in a long model joins
+#' layers that simply follow each other. Without a `depth`, it takes the first that shows a skip
+#' connection.
 #'
 #' @inheritParams find_ops
 #' @param depth A module call this deep is one node, as in [layer_info()]. By default only modules

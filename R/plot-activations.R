@@ -122,7 +122,8 @@ autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
     picture = in_order(make.unique(cam_titles(object)[rows])),
     y = seq_len(dim(object)[[2]]), x = seq_len(dim(object)[[3]])
   )
-  data$colour <- grDevices::rgb(channel(1), channel(2), channel(3), names = NULL)
+  known <- function(i) replace(channel(i), is.na(channel(i)), 0)
+  data$colour <- grDevices::rgb(known(1), known(2), known(3), names = NULL)
   data$heat <- as.double(unclass(object)[rows, , ])
   ggplot2::ggplot(data[!is.na(data$heat), ], ggplot2::aes(.data$x, .data$y)) +
     ggplot2::geom_raster(ggplot2::aes(fill = I(.data$colour))) +

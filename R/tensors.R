@@ -3,7 +3,8 @@
 #' Your hooks, pools, edits and losses are given torch tensors. R's operators, mathematical
 #' functions such as `abs()`, `exp()` and `log()`, and `mean()`, `sum()`, `prod()`, `min()`,
 #' `max()`, `range()`, `any()` and `all()` work on those, and return tensors that keep their
-#' gradient. `dim()`, `nrow()` and `ncol()` give their shape.
+#' gradient. `dim()`, `nrow()` and `ncol()` give their shape, and `length()` their rows. These take
+#' no further arguments, such as `na.rm`. For `if`, use `to_array()` on the result.
 #'
 #' The other operand may be a tensor, one number, or an R array with as many dimensions. Where such
 #' an array has a dimension of 1, it is repeated. Nothing is recycled: a vector beside a matrix is
@@ -29,11 +30,20 @@ dim.torch.Tensor <- function(x) {
 
 #' @export
 Ops.torch.Tensor <- function(e1, e2) {
-  if (missing(e2)) NextMethod() else operate(get(".Generic"), e1, e2)
+  operator <- get(".Generic")
+  if (missing(e2)) in_python(operator)(as_summand(e1, operator)) else operate(operator, e1, e2)
 }
 
 #' @exportS3Method base::matrixOps
 matrixOps.torch.Tensor <- function(x, y) operate("%*%", x, y)
+
+in_python <- function(operator) utils::getS3method(operator, "python.builtin.object")
+
+# R adds TRUE as 1, where torch takes it for "or".
+as_summand <- function(x, operator) {
+  is_logical <- operator %in% c("+", "-") && is_tensor(x) && format(x$dtype) == "torch.bool"
+  if (is_logical) x$long() else x
+}
 
 operate <- function(operator, e1, e2) {
   as_operand <- function(x, like) {
@@ -53,8 +63,8 @@ operate <- function(operator, e1, e2) {
   if (is_tensor(e1) && is_tensor(e2) && operator != "%*%") {
     call_python("check_operands", one = e1, other = e2, .call = NULL)
   }
-  in_python <- utils::getS3method(operator, "python.builtin.object")
-  in_python(as_operand(e1, e2), as_operand(e2, e1))
+  left <- as_summand(as_operand(e1, e2), operator)
+  in_python(operator)(left, as_summand(as_operand(e2, e1), operator))
 }
 
 tensor_function <- function(name, x, ...) {

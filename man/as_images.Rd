@@ -40,8 +40,8 @@ always cut to the model's own.}
 if the model has no configuration, and is the rate to resample to.}
 }
 \value{
-A vector or list with an element for each row. It has \code{length()} and \code{names()}, can be
-subset with \code{[}, and survives \code{\link[=saveRDS]{saveRDS()}}.
+A vector or list with an element for each row. It has \code{length()} and \code{names()}, keeps
+its settings through \code{[}, \code{c()}, \code{rep()} and \code{lapply()}, and survives \code{\link[=saveRDS]{saveRDS()}}.
 }
 \description{
 These say what an input is, and how to prepare it. Their result can be the \code{x} of any function.

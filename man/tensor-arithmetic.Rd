@@ -7,7 +7,8 @@
 Your hooks, pools, edits and losses are given torch tensors. R's operators, mathematical
 functions such as \code{abs()}, \code{exp()} and \code{log()}, and \code{mean()}, \code{sum()}, \code{prod()}, \code{min()},
 \code{max()}, \code{range()}, \code{any()} and \code{all()} work on those, and return tensors that keep their
-gradient. \code{dim()}, \code{nrow()} and \code{ncol()} give their shape.
+gradient. \code{dim()}, \code{nrow()} and \code{ncol()} give their shape, and \code{length()} their rows. These take
+no further arguments, such as \code{na.rm}. For \code{if}, use \code{to_array()} on the result.
 }
 \details{
 The other operand may be a tensor, one number, or an R array with as many dimensions. Where such

@@ -23,6 +23,8 @@ gives \code{name#1}, \code{name#2} and so on.
 \item \code{"layer1.0.relu#2"} is its second call alone.
 \item \code{"layer1.0.conv1:input"} is what it was given: its first argument that holds a tensor.
 \code{"layer1.0.relu:input#2"} combines the two.
+\item \code{"layer1.0:add"} is an operation in the layer, and \code{"transformer.h.3.attn:pattern"} a part of
+its attention; see \code{\link[=find_ops]{find_ops()}}.
 }
 
 In the path, \code{*} stays within one segment and \verb{**} crosses segments. A module's own name wins

@@ -97,3 +97,10 @@ def test_grad_cam_on_patch_tokens():
     )
     with pytest.warns(th.TorchhooksWarning, match="blank"):
         th.grad_cam(model, x, "blocks.1")
+
+
+def test_a_target_that_mixes_the_rows_is_named():
+    model, x = nn.Sequential(nn.Linear(1, 2)), torch.ones(3, 1)
+    th.layer_gradients(model, x, target=torch.sum)
+    with pytest.warns(th.TorchhooksWarning, match="1 number for 3 rows"):
+        th.layer_gradients(model, x, target=torch.mean)

@@ -228,6 +228,10 @@ def test_pictures_of_unequal_size_get_their_own_values(photos):
     with th.hook_outputs(model, "0") as hooks:
         same(th.run_model(model, x), expected)
         assert hooks.stored["0"][0].isnan().any()
+    with th.hook_patch(model, "0", th.extract_activations(model, x, "0")):
+        same(th.run_model(model, x, 5), expected)
+    with pytest.warns(th.TorchhooksWarning, match="like the first"):
+        assert th.count_macs(model, th.as_images(photos)) == th.count_macs(model, pictures[0])
     loss = th.run_batches(th.Runner(model, "cross_entropy"), x, y)[0]["loss"]
     assert loss == pytest.approx(nn.functional.cross_entropy(expected, torch.tensor(y)).item())
     alone = th.per_sample_norms(model, pictures[1], y[1:2], "cross_entropy")

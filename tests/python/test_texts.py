@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchhooks as th
-from tiny import WORDS, ids_of, tiny, tiny_config
+from tiny import WORDS, ids_of, tiny, tiny_config, tokenizer_folder
 from toys import same
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -95,6 +95,9 @@ def test_a_start_token_may_be_in_the_decoders_configuration():
         hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*towers)
     )
     assert th.model_input(model, torch.zeros(1, 3, 32, 32))["decoder_input_ids"].tolist() == [[2]]
+    x = [th.as_images(torch.zeros(32, 32, 3), 32, mean=0, sd=1), th.as_texts("w1")]
+    model.config.name_or_path = tokenizer_folder().name
+    assert th.model_input(model, x)["decoder_input_ids"].tolist() == [[2, 1, 6]]
 
 
 class Wrapper(nn.Module):

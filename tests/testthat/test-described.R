@@ -14,6 +14,16 @@ test_that("descriptions are plain data, made and printed without Python", {
   ))
 })
 
+test_that("what R does to vectors keeps the pairs and the settings", {
+  x <- as_texts("Who?", pair = c(a = "Me.", b = "You."), max_length = 9)
+  changed <- x
+  changed["a"] <- x[[2]]
+  expect_identical(attr(changed, "by_row")$pair, c("You.", "You."))
+  expect_identical(unique(rep(x, 2)), x)
+  expect_identical(do.call(c, unname(lapply(x, identity))), x)
+  expect_identical(as_texts(x), x)
+})
+
 test_that("bad descriptions are refused at once", {
   refused <- function(code, message) expect_error(code, message, class = "torchhooks_error")
   refused(as_images("a.png", mean = 124), "`mean` must be one or three numbers from 0 to 1")
@@ -56,6 +66,13 @@ test_that("a folder names its rows, and unnamed paths name themselves", {
   path <- unname(photos()[1])
   expect_identical(rownames(grad_cam(resnet(), as_images(path, crop = FALSE), "layer4")), path)
   expect_identical(layer_info(resnet(), as_images(path, 64))$input_shape[[1]], c(1L, 3L, 64L, 64L))
+})
+
+test_that("the class maps of unequal pictures can be drawn", {
+  nn <- use_python()$nn
+  model <- nn$Sequential(nn$Conv2d(3L, 2L, 1L), nn$AdaptiveAvgPool2d(1L), nn$Flatten())
+  x <- as_images(list(matrix(0:5 / 5, 2), matrix(0:5 / 5, 3)))
+  expect_identical(nrow(ggplot2::layer_data(autoplot(grad_cam(model, x, "0")))), 12L)
 })
 
 test_that("a table of pairs goes in as it is", {

@@ -6,7 +6,7 @@ test_that("R's arithmetic on a tensor equals that on its array", {
     function(v) mean(abs(v - 1)^2), function(v) sum(-v / 3), function(v) max(v) - min(v),
     function(v) a * v + a, function(v) exp(v) / sqrt(2 + log(abs(v))), function(v) v > 0 & a < 4,
     function(v) v %*% t(a), function(v) t(a) %*% v, function(v) round(v * 3) %% 2,
-    function(v) !v > 0
+    function(v) !v > 0, function(v) (v > 0) + (v > 1) - (v < 0), function(v) -(v > 0)
   )
   for (fn in sums) expect_equal(to_array(fn(x)), fn(a))
   expect_equal(c(to_array(range(x))), range(a))

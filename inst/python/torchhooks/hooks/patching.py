@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.errors import ArgumentError, ShapeError, listing
 from ..core.layers import Layers
 from ..core.nested import element_path, get_at, map_leaves
+from ..core.padding import corner
 from ..core.rows import take_rows
 from ..core.tensors import to_tensor
 from ..values import tokens
@@ -84,6 +85,13 @@ def _fits_as_it_is(patch: _Patch, value: Value) -> bool:
     return same_order and not (layout.is_part or patch.has_gaps or rearranged)
 
 
+def _without_margin(tensor: Tensor, rows: Any, shape: torch.Size) -> Tensor:
+    """The maps of unequal pictures were joined with padding, which is all that may be cut."""
+    cut = tensor[(slice(None), *corner(shape[1:]))]
+    numbers = (int((~take_rows(each, rows).isnan()).sum()) for each in (tensor, cut))
+    return cut if len(set(numbers)) == 1 else tensor
+
+
 def _by_row(patch: _Patch, value: Value) -> tuple[Tensor, Any]:
     """The patch as [row, ...], and which of its rows this pass's are."""
     layout, by_row, form = value.layout, value.by_row, value.form
@@ -97,8 +105,11 @@ def _by_row(patch: _Patch, value: Value) -> tuple[Tensor, Any]:
     fixed = [axis for axis in range(1, by_row.tensor.ndim) if axis not in by_row.token_axes]
     hint = ""
     for tensor in (each for each in readings if each.ndim == by_row.tensor.ndim):
+        rows = layout.rows_among(len(tensor))
+        if patch.has_gaps and rows is not None and not by_row.token_axes:
+            tensor = _without_margin(tensor, rows, by_row.tensor.shape)
         if all(tensor.shape[axis] == by_row.tensor.shape[axis] for axis in fixed):
-            if (rows := layout.rows_among(len(tensor))) is not None:
+            if rows is not None:
                 return tensor, rows
             hint = " It needs a row for each row of the input or of the batch, or a single one."
     raise wrong_shape(value, patch.tensor, hint)

@@ -32,7 +32,7 @@ def import_timm() -> ModuleType:
 def _load_timm(source: str, weights: bool, options: dict[str, Any]) -> nn.Module:
     dtype = options.pop("dtype", None)
     model: nn.Module = import_timm().create_model(source, pretrained=weights, **options)
-    return model if dtype is None else model.to(as_dtype(dtype))
+    return model if dtype in (None, "auto") else model.to(as_dtype(dtype))
 
 
 def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) -> nn.Module:
@@ -145,7 +145,7 @@ def load_model(
     if not isinstance(name, str | Path) or not str(name):
         raise ArgumentError(f"`name` must be a model's name or folder, not {name!r}.")
     if options.get("device_map") is not None and not (pretrained and device is None):
-        raise ArgumentError("`device_map` places pretrained weights, and takes no `device`.")
+        raise ArgumentError("`device_map` needs `pretrained` weights, and goes without `device`.")
     if options.get("cache_dir") is not None:
         options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
     folder = Path(name).expanduser()
@@ -163,7 +163,9 @@ def load_model(
         return (model if device is None or on_meta else model.to(device)).eval()
     except (ArgumentError, ModelError):
         raise
-    except (OSError, ValueError, TypeError) as error:
+    except TypeError as error:
+        raise ModelError(f"Could not load '{name}' with these options: {error}") from error
+    except (OSError, ValueError) as error:
         raise ModelError(
             f"Could not load '{name}' as a Hugging Face model or a folder with a config.json: "
             f"{error}"

@@ -106,7 +106,8 @@ class TextSource(Source):
     def _for_decoder(self, encoded: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """As `labels` would give: each position has the token before the one that it predicts."""
         model, start = unwrap(self.model), start_token(self.model)
-        shift: Any = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        pads = getattr(transformers_config(model), "pad_token_id", None) is not None  # as it needs
+        shift: Any = pads and getattr(model, "prepare_decoder_input_ids_from_labels", None)
 
         def shifted(ids: list[int]) -> Any:
             if _IDS not in self._columns and ids[0] == start:  # Whisper's tokenizer adds it

@@ -21,7 +21,10 @@ from .identity import files_digest, identity_of, other_precision, precision_name
 if TYPE_CHECKING:
     from .extract import Extraction
 
-_OTHER_VALUES = "pooling function, set of edits, preparation or setting of a layer"
+_OTHER_VALUES = (
+    "pooling function, set of edits, preparation or setting of a layer; or with another "
+    "`batch_size`, if its values depend on that"
+)
 
 
 def own_shard(shard: Any) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, check_count, listing, position, shape_text, warn
+from ..core.errors import ArgumentError, check_count, counted, listing, position, shape_text, warn
 from ..core.models import as_module
 from ..core.nested import get_at
 from ..core.rows import take_rows
@@ -118,6 +118,13 @@ class Target:
                     "padding",
                     "`target` gave numbers for each token, and their sum includes the padding. "
                     "Return one number per row, or give a class as `target` with `positions`.",
+                )
+            elif values.numel() < len(batch.rows) and "Sum" not in type(values.grad_fn).__name__:
+                self._warn_once(
+                    "target",
+                    f"`target` gave {counted(values.numel(), 'number')} for {len(batch.rows)} "
+                    "rows. Unless that is a sum over them, a row's gradient depends on its batch. "
+                    "Return one number per row.",
                 )
             return values.sum()
         scores, places = self._per_class(output, batch)

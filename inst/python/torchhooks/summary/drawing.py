@@ -18,7 +18,7 @@ class Box(NamedTuple):
     label: str
     kind: str
     shape: str
-    block: str | None  # says what is repeated
+    block: str | None  # such as "5 like layer3.1"
 
 
 class Drawing(NamedTuple):
@@ -74,9 +74,7 @@ def _without_repeats(nodes: list[Node], root: ModuleCall) -> tuple[list[Node], d
         nodes = [node for node in nodes if kept.get(node, node) is node]
         for node in nodes:
             node.sources = list(dict.fromkeys(kept.get(s, s) for s in node.sources))
-        first, last = (call.key.site.path for call in (run[0], run[-1]))
-        until = f" to {last.rpartition('.')[2]}" if last != first else ""
-        blocks |= dict.fromkeys(copies[0], f"{len(run)} times\n{first}{until}")
+        blocks |= dict.fromkeys(copies[0], f"{len(run)} like {run[0].key.site}")
     return nodes, blocks
 
 
@@ -129,7 +127,8 @@ def _drawn(chart: Flowchart, depth: int) -> tuple[Drawing, bool]:
         Box(_label(run), run[0].kind, shape_text((run[-1].shape or ())[1:]), blocks.get(run[0]))
         for run in runs
     ]
-    return Drawing(boxes, list(edges), depth), len(runs) <= _MOST and _has_skip(nodes)
+    shows_skips = len(runs) <= _MOST and _has_skip(nodes) and not any(n.leaks for n in nodes)
+    return Drawing(boxes, list(edges), depth), shows_skips
 
 
 def drawing_of(chart: Flowchart, depth: int | None) -> Drawing:

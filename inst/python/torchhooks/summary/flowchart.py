@@ -22,6 +22,7 @@ from ..inputs.batch import Batch
 from ..operations.session import observed_by
 from ..run.loop import forward
 from ..values.address import Address, Key, Site, names_of
+from ..values.flow import is_followable
 from .trace import on_meta
 
 Shape = tuple[int, ...] | None
@@ -40,6 +41,7 @@ class ModuleCall:
     children: list["ModuleCall"] = field(default_factory=list)
     operations: list["Operation"] = field(default_factory=list)  # with its children's
     gave: "Operation | None" = None  # and its first output
+    outputs: list["Operation"] = field(default_factory=list)
     shape: Shape = None
 
     @property
@@ -68,11 +70,11 @@ class Flowchart:
     def __init__(self, copy: Replica, batch: Batch) -> None:
         self.calls: list[ModuleCall] = []
         self.operations: list[Operation] = []
-        self.outputs: list[Operation] = []
         self.rows: int | None = len(batch.rows)
         self._open: list[tuple[nn.Module, ModuleCall]] = []
         self._counts: Counter[Site] = Counter()
         self._makers: Any = WeakIdKeyDictionary()
+        self._writers: Any = WeakIdKeyDictionary()  # by storage, for casts that no mode sees
         self._attending: ModuleCall | None = None
         args, kwargs = copy.given((batch.args, batch.kwargs))
         self.inputs = [
@@ -86,11 +88,9 @@ class Flowchart:
                     stack.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._end))
             with copy.running(), unfused_attention(), observed_by(self):
-                output = forward(
-                    copy.model, replace(batch, model=copy.model, args=args, kwargs=kwargs)
-                )
-        self.outputs = self._makers_of(output)
-        self._makers = None
+                forward(copy.model, replace(batch, model=copy.model, args=args, kwargs=kwargs))
+        self._makers.clear()
+        self._writers.clear()
         own = [each.key for each in self.operations if each.key is not None]
         self.names = names_of([*(call.key for call in self.calls), *own])
 
@@ -99,10 +99,13 @@ class Flowchart:
         return Key(site, self._counts[site] - 1)
 
     def _makers_of(self, value: Any) -> list[Operation]:
-        return list(dict.fromkeys(filter(None, map(self._makers.get, tensors(value)))))
+        found = (self._makers.get(t) or self._writers.get(_storage(t)) for t in tensors(value))
+        return list(dict.fromkeys(filter(None, found)))
 
     def _made(self, tensor: Tensor, operation: Operation) -> Operation:
         self._makers[tensor] = operation
+        if not operation.has_weights or operation.sources:
+            self._writers[_storage(tensor)] = operation
         return operation
 
     def _begin(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -122,6 +125,7 @@ class Flowchart:
         if not call.operations:  # so that a layer that does nothing is still in the flow
             self.operation(None, "", first, first)
         call.gave = next(iter(self._makers_of(first)), None)
+        call.outputs = self._makers_of(output)
         call.shape = None if first is None else shape_of(first)
         self._open.pop()
 
@@ -169,6 +173,10 @@ class Flowchart:
         """Of a part of this very call."""
         numbered = self.names[call.key] != str(call.key.site)
         return str(Address(call.key.site.path, part, call.key.call if numbered else None))
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if is_followable(tensor) else tensor
 
 
 def _about(tensor: Tensor) -> tuple[Shape, bool]:

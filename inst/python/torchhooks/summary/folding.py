@@ -16,6 +16,7 @@ class Node:
     is_floating: bool = True
     call: ModuleCall | None = None
     has_weights: bool = False
+    leaks: bool = False  # a value from within it is used outside, as a U-Net's encoder's are
     sources: list["Node"] = field(default_factory=list)
 
 
@@ -57,6 +58,10 @@ def fold(chart: Flowchart, depth: int | None) -> list[Node]:
     for operation in chart.operations:
         sources = [node for source in operation.sources for node in homes[source]]
         call = _closed_call(operation, depth)
+        for source in operation.sources:
+            inner = _closed_call(source, depth) if source.call and source.is_floating else None
+            if inner is not None and inner is not call and source not in inner.outputs:
+                closed[inner].leaks = True
         if call is None and operation.key is None:  # an attribute, or a hook's work
             homes[operation] = sources
             continue
@@ -75,5 +80,7 @@ def fold(chart: Flowchart, depth: int | None) -> list[Node]:
         node.sources = [s for s in dict.fromkeys((*node.sources, *sources)) if s is not node]
         homes[operation] = [node]
     output = Node(ROOT, "output", "output", chart.calls[0].shape, [])
-    output.sources = list(dict.fromkeys(node for each in chart.outputs for node in homes[each]))
+    output.sources = list(
+        dict.fromkeys(node for each in chart.calls[0].outputs for node in homes[each])
+    )
     return _leading_somewhere([*nodes, output])

@@ -42,7 +42,10 @@ def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_si
         args, kwargs = (), names | kwargs
     source = source_for(learn, kwargs or (args[0] if len(args) == 1 else args))
     one_row = isinstance(source, LoaderSource)
-    return source.take(range(1) if one_row else source.all_rows())
+    groups = source.groups(range(1) if one_row else source.all_rows())
+    if len(groups) > 1:
+        warn("unequal", "The rows differ in size, so only those like the first are counted.")
+    return source.take(groups[0])
 
 
 def _own_parameters(module: nn.Module) -> list[Tensor]:
