@@ -28,4 +28,4 @@ reference:
 articles:
   - title: Jobs
     navbar: ~
-    contents: [torchhooks, inputs, features, training, gradients, fastai]
+    contents: [torchhooks, inputs, features, training, gradients, attention, fastai]

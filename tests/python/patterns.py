@@ -26,7 +26,8 @@ def own_weights(model, **inputs):
         output = model(**inputs, output_attentions=True)
     plain, encoder, decoder, cross = (list(output.get(kind) or ()) for kind in _KINDS)
     interleaved = [w for pair in zip(decoder, cross, strict=False) for w in pair] or decoder
-    return [w[0] for w in (*plain, *encoder, *interleaved) if w is not None]
+    rows = [w[0] for w in (*plain, *encoder, *interleaved) if w is not None]
+    return [w.softmax(-1) if w.min() < 0 else w for w in rows]  # a few give their scores
 
 
 def real(row):
@@ -35,7 +36,8 @@ def real(row):
 
 
 def close(found, expected):
-    """A model may have filled its own weights up to a block."""
+    """A model may have filled its own weights up to a block, or left out its own prompt."""
+    found = found[:, 32:, 32:] if found.shape[-1] == expected.shape[-1] + 32 else found
     if expected.ndim != 3 or any(a > b for a, b in zip(found.shape, expected.shape, strict=True)):
         return False
     if found.shape != expected.shape and any(size % 64 for size in expected.shape[1:]):
@@ -54,7 +56,7 @@ def verdict(model):
     try:
         reference = eager(model)
         alone = [own_weights(reference, **text_inputs(model, text)) for text in TEXTS]
-    except (ValueError, TypeError, AttributeError, NotImplementedError):
+    except (ValueError, TypeError, AttributeError, RuntimeError, KeyError):
         return None
     if not alone[0]:
         return None
@@ -65,10 +67,12 @@ def verdict(model):
         results = list(found.values()), list(recorder.data.values())
     except th.CaptureError:
         return "refused"
+    is_complete = len(found) >= len(alone[0])
     for maps in results:
         for row, expected in enumerate(alone):
-            ours = iter(real(values[row]) for values in maps)
-            # The library may leave some out, such as a pooler's, but must have no others.
-            if not all(any(close(own, weights) for own in ours) for weights in expected):
+            ours = [real(values[row]) for values in maps]
+            matches = [[close(own, weights) for own in ours] for weights in expected]
+            # The library may leave some out, such as a pooler's. If we do, it is a refusal.
+            if not all(map(any, matches if is_complete else zip(*matches, strict=True))):
                 return "wrong"
-    return "right"
+    return "right" if is_complete else "refused"

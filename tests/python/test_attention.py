@@ -170,7 +170,7 @@ def test_multi_head_attention_gives_the_same_parts_with_or_without_weights():
 
 
 @pytest.mark.parametrize(
-    "name", ["bloom", "deberta-v2", "gemma2", "gpt_oss", "mixtral", "t5", "xlnet", "bart"]
+    "name", ["bloom", "deberta-v2", "gemma2", "gpt_oss", "mixtral", "t5", "xlnet", "jetmoe"]
 )
 def test_patterns_equal_the_eager_weights(name):
     assert verdict(tiny(name)) == "right"
@@ -179,6 +179,7 @@ def test_patterns_equal_the_eager_weights(name):
 def test_what_cannot_be_read_names_the_way_out():
     for model, layer, message in (
         (tiny("longformer"), "encoder.layer.0:pattern", "no softmax in it multiplies values"),
+        (tiny("longt5"), "encoder.block.0:pattern", "within chunks"),
         (tiny("xlnet"), "layer.0:query", "not one product of queries and keys"),
         (tiny("t5"), "decoder.block.0:pattern", r"several attentions.*EncDecAttention:pattern"),
     ):

@@ -62,14 +62,7 @@ class _Port:
             )
 
     def refuse(self, reason: str) -> None:
-        way_out = (
-            'Load the model with `attn_implementation = "eager"`.'
-            if self.part == "pattern"
-            else "Its ':pattern', ':value' and ':heads' can be, and so can its projections."
-        )
-        raise CaptureError(
-            f"'{self._tap.layer}' cannot be read, as {reason}. {way_out}", self._tap.layer
-        )
+        raise CaptureError(f"'{self._tap.layer}' cannot be read, as {reason}.", self._tap.layer)
 
 
 def _padded(rows: Tensor, width: int) -> Tensor:

@@ -15,9 +15,10 @@ from ..core.nested import map_tensors, tensors
 from ..core.private import base_of
 from ..core.tensors import agree
 from .names import CASTS, PRODUCTS, RESHAPES, TURNS
-from .parts import Audience, Heads, has_values, laid_out_like
+from .parts import Audience, Heads, has_values, laid_out_like, refuse_chunks
 
 _KEEP_WEIGHTS = CASTS | RESHAPES | {"dropout", "masked_fill", "where", "mul", "getitem", "copy"}
+_INSTEAD = "take the layers that make those, or its ':pattern'"
 _END_SCORES = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm")
 
 
@@ -172,7 +173,7 @@ def _with_queries_and_keys(weights: Step, pattern: Tensor, rows: int, audience: 
     scores = _scores_of(weights, pattern)
     if scores is None or scores.product is None:
         for part in ("query", "key"):
-            audience.refuse(part, "its scores are not one product of queries and keys")
+            audience.refuse(part, f"its scores are not one product of queries and keys; {_INSTEAD}")
         return None
     product, new = scores.product, {}
     shaped = Heads(tuple(scores.result.shape[:-2]), rows)
@@ -190,7 +191,8 @@ def _with_queries_and_keys(weights: Step, pattern: Tensor, rows: int, audience: 
         repeated = weights.again({scores: _multiplied(scores, {})})
         if not agree(weights.result.detach(), repeated.detach()):
             audience.refuse(
-                ("query", "key")[min(new)], "the steps to its weights cannot be repeated"
+                ("query", "key")[min(new)],
+                f"the steps to its weights cannot be repeated; {_INSTEAD}",
             )
     return weights.again({scores: _multiplied(scores, new)})
 
@@ -211,6 +213,8 @@ def by_hand(last: Step, weights: Step, audience: Audience, heads: int | None) ->
     assert product is not None
     pattern, value = (product.side(which, own) for which, own in enumerate(product.operands))
     result = product.side(2, last.result)
+    if refuse_chunks(audience, tuple(result.shape[:-2]), value):
+        return last.result
     shaped, new = Heads.of(tuple(result.shape[:-2]), heads, audience.rows), {}
     if audience.wants("query") or audience.wants("key"):
         again = _with_queries_and_keys(weights, pattern, shaped.rows, audience)

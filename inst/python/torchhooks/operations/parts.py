@@ -10,8 +10,13 @@ from torch import Tensor
 
 from ..core import private
 from ..core.tensors import agree, widened
+from .names import ATTENTION_PARTS
 
 _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+_NOT_REPRODUCED = (
+    "the rebuilt weights do not give the layer's own output; load the model with "
+    '`attn_implementation = "eager"`'
+)
 
 
 class Audience(Protocol):
@@ -50,6 +55,17 @@ class Heads(NamedTuple):
         told = tensor.expand(*self.leading, *matrix).reshape(self.rows, -1, *matrix)
         new = audience.tell(part, told)
         return None if new is None else new.reshape(*self.leading, *matrix)
+
+
+def refuse_chunks(audience: Audience, leading: tuple[int, ...], value: Tensor) -> bool:
+    """Beyond rows and heads there may be only groups of heads, which share their values."""
+    steps = value.expand(*leading, -1, -1).stride()
+    if in_chunks := len(leading) > 2 and value.shape[-3:-2] != (1,) and all(steps[1:-2]):
+        for part in ATTENTION_PARTS:
+            audience.refuse(
+                part, "it attends within chunks of the tokens; find_ops() has its steps"
+            )
+    return in_chunks
 
 
 def laid_out_like(old: Tensor, new: Tensor) -> Tensor:
@@ -108,6 +124,8 @@ def fused(
     given = dict(zip(_FUSED_ARGUMENTS, args, strict=False)) | kwargs
     own = _ungrouped(given, is_packed)
     leading = torch.broadcast_shapes(*(own[part].shape[:-2] for part in _FUSED_ARGUMENTS[:3]))
+    if refuse_chunks(audience, tuple(leading), own["value"]):
+        return function(*args, **kwargs)
     shaped = Heads.of(tuple(leading), heads, audience.rows)
     told = {part: shaped.pass_on(audience, part, own[part]) for part in _FUSED_ARGUMENTS[:3]}
     changed = {part: new for part, new in told.items() if new is not None}
@@ -117,7 +135,7 @@ def fused(
     if audience.wants("pattern"):
         pattern, dropout = _pattern(own), own.get("dropout_p", 0.0)
         if not dropout and has_values(result) and not _reproduces(pattern, own["value"], result):
-            audience.refuse("pattern", "the rebuilt weights do not give the layer's own output")
+            audience.refuse("pattern", _NOT_REPRODUCED)
         elif (new := shaped.pass_on(audience, "pattern", pattern)) is not None:
             result = F.dropout(new, dropout, bool(dropout)) @ own["value"]
             if not (dropout or audience.edits("pattern")):  # only its gradient is wanted

@@ -64,6 +64,12 @@ class RowReader:
         if callable(pool):
             pooled = _by_function(pool, value, hide_padding=rows is not None)
             return Read(pooled, rows_first(pooled.ndim), value)
+        if value.hides_padding and value.axes[1:2] == ("head",) and call.key.site.is_inside:
+            raise CaptureError(
+                f"The padding of '{value.layer}' cannot be located. Use attention_maps() by "
+                "itself, or batches without padding.",
+                value.layer,
+            )
         if pool is None or value.tensor.ndim <= 2:
             return Read(value.closed_up(marked=True), value.axes, value)
         if pool in TOKEN_POOLS and value.axes == ("row", "channel", "token"):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.nested import Path, tensors
-from ..core.private import OperatorMode, schema_of
+from ..core.private import OperatorMode, is_transformed, schema_of
 from .declared import Names, spatial_names
 from .strands import Geometry, Memory, Part, Parts, Strand, as_one, fresh, is_lost, names_in, worth
 
@@ -21,7 +21,7 @@ _FILL = {"copy_", "masked_fill", "masked_fill_", "where"}  # pointwise, but not 
 
 
 def is_followable(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_transformed(tensor))
 
 
 def name_strands(axes: Axes, names: Names) -> None:

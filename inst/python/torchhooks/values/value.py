@@ -65,12 +65,20 @@ class Value:
             anatomy_of(self.layout, True) if self.layout else None,
         )
         if traced is not None and traced.fold is None and traced.axes[0] == Axis("row"):
-            named = zip(traced.axes[2:], last, strict=True)
-            ends = (Axis(name) if name == "feature" else a._replace(name=name) for a, name in named)
+            ends = map(self._attention_axis, traced.axes[2:], last, self.tensor.shape[2:])
             return traced._replace(axes=(Axis("row"), Axis("head"), *ends))
         is_refuted = anatomy is not None and anatomy.saw(self._spot)
         first = "row" if self._told == 0 or (self._has_batch_first and not is_refuted) else None
         return Form.named((first, "head", *last))
+
+    def _attention_axis(self, axis: Axis, name: str, size: int) -> Axis:
+        """Tokens whose way was lost, as through experts, belong to the sequence of their length."""
+        if name == "feature":
+            return Axis(name)
+        is_lost = not (axis.aligned or axis.thinned) if axis.sequence else axis.name != "token"
+        sequences = self.layout.sequences if self.layout and is_lost else {}
+        fitting = (Axis(name, own) for own, each in sequences.items() if each.length == size)
+        return next(fitting, axis._replace(name=name))
 
     @property
     def _spot(self) -> Spot:
