@@ -8,7 +8,8 @@
 #' @section Operations:
 #' `"layer1.0:add"` is an operation in that layer's own `forward`, by torch's name for it; `+`, `+=`
 #' and `torch.add` are all `add`. If the layer calls it several times, they are `add#1`, `add#2`
-#' and so on, counted through the pass. A hook's `input` is then the operation's arguments.
+#' and so on, counted through the pass. The model's own are `"(model):add"` and the like. A hook's
+#' `input` is the operation's arguments.
 #'
 #' @section Attention:
 #' After the path of a layer that has one attention in or under it:
@@ -74,7 +75,8 @@ transformer_parts <- function(model, x = NULL) {
 #'
 #' `attention_maps()` gives the weights of each attention, on the model as it is.
 #' `attention_rollout()` multiplies them through the layers, with the heads averaged and half of
-#' each layer taken to be its skip connection (Abnar and Zuidema, 2020).
+#' each layer taken to be its skip connection (Abnar and Zuidema, 2020). In a causal model
+#' nearly all of it ends up on the first token, so it suits encoders.
 #'
 #' `autoplot()` draws a heat map of queries by keys for each head. For a vision transformer it
 #' draws the class token's attention over the picture, or the mean of all queries if there is no
@@ -97,7 +99,9 @@ transformer_parts <- function(model, x = NULL) {
 #' maps <- attention_maps(model, "The cat sat on the mat.")
 #' maps
 #' autoplot(maps, layer = "transformer.h.2.attn", heads = 1:4)
-#' round(attention_rollout(maps)[1, , ], 2)
+#'
+#' encoder <- load_model("sentence-transformers/all-MiniLM-L6-v2")
+#' autoplot(attention_rollout(attention_maps(encoder, "The cat sat on the mat.")))
 #' @export
 attention_maps <- function(model, x, layers = NULL, batch_size = 32, progress = interactive(),
                            max_bytes = NULL) {

@@ -9,8 +9,9 @@
 #' warning, at the end of a run or when it is removed.
 #'
 #' The attention weights that a module returns are a by-product, and changing them changes nothing
-#' else. To turn a head off, ablate its features at the input of the output projection: in GPT-2,
-#' the second head is `hook_ablate(model, "transformer.h.0.attn.c_proj:input", 65:128, "feature")`.
+#' else. Edit `:pattern` or `:heads` instead (see [find_ops()]): in GPT-2, the second head is turned
+#' off by `hook_ablate(model, "transformer.h.0.attn:heads", units = 2)`. A head is one unit there,
+#' so `"mean"` gives it one number; to put in its mean vector, use `hook_edit()`.
 #'
 #' @inheritParams run_model
 #' @param layers Addresses of the layers to change, such as `"layer1.0.relu#2"` or `"fc:input"`,

@@ -17,7 +17,7 @@ autoplot.torchhooks_activations <- function(object, layer = NULL, row = 1, units
     plot_heat_map(as.matrix(values), rownames(values), units, "Row"),
     plot_heat_map(values, rownames(values), units, "Row"),
     plot_tokens(values, row, text_tokens(object, layer, row), units),
-    plot_feature_maps(values, row, units)
+    plot_feature_maps(values, row, units, attr(object, "axes")[[layer]])
   )
   name <- rownames(values)[row] %||% paste("row", row)
   plot + ggplot2::labs(title = if (rank > 2) paste0(layer, ", ", name) else layer)
@@ -63,7 +63,8 @@ scale_x_values <- function(largest) {
   )
 }
 
-plot_feature_maps <- function(values, row, units) {
+plot_feature_maps <- function(values, row, units, axes = NULL) {
+  by_head <- identical(unlist(axes)[2], "head")
   maps <- array(values[row, , , ], dim(values)[-1])
   spread <- apply(maps, 1, function(map) stats::var(as.double(map)))
   units <- units %||% sort(utils::head(order(spread, decreasing = TRUE), 16))
@@ -71,11 +72,14 @@ plot_feature_maps <- function(values, row, units) {
   data$value <- as.double(maps[units, , ])
   ggplot2::ggplot(data, ggplot2::aes(.data$x, .data$y, fill = .data$value)) +
     ggplot2::geom_raster() +
-    ggplot2::facet_wrap(~channel, labeller = ggplot2::label_both) +
+    ggplot2::facet_wrap(~ in_order(paste(if (by_head) "head:" else "channel:", channel))) +
     scale_fill_values(data$value) +
     ggplot2::scale_y_reverse() +
-    ggplot2::coord_equal(expand = FALSE) +
-    theme_pictures()
+    if (by_head) {
+      list(ggplot2::labs(x = axes[[4]], y = axes[[3]]), ggplot2::theme_minimal())
+    } else {
+      list(ggplot2::coord_equal(expand = FALSE), theme_pictures())
+    }
 }
 
 # The most extreme 1% share the end colours, since a few outliers would wash out the rest.

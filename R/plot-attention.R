@@ -71,7 +71,7 @@ plot_queries_by_keys <- function(weights, queries, keys) {
     ggplot2::theme_minimal() +
     ggplot2::theme(
       panel.grid = ggplot2::element_blank(),
-      axis.text = ggplot2::element_text(size = if (columns > 2) 6 else 8),
+      axis.text = ggplot2::element_text(size = if (columns > 2) 6 else if (max(dim(weights)[-1]) > 24) 8 else 10),
       axis.text.x = ggplot2::element_text(angle = 90, hjust = 1, vjust = 0.5)
     )
 }

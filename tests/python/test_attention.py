@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -290,3 +291,37 @@ def test_rollout_by_hand():
     maps = {n: F.pad(m[None], (0, 1, 0, 1), value=torch.nan) for n, m in enumerate((first, second))}
     expected = F.pad(torch.tensor([[[0.625, 0.375], [0.25, 0.75]]]), (0, 1, 0, 1), value=torch.nan)
     same(th.attention_rollout(maps), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("padded", ["attention_mask", "decoder_attention_mask"])
+def test_a_mask_stays_with_its_own_sequence_when_the_other_is_as_long(padded):
+    model, ids = tiny("t5"), torch.arange(5, 13).reshape(2, 4)
+    x = {"input_ids": ids, "decoder_input_ids": ids + 1, padded: torch.ones(2, 4).long()}
+    x[padded][1, 2:] = 0
+    text, decoder = (2, 4) if padded == "attention_mask" else (4, 2)
+    shapes = [tuple(real(own[1]).shape[1:]) for own in th.attention_maps(model, x).values()]
+    assert set(shapes) == {(text, text), (decoder, decoder), (decoder, text)}
+    block = th.extract_activations(model, x, "decoder.block.0")["decoder.block.0"]
+    assert int(block[1, :, 0].isfinite().sum()) == decoder
+
+
+@pytest.mark.parametrize("part", ["heads", "pattern"])
+def test_token_pools_keep_the_heads(part):
+    model, texts, layer = tiny("gpt2"), ["w1 w2 w3", "w4 w5"], f"h.0.attn:{part}"
+    whole = th.extract_activations(model, texts[1], layer)[layer][0]
+    for pool, expected in (("last_token", whole[:, -1]), ("token_mean", whole.mean(1))):
+        found = th.extract_activations(model, texts, layer, pool=pool)
+        same(found[layer][1, :, : expected.shape[1]], expected)
+        assert found.axis_names[layer][:2] == ("row", "head")
+
+
+def test_grad_cam_draws_heads_on_the_patch_grid_and_refuses_a_pattern():
+    model = timm.create_model(
+        "vit_tiny_patch16_224", img_size=48, depth=2, embed_dim=12, num_classes=3
+    ).eval()
+    x = torch.rand(2, 3, 48, 48)
+    found = th.grad_cam(model, x, "blocks.0.attn:heads")
+    same(found, th.grad_cam(model, x, "blocks.0.attn.proj:input"))
+    assert found.any()
+    with pytest.raises(th.ShapeError, match="attention_maps"):
+        th.grad_cam(model, x, "blocks.0.attn:pattern")

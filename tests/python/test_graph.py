@@ -90,3 +90,22 @@ def test_the_parts_of_known_blocks():
     assert (own["attention"], own["neurons"]) == ("layers.1.self_attn", "layers.1.linear2:input")
     with pytest.raises(th.CaptureError, match="No attention"):
         th.transformer_parts(UNet())
+
+
+def test_layers_with_an_operation_between_them_are_drawn_as_a_chain():
+    class Chain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x).relu()
+            return x
+
+    assert th.model_graph(Chain()).drawing.edges == list(pairwise(range(8)))
+
+
+def test_a_made_up_row_that_does_not_fit_asks_for_an_input():
+    with pytest.raises(th.TorchhooksError, match="give `x`"):
+        th.model_graph(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(5, 1)))

@@ -29,7 +29,8 @@ def attention_rollout(maps: Mapping[str, Any]) -> Tensor:
         found = listing(dict.fromkeys(shape_text(own.shape) for own in patterns), quote="")
         raise ArgumentError(
             f"Rollout needs the self-attention of one sequence, as [row, head, query, key], but "
-            f"these are {found}{', of several' * (len(sides) > 1)}. Choose some of the layers."
+            f"these are {found}{' and belong to several sequences' * (len(sides) > 1)}. Choose "
+            "some of the layers, such as the encoder's."
         )
     absent = patterns[0][:, 0].isnan()
     rolled = unit = torch.eye(absent.shape[1], dtype=patterns[0].dtype)

@@ -42,10 +42,12 @@ def _as_maps(like: Value, tensor: Tensor, size: tuple[int, ...]) -> Tensor:
     """[row, channel, height, width], of a tensor that is laid out as `like`."""
     by_row = like.by_row
     tensor = widened(like.arrange(tensor, len(by_row.tensor)))
-    if tensor.ndim == 4:
+    if by_row.axes == ("row", "head", "token", "feature"):
+        tensor = tensor.movedim(1, 2).flatten(2)
+    elif tensor.ndim == 4 and "query" not in by_row.axes:
         return tensor.movedim(by_row.axes.index("channel") if "channel" in by_row.axes else 1, 1)
     if tensor.ndim == 3:
-        tensor = tensor.mT if by_row.axes[2] == "token" else tensor
+        tensor = tensor.mT if by_row.axes[2:] == ("token",) else tensor
         tokens = by_row.details[(by_row.token_axes or [1])[0]]
         end = tensor.shape[1] - tokens.after
         for before in [tokens.before] if tokens.before > 0 else range(_MOST_PREFIX_TOKENS + 1):
@@ -53,7 +55,8 @@ def _as_maps(like: Value, tensor: Tensor, size: tuple[int, ...]) -> Tensor:
                 return tensor[:, before:end].unflatten(1, grid).permute(0, 3, 1, 2)
     raise ShapeError(
         f"Layer '{like.layer}' gave shape {shape_text(like.tensor.shape)}, which is neither "
-        "feature maps nor patch tokens. Choose an earlier layer.",
+        "feature maps nor patch tokens. "
+        + ("Use attention_maps()." if "query" in by_row.axes else "Choose an earlier layer."),
         like.layer,
     )
 

@@ -155,10 +155,12 @@ def _matched(
     sources = theirs.columns()
     for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
         if len(target) != len(source):
+            advice = "Give `positions`, or texts of equal length."
+            if "key" in value.by_row.axes:
+                advice = "A pattern's keys must match, so give texts of equal length."
             raise ShapeError(
                 f"Row {row_number(layout, row)} has {len(target)} tokens at layer '{value.layer}', "
-                f"and its patch has {len(source)} besides any padding. Give `positions`, or texts "
-                "of equal length.",
+                f"and its patch has {len(source)} besides any padding. {advice}",
                 value.layer,
             )
     return targets, sources

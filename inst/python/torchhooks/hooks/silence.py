@@ -23,6 +23,7 @@ NO_BACKWARD = (
     "no backward pass has reached it (gradients need a call of backward(), and a parameter or "
     "input at or before the layer that requires them)"
 )
+NOT_TRAINING = "no pass in training mode has called it; see `training_only`"
 _COMPILED = (
     "the model is compiled, and code compiled before a hook was added skips it; use run_model(), "
     "or hook the model before its first call"
@@ -70,7 +71,7 @@ def unheard(
 
 
 def or_too_rarely(address: Address, cause: str) -> str:
-    if address.site.is_inside:
+    if address.site.is_inside and cause != NOT_TRAINING:
         cause += f", or {_NO_ATTENTION if address.part in ATTENTION_PARTS else _NO_OPERATION}"
     return f"{cause}, or not {address.call + 1} times in a pass" if address.call else cause
 

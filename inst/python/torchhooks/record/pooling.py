@@ -55,8 +55,14 @@ def _unit_axis(pool: str, axes: Names) -> int:
     return axes.index("channel") if by_name else 1 if pool in SPATIAL_POOLS else len(axes) - 1
 
 
-def pooled_axes(pool: str, axes: Names) -> Names:
-    return ("row", None if pool == "flatten" else axes[_unit_axis(pool, axes)])
+def _is_by_head(pool: str, value: RowValue) -> bool:
+    is_attention = value.origin.key.site.is_inside and value.axes[1:2] == ("head",)
+    return is_attention and value.tensor.ndim == 4 and pool in (*TOKEN_POOLS, "patch_mean")
+
+
+def pooled_axes(pool: str, value: RowValue) -> Names:
+    kept = None if pool == "flatten" else value.axes[_unit_axis(pool, value.axes)]
+    return ("row", "head", kept) if _is_by_head(pool, value) else ("row", kept)
 
 
 def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
@@ -65,11 +71,14 @@ def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
         return tensor.flatten(1)
     if pool in SPATIAL_POOLS:
         return SPATIAL_POOLS[pool](tensor, tuple(range(2, tensor.ndim)))
+    by_head = _is_by_head(pool, value)
     if pool in TOKEN_POOLS:
-        return TOKEN_POOLS[pool](tensor.flatten(1, -2), None)
+        return TOKEN_POOLS[pool](tensor.movedim(2, 1) if by_head else tensor.flatten(1, -2), None)
     for place in value.token_axes[:1]:
         before, after = max(value.details[place].before, 0), value.details[place].after
         tensor = tensor.narrow(place, before, tensor.shape[place] - before - after)
+    if by_head:
+        return tensor.mean(2)
     return tensor.movedim(_unit_axis(pool, value.axes), -1).flatten(1, -2).mean(1)
 
 
@@ -83,7 +92,7 @@ def misfit(pool: str, value: RowValue) -> str | None:
             return f"{start} averages the tokens of a text, which has no patches. Use 'token_mean'."
         if not (tokens or set(_SIDES) <= set(axes)):
             return f"{start} may include class tokens, as no axis is known to hold the patches."
-    if pool == "flatten":
+    if pool == "flatten" or _is_by_head(pool, value):
         return None
     keeps = f"{start} keeps dimension {position(kept)}"
     if "channel" in axes and axes[kept] != "channel":

@@ -75,7 +75,7 @@ class RowReader:
         if pool in TOKEN_POOLS and value.axes == ("row", "channel", "token"):
             value = value.tokens_second()
         self._mention(pool, value)
-        return Read(_by_name(pool, value), pooling.pooled_axes(pool, value.axes), value)
+        return Read(_by_name(pool, value), pooling.pooled_axes(pool, value), value)
 
     def _by_row(self, call: Call, whole: Any, rows: int | None) -> RowValue:
         path = element_path(whole, self._option(self.elements, call), call.layer)

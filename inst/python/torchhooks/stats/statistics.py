@@ -145,8 +145,7 @@ class Statistics(Watcher):
                 passes[record.step, record.key].append(record)
         records = [reduce(_together, parts) for parts in passes.values()]
         names = self._names(dict.fromkeys(record.key for record in records))
-        cause = "no pass in training mode has called it; see `training_only`"
-        silence.report_silent(self._unheard(names, cause), fatal=False)
+        silence.report_silent(self._unheard(names, silence.NOT_TRAINING), fatal=False)
         return [
             StatsRow(
                 record.step,

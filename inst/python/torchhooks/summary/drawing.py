@@ -63,6 +63,15 @@ def _repeats_in(calls: list[ModuleCall]) -> list[list[ModuleCall]]:
     return [run for call in calls for run in _repeats(call)]
 
 
+def _is_interrupted(nodes: list[Node], run: set[Node]) -> bool:
+    """Whether the flow leaves the run and comes back, as through a ReLU between its layers."""
+    after: set[Node] = set()
+    for node in nodes:
+        if node not in run and any(source in run or source in after for source in node.sources):
+            after.add(node)
+    return any(source in after for node in run for source in node.sources)
+
+
 def _without_repeats(nodes: list[Node], root: ModuleCall) -> tuple[list[Node], dict[Node, str]]:
     """The first of each run stands for all."""
     blocks: dict[Node, str] = {}
@@ -71,6 +80,8 @@ def _without_repeats(nodes: list[Node], root: ModuleCall) -> tuple[list[Node], d
         if not copies[0] or any(len(own) != len(copies[0]) for own in copies):
             continue
         kept = {node: own for each in copies for node, own in zip(each, copies[0], strict=True)}
+        if _is_interrupted(nodes, set(kept)):
+            continue
         nodes = [node for node in nodes if kept.get(node, node) is node]
         for node in nodes:
             node.sources = list(dict.fromkeys(kept.get(s, s) for s in node.sources))

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..core.errors import check_count
+from ..core.errors import TorchhooksError, check_count
 from ..core.guard import kept_random_state
 from ..core.layers import ROOT, Layers
 from ..core.models import as_module
@@ -25,7 +25,11 @@ def first_pass(model: Any, x: Any, batch_size: int) -> Flowchart:
         if x is None:
             layer = first_layer(module)
             shape = fitting_shape(module, layer, None, fixed_only=False)
-            return flowchart_of(module, dummy_batch(module, layer, [shape]))
+            try:
+                return flowchart_of(module, dummy_batch(module, layer, [shape]))
+            except TorchhooksError as error:
+                error.args = (f"A made-up row does not fit this model, so give `x`. {error}",)
+                raise
         source = source_for(model, x)
         batch = next(source.batches(batch_size if source.can_be_split else None))
         groups = source.groups(batch.rows)

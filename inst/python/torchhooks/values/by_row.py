@@ -60,7 +60,13 @@ class RowValue:
                 continue
             tokens = followed(axis, sequence, size)
             if tokens is None or not sequence.stated:  # the model may have made a mask itself
-                stated = [each for each in inner or () if each.stated]
+                # A decoder is handed the encoder's mask too, which may be as long as its own.
+                others = [s.real for s in sequences.values() if s.stated and s is not sequence]
+                stated = [
+                    each
+                    for each in inner or ()
+                    if each.stated and not any(torch.equal(each.real, real) for real in others)
+                ]
                 if made := fitting(stated, (len(self.tensor), size), axis):
                     tokens = tokens._replace(real=tokens.real & made.real) if tokens else made
             if tokens is not None:

@@ -160,11 +160,15 @@ class Value:
 
     def no_rows(self, rows: int | None = None) -> CaptureError:
         rows = rows or (self.layout.size if self.layout else None)
+        advice = "Say which dimension is with `batch_dim`, or leave the layer out."
+        if self.key.site.part in ATTENTION_PARTS:
+            advice = (
+                "Attention within windows, such as Swin's, has no rows; hook_outputs() gives it."
+            )
         return CaptureError(
             f"Layer '{self.layer}' gave shape {shape_text(self.tensor.shape)}, whose dimension "
             f"{position(self._expected_row_axis)} is not the batch"
-            f"{f' of {rows} rows' if rows else ''}. Say which dimension is with `batch_dim`, or "
-            "leave the layer out.",
+            f"{f' of {rows} rows' if rows else ''}. {advice}",
             self.layer,
         )
 
