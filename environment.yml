@@ -52,6 +52,8 @@ dependencies:
       - opacus
       - torchinfo
       - torchlens
+      - minicons
+      - wordsprobability
       - torch_geometric
       - psutil
       - setuptools

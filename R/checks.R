@@ -147,3 +147,7 @@ as_element <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()
   }
   if (!is.null(x)) lapply(unname(as.list(x)), step)
 }
+
+as_number <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
+  as.double(check_that(is.numeric(x) && isTRUE(is.finite(x)), "one number", x, arg, call))
+}

@@ -34,6 +34,7 @@
 #'   channels. `"token_mean"`, `"token_max"`, `"first_token"` and `"last_token"` keep the last
 #'   dimension and skip padding; of `[row, channel, token]` they keep the channels, and of an
 #'   attention's parts the heads too.
+#'   `"word_mean"` gives `[row, word, feature]`, with the words of [token_table()].
 #'   `"patch_mean"` averages a picture's patches, without class and
 #'   register tokens, or the positions of its maps wherever their channels are. `"flatten"` keeps
 #'   everything, with the last dimension varying fastest. A pool that does not fit the layer's

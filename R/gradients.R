@@ -11,7 +11,8 @@
 #' @param target A class by its index from 1 or by its label (see [class_names()]), either one for
 #'   all rows or one per row; or a function that computes a tensor with one number per row from the
 #'   model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-#'   language model the classes are tokens, and a token's index is its id plus 1.
+#'   language model the classes are tokens, given by their text, such as `" Paris"` with its space,
+#'   or by their id plus 1. [versus()] gives the difference of two scores.
 #' @param positions Where the score is read, if the model gives one for each token: among each row's
 #'   real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
 #'   such as `as.list(c(3, 5))` for two rows. The scores of several positions are added. By default
@@ -47,6 +48,11 @@ layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size =
 as_target <- function(target, call = rlang::caller_env()) {
   if (is.function(target)) {
     as_callback(target, "value", call = call, takes = "output")
+  } else if (inherits(target, "torchhooks_versus")) {
+    call_python(
+      "versus",
+      a = as_target(target$a, call), b = as_target(target$b, call), .live = TRUE
+    )
   } else if (is.character(target) || is.factor(target)) {
     as_strings(as.character(target), "target", call)
   } else {

@@ -11,6 +11,8 @@
 #'   the steps, or with `type = "hist"` the histograms as heat maps.
 #' * A [model_input()] shows each picture's crop, each sound's wave, or each text's tokens.
 #' * [attention_maps()] show one layer's heads for one row, and a [model_graph()] the model's flow.
+#' * [surprisal()] is drawn along the text, a [logit_lens()] as a grid of layers by positions, and a
+#'   [patch_sweep()] or [logit_attribution()] as a heat map centred on zero.
 #' * A [grad_cam()] result shows the maps over their pictures.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
@@ -21,6 +23,8 @@
 #' @param heads The heads to show. By default, the first 16.
 #' @param row The row to show. For Grad-CAM, the rows; by default the first 12. For a
 #'   model's input likewise, but pictures and sounds must be among the first 12, and 4 are shown.
+#'   For surprisal, the rows; by default the first 4. For a logit attribution, the rows to average;
+#'   by default all.
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
 #'   all units.
 #' @param type `"lines"` or `"hist"`.

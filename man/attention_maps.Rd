@@ -48,7 +48,8 @@ silence after the sound.
 \description{
 \code{attention_maps()} gives the weights of each attention, on the model as it is.
 \code{attention_rollout()} multiplies them through the layers, with the heads averaged and half of
-each layer taken to be its skip connection (Abnar and Zuidema, 2020).
+each layer taken to be its skip connection (Abnar and Zuidema, 2020). In a causal model
+nearly all of it ends up on the first token, so it suits encoders.
 }
 \details{
 \code{autoplot()} draws a heat map of queries by keys for each head. For a vision transformer it
@@ -61,7 +62,9 @@ model <- load_model("distilbert/distilgpt2")
 maps <- attention_maps(model, "The cat sat on the mat.")
 maps
 autoplot(maps, layer = "transformer.h.2.attn", heads = 1:4)
-round(attention_rollout(maps)[1, , ], 2)
+
+encoder <- load_model("sentence-transformers/all-MiniLM-L6-v2")
+autoplot(attention_rollout(attention_maps(encoder, "The cat sat on the mat.")))
 \dontshow{\}) # examplesIf}
 }
 \seealso{

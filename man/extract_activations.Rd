@@ -34,7 +34,9 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
 channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding; of \verb{[row, channel, token]} they keep the channels.
+dimension and skip padding; of \verb{[row, channel, token]} they keep the channels, and of an
+attention's parts the heads too.
+\code{"word_mean"} gives \verb{[row, word, feature]}, with the words of \code{\link[=token_table]{token_table()}}.
 \code{"patch_mean"} averages a picture's patches, without class and
 register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
 everything, with the last dimension varying fastest. A pool that does not fit the layer's

@@ -42,7 +42,8 @@ parts are. Both watch one pass through a copy of the model, and need no weights.
 
 \code{"layer1.0:add"} is an operation in that layer's own \code{forward}, by torch's name for it; \code{+}, \verb{+=}
 and \code{torch.add} are all \code{add}. If the layer calls it several times, they are \code{add#1}, \code{add#2}
-and so on, counted through the pass. A hook's \code{input} is then the operation's arguments.
+and so on, counted through the pass. The model's own are \code{"(model):add"} and the like. A hook's
+\code{input} is the operation's arguments.
 }
 
 \section{Attention}{

@@ -83,8 +83,9 @@ arrays and tensors are copied, never written to. An edit whose layer is never ca
 warning, at the end of a run or when it is removed.
 
 The attention weights that a module returns are a by-product, and changing them changes nothing
-else. To turn a head off, ablate its features at the input of the output projection: in GPT-2,
-the second head is \code{hook_ablate(model, "transformer.h.0.attn.c_proj:input", 65:128, "feature")}.
+else. Edit \verb{:pattern} or \verb{:heads} instead (see \code{\link[=find_ops]{find_ops()}}): in GPT-2, the second head is turned
+off by \code{hook_ablate(model, "transformer.h.0.attn:heads", units = 2)}. A head is one unit there,
+so \code{"mean"} gives it one number; to put in its mean vector, use \code{hook_edit()}.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -32,7 +32,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
 all rows or one per row; or a function that computes a tensor with one number per row from the
 model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-language model the classes are tokens, and a token's index is its id plus 1.}
+language model the classes are tokens, given by their text, such as \code{" Paris"} with its space,
+or by their id plus 1. \code{\link[=versus]{versus()}} gives the difference of two scores.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}

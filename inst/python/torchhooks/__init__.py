@@ -44,10 +44,16 @@ from .hooks.lifetime import (
 )
 from .hooks.patching import hook_patch
 from .hooks.reading import activations
+from .hooks.steering import hook_steer
 from .hub.config import class_names
 from .hub.load import load_model
 from .inputs.described import as_images, as_sounds, as_texts
 from .inputs.shown import model_input
+from .language.direct import logit_attribution
+from .language.generate import generate_text
+from .language.lens import logit_lens
+from .language.surprisal import surprisal
+from .language.sweep import patch_sweep
 from .moved import register_old_paths
 from .per_sample.grads import per_sample_grads, per_sample_norms
 from .per_sample.rules import register_per_sample_rule
@@ -56,6 +62,7 @@ from .record.extract import extract_activations
 from .record.recorder import Recorder, n_samples
 from .run.output import run_model
 from .run.runner import Runner, run_batches
+from .run.targets import versus
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
 from .state.parameters import bias_parameters, named_parameters, weight_parameters
@@ -134,6 +141,7 @@ __all__ = [
     "find_layers",
     "find_ops",
     "freeze",
+    "generate_text",
     "grad_cam",
     "has_params",
     "hook_ablate",
@@ -142,16 +150,20 @@ __all__ = [
     "hook_outputs",
     "hook_patch",
     "hook_stats",
+    "hook_steer",
     "layer_gradients",
     "layer_info",
     "list_hooks",
     "load_model",
+    "logit_attribution",
+    "logit_lens",
     "model_graph",
     "model_input",
     "model_sizes",
     "n_samples",
     "named_parameters",
     "num_features_model",
+    "patch_sweep",
     "pause_hooks",
     "per_sample_grads",
     "per_sample_norms",
@@ -170,6 +182,7 @@ __all__ = [
     "snapshot_pop",
     "snapshot_restore",
     "snapshot_save",
+    "surprisal",
     "switch_device",
     "to_array",
     "to_tensor",
@@ -177,6 +190,7 @@ __all__ = [
     "total_params",
     "transformer_parts",
     "unfreeze",
+    "versus",
     "weight_parameters",
     "write_activations",
 ]

@@ -127,21 +127,9 @@ def _parts(
     yield "block_output", chart.names[block.key]
 
 
-def transformer_parts(model: Any, x: Any = None) -> list[Part]:
-    """The address of each part of each block that has attention.
-
-    "attention" and "mlp" are what those add to the residual stream, and "neurons" is what enters
-    the MLP's last projection.
-
-        [p.layer for p in transformer_parts(gpt2) if p.part == "neurons"][0]
-        # 'transformer.h.0.mlp.act'
-    """
-    chart = first_pass(model, x, 2)
+def parts_in(chart: Flowchart) -> list[tuple[ModuleCall, str, str]]:
+    """Each part's block, name and address."""
     owners = {each: each.attention_of for each in chart.operations if each.attention_of}
-    if not owners:
-        raise CaptureError(
-            f"No attention was found in {type_name(as_module(model))} ({NO_ATTENTION_HINT})."
-        )
     totals = Counter(owner.key.site.path for owner in owners.values())
     counts: Counter[str] = Counter()
     blocks: dict[ModuleCall, dict[Operation, Address]] = {}
@@ -151,8 +139,26 @@ def transformer_parts(model: Any, x: Any = None) -> list[Part]:
         blocks.setdefault(_block_of(owner), {})[operation] = address
         counts[path] += 1
     return [
-        Part(position(number), part, layer)
-        for number, (block, attentions) in enumerate(blocks.items())
+        (block, part, layer)
+        for block, attentions in blocks.items()
         for part, layer in _parts(chart, block, attentions)
         if layer is not None
     ]
+
+
+def transformer_parts(model: Any, x: Any = None) -> list[Part]:
+    """The address of each part of each block that has attention.
+
+    "attention" and "mlp" are what those add to the residual stream, and "neurons" is what enters
+    the MLP's last projection.
+
+        [p.layer for p in transformer_parts(gpt2) if p.part == "neurons"][0]
+        # 'transformer.h.0.mlp.act'
+    """
+    parts = parts_in(first_pass(model, x, 2))
+    if not parts:
+        raise CaptureError(
+            f"No attention was found in {type_name(as_module(model))} ({NO_ATTENTION_HINT})."
+        )
+    numbers = {block: n for n, block in enumerate(dict.fromkeys(part[0] for part in parts))}
+    return [Part(position(numbers[block]), part, layer) for block, part, layer in parts]

@@ -19,6 +19,9 @@ from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import state_of
 from ..hub import config
 from ..inputs import described, files, shown
+from ..language import direct, generate, lens, sweep
+from ..language.surprisal import Surprisal
+from ..language.surprisal import surprisal as surprisal_of
 from ..per_sample import grads
 from ..record import about, extract
 from ..run import output, runner
@@ -125,6 +128,32 @@ def attention_rollout(patterns: dict[str, np.ndarray], sides: dict[str, Any] | N
     given = maps.AttentionMaps({name: with_padding(own) for name, own in patterns.items()})
     given.sides = sides or {}
     return rollout.attention_rollout(given)
+
+
+def surprisal(**options: Any) -> dict[str, Any]:
+    return columns(surprisal_of(**options), Surprisal._fields)
+
+
+def logit_lens(**options: Any) -> dict[str, Any]:
+    return columns(lens.logit_lens(**options), lens.Prediction._fields)
+
+
+def logit_attribution(**options: Any) -> dict[str, Any]:
+    return columns(direct.logit_attribution(**options), direct.Contribution._fields)
+
+
+def patch_sweep(**options: Any) -> dict[str, Any]:
+    found = sweep.patch_sweep(**options)
+    return {
+        "rows": {name: Column([line[name] for line in found]) for name in found[0]},
+        "score": found.score,
+        "source_score": found.source_score,
+        "tokens": found.tokens and Column(found.tokens),
+    }
+
+
+def generate_text(**options: Any) -> Column:
+    return Column(generate.generate_text(**options))
 
 
 def model_heading(model: Any) -> str:

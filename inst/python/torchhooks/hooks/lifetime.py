@@ -66,9 +66,9 @@ def holds_last_batch_only(model: Any) -> list[str]:
 
 
 @contextmanager
-def unobserved(model: Any) -> Iterator[None]:
+def unobserved(model: Any, edits_too: bool = False) -> Iterator[None]:
     """Pause the hooks that only watch, for runs whose values would mean nothing to them."""
-    active = [watcher for watcher in active_watchers(model) if not watcher._edits]
+    active = [watcher for watcher in active_watchers(model) if edits_too or not watcher._edits]
     pause_hooks(active)
     try:
         yield

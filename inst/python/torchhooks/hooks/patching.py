@@ -140,7 +140,7 @@ def _matched(
     picks = region.positions if axis == value.by_row.token_axes[0] else None
     as_wide = width in (ours.real.shape[1], ours.width, ours.width + layout.shortfall)
     theirs = _tokens_of(patch, new, rows, value, axis)
-    targets = picks.columns(ours, layout, f"at '{value.layer}'") if picks else ours.columns()
+    targets = picks.columns(ours, layout, f"at '{value.layer}'", True) if picks else ours.columns()
     if as_wide and (theirs is None or not picks):
         # What a model computed at padding may meet padding, but no real token.
         pairs = zip(targets, theirs.columns(), strict=True) if theirs else ()
@@ -151,7 +151,7 @@ def _matched(
         torch.ones(len(new), width, dtype=torch.bool), width, ours.before, ours.after
     )
     if picks:
-        return targets, picks.columns(theirs._replace(past=ours.past), layout, "in the patch")
+        return targets, picks.columns(theirs._replace(past=ours.past), layout, "in the patch", True)
     sources = theirs.columns()
     for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
         if len(target) != len(source):
@@ -214,7 +214,8 @@ def hook_patch(
 
     def change(value: Value) -> Tensor:
         patch = for_key(patches, value.key, None)
-        if patch is None:
+        generation = value.layout.generation if value.layout else None
+        if patch is None or (generation is not None and any(generation.past)):
             return value.tensor
         patched = region.replace(value, *_fitted(patch, value, region))
         if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():

@@ -80,6 +80,9 @@ class Watcher:
     def _end_parts(self, complete: bool) -> None:
         """Those passes are over, or one of them failed."""
 
+    def _end_generation(self, counts: list[int] | None) -> None:
+        """The loop has generated so many tokens for each row of a batch, or has failed to."""
+
     def _is_new_step(self, call: Call) -> bool:
         """True once for each batch, however many passes it takes."""
         last, self._step = self._step, call.key.step

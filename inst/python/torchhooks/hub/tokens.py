@@ -41,7 +41,7 @@ def _searched_spans(tokenizer: Any, text: str, ids: list[int], special: list[int
     return spans
 
 
-def _encoded(
+def encoded_rows(
     prepare: Sentences, texts: list[str], pairs: list[str] | None, limit: int
 ) -> list[tuple[str, list[int], list[Span]]]:
     """Each row's text, its ids as the model gets them, and their spans. A pair follows a space."""
@@ -69,10 +69,13 @@ def _encoded(
     return rows
 
 
-def _shown(prepare: Sentences, id: int, covered: str) -> str:
+def readable_label(prepare: Sentences, id: int, text: str, start: int, end: int) -> str:
     """SentencePiece's lone space has no text, and the span of the letter that follows it."""
+    label = prepare.label(id)
+    if _is_readable(label) or start < 0:
+        return label
     is_space = prepare.tokenizer.convert_ids_to_tokens(id) == "\u2581"
-    return " " if is_space else covered or " "
+    return " " if is_space else text[start:end] or " "
 
 
 def token_columns(
@@ -84,13 +87,11 @@ def token_columns(
     for first in range(0, len(texts), _AT_ONCE):
         checkpoint()
         chunk, numbers = slice(first, first + _AT_ONCE), []
-        encoded = _encoded(prepare, texts[chunk], pairs and pairs[chunk], limit)
+        encoded = encoded_rows(prepare, texts[chunk], pairs and pairs[chunk], limit)
         for row, (text, ids, spans) in enumerate(encoded, first):
             ends = [word.end() for word in _WORD.finditer(text)]
             for place, (id, (start, end)) in enumerate(zip(ids, spans, strict=True)):
-                label = prepare.label(id)
-                if not _is_readable(label) and start >= 0:
-                    label = _shown(prepare, id, text[start:end])
+                label = readable_label(prepare, id, text, start, end)
                 word = min(bisect_right(ends, start), len(ends) - 1) if start >= 0 else -1
                 labels.append(label)
                 numbers.append((row, place, id, word, start, end))

@@ -78,6 +78,9 @@ class TextSource(Source):
                 raise InputError(f"{type_name(model)} has no decoder beside an encoder.")
             limit = min(texts.max_length or NO_LIMIT, sentences.decoder_limit)
             self._encode(limit, self._for_decoder, text_target=texts.decoder or texts.items)
+        self._choose_arguments(model)
+
+    def _choose_arguments(self, model: nn.Module) -> None:
         if not accepts(unwrap(model), "token_type_ids"):
             self._columns.pop("token_type_ids", None)
         self._sequences = [name for name in (_IDS, _DECODER_IDS) if name in self._columns]
@@ -177,3 +180,13 @@ class TextSource(Source):
         if _DECODER_IDS in self._columns:
             steps.append("Give the decoder its start token, then its text less the last token.")
         return [*steps, "Pad on the right to the longest of a batch."]
+
+
+class IdSource(TextSource):
+    """Rows of token ids that an analysis has put together itself."""
+
+    def __init__(self, model: nn.Module, rows: Sequence[Sequence[int]]) -> None:
+        Source.__init__(self, model, len(rows))
+        self.text, self._sentences = self, sentences_of(model)
+        self._columns = {_IDS: [array("i", ids) for ids in rows]}
+        self._choose_arguments(model)

@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..core.errors import position, shape_text
+from ..core.errors import CaptureError, position, shape_text
+from ..core.padding import padding_value
+from ..core.rows import join_rows
 from ..values.by_row import RowValue
 from ..values.declared import Names
 from ..values.form import TOKEN_AXES
@@ -46,7 +48,35 @@ SPATIAL_POOLS: dict[str, Callable[..., Tensor]] = {
     "spatial_mean": torch.mean,
     "spatial_max": torch.amax,
 }
-POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean")
+POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean", "word_mean")
+
+
+def word_means(value: RowValue) -> Tensor:
+    """[row, word, feature], with the words of `token_table`."""
+    layout, tensor = value.origin.layout, value.tensor
+    texts = layout.labels.texts if layout else None
+    is_by_token = tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
+    if layout is None or texts is None or not is_by_token or value.hides_padding:
+        raise CaptureError(
+            f"'word_mean' needs texts as the input, and their tokens as [row, token, feature] at "
+            f"layer '{value.layer}'.",
+            value.layer,
+        )
+    table, tokens = texts.token_columns(layout.rows), value.tokens_on(1)
+    rows = []
+    for row, real in enumerate(tokens.columns()):
+        words = table["word"][table["row"] == row].long()
+        given = real[tokens.before : len(real) - tokens.after]
+        if len(given) != len(words):
+            raise CaptureError(
+                f"Layer '{value.layer}' has other tokens than the text.", value.layer
+            )
+        kept = words >= 0
+        own, words = tensor[row, given][kept], words[kept].to(tensor.device)
+        counts = words.bincount(minlength=1)[:, None]
+        sums = own.new_zeros(len(counts), own.shape[1]).index_add_(0, words, own)
+        rows.append(torch.where(counts > 0, sums / counts, padding_value(own.dtype, own.device)))
+    return join_rows([row[None] for row in rows])
 
 
 def _unit_axis(pool: str, axes: Names) -> int:

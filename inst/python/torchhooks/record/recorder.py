@@ -15,6 +15,7 @@ from ..values.address import Key
 from ..values.result import Activations, labelled, row_names_of
 from ..values.selection import pick, select_layers
 from ..values.sinks import Descriptions
+from .generated import Steps
 from .reductions import Accumulator, AllRows, accumulator_for
 from .rows import Read, RowReader
 
@@ -80,6 +81,7 @@ class Recorder(Watcher):
         self._recorded: dict[Key, Accumulator] = {}
         self._order: dict[Key, int] = {}
         self._bytes = 0
+        self._steps: dict[Key, Steps] = {}
         self._descriptions = Descriptions()
 
     def remove(self) -> None:
@@ -137,14 +139,34 @@ class Recorder(Watcher):
                 None, _copied(tuple(call.inputs.values())) if self._condition_takes else None
             )
 
+    def _keeps_step(self, call: Call, value: Any) -> bool:
+        """In a generation, the steps are read together once it ends."""
+        layout = call.origin().layout
+        if layout is None or layout.generation is None or self._reader is None:
+            return False
+        found = self._reader.by_row(call, value, None)
+        if call.key in self._steps:
+            self._steps[call.key].add(found)
+        else:
+            self._steps[call.key] = Steps(call, found)
+        return True
+
+    def _end_generation(self, counts: list[int] | None) -> None:
+        steps, self._steps = self._steps, {}
+        for own in steps.values():
+            if counts is not None and self._reader is not None:
+                self._add(own.call, self._reader.pooled(own.call, own.joined(counts), None))
+
     def _value(self, call: Call, value: Any) -> None:
-        if call.on_input and self._reader is not None and not self.what.startswith("grad"):
+        if self._keeps_step(call, value):
+            call.wanted, call.note = False, _Note()
+        elif call.on_input and self._reader is not None and not self.what.startswith("grad"):
             read = self._reader.read(call, value)
             call.note = call.note._replace(read=read._replace(rows=read.rows.clone()))
 
     def _finish(self, call: Call, output: Any) -> None:
         (read, inputs), call.note = call.note, None
-        if self._condition is not None:
+        if self._condition is not None and call.wanted:
             given = (call.module, inputs, _copied(output)) if self._condition_takes else ()
             named = {"layer": call.layer} if "layer" in self._condition_takes[1:] else {}
             call.wanted = bool(self._condition(*given, **named))

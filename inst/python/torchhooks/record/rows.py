@@ -51,14 +51,19 @@ class RowReader:
 
     @property
     def ignores_padding(self) -> bool:
-        return all(isinstance(pool, str) and pool in TOKEN_POOLS for pool in self.pools.values())
+        return all(
+            isinstance(pool, str) and pool in (*TOKEN_POOLS, "word_mean")
+            for pool in self.pools.values()
+        )
 
     def _option(self, options: dict[str, Any], call: Call) -> Any:
         return for_key(options, call.key, None) if self._by_call else options[call.layer]
 
     def read(self, call: Call, whole: Any, rows: int | None = None) -> Read:
         """`rows` is their number where we made the batch. Then a function sees no padding."""
-        value = self._by_row(call, whole, rows)
+        return self.pooled(call, self.by_row(call, whole, rows), rows)
+
+    def pooled(self, call: Call, value: RowValue, rows: int | None) -> Read:
         value.tensor = widened(value.tensor)
         pool = self._option(self.pools, call)
         if callable(pool):
@@ -74,10 +79,12 @@ class RowReader:
             return Read(value.closed_up(marked=True), value.axes, value)
         if pool in TOKEN_POOLS and value.axes == ("row", "channel", "token"):
             value = value.tokens_second()
+        if pool == "word_mean":
+            return Read(pooling.word_means(value), ("row", "word", value.axes[-1]), value)
         self._mention(pool, value)
         return Read(_by_name(pool, value), pooling.pooled_axes(pool, value), value)
 
-    def _by_row(self, call: Call, whole: Any, rows: int | None) -> RowValue:
+    def by_row(self, call: Call, whole: Any, rows: int | None) -> RowValue:
         path = element_path(whole, self._option(self.elements, call), call.layer)
         holder, tensor = get_at(whole, path[:-1]), get_at(whole, path)
         if isinstance(holder, PackedSequence) or tensor.is_nested:

@@ -1,32 +1,40 @@
 """The number to be explained for each row: a class's score, or a function of the output."""
 
 import difflib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, check_count, counted, listing, position, shape_text, warn
+from ..core.errors import (
+    ArgumentError,
+    InputError,
+    check_count,
+    counted,
+    listing,
+    position,
+    shape_text,
+    warn,
+)
 from ..core.models import as_module
-from ..core.nested import get_at
+from ..core.nested import get_at, map_tensors
 from ..core.rows import take_rows
+from ..hooks.conform import as_result
 from ..hub.config import class_names
+from ..hub.sentences import sentences_of
 from ..inputs.batch import Batch
 from ..values.masks import Positions
 from ..values.value import Value
-from .losses import scores_path
+from .losses import scores_of, scores_path
 from .output import output_origin
 from .scored_tokens import default_columns
 
 
-def _index_of(label: str, labels: list[str] | None) -> int:
+def _index_of(label: str, labels: list[str]) -> int:
     """By the whole label, or by one of its comma-separated synonyms."""
-    if labels is None:
-        raise ArgumentError(
-            f"The model has no class labels, so give '{label}' by its index. A token's index is "
-            f"its id{f' plus {position(0)}' if position(0) else ''}."
-        )
     synonyms = [[part.strip().lower() for part in known.split(",")] for known in labels]
     found = [i for i, known in enumerate(labels) if known == label]
     found = found or [i for i, parts in enumerate(synonyms) if label.lower() in parts]
@@ -47,6 +55,66 @@ def _has_tokens(scores: Value) -> bool:
     )
 
 
+class Versus:
+    def __init__(self, a: Any, b: Any) -> None:
+        self.a, self.b = a, b
+
+    def __repr__(self) -> str:
+        return f"versus({self.a!r}, {self.b!r})"
+
+
+def versus(a: Any, b: Any) -> Versus:
+    """As a `target`: the score of `a` less that of `b`. Each is one class or token, or one per row.
+
+    layer_gradients(gpt2, "Mary and John met. John waved to", target=versus(" Mary", " John"))
+    """
+    if any(own is None or callable(own) or isinstance(own, Versus) for own in (a, b)):
+        raise ArgumentError("versus() compares classes or tokens, by number or by text.")
+    return Versus(a, b)
+
+
+def token_labeller(model: Any) -> Callable[[int], str]:
+    try:
+        return sentences_of(as_module(model)).label
+    except InputError:
+        return str
+
+
+def _token_of(text: str, model: Any) -> int:
+    try:
+        sentences = sentences_of(as_module(model))
+    except InputError:
+        raise ArgumentError(
+            f"The model has no class labels, so give '{text}' by its index. A token's index is "
+            f"its id{f' plus {position(0)}' if position(0) else ''}."
+        ) from None
+    tokenizer = sentences.tokenizer
+    ids = sentences.tokenize(len(text) * 4 + 4, text=text, add_special_tokens=False)["input_ids"]
+    ids = ids[1:] if len(ids) == 2 and not sentences.label(ids[0]) else ids  # SentencePiece's space
+    if len(ids) != 1 or (ids[0] == tokenizer.unk_token_id and text != tokenizer.unk_token):
+        hint = "" if text.startswith(" ") else " Within a text, most words begin with a space."
+        raise ArgumentError(
+            f"The target '{text}' is not one token: it splits into "
+            f"{listing(map(sentences.label, ids), 12) or 'none'}.{hint}"
+        )
+    return int(ids[0])
+
+
+def _classes(target: Any, model: Any, rows: int | None) -> Tensor:
+    given = np.atleast_1d(target).tolist()
+    labels = class_names(model) if any(isinstance(item, str) for item in given) else None
+
+    def index(item: Any) -> int:
+        if not isinstance(item, str):
+            return check_count(item, "target", 0)
+        return _token_of(item, model) if labels is None else _index_of(item, labels)
+
+    indices = {item: index(item) for item in dict.fromkeys(given)}
+    if len(given) not in (1, rows):
+        raise ArgumentError(f"`target` has {len(given)} classes for {rows} rows.")
+    return torch.tensor([indices[item] for item in given])
+
+
 class Target:
     def __init__(self, target: Any, model: Any, rows: int | None, positions: Any = None) -> None:
         if callable(target) and positions is not None:
@@ -55,21 +123,12 @@ class Target:
         self._positions = None if positions is None else Positions(positions)
         self._warned = False
         self._fn = target if callable(target) else None
-        self._classes: Tensor | None = None
         self.chosen: dict[int, int] = {}  # the class of each row so far
-        if target is None or callable(target):
-            return
-        given = np.atleast_1d(target).tolist()
-        labels = class_names(model) if any(isinstance(item, str) for item in given) else None
-        indices = {
-            item: _index_of(item, labels)
-            if isinstance(item, str)
-            else check_count(item, "target", 0)
-            for item in set(given)
-        }
-        if len(given) not in (1, rows):
-            raise ArgumentError(f"`target` has {len(given)} classes for {rows} rows.")
-        self._classes = torch.tensor([indices[item] for item in given])
+        self._against = _classes(target.b, model, rows) if isinstance(target, Versus) else None
+        target = target.a if isinstance(target, Versus) else target
+        self._classes = None if target is None or self._fn else _classes(target, model, rows)
+        self.is_one_class = self._fn is None and self._against is None
+        self._settled: tuple[list[int], list[int] | None, Tensor] | None = None
 
     def _warn_once(self, kind: str, message: str) -> None:
         if not self._warned:
@@ -86,14 +145,15 @@ class Target:
             self._warn_once("positions", f"{doubt}. Choose the token with `positions`.")
         return columns
 
-    def _per_class(self, output: Any, batch: Batch) -> tuple[Tensor, list[int]]:
-        """The scores at each place where they are read, and the rows that those places are in."""
+    def _per_class(self, output: Any, batch: Batch) -> tuple[Tensor, list[int], list[int] | None]:
+        """The scores at each place where they are read, and those places' rows and any columns."""
         path = scores_path(output)
         scores = Value(output_origin(batch), path, get_at(output, path))
         if _has_tokens(scores):
             columns = [list(dict.fromkeys(own)) for own in self._columns(scores)]
             rows = [row for row, own in enumerate(columns) for _ in own]
-            return scores.by_row.tensor[rows, [column for own in columns for column in own]], rows
+            flat = [column for own in columns for column in own]
+            return scores.by_row.tensor[rows, flat], rows, flat
         shape = shape_text(scores.tensor.shape)
         if scores.tensor.ndim not in (1, 2) or len(scores.tensor) != len(batch.rows):
             raise ArgumentError(
@@ -102,7 +162,71 @@ class Target:
             )
         if self._positions is not None:
             raise ArgumentError(f"The output has shape {shape}, with no tokens for `positions`.")
-        return scores.tensor.reshape(len(batch.rows), -1), list(range(len(batch.rows)))
+        return scores.tensor.reshape(len(batch.rows), -1), list(range(len(batch.rows))), None
+
+    def classes_for(self, scores: Tensor, rows: list[int], given: Tensor | None = None) -> Tensor:
+        """For scores [place, class] that are of these rows of the input."""
+        given = self._classes if given is None else given
+        if given is None:
+            return scores.argmax(1).cpu()
+        classes = given.expand(len(scores)) if len(given) == 1 else take_rows(given, rows)
+        if classes.max() >= scores.shape[1]:
+            raise ArgumentError(
+                f"There is no class {position(int(classes.max()))}; "
+                f"the model has {scores.shape[1]}."
+            )
+        return classes
+
+    def _summed(self, scores: Tensor, places: list[int], classes: Tensor, batch: Batch) -> Tensor:
+        own = scores.gather(1, classes.to(scores.device)[:, None])[:, 0]
+        if self._against is not None:
+            others = self.classes_for(scores, [batch.rows[n] for n in places], self._against)
+            own = own - scores.gather(1, others.to(scores.device)[:, None])[:, 0]
+        return own.new_zeros(len(batch.rows)).index_add(
+            0, own.new_tensor(places, dtype=torch.int64), own
+        )
+
+    def per_row(self, output: Any, batch: Batch) -> Tensor:
+        """It also settles which classes and positions `of_logits` reads, until the next batch."""
+        if self._fn is not None:
+            return self.of_copies(output, batch, 1)[0]
+        scores, places, columns = self._per_class(output, batch)
+        rows = [batch.rows[place] for place in places]
+        classes = self.classes_for(scores, rows)
+        self.chosen.update(zip(rows, classes.tolist(), strict=True))
+        self._settled = places, columns, classes
+        return self._summed(scores, places, classes, batch)
+
+    @property
+    def places(self) -> tuple[list[int], list[int]] | None:
+        """The rows and columns that were last read, if the output has tokens."""
+        settled = self._settled
+        return None if settled is None or settled[1] is None else (settled[0], settled[1])
+
+    def of_logits(self, scores: Tensor, batch: Batch) -> Tensor:
+        """Each row's score, from [place, class]."""
+        assert self._settled is not None
+        return self._summed(scores, self._settled[0], self._settled[2], batch)
+
+    def of_copies(self, output: Any, batch: Batch, times: int) -> Tensor:
+        """[copy, row], from an output without tokens, or through the function."""
+        size = len(batch.rows)
+        if self._fn is None:
+            copies = scores_of(output).reshape(times, size, -1)
+            return torch.stack([self.of_logits(own, batch) for own in copies])
+
+        def part(copy: int, tensor: Tensor) -> Tensor:
+            return tensor.chunk(times)[copy] if tensor.shape[:1] == (times * size,) else tensor
+
+        parts = (
+            [output]
+            if times == 1
+            else [map_tensors(partial(part, n), output) for n in range(times)]
+        )
+        values = [as_result(self._fn(own)) for own in parts]
+        if any(own.numel() != size for own in values):
+            raise ArgumentError("`target` must give one number for each row.")
+        return torch.stack([own.reshape(size) for own in values])
 
     def total(self, output: Any, batch: Batch) -> Tensor:
         """The sum over rows, whose gradient at each row is that row's own."""
@@ -127,18 +251,4 @@ class Target:
                     "Return one number per row.",
                 )
             return values.sum()
-        scores, places = self._per_class(output, batch)
-        rows = [batch.rows[place] for place in places]
-        if self._classes is None:
-            classes = scores.argmax(1).cpu()
-        elif len(self._classes) == 1:
-            classes = self._classes.expand(len(scores))
-        else:
-            classes = take_rows(self._classes, rows)
-        if classes.max() >= scores.shape[1]:
-            raise ArgumentError(
-                f"There is no class {position(int(classes.max()))}; "
-                f"the model has {scores.shape[1]}."
-            )
-        self.chosen.update(zip(rows, classes.tolist(), strict=True))
-        return scores.gather(1, classes.to(scores.device)[:, None]).sum()
+        return self.per_row(output, batch).sum()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,14 @@ class Labels:
     has_our_padding: bool = False
 
 
+class Generation(NamedTuple):
+    """Where a pass stands in a generation, with a count of tokens for each row."""
+
+    prompts: list[int]
+    past: list[int]  # in a cache, and not in this pass
+    step: int
+
+
 def _plain(value: Any, depth: int = 0) -> Any:
     """Without the graph, and without objects such as caches, which a trial would write to."""
     if isinstance(value, Tensor):
@@ -66,6 +74,8 @@ class Layout:
     The loop adds `rows`, the rows' places in the user's input, and `batch`, those of the batch
     that the user asked for, of which this pass may hold only some.
     """
+
+    generation: Generation | None = None
 
     def __init__(
         self,

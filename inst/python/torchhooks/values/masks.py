@@ -96,14 +96,26 @@ class Positions:
             raise ArgumentError(f"`positions` is a list of {count}, but there are {total} rows.")
         return [self.lists[place] for place in places]
 
-    def columns(self, tokens: Tokens, layout: Layout | None, where: str) -> list[list[int]]:
-        """Each row's chosen columns. `where` says in a message whose tokens these are."""
-        chosen = []
+    def columns(
+        self, tokens: Tokens, layout: Layout | None, where: str, in_prompt: bool = False
+    ) -> list[list[int]]:
+        """Each row's chosen columns. `where` says in a message whose tokens these are.
+
+        In a generation they count through the whole text, unless they must be `in_prompt`.
+        """
+        chosen, generation = [], layout.generation if layout and not in_prompt else None
         for row, (real, wanted) in enumerate(
             zip(tokens.columns(), self._for_rows(layout, len(tokens.real)), strict=True)
         ):
             given = real[tokens.before : len(real) - tokens.after]
-            if tokens.past is not None:  # those of other passes are not ours to choose
+            if generation is not None:
+                prompt, past = generation.prompts[row], generation.past[row]
+                past = max(prompt + generation.step - len(given), 0) if past else 0
+                wanted = [(p + prompt if -prompt <= p < 0 else p) for p in wanted]
+                wanted = [
+                    p - past * (p >= 0) for p in wanted if p < 0 or 0 <= p - past < len(given)
+                ]
+            elif tokens.past is not None:  # those of other passes are not ours to choose
                 past = tokens.past[row]
                 wanted = [p if p < 0 else p - past for p in wanted if not 0 <= p < past]
                 wanted = [p for p in wanted if -len(given) <= p < len(given)]

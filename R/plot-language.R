@@ -1,0 +1,126 @@
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
+  data <- lines_of(object, row %||% utils::head(unique(object$row), 4))
+  text <- data[["word"]] %||% data[["token"]]
+  data$place <- in_order(seq_along(text))
+  data$panel <- in_order(paste(data[["name"]] %||% "row", if (is.null(data[["name"]])) data$row))
+  base <- attr(object, "base") %||% NA
+  unit <- c(" in bits", " in nats", "")[match(base, c(2, exp(1)), 3)]
+  ggplot2::ggplot(data, ggplot2::aes(.data$place, .data$surprisal)) +
+    ggplot2::geom_col(fill = ink, na.rm = TRUE) +
+    ggplot2::facet_wrap(~panel, ncol = 1, scales = "free_x") +
+    ggplot2::scale_x_discrete(
+      NULL,
+      breaks = function(all) evenly(all, 50),
+      labels = function(at) token_labels(text[as.integer(at)]),
+      guide = ggplot2::guide_axis(angle = if (max(table(data$panel)) > 9) 90 else 0)
+    ) +
+    ggplot2::labs(y = paste0("Surprisal", unit)) +
+    ggplot2::theme_minimal() +
+    ggplot2::theme(panel.grid.major.x = ggplot2::element_blank())
+}
+
+token_labels <- function(tokens) shorten(encodeString(tokens), 14)
+
+lines_of <- function(table, row, call = rlang::caller_env()) {
+  ok <- is.numeric(row) && length(row) > 0 && all(row %in% table$row)
+  check_that(ok, "among the result's rows", row, "row", call)
+  as.data.frame(table)[table$row %in% row, ]
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
+  data <- lines_of(object, as_count(row %||% object$row[[1]]))
+  data <- data[!duplicated(data[c("layer", "position")]), ]
+  data$layer <- in_order(data$layer)
+  places <- data[!duplicated(data$position), ]
+  by_rank <- isTRUE(attr(object, "target"))
+  data$label <- if (by_rank) data$rank else token_labels(data$token)
+  ggplot2::ggplot(data, ggplot2::aes(factor(.data$position), .data$layer)) +
+    ggplot2::geom_tile(ggplot2::aes(fill = .data$probability)) +
+    ggplot2::geom_text(
+      ggplot2::aes(label = .data$label, colour = I(ifelse(.data$probability > 0.6, 1, "white"))),
+      size = min(3.2, 28 / nrow(places), 90 / nlevels(data$layer))
+    ) +
+    ggplot2::scale_x_discrete(
+      "After the token",
+      labels = stats::setNames(token_labels(places$given), places$position),
+      guide = ggplot2::guide_axis(angle = if (nrow(places) > 9) 90 else 0)
+    ) +
+    scale_y_layers() +
+    ggplot2::scale_fill_viridis_c("Probability", limits = 0:1) +
+    ggplot2::labs(
+      title = if (by_rank) paste0("The rank of '", data$token[[1]], "'") else "The likeliest token"
+    ) +
+    theme_layers()
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_contributions <- function(object, row = NULL, ...) {
+  data <- lines_of(object, row %||% object$row)
+  data <- data[data$part %in% c("head", "mlp"), ]
+  check_plottable(nrow(data) > 0, "There are no heads or MLPs to draw.")
+  data$column <- ifelse(data$part == "mlp", "MLP", data$head)
+  data$value <- stats::ave(data$contribution, data$layer, data$column)
+  data <- data[!duplicated(data[c("layer", "column")]), ]
+  data$column <- factor(data$column, c(sort(unique(data$head)), "MLP"))
+  data$layer <- in_order(sub("(\\.[0-9]+)[.:][^0-9]*$", "\\1", data$layer))
+  plot_around_zero(data, "layer", "Contribution") +
+    ggplot2::labs(x = "Head") +
+    scale_y_layers()
+}
+
+plot_around_zero <- function(data, y, title) {
+  most <- max(abs(data$value), .Machine$double.eps, na.rm = TRUE)
+  ggplot2::ggplot(data, ggplot2::aes(.data$column, .data[[y]], fill = .data$value)) +
+    ggplot2::geom_tile() +
+    ggplot2::scale_fill_distiller(title, palette = "RdBu", limits = c(-most, most)) +
+    theme_layers()
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_sweep <- function(object, ...) {
+  data <- as.data.frame(object)
+  by <- intersect(attr(object, "by"), names(data))
+  by <- c(intersect(by, "token"), setdiff(by, "token"))
+  check_plottable(length(by) <= 2, "Only sweeps along up to two axes can be drawn.")
+  patched <- !all(is.na(data$recovered))
+  data$value <- if (patched) data$recovered else data$score - attr(object, "score")
+  title <- if (patched) "Recovered" else "Change\nin score"
+  data$layer <- in_order(data$layer)
+  if (length(by) == 0) {
+    bars <- ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
+      ggplot2::geom_col(fill = ink)
+    return(bars + ggplot2::labs(x = sub("\n", " ", title)) + scale_y_layers() + theme_layers())
+  }
+  data$column <- factor(data[[by[[1]]]])
+  tokens <- if (by[[1]] == "token") attr(object, "tokens")
+  has_tokens <- length(tokens) >= max(data[[by[[1]]]])
+  across <- ggplot2::scale_x_discrete(
+    tools::toTitleCase(by[[1]]),
+    breaks = function(all) evenly(all, if (has_tokens) 40 else 16),
+    labels = if (has_tokens) function(at) token_labels(tokens[as.integer(at)]) else identity,
+    guide = ggplot2::guide_axis(angle = if (has_tokens) 90 else 0, check.overlap = TRUE)
+  )
+  if (length(by) == 1) {
+    return(plot_around_zero(data, "layer", title) + across + scale_y_layers())
+  }
+  plot_around_zero(data, by[[2]], title) + across + ggplot2::facet_wrap(~layer) +
+    ggplot2::scale_y_reverse(tools::toTitleCase(by[[2]]), breaks = evenly(unique(data[[by[2]]]), 4))
+}
+
+#' @export
+plot.torchhooks_surprisal <- function(x, ...) ggplot2::autoplot(x, ...)
+
+#' @export
+plot.torchhooks_lens <- function(x, ...) ggplot2::autoplot(x, ...)
+
+#' @export
+plot.torchhooks_contributions <- function(x, ...) ggplot2::autoplot(x, ...)
+
+#' @export
+plot.torchhooks_sweep <- function(x, ...) ggplot2::autoplot(x, ...)

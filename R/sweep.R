@@ -1,0 +1,82 @@
+#' Patch or ablate each part in turn
+#'
+#' Runs `x` once for each cell, which is a layer or a place in it, with that cell's values taken
+#' from the run on `source`, or ablated. It works for any model, of texts or of pictures.
+#'
+#' Cells share a batch, and what comes before the patch is computed once. Hooks that only watch do
+#' not see these passes; edits apply to them. `method = "gradient"` is attribution patching: it
+#' estimates all cells from one backward pass, and is rough where a patch is a large change, as at
+#' a block's whole output.
+#'
+#' @inheritParams layer_gradients
+#' @inheritParams extract_activations
+#' @param layers Addresses or globs of the layers to sweep, such as `"transformer.h.*"`. For heads
+#'   they end in `:heads`; [transformer_parts()] lists them.
+#' @param source The input whose values are patched in: a row for each row of `x`, or a single one.
+#'   Each text must have as many tokens as its partner.
+#' @param by Names of [axes()] to go along one place at a time, such as `"head"`, `"token"` or
+#'   `"channel"`. By default each layer is patched whole. Tokens count from each text's start, and a
+#'   text that is too short for a cell keeps its score.
+#' @param ablate Instead of `source`: `"zero"`, or `"mean"` for each feature's mean over all rows
+#'   and real positions of `x`.
+#' @param method `"exact"` or `"gradient"`.
+#' @returns A tibble with `layer`, a column for each axis in `by`, the mean `score` over the rows,
+#'   and `recovered`: how far the score moved from that of `x` (0) to that of `source` (1), or `NA`
+#'   for an ablation. The attributes `score` and `source_score` are those two.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' model <- load_model("distilbert/distilgpt2")
+#' found <- patch_sweep(
+#'   model, "The city of Rome is in", versus(" France", " Italy"), "transformer.h.*",
+#'   source = "The city of Paris is in", by = "token"
+#' )
+#' autoplot(found)
+#' @export
+patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, ablate = NULL,
+                        positions = NULL, method = "exact", batch_size = 32,
+                        progress = interactive()) {
+  found <- call_python(
+    "patch_sweep",
+    model = as_model(model), x = as_input(x, model), target = as_target(target),
+    layers = as_strings(layers), source = if (!is.null(source)) as_input(source, model),
+    by = as_strings(by), ablate = as_string(ablate, null = TRUE),
+    positions = as_token_positions(positions), method = as_string(method),
+    batch_size = as_count(batch_size), progress = as_progress(progress)
+  )
+  axes <- stats::setNames(rep("integer", length(by)), by)
+  table <- as_table(
+    found$rows, c(layer = "character", axes, score = "double", recovered = "double")
+  )
+  table[by] <- lapply(table[by], `+`, 1L)
+  new_result(
+    table, "torchhooks_sweep",
+    score = found$score, source_score = found$source_score, tokens = found$tokens, by = by
+  )
+}
+
+#' One score against another
+#'
+#' As a `target`, the score of `a` less that of `b`: the log-odds of the one against the other.
+#' [layer_gradients()], [grad_cam()], [logit_attribution()] and [patch_sweep()] take it.
+#'
+#' @param a,b A class or a token, by its text or its index from 1: one for all rows, or one for
+#'   each.
+#' @returns A plain list that can be saved.
+#' @examples
+#' versus(" Mary", " John")
+#' @export
+versus <- function(a, b) {
+  sides <- list(a = a, b = b)
+  for (side in names(sides)) {
+    own <- sides[[side]]
+    ok <- is_whole(own, 1) || (is.character(own) || is.factor(own)) && length(own) && !anyNA(own)
+    check_that(ok, "classes or tokens, by text or by index", own, side, environment())
+  }
+  new_result(sides, "torchhooks_versus")
+}
+
+#' @export
+print.torchhooks_versus <- function(x, ...) {
+  side <- function(own) toString(encodeString(as.character(own), quote = "'"), width = 35)
+  writeLines(paste("<target>", side(x$a), "versus", side(x$b)))
+  invisible(x)
+}

@@ -1,0 +1,1 @@
+"""Surprisal, the logit lens, attribution, patching sweeps and generation."""

@@ -1,0 +1,116 @@
+"""`logit_lens`: what each block would predict, through the model's own final norm and head."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core.errors import ArgumentError, InputError, check_count
+from ..core.memory import check_fits
+from ..core.nested import tensors
+from ..inputs.batch import Batch, Source
+from ..inputs.choose import source_for
+from ..run.loop import Job, Loop
+from ..run.targets import Target, token_labeller
+from ..values.masks import Positions, Tokens
+from .logits import logits_at
+from .passes import Passes
+
+_BYTES_PER_LINE = 250
+
+
+class Prediction(NamedTuple):
+    row: int
+    layer: str
+    position: int
+    token: str
+    probability: float
+    rank: int  # from 1
+    id: int
+    given: str  # the token at that position
+    name: str | None
+
+
+def _tokens(batch: Batch) -> tuple[torch.Tensor, Tokens]:
+    """The ids that are predicted from: a decoder's, if it is given any."""
+    layout = batch.layout
+    ids = [t for t in tensors(layout.inputs) if t.ndim == 2 and not t.is_floating_point()]
+    sequence = next((s for s in reversed(layout.sequences.values()) if s.ids), None)
+    if sequence is not None and sequence.ids is not None:
+        return layout.inputs[sequence.ids[0]], Tokens(sequence.current, sequence.length)
+    if not ids:
+        raise InputError("The lens needs texts or token ids.")
+    return ids[0], Tokens(torch.ones_like(ids[0], dtype=torch.bool), ids[0].shape[1])
+
+
+class _Lens(Job):
+    any_order = True
+    keeps_rows = False
+
+    def __init__(
+        self, source: Source, target: Target | None, k: int, positions: Any, limit: Any
+    ) -> None:
+        self._source, self._target, self._k, self._limit = source, target, k, limit
+        self._positions = None if positions is None else Positions(positions)
+        self._label = token_labeller(source.model)
+        self.lines: dict[int, list[Prediction]] = {}
+
+    def run(self, batch: Batch) -> None:
+        passes, (ids, tokens) = Passes(batch), _tokens(batch)
+        real = tokens.columns()
+        chosen = (
+            self._positions.columns(tokens, batch.layout, "in the text")
+            if self._positions
+            else real
+        )
+        reads = [(place, column) for place, own in enumerate(chosen) for column in own]
+        lines = len(reads) * len(passes.stack.blocks) * self._k * (self._source.size or 1)
+        check_fits(
+            lines * _BYTES_PER_LINE / len(batch.rows), self._limit, "Choose fewer `positions`."
+        )
+        places = [read[0] for read in reads], [read[1] for read in reads]
+        for layer, some, logits in logits_at(passes, places, passes.stack.blocks or ["(model)"]):
+            if self._target is None:
+                best = logits.topk(min(self._k, logits.shape[1])).indices
+                ranks = torch.arange(1, best.shape[1] + 1).expand_as(best)
+            else:
+                rows = [batch.rows[place] for place in places[0][some]]
+                best = self._target.classes_for(logits, rows)[:, None].to(logits.device)
+                ranks = (logits > logits.gather(1, best)).sum(1, keepdim=True) + 1
+            chances = (logits.gather(1, best) - logits.logsumexp(1, keepdim=True)).exp()
+            found = zip(reads[some], best.tolist(), chances.tolist(), ranks.tolist(), strict=True)
+            for (place, column), *own in found:
+                row, given = batch.rows[place], self._label(int(ids[place, column]))
+                name = self._source.names[row] if self._source.names else None
+                at = row, str(layer), real[place].index(column)
+                self.lines.setdefault(row, []).extend(
+                    Prediction(*at, self._label(token), chance, rank, token, given, name)
+                    for token, chance, rank in zip(*own, strict=True)
+                )
+
+
+def logit_lens(
+    model: Any,
+    x: Any,
+    target: Any = None,
+    k: int = 1,
+    positions: Any = -1,
+    batch_size: int = 32,
+    progress: bool = False,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> list[Prediction]:
+    """For each block and position, the `target` token's probability, or the `k` likeliest tokens.
+
+    `positions=None` is all of them. The last block's lines are the model's own output.
+
+        [line.token for line in logit_lens(gpt2, "The Eiffel Tower is in the city of")]
+    """
+    source = source_for(model, x, row_names)
+    wanted = None if target is None else Target(target, model, source.size)
+    if wanted is not None and not wanted.is_one_class:
+        raise ArgumentError("The lens gives probabilities, so its `target` must be tokens.")
+    job = _Lens(source, wanted, 1 if wanted else check_count(k, "k"), positions, max_bytes)
+    loop = Loop(source, check_count(batch_size, "batch_size"))
+    with loop, loop.progress(source.size, progress):
+        loop.run(job)
+    return [line for row in sorted(job.lines) for line in job.lines[row]]

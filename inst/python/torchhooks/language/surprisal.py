@@ -1,0 +1,205 @@
+"""`surprisal`: how unexpected each word or token of a text is to a language model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import ArgumentError, InputError, ModelError, check_choice, check_count
+from ..core.interrupts import checkpoint
+from ..core.models import hookable_module, type_name
+from ..core.tensors import agree
+from ..core.trial import findings
+from ..hooks.lifetime import unobserved
+from ..hub.sentences import Sentences, sentences_of
+from ..inputs.batch import Batch
+from ..inputs.text import IdSource, is_encoder_decoder
+from ..run.loop import Job, Loop
+from ..values.selection import select_layers
+from .logits import logits_at, vocabulary_size
+from .passes import Passes
+from .views import Tokenized, View, causal_views, masked_views, texts_and_words, tokenized
+
+_VIEWS_AT_ONCE = 50_000
+_SPACES = ("\u0120", "\u2581", " ")  # as byte-level and SentencePiece vocabularies spell them
+_SURPRISAL, _ENTROPY, _ENDING, _BEGINNING = range(4)
+
+
+class Surprisal(NamedTuple):
+    row: int
+    position: int
+    text: str  # the word or the token
+    surprisal: float | None
+    entropy: float | None
+    name: str | None
+
+
+def _is_masked(model: nn.Module, sentences: Sentences) -> bool:
+    """Whether what it says of a first token depends on the second."""
+    if "is masked" not in findings(model):
+        one, other = (sentences.tokenizer.vocab_size // share for share in (2, 3))
+        source = IdSource(model, [[one, one], [one, other]])
+        with Loop(source, 2), unobserved(model, edits_too=True):
+            passes = Passes(source.take(range(2)))
+            if (
+                passes.stack.head is None
+                or vocabulary_size(passes) < sentences.tokenizer.vocab_size
+            ):
+                raise ModelError(
+                    f"{type_name(model)} predicts no tokens. Load a model that has its "
+                    "language-model head."
+                )
+            first, second = passes.run(([0, 1], [0, 0]))[0]
+        findings(model)["is masked"] = not agree(first - first.mean(), second - second.mean())
+    return bool(findings(model)["is masked"])
+
+
+def _word_starts(sentences: Sentences) -> Tensor:
+    vocabulary = sentences.tokenizer.get_vocab()
+    starts = [token for text, token in vocabulary.items() if text.startswith(_SPACES)]
+    if not starts:
+        raise ArgumentError('`space = "after"` needs a tokenizer whose words begin with a space.')
+    return torch.tensor(sorted(starts))
+
+
+class _Scoring(Job):
+    """Fills a table for each text: a line for each token, and one for its end, in nats."""
+
+    any_order = True
+    keeps_rows = False
+
+    def __init__(
+        self, views: list[tuple[Tokenized, Tensor, View]], layer: Any, starts: Any, end: Any
+    ) -> None:
+        self._views, self._layers = views, layer and [layer]
+        self._starts, self._end = starts, end
+
+    def _numbers(self, logits: Tensor, tokens: list[int]) -> Tensor:
+        logs = logits.log_softmax(-1)
+        chances = logs.exp()
+        entropy = -torch.linalg.vecdot(chances, logs.clamp(min=torch.finfo(logs.dtype).min))
+        numbers = [-logs[range(len(tokens)), tokens], entropy]
+        if self._starts is not None:
+            spaced = chances[:, self._starts.to(logs.device)].sum(1)
+            ending = spaced if self._end is None else spaced + chances[:, self._end]
+            others = logs.index_fill(1, self._starts.to(logs.device), -math.inf)
+            numbers += [-ending.log(), -others.logsumexp(1)]
+        return torch.stack(numbers, 1).cpu().double()
+
+    def run(self, batch: Batch) -> None:
+        reads = [
+            (place, column, self._views[row], token)
+            for place, row in enumerate(batch.rows)
+            for column, token in self._views[row][2].reads
+        ]
+        places = [read[0] for read in reads], [read[1] for read in reads]
+        for _, some, logits in logits_at(Passes(batch), places, self._layers):
+            own = reads[some]
+            tokens = [text.ids[min(at, len(text.ids) - 1)] for _, _, (text, _, _), at in own]
+            for (_, _, view, at), line in zip(own, self._numbers(logits, tokens), strict=True):
+                view[1][at, : len(line)] = line
+
+
+def _with_spaces_after(text: Tokenized, table: Tensor, starts: set[int]) -> Tensor:
+    """Pimentel and Meister's: a word pays for ending, and not for the end of the one before."""
+    begins = torch.tensor([token in starts for token in text.ids] + [True])
+    values = table[:-1, _SURPRISAL] - torch.where(begins[:-1], table[:-1, _ENDING], 0)
+    values[0] -= 0 if begins[0] else table[0, _BEGINNING]
+    return values + torch.where(begins[1:], table[1:, _ENDING], 0)
+
+
+def _lines(text: Tokenized, values: list[float], entropies: list[float], by: str) -> Iterator[Any]:
+    if by == "token":
+        yield from zip(text.labels, values, entropies, strict=True)
+        return
+    tokens: dict[int, list[int]] = {}
+    for token, word in enumerate(text.word_of):
+        tokens.setdefault(word, []).append(token)
+    for number, label in enumerate(text.words):
+        if own := tokens.get(number):
+            yield label, sum(values[token] for token in own), entropies[own[0]]
+        else:
+            yield label, math.nan, math.nan
+
+
+def surprisal(
+    model: Any,
+    x: Any,
+    by: str = "word",
+    context: int | None = None,
+    base: float = 2,
+    start_token: bool = True,
+    space: str = "before",
+    layer: str | None = None,
+    batch_size: int = 32,
+    progress: bool = False,
+    row_names: list[str] | None = None,
+) -> list[Surprisal]:
+    """A line for each word or token of each text, in bits. None is for what has no prediction.
+
+    `x` is texts, or a list of words for each. `context` limits how many tokens each prediction
+    sees. With `space="after"` a word pays for its own end (Pimentel and Meister, 2024). A masked
+    model gives pseudo-log-likelihood, and `layer` reads a block through the logit lens.
+
+        [(line.text, line.surprisal) for line in surprisal(gpt2, "The horse fell.")]
+    """
+    module = hookable_module(model)
+    check_choice(by, "by", ("word", "token"))
+    is_after = check_choice(space, "space", ("before", "after")) == "after"
+    context = None if context is None else check_count(context, "context")
+    batch_size = check_count(batch_size, "batch_size")
+    if not isinstance(base, int | float) or not base > 1:
+        raise ArgumentError(f"`base` must be a number above 1, not {base!r}.")
+    if layer is not None and len(chosen := select_layers(module, layer)) > 1:
+        raise ArgumentError("`layer` must be the address of one layer.")
+    layer = None if layer is None else str(next(iter(chosen)))
+    if is_encoder_decoder(module):
+        raise ModelError("Surprisal needs a causal or a masked model, not an encoder-decoder.")
+    texts, words, names = texts_and_words(x)
+    names = row_names or names
+    if names and len(names) != len(texts):
+        raise InputError(f"`x` has {len(texts)} rows, but there are {len(names)} names.")
+    sentences = sentences_of(module)
+    tokenizer, is_masked = sentences.tokenizer, _is_masked(module, sentences)
+    if is_masked and (is_after or tokenizer.mask_token_id is None):
+        lacking = "`space` must be 'before'" if is_after else "it needs a mask token"
+        raise ModelError(f"{type_name(module)} sees the later tokens too, so {lacking}.")
+    starts = _word_starts(sentences) if is_after else None
+    spaced = set() if starts is None else set(starts.tolist())
+
+    def views_of(text: Tokenized) -> Iterator[View]:
+        if is_masked:
+            return masked_views(text, tokenizer.mask_token_id, sentences.limit, context)
+        start = (text.before or [sentences.lone_id]) if start_token else []
+        return causal_views(text, start, sentences.limit, context, is_after)
+
+    def score(views: list[Any]) -> None:
+        loop = Loop(IdSource(module, [view.ids for *_, view in views]), batch_size)
+        with loop, loop.progress(len(views), progress):
+            loop.run(_Scoring(views, layer, starts, tokenizer.eos_token_id))
+
+    scored: list[tuple[Tokenized, Tensor]] = []
+    waiting: list[Any] = []
+    for row, own in enumerate(texts):
+        checkpoint()
+        text = tokenized(sentences, own, words[row] if words else None)
+        scored.append((text, torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)))
+        waiting += [(*scored[-1], view) for view in views_of(text)] if text.ids else []
+        if waiting and (len(waiting) >= _VIEWS_AT_ONCE or row == len(texts) - 1):
+            score(waiting)
+            waiting = []
+    found = []
+    for row, (text, table) in enumerate(scored):
+        values = _with_spaces_after(text, table, spaced) if is_after and text.ids else table[:-1, 0]
+        columns = (
+            (values / math.log(base)).tolist(),
+            (table[:-1, _ENTROPY] / math.log(base)).tolist(),
+        )
+        for place, (label, *numbers) in enumerate(_lines(text, *columns, by)):
+            known, entropy = (None if math.isnan(number) else number for number in numbers)
+            found.append(
+                Surprisal(row, place, label, known, entropy, names[row] if names else None)
+            )
+    return found
