@@ -12,6 +12,8 @@ reference:
     contents: [hook_outputs, Hook, activations, axes, with_hooks]
   - title: Inside a layer
     contents: [find_ops, attention_maps]
+  - title: Language models
+    contents: [surprisal, logit_lens, patch_sweep, versus, generate_text]
   - title: Sizes and costs
     contents: [layer_info, model_graph, model_sizes, count_params]
   - title: Data sets
@@ -28,4 +30,4 @@ reference:
 articles:
   - title: Jobs
     navbar: ~
-    contents: [torchhooks, inputs, features, training, gradients, attention, fastai]
+    contents: [torchhooks, inputs, features, training, gradients, attention, surprisal, circuits, fastai]

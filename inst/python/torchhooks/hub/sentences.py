@@ -25,7 +25,8 @@ def _positions(model: nn.Module, side: str) -> int:
     config = tower or getattr(whole, "text_config", None) or whole  # not a sound's or a picture's
     names = (f"max_{side}_position_embeddings", *_POSITIONS)
     count = next(filter(None, (getattr(config, name, None) for name in names)), NO_LIMIT)
-    for module in (getattr(model, side) if tower else model).modules():
+    towers = (own for path, own in model.named_modules() if path.rpartition(".")[2] == side)
+    for module in (next(towers, model) if tower else model).modules():
         # RoBERTa and its kin number their positions from after the padding token's id.
         table = getattr(getattr(module, "position_embeddings", None), "weight", ())
         if len(table) == count and isinstance(getattr(module, "padding_idx", None), int):
