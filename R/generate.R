@@ -5,7 +5,7 @@
 #'
 #' When greedy, a batch gives what each prompt gives alone. During a generation:
 #' * A [Recorder()] gives `[row, token, feature]` for the prompt and then the new tokens. The last
-#'   new token is left out if it never entered the model.
+#'   new token is left out if it never entered the model. Beam search cannot be recorded.
 #' * An edit's `positions` count through the whole text. Negative ones count back from the end of
 #'   the prompt.
 #' * [hook_patch()] acts on the prompt alone.
@@ -41,14 +41,13 @@ generate_text <- function(model, x, max_tokens = 20, temperature = 0, chat = FAL
   counts <- grepl("^num_|_(k|tokens|length|size|id)$", rlang::names2(options)) &
     vapply(options, is_whole, TRUE, min = 0)
   options[counts] <- lapply(options[counts], as.integer) # transformers refuses 40.0
-  names <- input_row_names(x)
   found <- call_python(
     "generate_text",
     model = as_model(model), x = as_input(x, model), max_tokens = as_count(max_tokens),
     temperature = as_number(temperature), chat = as_flag(chat), batch_size = as_count(batch_size),
-    progress = as_progress(progress), row_names = names, !!!options
+    progress = as_progress(progress), row_names = input_row_names(x), !!!options
   )
-  stats::setNames(as.character(found), unlist(names))
+  stats::setNames(as.character(found$texts), found$names)
 }
 
 #' @rdname generate_text

@@ -4,7 +4,9 @@
 #' model's prediction at that point, as a table that joins onto reading times.
 #'
 #' A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
-#' first token. Punctuation belongs to the word that it touches.
+#' first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
+#' tokens too, and count towards the next word, or the last; that gives a warning. An edit's
+#' `positions` count the start token as 1.
 #'
 #' A text longer than the model's window is scored in windows that overlap by half, so every later
 #' token has at least half a window before it.
@@ -40,8 +42,10 @@ surprisal <- function(model, x, by = "word", context = NULL, base = 2, start_tok
   call <- environment()
   as_words <- function(own) {
     check_that(is.character(own) || is.factor(own), "texts or a list of words", own, "x", call)
+    check_that(!anyNA(own), "words without `NA`", own, "x", call)
     if (length(own) == 0) list() else as_strings(as.character(own), "x", call)
   }
+  check_that(!is.data.frame(x), "texts, such as one column of a table", x, "x", call)
   is_words <- rlang::is_bare_list(x) || inherits(x, c("AsIs", "vctrs_list_of")) && is.list(x)
   found <- call_python(
     "surprisal",

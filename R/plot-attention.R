@@ -61,6 +61,7 @@ plot_queries_by_keys <- function(weights, queries, keys) {
   }
   down <- shown(queries, 36 %/% ceiling(nrow(weights) / columns))
   across <- shown(keys, 56 %/% columns)
+  size <- if (columns > 2) 6 else if (max(dim(weights)[-1]) > 24) 8 else 10
   ggplot2::ggplot(weights_table(weights), ggplot2::aes(.data$x, .data$y, fill = .data$weight)) +
     ggplot2::geom_tile() +
     ggplot2::facet_wrap(~panel, ncol = columns) +
@@ -71,7 +72,7 @@ plot_queries_by_keys <- function(weights, queries, keys) {
     ggplot2::theme_minimal() +
     ggplot2::theme(
       panel.grid = ggplot2::element_blank(),
-      axis.text = ggplot2::element_text(size = if (columns > 2) 6 else if (max(dim(weights)[-1]) > 24) 8 else 10),
+      axis.text = ggplot2::element_text(size = size),
       axis.text.x = ggplot2::element_text(angle = 90, hjust = 1, vjust = 0.5)
     )
 }
@@ -86,7 +87,7 @@ plot_over_picture <- function(weights, image, patches, is_self) {
     ggplot2::annotation_raster(image, 0.5, patches$width + 0.5, -patches$height - 0.5, -0.5) +
     ggplot2::geom_raster(alpha = 0.6, interpolate = TRUE) +
     ggplot2::facet_wrap(~panel) +
-    ggplot2::scale_fill_viridis_c("Share of the\nlargest weight", option = "inferno", limits = 0:1) +
+    ggplot2::scale_fill_viridis_c("Share of the\ntop weight", option = "inferno", limits = 0:1) +
     ggplot2::coord_equal(expand = FALSE) +
     ggplot2::labs(subtitle = if (has_class) "From the class token" else "The mean of all queries") +
     theme_pictures()

@@ -44,7 +44,8 @@ place_graph <- function(boxes, links) {
   link <- as.integer(igraph::edge_attr(extended, "orig"))
   points <- c(t(igraph::as_edgelist(extended)))
   paths <- unique(data.frame(link = rep(link, each = 2), point = points))
-  paths$kind <- ifelse(is_skip(graph, links) | links$to - links$from > 2, "Skip", "Flow")[paths$link]
+  skips <- is_skip(graph, links) | links$to - links$from > 2
+  paths$kind <- ifelse(skips, "Skip", "Flow")[paths$link]
   paths[c("x", "y")] <- list(x[paths$point], y[paths$point])
   list(boxes = cbind(boxes, x = x[own], y = y[own]), paths = paths[order(paths$link, -paths$y), ])
 }

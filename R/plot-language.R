@@ -86,7 +86,7 @@ plot_around_zero <- function(data, y, title) {
 autoplot.torchhooks_sweep <- function(object, ...) {
   data <- as.data.frame(object)
   by <- intersect(attr(object, "by"), names(data))
-  by <- c(intersect(by, "token"), setdiff(by, "token"))
+  by <- union(intersect(c("token", "width"), by), by)
   check_plottable(length(by) <= 2, "Only sweeps along up to two axes can be drawn.")
   patched <- !all(is.na(data$recovered))
   data$value <- if (patched) data$recovered else data$score - attr(object, "score")

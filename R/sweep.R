@@ -22,7 +22,8 @@
 #' @param method `"exact"` or `"gradient"`.
 #' @returns A tibble with `layer`, a column for each axis in `by`, the mean `score` over the rows,
 #'   and `recovered`: how far the score moved from that of `x` (0) to that of `source` (1), or `NA`
-#'   for an ablation. The attributes `score` and `source_score` are those two.
+#'   for an ablation or where those are equal. The attributes `score` and `source_score` are those
+#'   two.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("distilbert/distilgpt2")
 #' found <- patch_sweep(

@@ -65,7 +65,7 @@ own \code{generate}. \code{hook_steer()} adds a vector to what layers give, in a
 When greedy, a batch gives what each prompt gives alone. During a generation:
 \itemize{
 \item A \code{\link[=Recorder]{Recorder()}} gives \verb{[row, token, feature]} for the prompt and then the new tokens. The last
-new token is left out if it never entered the model.
+new token is left out if it never entered the model. Beam search cannot be recorded.
 \item An edit's \code{positions} count through the whole text. Negative ones count back from the end of
 the prompt.
 \item \code{\link[=hook_patch]{hook_patch()}} acts on the prompt alone.

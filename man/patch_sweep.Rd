@@ -61,7 +61,8 @@ as many as it serves at a time.}
 \value{
 A tibble with \code{layer}, a column for each axis in \code{by}, the mean \code{score} over the rows,
 and \code{recovered}: how far the score moved from that of \code{x} (0) to that of \code{source} (1), or \code{NA}
-for an ablation. The attributes \code{score} and \code{source_score} are those two.
+for an ablation or where those are equal. The attributes \code{score} and \code{source_score} are those
+two.
 }
 \description{
 Runs \code{x} once for each cell, which is a layer or a place in it, with that cell's values taken

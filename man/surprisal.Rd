@@ -53,7 +53,9 @@ model's prediction at that point, as a table that joins onto reading times.
 }
 \details{
 A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
-first token. Punctuation belongs to the word that it touches.
+first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
+tokens too, and count towards the next word, or the last; that gives a warning. An edit's
+\code{positions} count the start token as 1.
 
 A text longer than the model's window is scored in windows that overlap by half, so every later
 token has at least half a window before it.

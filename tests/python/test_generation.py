@@ -122,3 +122,17 @@ def test_what_cannot_be_generated_is_refused(gpt2, minilm):
             th.generate_text(model, "The", **options)
     with th.hook_steer(gpt2, LAYER, [1.0, 2.0]), pytest.raises(th.ShapeError, match="768 units"):
         th.generate_text(gpt2, "The")
+
+
+def test_each_rows_beams_get_its_own_edit_and_cannot_be_recorded(gpt2):
+    vectors, prompts = torch.randn(2, 768) * 4, PROMPTS[:2]
+
+    def steered(texts, vector, positions, **options):
+        with th.hook_steer(gpt2, LAYER, vector, positions=positions):
+            return th.generate_text(gpt2, texts, 4, num_beams=2, **options)
+
+    alone = [steered(prompts[row], vectors[row], [row + 1, 3])[0] for row in range(2)]
+    for size in (1, 2):
+        assert steered(prompts, vectors, [[1, 3], [2, 3]], batch_size=size) == alone
+    with th.Recorder(gpt2, LAYER), pytest.raises(th.ArgumentError, match="Beam search"):
+        th.generate_text(gpt2, prompts, 2, num_beams=2)

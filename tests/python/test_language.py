@@ -345,3 +345,24 @@ def test_the_lens_and_a_sweep_of_pretrained_models(name, blocks, request):
         at = torch.tensor([line["token"]])
         scores = changed(model, layer, lambda v, at=at: v.index_copy(1, at, new[:, at]), ids)
         assert line["score"] == pytest.approx(scores[0, -1, france].item(), abs=2e-3)
+
+
+def test_what_would_mislead_is_mentioned():
+    model, layer = causal("gpt2"), "transformer.h.0"
+    with pytest.warns(th.TorchhooksWarning, match="Row 1 has line breaks"):
+        th.surprisal(model, ["w1 w2", "w1\nw2"])
+    with pytest.warns(th.TorchhooksWarning, match="nothing to recover"):
+        found = th.patch_sweep(model, ["w1", "w2"], "w3", layer, ["w2", "w1"], "token")
+    assert {line["recovered"] for line in found} == {None}
+    with pytest.warns(th.TorchhooksWarning, match="has a mask"):
+        th.logit_lens(th.load_model("distilbert/distilbert-base-uncased"), "A [MASK].")
+    steering = th.hook_steer(model, layer, torch.randn(2, 32))
+    with pytest.raises(th.ArgumentError, match="differs by row"), steering:
+        th.surprisal(model, ["w1 w2", ""], context=1)
+    with th.hook_edit(model, layer, lambda value: value):
+        assert len(th.surprisal(model, "w1 w2 w3", context=1)) == 3
+
+
+def test_the_length_limit_of_a_classifier_around_two_towers():
+    model = tiny("t5gemma", "AutoModelForSequenceClassification")
+    assert len(th.run_model(model, TEXTS).logits) == 3

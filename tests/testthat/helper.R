@@ -77,3 +77,8 @@ iris_learner <- function(env = parent.frame()) {
   learn$logger <- tabular$noop
   list(learn = learn, data = data)
 }
+
+encoder <- function() {
+  nn <- use_python()$nn
+  nn$TransformerEncoder(nn$TransformerEncoderLayer(4L, 2L, 6L, batch_first = TRUE), 2L)
+}

@@ -1,8 +1,3 @@
-encoder <- function() {
-  nn <- use_python()$nn
-  nn$TransformerEncoder(nn$TransformerEncoderLayer(4L, 2L, 6L, batch_first = TRUE), 2L)
-}
-
 test_that("operations are listed by address, and those can be hooked", {
   ops <- find_ops(resnet(), photos(), "layer2.*")
   expect_identical(ops$layer, c("layer2.0:add", "layer2.1:add"))

@@ -152,8 +152,9 @@ def patch_sweep(**options: Any) -> dict[str, Any]:
     }
 
 
-def generate_text(**options: Any) -> Column:
-    return Column(generate.generate_text(**options))
+def generate_text(**options: Any) -> dict[str, Any]:
+    found = generate.generate_text(**options)
+    return {"texts": Column(found), "names": found.row_names and Column(found.row_names)}
 
 
 def model_heading(model: Any) -> str:

@@ -12,7 +12,7 @@ from ..core.interrupts import interruptible
 from ..core.models import hookable_module, type_name, unwrap
 from ..core.stack import Given, current_pass, forward_parameters
 from ..core.tensors import agree
-from ..core.trial import findings
+from ..core.trial import attempt, findings
 from ..hooks.lifetime import unobserved
 from ..hub.files import quiet_transformers
 from ..hub.sentences import Sentences, sentences_of
@@ -20,8 +20,13 @@ from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..inputs.described import Texts, as_strings, names_of_rows
 from ..inputs.text import IdSource, is_encoder_decoder
+from ..record.recorder import Recorder
 from ..run.loop import Job, Loop
 from ..values.layout import Generation, Layout
+
+
+class Generated(list[str]):
+    row_names: list[str] | None = None
 
 
 def _padded_left(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -67,13 +72,14 @@ class _Generating(Job):
             source = IdSource(self._model, [[one, other] * 3, [other, one]])
             options = self._options | {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
             options |= {"output_scores": True, "return_dict_in_generate": True, "num_beams": 1}
-            with unobserved(self._model, edits_too=True):
+            findings(self._model)[key] = False
+            with unobserved(self._model, edits_too=True), attempt("padded generation"):
                 given = (source.arguments(rows)[1] for rows in ([0, 1], [1]))
                 turned = (_padded_left(own) if self._continues else own for own in given)
                 scores = [
                     torch.stack(_generate(self._model, own, options).scores) for own in turned
                 ]
-            findings(self._model)[key] = agree(scores[1][:, -1], scores[0][:, -1])
+                findings(self._model)[key] = agree(scores[1][:, -1], scores[0][:, -1])
         return bool(findings(self._model)[key])
 
     def step(self, batch: Batch, loop: Loop) -> None:
@@ -93,7 +99,8 @@ class _Generating(Job):
         prompts = [ids.shape[1]] * len(rows) if mask is None else mask.sum(1).tolist()
         counts = None
         try:
-            with self._announcing(rows, prompts):
+            is_recorded = any(isinstance(watcher, Recorder) for watcher in loop.watchers)
+            with self._announcing(rows, prompts, is_recorded):
                 made = _generate(self._model, inputs, options)
             new = made[:, ids.shape[1] * self._continues :].tolist()
             new = [own[: self._length(own)] for own in new]
@@ -113,13 +120,14 @@ class _Generating(Job):
     def _decoded(self, prompt: list[int], new: list[int]) -> str:
         """With the prompt, since a tokenizer may drop a first space."""
         decode = self._sentences.tokenizer.decode
-        start, whole, alone = (
-            decode(own, skip_special_tokens=True) for own in (prompt, prompt + new, new)
-        )
+        with quiet_transformers():
+            start, whole, alone = (
+                decode(own, skip_special_tokens=True) for own in (prompt, prompt + new, new)
+            )
         return str(whole.removeprefix(start) if whole.startswith(start) else alone)
 
     @contextmanager
-    def _announcing(self, rows: Any, prompts: list[int]) -> Iterator[None]:
+    def _announcing(self, rows: Any, prompts: list[int], is_recorded: bool) -> Iterator[None]:
         steps = 0
 
         def announce(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -127,14 +135,21 @@ class _Generating(Job):
             run = current_pass()
             if run is None or run.root != id(module):
                 return
-            run.layout = layout = Layout(
-                Given(module, args, kwargs), rows, None, self._source.labels
-            )
-            if module is self._model and layout.is_announced:
-                given: Tensor = kwargs["input_ids" if self._continues else "decoder_input_ids"]
+            name = "input_ids" if self._continues else "decoder_input_ids"
+            given: Tensor | None = kwargs.get(name) if module is self._model else None
+            beams = 1 if given is None else max(len(given) // len(rows), 1)
+            if beams > 1 and is_recorded:
+                raise ArgumentError(
+                    "Beam search tries several texts for each row, so a Recorder cannot follow it. "
+                    "Generate first, and extract from the finished texts."
+                )
+            own, lengths = ([n for n in each for _ in range(beams)] for each in (rows, prompts))
+            layout = Layout(Given(module, args, kwargs), own, None, self._source.labels)
+            run.layout = layout
+            if given is not None and layout.is_announced:
                 is_cached = steps > 0 and given.shape[1] == 1
-                past = [own + steps - 1 if is_cached else 0 for own in prompts]
-                layout.generation = Generation(prompts, past, steps)
+                past = [length + steps - 1 if is_cached else 0 for length in lengths]
+                layout.generation = Generation(lengths, past, steps)
                 steps += 1
 
         with ExitStack() as stack:
@@ -165,7 +180,7 @@ def generate_text(
     progress: bool = False,
     row_names: list[str] | None = None,
     **options: Any,
-) -> list[str]:
+) -> Generated:
     """The new text for each row. It is greedy at a temperature of 0; `options` go to `generate`.
 
     with hook_steer(gpt2, "transformer.h.6", direction):
@@ -197,4 +212,6 @@ def generate_text(
         torch.manual_seed(seed)
         with loop.progress(source.size, progress):
             loop.run(job)
-    return [job.texts[row] for row in source.all_rows()]
+    texts = Generated(job.texts[row] for row in source.all_rows())
+    texts.row_names = source.names
+    return texts

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.errors import ArgumentError, InputError, check_count
+from ..core.errors import ArgumentError, InputError, check_count, warn
 from ..core.memory import check_fits
 from ..core.nested import tensors
+from ..hub.sentences import sentences_of
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..run.loop import Job, Loop
@@ -52,7 +53,14 @@ class _Lens(Job):
         self._source, self._target, self._k, self._limit = source, target, k, limit
         self._positions = None if positions is None else Positions(positions)
         self._label = token_labeller(source.model)
+        self._mask = sentences_of(source.model).tokenizer.mask_token_id if source.text else None
         self.lines: dict[int, list[Prediction]] = {}
+
+    def _mention_masks(self, ids: torch.Tensor, chosen: list[list[int]]) -> None:
+        masks = [[n for n, token in enumerate(row) if token == self._mask] for row in ids.tolist()]
+        if any(own and set(own).isdisjoint(read) for own, read in zip(masks, chosen, strict=True)):
+            self._mask = None
+            warn("positions", "A text has a mask that is not among the `positions` that are read.")
 
     def run(self, batch: Batch) -> None:
         passes, (ids, tokens) = Passes(batch), _tokens(batch)
@@ -62,6 +70,7 @@ class _Lens(Job):
             if self._positions
             else real
         )
+        self._mention_masks(ids, chosen)
         reads = [(place, column) for place, own in enumerate(chosen) for column in own]
         lines = len(reads) * len(passes.stack.blocks) * self._k * (self._source.size or 1)
         check_fits(

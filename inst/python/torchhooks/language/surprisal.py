@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ArgumentError, InputError, ModelError, check_choice, check_count
+from ..core.errors import (
+    ArgumentError,
+    InputError,
+    ModelError,
+    check_choice,
+    check_count,
+    listing,
+    position,
+    warn,
+)
 from ..core.interrupts import checkpoint
 from ..core.models import hookable_module, type_name
 from ..core.tensors import agree
 from ..core.trial import findings
-from ..hooks.lifetime import unobserved
+from ..hooks.lifetime import active_edits, unobserved
 from ..hub.sentences import Sentences, sentences_of
 from ..inputs.batch import Batch
 from ..inputs.text import IdSource, is_encoder_decoder
@@ -124,6 +133,17 @@ def _lines(text: Tokenized, values: list[float], entropies: list[float], by: str
             yield label, math.nan, math.nan
 
 
+def _mention_odd_spaces(texts: list[str]) -> None:
+    odd = [row for row, text in enumerate(texts) if text.strip() and text != " ".join(text.split())]
+    if odd:
+        warn(
+            "spaces",
+            f"Row {listing(map(position, odd), quote='')} has line breaks or extra spaces. They "
+            "are tokens, whose surprisal goes to the word beside them. To leave them out, give "
+            "each text as a vector of words.",
+        )
+
+
 def surprisal(
     model: Any,
     x: Any,
@@ -169,6 +189,11 @@ def surprisal(
     starts = _word_starts(sentences) if is_after else None
     spaced = set() if starts is None else set(starts.tolist())
 
+    if by == "word" and words is None and not is_masked:
+        _mention_odd_spaces(texts)
+    kinds = {getattr(edit, "_kind", None) for edit in active_edits(module) if edit._minds_batches}
+    is_edited_by_row = bool(kinds - {"edit", None})  # a function treats all rows alike
+
     def views_of(text: Tokenized) -> Iterator[View]:
         if is_masked:
             return masked_views(text, tokenizer.mask_token_id, sentences.limit, context)
@@ -176,6 +201,11 @@ def surprisal(
         return causal_views(text, start, sentences.limit, context, is_after)
 
     def score(views: list[Any]) -> None:
+        if is_edited_by_row and not len(views) == len({id(v[0]) for v in views}) == len(texts):
+            raise ArgumentError(
+                "An edit that differs by row needs one pass for each text: a causal model, no "
+                "`context`, and no empty or very long text. Score the texts one at a time."
+            )
         loop = Loop(IdSource(module, [view.ids for *_, view in views]), batch_size)
         with loop, loop.progress(len(views), progress):
             loop.run(_Scoring(views, layer, starts, tokenizer.eos_token_id))

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, InputError, check_choice, check_count, listing, position
+from ..core.errors import (
+    ArgumentError,
+    InputError,
+    check_choice,
+    check_count,
+    listing,
+    position,
+    warn,
+)
 from ..core.interrupts import checkpoint
 from ..core.layers import Layers
 from ..core.models import as_module
@@ -28,6 +36,7 @@ from ..values.selection import Selection, select_layers
 from .cells import Cell, Cells
 from .passes import Passes
 
+_ROUNDING = 1e-4  # of a score
 _KEPT_IN_A_MEAN = ("head", "channel", "feature")
 
 
@@ -144,7 +153,7 @@ class _Sweeping(Job):
         self.addresses, self._layers, self._target, self._by = list(layers), layers, target, by
         self._other, self._rows_at_once, self._by_gradient = other, rows_at_once, by_gradient
         self.changes: dict[Key, dict[Cell, float]] = {}  # summed over the rows, as the scores are
-        self.score = self.source_score = 0.0
+        self.score = self.source_score = self.magnitude = 0.0
 
     def _replacements(self, batch: Batch, held: dict[Key, _Held]) -> dict[Key, Tensor]:
         if isinstance(self._other, _Means):
@@ -186,6 +195,7 @@ class _Sweeping(Job):
             scores = self._target.per_row(output, passes.batch)
         del output
         self.score += float(scores.detach().sum())
+        self.magnitude += float(scores.detach().abs().sum())
         new = self._replacements(batch, keeper.held)
         if self._by_gradient and keeper.zeros:
             zeros = list(keeper.zeros.values())
@@ -292,6 +302,13 @@ def patch_sweep(
 
 def _table(job: _Sweeping, x: Source, by: list[str], names: dict[Key, str], patched: bool) -> Sweep:
     rows, gap = x.size or 1, job.source_score - job.score
+    if patched and abs(gap) <= _ROUNDING * job.magnitude:
+        gap = 0
+        warn(
+            "equal_scores",
+            "`x` and `source` have the same mean score, so there is nothing to recover. If rows "
+            "are patched in both directions, give each its own `target`.",
+        )
     table = Sweep(
         {
             "layer": names[key],

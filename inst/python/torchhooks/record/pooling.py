@@ -58,8 +58,8 @@ def word_means(value: RowValue) -> Tensor:
     is_by_token = tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
     if layout is None or texts is None or not is_by_token or value.hides_padding:
         raise CaptureError(
-            f"'word_mean' needs texts as the input, and their tokens as [row, token, feature] at "
-            f"layer '{value.layer}'.",
+            "'word_mean' needs texts that are given, not generated, and their tokens as "
+            f"[row, token, feature] at layer '{value.layer}'.",
             value.layer,
         )
     table, tokens = texts.token_columns(layout.rows), value.tokens_on(1)
