@@ -43,7 +43,7 @@ plot_weights <- function(weights, result, sides, row) {
       text = attr(result, "tokens"),
       decoder = attr(result, "decoder_tokens")
     )[row][[1]]
-    if (length(known) == size) shorten(encodeString(known), 14) else seq_len(size)
+    if (length(known) == size) token_labels(known) else seq_len(size)
   }
   plot_queries_by_keys(weights, labels(sides[1], ncol(weights)), labels(sides[2], dim(weights)[3]))
 }

@@ -21,7 +21,8 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
     ggplot2::theme(panel.grid.major.x = ggplot2::element_blank())
 }
 
-token_labels <- function(tokens) shorten(encodeString(tokens), 14)
+# A token may be part of a character, and the mark for that stops R's pdf device.
+token_labels <- function(tokens) shorten(encodeString(gsub("\ufffd", "?", tokens)), 14)
 
 lines_of <- function(table, row, call = rlang::caller_env()) {
   ok <- is.numeric(row) && length(row) > 0 && all(row %in% table$row)
