@@ -24,7 +24,7 @@ from ..run.targets import Target
 from ..summary.flowchart import flowchart_of
 from ..values.selection import select_layers
 from .passes import without_cache
-from .stack import blocks_of, stack_of
+from .stack import blocks_of, few_rows, stack_of
 
 REST = "(rest)"
 _SCALES = ("rsqrt", "sqrt", "std", "var", "norm", "linalg_vector_norm")
@@ -95,8 +95,7 @@ class _Attribution(Job):
         )
 
     def _find_parts(self, batch: Batch) -> None:
-        few = batch.layout.few_rows()
-        chart = flowchart_of(batch.model, Batch(batch.model, few.args, few.kwargs, few.rows))
+        chart = flowchart_of(batch.model, few_rows(batch))
         blocks, stack = blocks_of(chart), stack_of(batch)
         if not blocks:
             raise self._refusal("it has no list of blocks")

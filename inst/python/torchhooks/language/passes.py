@@ -21,7 +21,7 @@ from ..hooks.lifetime import active_watchers, unobserved
 from ..inputs.batch import Batch
 from ..run.loop import forward
 from ..run.losses import scores_of
-from .stack import stack_of
+from .stack import few_rows, stack_of
 
 Places = tuple[list[int], list[int]]  # rows of the pass, and a column in each
 Forward = Callable[[nn.Module, Batch], Any]
@@ -95,8 +95,7 @@ class Passes:
         return skips, trims and not any(self._head in set(module.modules()) for module in watched)
 
     def _try_shortcuts(self) -> tuple[bool, bool]:
-        whole, few = self.batch, self.batch.layout.few_rows()
-        self.batch = Batch(whole.model, few.args, few.kwargs, few.rows)
+        whole, self.batch = self.batch, few_rows(self.batch)
         self._skips, self._trims = True, self._head is not None
         try:
             plain = scores_of(self.run(keep=True))

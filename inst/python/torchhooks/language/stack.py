@@ -49,12 +49,16 @@ def _head(chart: Flowchart, pieces: list[ModuleCall]) -> ModuleCall | None:
     return last if by_token and math.prod(last.shape or ()) >= math.prod(shape or ()) else None
 
 
+def few_rows(batch: Batch) -> Batch:
+    few = batch.layout.few_rows()
+    return Batch(batch.model, few.args, few.kwargs, few.rows)
+
+
 def stack_of(batch: Batch) -> Stack:
     layout = batch.layout
     key = "stack", layout.kind
     if key not in layout.findings:
-        few = layout.few_rows()
-        chart = flowchart_of(batch.model, Batch(batch.model, few.args, few.kwargs, few.rows))
+        chart = flowchart_of(batch.model, few_rows(batch))
         pieces, blocks = _pieces(chart.calls[0]), blocks_of(chart)
         head = _head(chart, pieces)
         end = chart.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
