@@ -49,6 +49,10 @@ dependencies:
       - scikit-image
       - scikit-learn
       - captum
+      - grad-cam
+      - ckatorch
+      - rsatoolbox
+      - transformer_lens
       - opacus
       - torchinfo
       - torchlens
@@ -58,6 +62,7 @@ dependencies:
       - psutil
       - setuptools
       - pytest
+      - pytest-xdist
       - hypothesis
       - ruff==0.17.*
       - mypy==2.5.*
