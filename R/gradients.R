@@ -1,13 +1,11 @@
 #' What a layer does for a prediction
 #'
-#' `layer_gradients()` gives the gradient of each row's target score at the layers' outputs.
-#' `grad_cam()` turns it into a map of where an image supports the target. Both work on frozen
-#' models, and leave every parameter's `grad` and `requires_grad` alone.
+#' The gradient of each row's target score at the layers' outputs. It works on frozen models, and
+#' leaves every parameter's `grad` and `requires_grad` alone, as do [grad_cam()] and
+#' [attribution()], which build on it.
 #'
 #' @inheritParams run_model
 #' @inheritParams hook_outputs
-#' @param layer The address of one layer that gives feature maps or a vision transformer's tokens.
-#'   For a transformer, choose one before the last attention, such as the last block's first norm.
 #' @param target A class by its index from 1 or by its label (see [class_names()]), either one for
 #'   all rows or one per row; or a function that computes a tensor with one number per row from the
 #'   model's output, for whichever rows share a pass. By default, each row's predicted class. For a
@@ -20,19 +18,12 @@
 #'   warning for a token classifier, and for a masked model's row that has no mask or several.
 #' @param element Which part of a nested output to take, by name or position. By default its first
 #'   tensor.
-#' @returns `layer_gradients()` returns a named list of arrays as from [activations()], with the
-#'   rows first. At padding they have what the model computed, and `NA` where it computed nothing.
-#'   `grad_cam()` returns an array `[row, height, width]` at the size of the model's input, scaled
-#'   so that each map's largest value is 1. Its attributes are `image`, the pictures as the model
-#'   saw them (`[row, channel, height, width]`, from 0 to 1), and `target` and `label`.
-#'   [autoplot()] draws the maps over the pictures.
-#' @references Selvaraju et al. (2017). Grad-CAM: Visual explanations from deep networks via
-#'   gradient-based localization. *ICCV*.
+#' @returns A named list of arrays as from [activations()], with the rows first. At padding they
+#'   have what the model computed, and `NA` where it computed nothing.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("timm/resnet18.a1_in1k")
 #' picture <- file.path(R.home("doc"), "html", "logo.jpg")
 #' layer_gradients(model, picture, c("layer3", "layer4"), target = "tabby")
-#' grad_cam(model, picture, "layer4")
 #' @export
 layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size = NULL,
                             element = NULL, positions = NULL, max_bytes = NULL) {
@@ -58,35 +49,6 @@ as_target <- function(target, call = rlang::caller_env()) {
   } else {
     as_indices(target, call = call)
   }
-}
-
-#' @rdname layer_gradients
-#' @export
-grad_cam <- function(model, x, layer, target = NULL, batch_size = 32, max_bytes = NULL) {
-  found <- call_python(
-    "grad_cam",
-    model = as_model(model), x = as_input(x, model), layer = as_string(layer),
-    target = as_target(target), batch_size = as_count(batch_size),
-    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
-  )
-  rownames(found$maps) <- found$row_names
-  new_result(
-    found$maps, c("torchhooks_cam", "array"),
-    image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label
-  )
-}
-
-cam_titles <- function(x) {
-  target <- attr(x, "target")
-  class <- sub(",.*", "", attr(x, "label") %||% if (!is.null(target)) paste("class", target))
-  paste0(rownames(x) %||% seq_len(nrow(x)), if (length(class) > 0) paste(":", class))
-}
-
-#' @export
-print.torchhooks_cam <- function(x, ...) {
-  heading <- paste0("<Grad-CAM> ", shape_text(dim(x)), " [row, height, width]")
-  writeLines(trimws(c(heading, listing_lines(cam_titles(x), rep("", nrow(x)))), "right"))
-  invisible(x)
 }
 
 #' Each row's gradient of its own loss

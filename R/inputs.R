@@ -6,7 +6,7 @@ as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::
   if (inherits(x, "torchhooks_input")) {
     return(described_for_python(x, call))
   }
-  if (is.data.frame(x) && inherits(model, "fastai.learner.Learner")) {
+  if (is.data.frame(x) && is_learner(model)) {
     return(as_pandas(x))
   }
   if ((is.character(x) || (is.factor(x) && takes_text(model))) && length(dim(x)) < 2) {
@@ -17,6 +17,8 @@ as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::
   }
   as_numbers(x, arg, call)
 }
+
+is_learner <- function(model) inherits(model, "fastai.learner.Learner")
 
 # For these, a factor can only be sentences or paths that were read in as one.
 takes_text <- function(model) {

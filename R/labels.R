@@ -37,7 +37,7 @@ axes <- function(x) {
     return(as_axes(call_python("axes", x = as_held(x))))
   }
   if (inherits(x, "torchhooks_cam")) {
-    return(list(`(model)` = c("row", "height", "width")))
+    return(cam_axes(x))
   }
   ok <- is.array(x) || (is.list(x) && !is.data.frame(x))
   check_that(ok, "a result that holds arrays, hooks, or a store's path", x, "x", environment())

@@ -88,7 +88,7 @@ scale_fill_values <- function(values) {
   ggplot2::scale_fill_viridis_c(
     NULL,
     limits = if (isTRUE(limits[[1]] < limits[[2]])) limits,
-    oob = function(x, range) pmin(pmax(x, range[[1]]), range[[2]])
+    oob = squished
   )
 }
 
@@ -114,27 +114,4 @@ plot_heat_map <- function(values, labels, units, title) {
     scale_fill_values(data$value) +
     ggplot2::coord_cartesian(expand = FALSE) +
     theme_layers()
-}
-
-#' @rdname autoplot
-#' @exportS3Method ggplot2::autoplot
-autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
-  rows <- as_positions(row %||% utils::head(seq_len(nrow(object)), 12), nrow(object), "row")
-  image <- attr(object, "image")
-  channel <- function(i) pmin(pmax(image[rows, if (ncol(image) >= 3) i else 1, , ], 0), 1)
-  data <- expand.grid(
-    picture = in_order(make.unique(cam_titles(object)[rows])),
-    y = seq_len(dim(object)[[2]]), x = seq_len(dim(object)[[3]])
-  )
-  known <- function(i) replace(channel(i), is.na(channel(i)), 0)
-  data$colour <- grDevices::rgb(known(1), known(2), known(3), names = NULL)
-  data$heat <- as.double(unclass(object)[rows, , ])
-  ggplot2::ggplot(data[!is.na(data$heat), ], ggplot2::aes(.data$x, .data$y)) +
-    ggplot2::geom_raster(ggplot2::aes(fill = I(.data$colour))) +
-    ggplot2::geom_raster(ggplot2::aes(fill = .data$heat), alpha = 0.55) +
-    ggplot2::facet_wrap(~picture) +
-    ggplot2::scale_fill_viridis_c("Grad-CAM", option = "inferno", limits = c(0, 1)) +
-    ggplot2::scale_y_reverse() +
-    ggplot2::coord_equal(expand = FALSE) +
-    theme_pictures()
 }

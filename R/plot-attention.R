@@ -27,9 +27,6 @@ autoplot.torchhooks_rollout <- function(object, row = 1, ...) {
     ggplot2::labs(title = "Attention rollout")
 }
 
-#' @export
-plot.torchhooks_rollout <- function(x, ...) ggplot2::autoplot(x, ...)
-
 # `weights` is [panel, query, key].
 plot_weights <- function(weights, result, sides, row) {
   present <- !is.na(weights[1, , , drop = FALSE])

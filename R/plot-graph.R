@@ -25,9 +25,6 @@ autoplot.torchhooks_graph <- function(object, ...) {
     ggplot2::theme(legend.position = "bottom")
 }
 
-#' @export
-plot.torchhooks_graph <- function(x, ...) ggplot2::autoplot(x, ...)
-
 node_kinds <- c(
   module = "Module", operation = "Operation", input = "Input or output", output = "Input or output"
 )

@@ -23,9 +23,6 @@ autoplot.torchhooks_model_input <- function(object, row = NULL, ...) {
   }
 }
 
-#' @export
-plot.torchhooks_model_input <- function(x, ...) ggplot2::autoplot(x, ...)
-
 # The width and height of pixels that are fitted into a square of side 1.
 fitted_size <- function(pixels) dim(pixels)[2:1] / max(dim(pixels)[1:2])
 
@@ -78,22 +75,10 @@ plot_waves <- function(previews, titles) {
     theme_layers()
 }
 
-# Each text's tokens as tiles, in lines of about `width` letters.
-plot_token_tiles <- function(tokens, rows, titles, width = 70) {
-  tokens$text <- titles[match(tokens$row, rows)]
-  tokens$size <- nchar(tokens$token, "width") + 1.5
-  ends <- stats::ave(tokens$size, tokens$row, FUN = cumsum)
-  tokens$line <- (ends - tokens$size) %/% width
-  tokens$x <- stats::ave(tokens$size, tokens$row, tokens$line, FUN = cumsum) - tokens$size / 2
-  tokens$kind <- token_kinds[2 - is.na(tokens$start)]
-  ggplot2::ggplot(tokens, ggplot2::aes(.data$x, -.data$line)) +
-    ggplot2::geom_tile(ggplot2::aes(width = .data$size - 0.3, fill = .data$kind), height = 0.85) +
-    ggplot2::geom_text(ggplot2::aes(label = .data$token), family = "mono", size = 2.8) +
-    ggplot2::facet_grid(text ~ ., scales = "free_y", space = "free_y", switch = "y") +
-    ggplot2::scale_fill_manual("Token", values = c("grey88", "#BFE3EF"), limits = token_kinds) +
-    ggplot2::expand_limits(x = width) +
-    theme_pictures() +
-    ggplot2::theme(legend.position = "bottom", strip.text.y.left = ggplot2::element_text(angle = 0))
+plot_token_tiles <- function(tokens, rows, titles) {
+  tokens$value <- token_kinds[2 - is.na(tokens$start)]
+  plot_text(tokens, titles[match(tokens$row, rows)]) +
+    ggplot2::scale_fill_manual("Token", values = c("grey88", "#BFE3EF"), limits = token_kinds)
 }
 
 token_kinds <- c("Added by the tokenizer", "Of the text")

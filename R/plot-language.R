@@ -21,9 +21,6 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
     ggplot2::theme(panel.grid.major.x = ggplot2::element_blank())
 }
 
-# A token may be part of a character, and the mark for that stops R's pdf device.
-token_labels <- function(tokens) shorten(encodeString(gsub("\ufffd", "?", tokens)), 14)
-
 lines_of <- function(table, row, call = rlang::caller_env()) {
   ok <- is.numeric(row) && length(row) > 0 && all(row %in% table$row)
   check_that(ok, "among the result's rows", row, "row", call)
@@ -75,10 +72,9 @@ autoplot.torchhooks_contributions <- function(object, row = NULL, ...) {
 }
 
 plot_around_zero <- function(data, y, title) {
-  most <- max(abs(data$value), .Machine$double.eps, na.rm = TRUE)
   ggplot2::ggplot(data, ggplot2::aes(.data$column, .data[[y]], fill = .data$value)) +
     ggplot2::geom_tile() +
-    ggplot2::scale_fill_distiller(title, palette = "RdBu", limits = c(-most, most)) +
+    scale_fill_signed(title, data$value) +
     theme_layers()
 }
 
@@ -113,15 +109,3 @@ autoplot.torchhooks_sweep <- function(object, ...) {
   plot_around_zero(data, by[[2]], title) + across + ggplot2::facet_wrap(~layer) +
     ggplot2::scale_y_reverse(tools::toTitleCase(by[[2]]), breaks = evenly(unique(data[[by[2]]]), 4))
 }
-
-#' @export
-plot.torchhooks_surprisal <- function(x, ...) ggplot2::autoplot(x, ...)
-
-#' @export
-plot.torchhooks_lens <- function(x, ...) ggplot2::autoplot(x, ...)
-
-#' @export
-plot.torchhooks_contributions <- function(x, ...) ggplot2::autoplot(x, ...)
-
-#' @export
-plot.torchhooks_sweep <- function(x, ...) ggplot2::autoplot(x, ...)

@@ -13,7 +13,9 @@
 #' * [attention_maps()] show one layer's heads for one row, and a [model_graph()] the model's flow.
 #' * [surprisal()] is drawn along the text, a [logit_lens()] as a grid of layers by positions, and a
 #'   [patch_sweep()] or [logit_attribution()] as a heat map centred on zero.
-#' * A [grad_cam()] result shows the maps over their pictures.
+#' * A [grad_cam()] result shows the maps over their pictures, signals or slices of a volume.
+#' * An [attribution()] is drawn over the picture, as coloured text or along the sound, summed over
+#'   channels. For a table it shows a bar for each column of one row, or a swarm of many rows.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
 #'
@@ -21,8 +23,9 @@
 #' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
 #'   evenly spaced layers by default. For attention it may be a number, and is by default the last.
 #' @param heads The heads to show. By default, the first 16.
-#' @param row The row to show. For Grad-CAM, the rows; by default the first 12. For a
-#'   model's input likewise, but pictures and sounds must be among the first 12, and 4 are shown.
+#' @param row The row to show. For Grad-CAM and attributions, the rows; by default the first 12
+#'   pictures or texts, the first 4 signals, or all of a table. For a model's input likewise, but
+#'   pictures and sounds must be among the first 12, and 4 are shown.
 #'   For surprisal, the rows; by default the first 4. For a logit attribution, the rows to average;
 #'   by default all.
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
@@ -63,6 +66,30 @@ plot.torchhooks_diff <- plot_result
 #' @export
 plot.torchhooks_losses <- plot_result
 
+#' @export
+plot.torchhooks_rollout <- plot_result
+
+#' @export
+plot.torchhooks_graph <- plot_result
+
+#' @export
+plot.torchhooks_model_input <- plot_result
+
+#' @export
+plot.torchhooks_surprisal <- plot_result
+
+#' @export
+plot.torchhooks_lens <- plot_result
+
+#' @export
+plot.torchhooks_contributions <- plot_result
+
+#' @export
+plot.torchhooks_sweep <- plot_result
+
+#' @export
+plot.torchhooks_attribution <- plot_result
+
 ink <- "#31688E"
 
 evenly <- function(x, most) x[unique(round(seq(1, length(x), length.out = min(length(x), most))))]
@@ -87,6 +114,25 @@ scale_y_layers <- function(labelled = NULL) {
     guide = ggplot2::guide_axis(check.overlap = TRUE)
   )
 }
+
+signed_colours <- c(low = "#2166AC", high = "#B2182B")
+
+# Centred on zero. With `clip`, the largest 1% share the end colours, and the legend says so. A
+# `clear` scale fades to nothing, for drawing over a picture.
+scale_fill_signed <- function(title, values, clip = FALSE, clear = FALSE) {
+  sizes <- c(abs(values[is.finite(values)]), .Machine$double.xmin)
+  end <- if (clip) stats::quantile(sizes, 0.99, names = FALSE, type = 1) else max(sizes)
+  end <- if (end > min(sizes)) end else max(sizes, 1e-12)
+  ends <- signed_colours
+  middle <- if (clear) paste0(ends, "00") else "#F7F7F7"
+  ggplot2::scale_fill_gradientn(
+    paste0(title, if (end < max(sizes)) "\n(the largest 1%\nare clipped)"),
+    colours = c(ends[[1]], middle, ends[[2]]), values = c(0, 0.5, if (clear) 0.5 + 1e-9, 1),
+    limits = c(-end, end), oob = squished, na.value = "grey80"
+  )
+}
+
+squished <- function(x, range) pmin(pmax(x, range[[1]]), range[[2]])
 
 theme_layers <- function() {
   ggplot2::theme_minimal() +

@@ -57,7 +57,7 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
 #' One score against another
 #'
 #' As a `target`, the score of `a` less that of `b`: the log-odds of the one against the other.
-#' [layer_gradients()], [grad_cam()], [logit_attribution()] and [patch_sweep()] take it.
+#' Every function that has a `target` takes it, except [logit_lens()].
 #'
 #' @param a,b A class or a token, by its text or its index from 1: one for all rows, or one for
 #'   each.

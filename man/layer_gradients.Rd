@@ -2,7 +2,6 @@
 % Please edit documentation in R/gradients.R
 \name{layer_gradients}
 \alias{layer_gradients}
-\alias{grad_cam}
 \title{What a layer does for a prediction}
 \usage{
 layer_gradients(
@@ -15,8 +14,6 @@ layer_gradients(
   positions = NULL,
   max_bytes = NULL
 )
-
-grad_cam(model, x, layer, target = NULL, batch_size = 32, max_bytes = NULL)
 }
 \arguments{
 \item{model}{A torch module or a Learner.}
@@ -49,32 +46,20 @@ warning for a token classifier, and for a masked model's row that has no mask or
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
 memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
-
-\item{layer}{The address of one layer that gives feature maps or a vision transformer's tokens.
-For a transformer, choose one before the last attention, such as the last block's first norm.}
 }
 \value{
-\code{layer_gradients()} returns a named list of arrays as from \code{\link[=activations]{activations()}}, with the
-rows first. At padding they have what the model computed, and \code{NA} where it computed nothing.
-\code{grad_cam()} returns an array \verb{[row, height, width]} at the size of the model's input, scaled
-so that each map's largest value is 1. Its attributes are \code{image}, the pictures as the model
-saw them (\verb{[row, channel, height, width]}, from 0 to 1), and \code{target} and \code{label}.
-\code{\link[=autoplot]{autoplot()}} draws the maps over the pictures.
+A named list of arrays as from \code{\link[=activations]{activations()}}, with the rows first. At padding they
+have what the model computed, and \code{NA} where it computed nothing.
 }
 \description{
-\code{layer_gradients()} gives the gradient of each row's target score at the layers' outputs.
-\code{grad_cam()} turns it into a map of where an image supports the target. Both work on frozen
-models, and leave every parameter's \code{grad} and \code{requires_grad} alone.
+The gradient of each row's target score at the layers' outputs. It works on frozen models, and
+leaves every parameter's \code{grad} and \code{requires_grad} alone, as do \code{\link[=grad_cam]{grad_cam()}} and
+\code{\link[=attribution]{attribution()}}, which build on it.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
 model <- load_model("timm/resnet18.a1_in1k")
 picture <- file.path(R.home("doc"), "html", "logo.jpg")
 layer_gradients(model, picture, c("layer3", "layer4"), target = "tabby")
-grad_cam(model, picture, "layer4")
 \dontshow{\}) # examplesIf}
-}
-\references{
-Selvaraju et al. (2017). Grad-CAM: Visual explanations from deep networks via
-gradient-based localization. \emph{ICCV}.
 }

@@ -15,7 +15,7 @@ A plain list that can be saved.
 }
 \description{
 As a \code{target}, the score of \code{a} less that of \code{b}: the log-odds of the one against the other.
-\code{\link[=layer_gradients]{layer_gradients()}}, \code{\link[=grad_cam]{grad_cam()}}, \code{\link[=logit_attribution]{logit_attribution()}} and \code{\link[=patch_sweep]{patch_sweep()}} take it.
+Every function that has a \code{target} takes it, except \code{\link[=logit_lens]{logit_lens()}}.
 }
 \examples{
 versus(" Mary", " John")

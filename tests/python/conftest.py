@@ -50,3 +50,8 @@ def minilm():
 @pytest.fixture(scope="session")
 def gpt2():
     return th.load_model("distilbert/distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def vit():
+    return th.load_model("google/vit-base-patch16-224")

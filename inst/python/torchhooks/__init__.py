@@ -28,7 +28,8 @@ from .core.errors import (
 from .core.layers import ByLayer
 from .core.seed import set_seed
 from .core.tensors import to_array, to_tensor
-from .gradients.cam import grad_cam
+from .explain.attribution import attribution
+from .explain.cam import grad_cam
 from .gradients.layer import layer_gradients
 from .hooks.ablation import hook_ablate
 from .hooks.edits import hook_edit
@@ -90,7 +91,7 @@ from .values.result import Activations
 from .values.selection import find_layers
 from .values.tokens import Token
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 register_old_paths()
 
@@ -129,6 +130,7 @@ __all__ = [
     "as_texts",
     "attention_maps",
     "attention_rollout",
+    "attribution",
     "axes",
     "bias_parameters",
     "class_names",

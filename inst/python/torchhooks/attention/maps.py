@@ -10,7 +10,6 @@ from torch import Tensor
 from ..core.errors import CaptureError, LayerError, check_count, listing
 from ..core.layers import Layers
 from ..core.models import as_module, type_name
-from ..core.tensors import dense, widened
 from ..hooks.call import Call
 from ..hooks.silence import NO_ATTENTION_HINT
 from ..hub.pictures import pixels_in
@@ -76,11 +75,7 @@ def _grid(chart: Flowchart) -> tuple[int, ...] | None:
 
 
 def _small(pixels: Tensor, source: Source) -> Tensor:
-    image = widened(dense(pixels)).cpu()
-    if source.pictures is not None:
-        image = source.pictures.viewable(image)
-    else:
-        image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)
+    image = source.viewable(pixels[None])[0]
     if (scale := _LONGEST_SIDE / max(image.shape[1:])) < 1:
         image = F.interpolate(image[None], scale_factor=scale, mode="area")[0]
     return (image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)).permute(1, 2, 0)

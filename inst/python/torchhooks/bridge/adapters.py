@@ -13,7 +13,9 @@ from ..core.layers import ROOT
 from ..core.nested import children, map_leaves, tensor_paths
 from ..core.packages import require
 from ..core.tensors import shape_of
-from ..gradients import cam, layer
+from ..explain import cam
+from ..explain.attribution import attribution as attribution_of
+from ..gradients import layer
 from ..hooks import lifetime, patching, reading
 from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import state_of
@@ -278,8 +280,22 @@ def run_batches(**options: Any) -> dict[str, Column]:
 
 def grad_cam(**options: Any) -> dict[str, Any]:
     heat: Any = cam.grad_cam(**options)
-    listed = {name: getattr(heat, name) for name in ("target", "label", "row_names")}
+    listed = {name: getattr(heat, name) for name in ("target", "label", "negative", "row_names")}
     return {"maps": heat, "image": heat.image} | {n: v and Column(v) for n, v in listed.items()}
+
+
+def _attribution(found: Any) -> dict[str, Any]:
+    about = dict(vars(found))
+    for name in ("target", "label", "row_names", "columns"):
+        about[name] = about[name] and Column(about[name])
+    tokens, axes = about.pop("token_columns"), labels.axes_for_r(about.pop("axis_names"))
+    return about | {"values": found, "axes": axes, "tokens": tokens and labels.tokens_for_r(tokens)}
+
+
+def attribution(**options: Any) -> dict[str, Any]:
+    found = attribution_of(**options)
+    by_argument = found if isinstance(found, dict) else {"x": found}
+    return {name: _attribution(own) for name, own in by_argument.items()}
 
 
 def per_sample_norms(**options: Any) -> dict[str, Any]:

@@ -8,13 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..core.errors import InputError
+from ..core import nested
+from ..core.errors import InputError, listing, position
 from ..core.models import Placement
-from ..core.nested import map_tensors
 from ..core.rows import Rows
 from ..core.stack import Arguments, Given
+from ..core.tensors import dense, widened
 from ..hub.pictures import Pictures
 from ..values.layout import Labels, Layout, Texts
 from .decoder import decoder_start
@@ -44,7 +45,7 @@ class Batch:
         return Layout(Given(self.model, self.args, self.kwargs), self.rows, self.among, self.labels)
 
     def mapped(self, fn: Any) -> "Batch":
-        args, kwargs = map_tensors(fn, (self.args, self.kwargs))
+        args, kwargs = nested.map_tensors(fn, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def copy(self, start: int = 0, stop: int | None = None) -> "Batch":
@@ -52,6 +53,21 @@ class Batch:
         size = len(self.rows)
         part = self.mapped(lambda t: (t[start:stop] if t.ndim and len(t) == size else t).clone())
         return replace(part, rows=self.rows[start:stop], among=self.among or self.rows)
+
+    def repeated(self, picks: list[int]) -> "Batch":
+        """The rows at these places, each as often as it is named."""
+        sample, rows = self.layout.sample(picks), [self.rows[pick] for pick in picks]
+        among = self.among or self.rows
+        return replace(self, args=sample.args, kwargs=sample.kwargs, rows=rows, among=among)
+
+    def argument(self, path: nested.Path) -> Tensor:
+        found: Tensor = nested.get_at(self.layout.inputs, path)
+        return found
+
+    def with_argument(self, path: nested.Path, tensor: Tensor) -> "Batch":
+        inputs = nested.set_at(Given(self.model, self.args, self.kwargs).inputs, path, tensor)
+        args = tuple(inputs.values())[: len(self.args)]
+        return replace(self, args=args, kwargs={name: inputs[name] for name in self.kwargs})
 
 
 class Source(ABC):
@@ -129,6 +145,31 @@ class Source(ABC):
     def preparation(self) -> Any:
         """The settings that decide what a file or some pixels become."""
         return None
+
+    def viewable(self, pixels: Tensor) -> Tensor:
+        """[row, channel, ...] from 0 to 1: with a known normalisation undone, or else stretched."""
+        pixels = widened(dense(pixels)).cpu()
+        if self.pictures is not None:
+            return self.pictures.viewable(pixels)
+        within = tuple(range(1, pixels.ndim))
+        low, high = pixels.amin(within, keepdim=True), pixels.amax(within, keepdim=True)
+        return (pixels - low) / (high - low).clamp(min=1e-12)
+
+    def check_partner(self, other: "Source", name: str) -> None:
+        """It must have one row or one for each of ours, and of as many tokens."""
+        if other.size not in (1, self.size):
+            raise InputError(f"`x` has {self.size} rows, but `{name}` has {other.size}.")
+        if self.text is None or other.text is None:
+            return
+        counts = (
+            (row, self.text.length(row), other.text.length(row % (other.size or 1)))
+            for row in self.all_rows()
+        )
+        if unequal := [f"{position(row)} ({a} and {b})" for row, a, b in counts if a != b]:
+            raise InputError(
+                f"`x` and `{name}` must have as many tokens in each row, but not so in row "
+                f"{listing(unequal, 10, '')}. model_input() shows the tokens."
+            )
 
     def take(self, rows: Rows) -> Batch:
         return self._batch(*self.arguments(rows), rows)

@@ -26,6 +26,12 @@ def takes_pictures(learner: Any) -> bool:
     return "PILBase.create" in repr(getattr(lists[0], "tfms", None))
 
 
+def in_learners_order(learner: Any, table: Any) -> Any:
+    """pandas may serve columns in another order as a reversed view, which torch refuses."""
+    known = [name for name in getattr(learner.dls.train_ds, "x_names", ()) if name in table.columns]
+    return table[list(dict.fromkeys([*known, *table.columns]))] if known else table
+
+
 class _LearnerFiles(LoaderSource):
     """The Learner reads them itself. Only to skip those that it cannot, we read them first."""
 

@@ -82,6 +82,10 @@ class SoundSource(RowwiseSource):
         row = torch.from_numpy(self.samples(item))[None]
         return (row[None] if self._has_channel else row,), {}
 
+    def silence(self) -> dict[str, Any]:
+        """The named arguments for no sound at all, where their size is the same for any sound."""
+        return self.prepared(np.zeros(self.rate, np.float32))[1] if self._window else {}
+
     def preparation(self) -> Any:
         return self.rate, self._window, None if self.files(0) else self._given_rate
 

@@ -19,14 +19,13 @@ from ..core.errors import (
 from ..core.interrupts import checkpoint
 from ..core.layers import Layers
 from ..core.models import as_module
-from ..core.nested import set_at
 from ..core.tensors import widened
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.lifetime import active_edits, unobserved
 from ..inputs.batch import Batch, Source, split
 from ..inputs.choose import source_for
-from ..operations.parts import laid_out_like
+from ..run.backward import slopes
 from ..run.loop import Job, JobWatcher, Loop
 from ..run.targets import Target
 from ..values.address import Address, Key, names_of
@@ -66,14 +65,12 @@ class _Keeper(JobWatcher):
     def _value(self, call: Call, whole: Any) -> Any:
         value = call.value(whole)
         by_row = value.by_row
-        by_row.tensor = by_row.tensor.detach().clone()
+        own, by_row.tensor = by_row.tensor, by_row.tensor.detach().clone()
         self.held[call.key] = _Held(by_row, self._passes.done if call.key.call == 0 else 0)
         if not self._grad_of_output:
             return None
         self.zeros[call.key] = zero = torch.zeros_like(by_row.tensor, requires_grad=True)
-        return set_at(
-            whole, value.path, laid_out_like(value.tensor, value.tensor + value.restore(zero))
-        )
+        return value.replaced_in(whole, own + zero)
 
 
 class _Patcher(JobWatcher):
@@ -93,11 +90,7 @@ class _Patcher(JobWatcher):
         patched = [
             torch.where(mask, new, old) for mask, old in zip(self._masks, copies, strict=True)
         ]
-        restored = value.restore(torch.cat(patched))
-        fits = restored.shape == value.tensor.shape  # or else all rows shared it
-        return set_at(
-            whole, value.path, laid_out_like(value.tensor, restored) if fits else restored
-        )
+        return value.replaced_in(whole, torch.cat(patched))
 
 
 class _Means(Job):
@@ -199,11 +192,12 @@ class _Sweeping(Job):
         new = self._replacements(batch, keeper.held)
         if self._by_gradient and keeper.zeros:
             zeros = list(keeper.zeros.values())
-            slopes = torch.autograd.grad(scores.sum(), zeros, materialize_grads=True)
+            found = zip(slopes(scores.sum(), zeros), zeros, strict=True)
+            gradients = [zero.detach() if own is None else own for own, zero in found]
         for number, (key, held) in enumerate(keeper.held.items()):
             cells = Cells(held.value, self._by)
             if self._by_gradient:
-                changes = cells.sums(widened(slopes[number]) * (new[key] - held.value.tensor))
+                changes = cells.sums(widened(gradients[number]) * (new[key] - held.value.tensor))
             else:
                 changes = self._tried(passes, key, held, cells, new[key], scores)
             known = self.changes.setdefault(key, defaultdict(float))
@@ -228,22 +222,6 @@ class _Sweeping(Job):
 
 def _padding(value: RowValue) -> list[Any]:
     return [tokens.real.tolist() for tokens in value.tokens.values() if tokens.is_padded]
-
-
-def _check_pairs(x: Source, source: Source) -> None:
-    if source.size not in (1, x.size):
-        raise InputError(f"`x` has {x.size} rows, but `source` has {source.size}.")
-    if x.text is None or source.text is None:
-        return
-    counts = {
-        row: (x.text.length(row), source.text.length(row % (source.size or 1)))
-        for row in x.all_rows()
-    }
-    if unequal := [f"{position(row)} ({a} and {b})" for row, (a, b) in counts.items() if a != b]:
-        raise InputError(
-            "`x` and `source` must have as many tokens in each row, but not so in row "
-            f"{listing(unequal, 10, '')}. model_input() shows the tokens."
-        )
 
 
 def patch_sweep(
@@ -281,7 +259,7 @@ def patch_sweep(
     if given.size is None or len(set(axes)) < len(axes):
         raise ArgumentError("`x` must have a known length, and `by` must name each axis once.")
     if other is not None:
-        _check_pairs(given, other)
+        given.check_partner(other, "source")
     means = (
         _Means(selected)
         if ablate and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"

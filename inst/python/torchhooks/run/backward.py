@@ -1,5 +1,6 @@
 """The one routine for gradients at layers: a backward pass that writes to no `.grad`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,14 @@ from ..hooks.call import Call
 from ..hooks.probe import with_attributes
 from ..values.selection import Selection
 from .loop import JobWatcher
+
+
+@interruptible
+def slopes(total: Tensor, at: Sequence[Any]) -> Sequence[Tensor | None]:
+    """At tensors or their edges. None where `total` does not depend on one."""
+    if not (at and total.requires_grad):
+        return [None] * len(at)
+    return torch.autograd.grad(total, at, allow_unused=True)
 
 
 class SiteGradients(JobWatcher):
@@ -48,8 +57,6 @@ class SiteGradients(JobWatcher):
         if (gradient := get_at(inputs if call.on_input else output, self.paths[call])) is not None:
             self.gradients[call] = gradient
 
-    @interruptible
     def backward(self, total: Tensor) -> None:
         edges, self._edges = self._edges, []
-        if edges and total.requires_grad:
-            torch.autograd.grad(total, edges, allow_unused=True)
+        slopes(total, edges)

@@ -1,5 +1,6 @@
 """The number to be explained for each row: a class's score, or a function of the output."""
 
+import copy
 import difflib
 from collections.abc import Callable
 from functools import partial
@@ -119,7 +120,8 @@ class Target:
     def __init__(self, target: Any, model: Any, rows: int | None, positions: Any = None) -> None:
         if callable(target) and positions is not None:
             raise ArgumentError("A `target` that is a function picks its own `positions`.")
-        self.module = as_module(model)
+        self.model, self.module = model, as_module(model)
+        self.class_count: int | None = None  # once an output has been read
         self._positions = None if positions is None else Positions(positions)
         self._warned = False
         self._fn = target if callable(target) else None
@@ -194,8 +196,35 @@ class Target:
         rows = [batch.rows[place] for place in places]
         classes = self.classes_for(scores, rows)
         self.chosen.update(zip(rows, classes.tolist(), strict=True))
-        self._settled = places, columns, classes
+        self._settled, self.class_count = (places, columns, classes), scores.shape[1]
         return self._summed(scores, places, classes, batch)
+
+    def repeated(self, picks: list[int]) -> "Target":
+        """As it is settled, for a pass that holds the batch's rows at these places."""
+        other = copy.copy(self)
+        if self._settled is not None:
+            places, columns, classes = self._settled
+            by_place: dict[int, list[int]] = {}
+            for number, place in enumerate(places):
+                by_place.setdefault(place, []).append(number)
+            rows = [row for row, pick in enumerate(picks) for _ in by_place[pick]]
+            taken = [number for pick in picks for number in by_place[pick]]
+            other._settled = rows, columns and [columns[n] for n in taken], classes[taken]
+        return other
+
+    def described(self) -> tuple[list[int] | None, list[str] | None]:
+        """The class of each row so far, and its label if the classes have any."""
+        rows, names = sorted(self.chosen), class_names(self.model)
+        chosen, label = [self.chosen[row] for row in rows], token_labeller(self.model)
+        if not chosen or (names is None and (self.places is None or label is str)):
+            return chosen or None, None
+        if names is not None:  # a single logit is that of the second of two classes
+            label = names[len(names) == 2 and self.class_count == 1 :].__getitem__
+        if self._against is None:
+            return chosen, list(map(label, chosen))
+        others = self._against.expand(len(rows)) if len(self._against) == 1 else self._against[rows]
+        pairs = zip(chosen, others.tolist(), strict=True)
+        return chosen, [" versus ".join(label(n).partition(", ")[0] for n in two) for two in pairs]
 
     @property
     def places(self) -> tuple[list[int], list[int]] | None:
@@ -215,8 +244,8 @@ class Target:
             copies = scores_of(output).reshape(times, size, -1)
             return torch.stack([self.of_logits(own, batch) for own in copies])
 
-        def part(copy: int, tensor: Tensor) -> Tensor:
-            return tensor.chunk(times)[copy] if tensor.shape[:1] == (times * size,) else tensor
+        def part(number: int, tensor: Tensor) -> Tensor:
+            return tensor.chunk(times)[number] if tensor.shape[:1] == (times * size,) else tensor
 
         parts = (
             [output]

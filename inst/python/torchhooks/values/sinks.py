@@ -39,6 +39,10 @@ class Table(Generic[K]):
         self._others += size
         check_fits(self._checked + self._others, self._max_bytes, self._way_out)
 
+    def check_room(self, per_row: int) -> None:
+        """Before long work on the first rows."""
+        check_fits(self._rows * per_row, self._max_bytes, self._way_out)
+
     def write(self, places: Rows, values: Mapping[K, Tensor], keep: bool = False) -> None:
         self.written += len(places)
         rows = max(self._rows, self.written)

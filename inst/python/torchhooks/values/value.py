@@ -1,11 +1,14 @@
 """`Value`: a layer's tensor with its key, the names of its axes, and the layout of its batch."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ..core.errors import CaptureError, position, shape_text
 from ..core.models import unwrap
-from ..core.nested import Path
+from ..core.nested import Path, set_at
 from ..operations.names import ATTENTION_PARTS
+from ..operations.parts import laid_out_like
 from . import declared
 from .anatomy import Spot, anatomy_of
 from .by_row import RowValue
@@ -186,6 +189,12 @@ class Value:
         form = self.form
         tensor = tensor.movedim(0, form.row_axis) if form.row_axis else tensor
         return tensor if form.fold is None else tensor.flatten(form.fold, form.fold + 1)
+
+    def replaced_in(self, whole: Any, by_row: Tensor) -> Any:
+        """What the site has, with a tensor that is laid out as `by_row` in place of this one."""
+        new = self.restore(by_row).to(self.tensor.dtype)
+        fits = new.shape == self.tensor.shape  # or else all rows shared it
+        return set_at(whole, self.path, laid_out_like(self.tensor, new) if fits else new)
 
     @property
     def by_row(self) -> RowValue:

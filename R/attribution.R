@@ -1,0 +1,202 @@
+#' Explain a prediction by its pixels, words or columns
+#'
+#' Says how much each cell of the input, or each unit of a layer, does for each row's score.
+#' Positive numbers speak for the `target`, and negative ones against it.
+#'
+#' @section Methods:
+#' | `method` | A cell's number is | Passes per row |
+#' |---|---|---|
+#' | `"integrated_gradients"` | its share of the change in score from the baseline | 32 to 992 |
+#' | `"gradient"` | the slope of the score, with its sign | 1 |
+#' | `"gradient_x_input"` | the slope times the value, less `baseline` if one is given | 1 |
+#' | `"smoothgrad"` | the mean slope over noisy copies of the row | 32 |
+#' | `"occlusion"` | what the score loses when its window is set to the baseline | 1 per window |
+#'
+#' Integrated gradients check themselves: a row's numbers must add up to its change in score, within
+#' 1%. A warning names the rows that do not. Occlusion alone needs no gradients.
+#'
+#' Tokens and categories have no slope, so they are explained at their embeddings, and the features
+#' are summed. Masks and a decoder's text are held fixed. Edits such as [hook_ablate()] apply, and
+#' hooks that only watch see nothing.
+#'
+#' @section Baselines:
+#' | Input | Default baseline |
+#' |---|---|
+#' | texts | the padding token in place of every token but the special ones |
+#' | a table | the column means of `x`; for a categorical column, its mean embedding |
+#' | pictures | zero after normalisation, which is a grey picture |
+#' | sounds | silence |
+#' | other arrays | zero |
+#'
+#' Column means depend on all the rows of `x`. To explain a few rows, give the means of the training
+#' data as `baseline`. One row without a baseline is an error, unless the model is a Learner that
+#' still has its training data.
+#'
+#' @inheritParams layer_gradients
+#' @inheritParams extract_activations
+#' @param method One of the five below.
+#' @param layer The address of one layer, whose units are explained instead of the input. Their
+#'   baseline is what the layer gives for the input's baseline.
+#' @param baseline What the rows are compared with: a number for every cell, on the scale of
+#'   [model_input()]; a token such as `"[MASK]"`; or an input like `x`, with one row or as many as
+#'   `x`. A vector is one row, and named columns are matched by name.
+#' @param steps For integrated gradients, the number of Gauss-Legendre points on the way. By default
+#'   32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies. At
+#'   most 4,096.
+#' @param window,stride For occlusion: the window's side, and how far it moves, as one number or one
+#'   for each axis. Channels and features are taken whole. The default window is one token, column
+#'   or unit, a 14th of a picture's side, a 50th of a signal or a 6th of a volume's side. The
+#'   default stride is the window. Where windows overlap, a cell gets their mean.
+#' @param noise For SmoothGrad: the standard deviation of the noise, as a share of the range of each
+#'   row's values. [set_seed()] makes it repeatable.
+#' @param batch_size Rows per pass, which are mostly altered copies of a few rows. By default as
+#'   many as have about a million numbers between them.
+#' @returns An array shaped and named as the input or the layer: `[row, column]` for a table,
+#'   `[row, channel, height, width]` for pictures, and `[row, token]` for texts, with `NA` at
+#'   padding. [token_table()] has the tokens and their words. A model with several inputs gives a
+#'   named list of such arrays.
+#'
+#'   The attributes are `method`, `baseline` (in words), and for each row `score`, `target` and
+#'   `label`; for integrated gradients also `baseline_score` and `steps`. [autoplot()] draws it.
+#' @references Sundararajan, Taly and Yan (2017). Axiomatic attribution for deep networks. *ICML*.
+#'
+#'   Smilkov et al. (2017). SmoothGrad: removing noise by adding noise. *arXiv:1706.03825*.
+#'
+#'   Zeiler and Fergus (2014). Visualizing and understanding convolutional networks. *ECCV*.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Sequential(nn$Linear(4L, 8L), nn$Tanh(), nn$Linear(8L, 3L))
+#' autoplot(attribution(model, iris[1:4], target = 1))
+#'
+#' gpt <- load_model("distilbert/distilgpt2")
+#' found <- attribution(gpt, "Rome is the capital of", " Italy", method = "occlusion")
+#' tokens <- token_table(found)
+#' tapply(found[cbind(tokens$row, tokens$position)], tokens$word, sum)
+#' @export
+attribution <- function(model, x, target = NULL, method = "integrated_gradients", layer = NULL,
+                        baseline = NULL, steps = NULL, window = NULL, positions = NULL,
+                        stride = NULL, noise = 0.15, batch_size = NULL, progress = interactive(),
+                        max_bytes = NULL) {
+  found <- call_python(
+    "attribution",
+    model = as_model(model), x = as_input(x, model), target = as_target(target),
+    method = as_string(method), layer = as_string(layer, null = TRUE),
+    baseline = as_baseline(baseline, x, model), steps = as_count(steps, null = TRUE),
+    window = if (!is.null(window)) as_counts(window), positions = as_token_positions(positions),
+    stride = if (!is.null(stride)) as_counts(stride), noise = as_number(noise),
+    batch_size = as_count(batch_size, null = TRUE), progress = as_progress(progress),
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+  )
+  inputs <- if (rlang::is_bare_list(x)) x[names(found)] else list(x)
+  results <- Map(as_attribution, found, inputs)
+  if (length(results) == 1) results[[1]] else results
+}
+
+as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
+  if (is.null(baseline) || (is_lone(baseline) && is.numeric(baseline))) {
+    return(unname(baseline))
+  }
+  if (is.numeric(baseline) && is.null(dim(baseline)) && length(dim(x)) == 2) {
+    baseline <- if (is_learner(model)) as.data.frame(t(baseline)) else t(baseline)
+  }
+  if (!is_python(x) && !is_python(baseline) && !is_learner(model)) {
+    baseline <- with_columns_of(x, baseline, call)
+  }
+  as_input(baseline, model, "baseline", call)
+}
+
+with_columns_of <- function(x, baseline, call) {
+  wanted <- if (length(dim(x)) == 2 && length(dim(baseline)) == 2) colnames(x)
+  if (is.null(wanted) || is.null(colnames(baseline)) || identical(wanted, colnames(baseline))) {
+    return(baseline)
+  }
+  absent <- setdiff(wanted, colnames(baseline))
+  if (length(absent) > 0 || anyDuplicated(wanted)) {
+    cause <- if (length(absent) > 0) "`baseline` has no column" else "`x` repeats the column"
+    name <- c(absent, wanted[duplicated(wanted)])[[1]]
+    abort_torchhooks("input", paste0(cause, " '", name, "'."), call = call)
+  }
+  baseline[, wanted, drop = FALSE]
+}
+
+as_attribution <- function(found, x) {
+  values <- found$values
+  tokens <- if (!is.null(found$tokens)) as_token_table(found$tokens, found$row_names)
+  is_table <- found$kind == "table" && !is_python(x) && length(dim(x)) == 2
+  dimnames(values) <- cell_names(found, if (!is_python(x)) x, tokens)
+  new_result(
+    values, c("torchhooks_attribution", class(values)),
+    method = found$method, baseline = found$baseline, kind = found$kind, layer = found$layer,
+    score = as.vector(found$score), baseline_score = as.vector(found$baseline_score),
+    steps = as.vector(found$steps), target = if (!is.null(found$target)) found$target + 1,
+    label = found$label, axes = as_axes(found$axes), token_table = tokens, image = found$image,
+    rate = found$rate, input = if (is_table) as.data.frame(x)[found$columns %||% TRUE]
+  )
+}
+
+cell_names <- function(found, x, tokens) {
+  shape <- dim(found$values)
+  names <- vector("list", length(shape))
+  if (found$kind != "layer" && identical(dim(x), shape)) {
+    names[-1] <- dimnames(x)[-1] %||% list(NULL)
+  }
+  one_text <- found$kind == "text" && shape[[1]] == 1 && identical(nrow(tokens), shape[[2]])
+  names[1:2] <- list(found$row_names, if (one_text) tokens$token else found$columns %||% names[[2]])
+  if (any(lengths(names) > 0)) names[seq_along(shape)]
+}
+
+method_titles <- c(
+  integrated_gradients = "Integrated gradients", gradient = "Gradient",
+  gradient_x_input = "Gradient x input", smoothgrad = "SmoothGrad", occlusion = "Occlusion",
+  gradcam = "Grad-CAM", hirescam = "HiResCAM", layercam = "LayerCAM"
+)
+
+method_title <- function(x) method_titles[[attr(x, "method") %||% "gradcam"]]
+
+# Each row's name, and the class that is explained.
+explained_titles <- function(x) {
+  target <- attr(x, "target")
+  class <- sub(", .*", "", attr(x, "label") %||% if (!is.null(target)) paste("class", target))
+  paste0(rownames(x) %||% seq_len(nrow(x)), if (length(class) > 0) paste(":", class))
+}
+
+explained_heading <- function(x) {
+  names <- axes(x)[[1]]
+  names <- toString(replace(names, is.na(names), "?"))
+  paste0("<", method_title(x), "> ", shape_text(dim(x)), " [", names, "]")
+}
+
+# The names of one row's cells, if it has a single axis of them.
+cell_labels <- function(x, row) {
+  tokens <- attr(x, "token_table", exact = TRUE)
+  if (attr(x, "kind") == "text" && !is.null(tokens)) {
+    return(tokens$token[tokens$row == row])
+  }
+  colnames(x) %||% paste(if (attr(x, "kind") == "layer") "unit" else "column", seq_len(ncol(x)))
+}
+
+row_summary <- function(row, x) {
+  number <- function(x, format = "%.3g") sprintf(format, x)
+  start <- attr(x, "baseline_score")[row]
+  score <- paste("score", number(attr(x, "score")[[row]]))
+  score <- if (is.null(start)) score else paste(score, "from", number(start))
+  if (!is.matrix(x) || attr(x, "kind") == "sound") {
+    return(score)
+  }
+  top <- utils::head(order(-abs(x[row, ]), na.last = NA), 3)
+  cells <- encodeString(trimws(cell_labels(x, row)[top]))
+  paste0(score, "; ", toString(paste(shorten(cells, 16), number(x[row, top], "%+.2g"))))
+}
+
+#' @export
+print.torchhooks_attribution <- function(x, ...) {
+  shown <- seq_len(min(nrow(x), 10))
+  writeLines(c(
+    paste(c(explained_heading(x), if (!is.null(attr(x, "layer"))) "at", attr(x, "layer")),
+      collapse = " "
+    ),
+    paste("Baseline:", attr(x, "baseline", exact = TRUE) %||% "none"),
+    listing_lines(explained_titles(x), vapply(shown, row_summary, "", x = x), 10)
+  ))
+  invisible(x)
+}

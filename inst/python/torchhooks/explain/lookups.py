@@ -1,0 +1,106 @@
+"""Which embedding layers stand for an argument's columns. Trials with an altered id show it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.interrupts import checkpoint
+from ..core.layers import walk
+from ..core.models import unwrap
+from ..core.nested import Path, first_tensor, get_at, set_at
+from ..values.address import Address
+from ..values.anatomy import watch_trial
+from ..values.layout import Layout
+
+_MOST_TRIED_SINGLY = 64  # columns
+
+
+class Lookup(NamedTuple):
+    """One call of a layer that turns ids into vectors."""
+
+    address: Address
+    module: nn.Module
+    columns: dict[int, int] | None  # of the argument, by place; or else each is `shift` places on
+    shift: int = 0
+
+    def columns_for(self, places: int, width: int) -> Tensor:
+        if self.columns is not None:
+            return torch.tensor([self.columns.get(place, -1) for place in range(places)])
+        columns = torch.arange(places) - self.shift
+        return columns.where((columns >= 0) & (columns < width), -1)
+
+
+class _Trials:
+    def __init__(self, layout: Layout, path: Path) -> None:
+        self._sample, self._path = layout.sample([0, 0]), path
+        self.ids = get_at(self._sample.inputs, path)
+        self.modules = dict(reversed([(path, unwrap(m)) for path, m in walk(layout.model)]))
+        self._paths = {id(module): path for path, module in self.modules.items()}
+        self._plain = self._looked_up(self.ids)
+
+    def _looked_up(self, ids: Tensor) -> dict[Address, Tensor]:
+        found: dict[Address, Tensor] = {}
+
+        def note(module: nn.Module, call: int, inputs: dict[Any, Any], output: Any) -> None:
+            index = first_tensor(inputs)
+            if index is None or index.is_floating_point() or index.dtype == torch.bool:
+                return
+            is_leaf = isinstance(module, nn.Embedding) or not any(module.children())
+            gives_vectors = isinstance(output, Tensor) and output.shape[:-1] == index.shape
+            if is_leaf and gives_vectors and output.is_floating_point() and index.ndim < 3:
+                found[Address(self._paths[id(module)], "", call)] = index.clone()
+
+        checkpoint()
+        watch_trial(self._sample.with_inputs(set_at(self._sample.inputs, self._path, ids)), note)
+        return found
+
+    def reached_by(self, columns: list[int]) -> dict[Address, list[int]]:
+        """The places of each look-up that change with these columns of the first row."""
+        ids = self.ids.clone()
+        row = ids.view(2, -1)[0]
+        row[columns] = (row[columns] - 1).abs()
+        changed = {
+            address: (index != self._plain[address]).nonzero().sum(1).tolist()
+            for address, index in self._looked_up(ids).items()
+            if address in self._plain and index.shape == self._plain[address].shape
+        }
+        return {address: places for address, places in changed.items() if places}
+
+    def places(self, address: Address) -> int:
+        return self._plain[address].numel() // 2
+
+
+def _of_sequence(trials: _Trials) -> list[Lookup]:
+    """The largest id but the last is unlikely to be one that the model treats specially."""
+    ids = trials.ids.view(2, -1)[0]
+    column = int(ids[: max(len(ids) - 1, 1)].argmax())
+    return [
+        Lookup(address, trials.modules[address.path], None, places[0] - column)
+        for address, places in trials.reached_by([column]).items()
+        if len(places) == 1 and trials.places(address) >= len(ids) - 1
+    ]
+
+
+def _by_column(trials: _Trials, columns: list[int]) -> list[Lookup]:
+    found: dict[Address, dict[int, int]] = {}
+    for column in columns if trials.reached_by(columns) else ():
+        for address, places in trials.reached_by([column]).items():
+            if len(places) == 1:
+                found.setdefault(address, {})[places[0]] = column
+    return [Lookup(address, trials.modules[address.path], own) for address, own in found.items()]
+
+
+def find_lookups(layout: Layout, path: Path) -> list[Lookup]:
+    """Of whole numbers [row] or [row, column], which may be columns of a table of floats."""
+    given = get_at(layout.inputs, path)
+    if given.ndim > 2:
+        return []
+    given = given.reshape(len(given), -1)
+    if given.is_floating_point():
+        whole = ((given.frac() == 0) & (given >= 0)).all(0).nonzero()[:, 0].tolist()
+        embeds = any(isinstance(module, nn.Embedding) for module in layout.model.modules())
+        return _by_column(_Trials(layout, path), whole) if whole and embeds else []
+    trials, width = _Trials(layout, path), given.shape[1]
+    is_long = layout.sequence_of(path) is not None or width > _MOST_TRIED_SINGLY
+    return (_of_sequence(trials) if is_long else []) or _by_column(trials, list(range(width)))

@@ -1,0 +1,115 @@
+"""Passes in which parts have other values: any rows of a batch, each as often as is wanted."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import CaptureError
+from ..core.interrupts import checkpoint
+from ..core.nested import tensor_paths
+from ..core.tensors import dense, widened
+from ..hooks.call import Call
+from ..inputs.batch import Batch
+from ..language.passes import Passes
+from ..run.backward import slopes
+from ..run.loop import JobWatcher
+from ..run.targets import Target
+from ..values.address import Address, Key
+from ..values.by_row import RowValue
+from ..values.selection import Selection
+from .subject import Part
+
+_NUMBERS_PER_PASS = {"cpu": 2**20}, 2**23
+_NUMBERS_PER_TOKEN, _MOST_ROWS = 1024, 1024
+
+
+class Swap(JobWatcher):
+    """Gives some layers `new` values, and holds those of the others."""
+
+    _edits = True
+
+    def __init__(self, layers: Selection, new: Mapping[Address, Tensor] | None = None) -> None:
+        super().__init__()
+        self.held: dict[Key, RowValue] = {}
+        self._new = {str(address): value for address, value in (new or {}).items()}
+        self._attach(layers)
+
+    def _value(self, call: Call, whole: Any) -> Any:
+        value = call.value(whole)
+        if call.layer in self._new:
+            new = self._new[call.layer]
+            return value.replaced_in(whole, new.reshape(value.by_row.tensor.shape).clone())
+        self.held[call.key] = by_row = value.by_row
+        by_row.tensor = dense(by_row.tensor).clone()
+        return None
+
+
+def as_scores(found: Tensor) -> Tensor:
+    """On the CPU, and fit to be subtracted, even if the model gives classes."""
+    return widened(dense(found if found.is_floating_point() else found.float())).cpu()
+
+
+def rows_per_pass(batch: Batch, parts: list[Part]) -> int:
+    """As many as keep the memory of a pass about the same for any input."""
+    layout = batch.layout
+    tokens = sum(s.length for s in layout.sequences.values() if s.ids) * _NUMBERS_PER_TOKEN
+    given = sum(tensor.numel() for _, tensor in tensor_paths(layout.inputs))
+    size = max(given, sum(part.value.numel() for part in parts)) // len(batch.rows)
+    by_device, otherwise = _NUMBERS_PER_PASS
+    room = by_device.get(parts[0].value.device.type, otherwise)
+    return min(max(room // max(size, tokens, 1), 1), _MOST_ROWS)
+
+
+class Scorer:
+    """Of one batch, for which `target` has settled what it reads."""
+
+    def __init__(
+        self, batch: Batch, parts: list[Part], layers: Selection, target: Target, at_once: int
+    ) -> None:
+        self.batch, self.parts, self.at_once = batch, parts, at_once
+        self.device = parts[0].value.device
+        self.reached: set[int] = set()  # the parts that have had a gradient
+        self._layers = {part.layer: layers[part.layer] for part in parts if part.layer}
+        self._target = target
+
+    def pairs(self, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each of the rows with each number below `count`, a pass at a time."""
+        for start in range(0, len(rows) * count, self.at_once):
+            pairs = torch.arange(start, min(start + self.at_once, len(rows) * count))
+            yield rows[pairs // count].to(self.device), (pairs % count).to(self.device)
+
+    def scores(self, picks: Tensor, points: list[Tensor]) -> Tensor:
+        """`picks` are places in the batch, and `points` the parts' values for each."""
+        checkpoint()
+        batch, target = self.batch.repeated(picks.tolist()), self._target.repeated(picks.tolist())
+        for part, point in zip(self.parts, points, strict=True):
+            if part.argument is not None:
+                shape = (len(point), *batch.argument(part.argument).shape[1:])
+                batch = batch.with_argument(part.argument, point.reshape(shape).clone())
+        new = {part.layer: point for part, point in zip(self.parts, points, strict=True)}
+        with Swap(self._layers, {at: point for at, point in new.items() if at}) as swap:
+            if target.places is None:
+                return target.of_copies(swap.forward(batch.model, batch), batch, 1)[0]
+            logits = Passes(batch).run(target.places, through=swap.forward)
+            return target.of_logits(logits[0], batch)
+
+    def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
+        leaves = [point.detach().requires_grad_() for point in points]
+        found = slopes(self.scores(picks, leaves).sum(), leaves)
+        self.reached |= {number for number, own in enumerate(found) if own is not None}
+        if not self.reached:
+            raise CaptureError(
+                "The target has no gradient there: the model, or `target`, takes a step that is "
+                'not differentiable. `method = "occlusion"` needs none.'
+            )
+        return [
+            widened(torch.zeros_like(leaf) if own is None else dense(own))
+            for leaf, own in zip(leaves, found, strict=True)
+        ]
+
+    def of_all_rows(self, points: list[Tensor]) -> Tensor:
+        with torch.no_grad():
+            each = self.pairs(torch.arange(len(self.batch.rows)), 1)
+            return torch.cat([self.scores(picks, [p[picks] for p in points]) for picks, _ in each])
