@@ -20,6 +20,10 @@ reference:
     contents: [extract_activations, Recorder, read_activations]
   - title: Training
     contents: [hook_stats, Runner, register_hook, HookCallback]
+  - title: Explain a prediction
+    contents: [attribution, grad_cam]
+  - title: Compare and probe layers
+    contents: [compare_layers, rdm, probe_layers, top_rows]
   - title: Gradients and edits
     contents: [layer_gradients, per_sample_grads, hook_edit]
   - title: State

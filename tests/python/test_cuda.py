@@ -71,6 +71,8 @@ def test_statistics_never_wait_for_the_device():
         lambda m, x: th.extract_activations(m, x, pool="spatial_mean", batch_size=7),
         lambda m, x: th.layer_gradients(m, x),
         lambda m, x: th.grad_cam(m, x, "2"),
+        lambda m, x: th.grad_cam(m, x, "2", method="layercam"),
+        lambda m, x: th.layer_gradients(m, x, target=th.versus(0, 1)),
         lambda m, x: th.per_sample_grads(m, x, [1] * 20, "cross_entropy"),
         lambda m, x: th.run_batches(th.Runner(m, "cross_entropy"), x, [1] * 20),
         lambda m, x: th.layer_info(m, x).totals,
@@ -82,6 +84,13 @@ def test_results_equal_the_cpus(job):
         expected, state = job(model, x), torch.cuda.get_rng_state()
         torch.testing.assert_close(job(model.cuda(), x), expected, check_device=False)
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("method", ["integrated_gradients", "gradient_x_input", "occlusion"])
+def test_attributions_equal_the_cpus(method):
+    model, x = cnn(), torch.randn(5, 3, 8, 8).numpy()
+    expected = th.attribution(model, x, 0, method)
+    torch.testing.assert_close(th.attribution(model.cuda(), x, 0, method), expected)
 
 
 def test_recurrent_gradients_and_recorded_reductions():

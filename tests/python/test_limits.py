@@ -41,6 +41,7 @@ def test_every_gathering_function_obeys_the_limit():
         th.extract_activations: (),
         th.layer_gradients: (),
         th.grad_cam: ("0",),
+        th.attribution: (),
         th.per_sample_grads: (y, "cross_entropy"),
         th.per_sample_norms: (y, "cross_entropy"),
     }.items():
