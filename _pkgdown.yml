@@ -34,4 +34,4 @@ reference:
 articles:
   - title: Jobs
     navbar: ~
-    contents: [torchhooks, inputs, features, training, gradients, attention, surprisal, circuits, fastai]
+    contents: [torchhooks, inputs, features, comparing, training, gradients, attention, surprisal, circuits, fastai]

@@ -40,7 +40,7 @@ as_activations <- function(found) {
   new_result(
     named_values(found), c("torchhooks_activations", "list"),
     tokens = unname(by_text), axes = as_axes(found$axes), token_table = table,
-    own_tokens = if (length(found$own_tokens) > 0) found$own_tokens,
+    own_tokens = if (length(found$own_tokens) > 0) found$own_tokens, files = found$files,
     skipped = if (!is.null(found$skipped)) as_skipped(found$skipped, found$row_names)
   )
 }
@@ -62,6 +62,17 @@ as_skipped <- function(skipped, row_names) {
 # `$` on a list matches partially, and `layer1` must never stand in for `layer1.0`.
 #' @export
 `$.torchhooks_activations` <- function(x, name) x[[name]]
+
+# The same pictures give equal results, wherever their files lie.
+#' @export
+all.equal.torchhooks_activations <- function(target, current, ...) {
+  all.equal.list(`attr<-`(target, "files", NULL), `attr<-`(current, "files", NULL), ...)
+}
+
+#' @exportS3Method waldo::compare_proxy
+compare_proxy.torchhooks_activations <- function(x, path) {
+  list(object = `attr<-`(x, "files", NULL), path = path)
+}
 
 # Every array, with nested ones named as they would be reached.
 flat_arrays <- function(x, prefix = NULL) {

@@ -26,9 +26,10 @@ autoplot.torchhooks_model_input <- function(object, row = NULL, ...) {
 # The width and height of pixels that are fitted into a square of side 1.
 fitted_size <- function(pixels) dim(pixels)[2:1] / max(dim(pixels)[1:2])
 
-picture_layer <- function(pixels, panel) {
-  half <- fitted_size(pixels) / 2
-  layer <- ggplot2::annotation_raster(pixels, -half[[1]], half[[1]], -half[[2]], half[[2]], TRUE)
+picture_layer <- function(pixels, panel, centre = c(0, 0), side = 1) {
+  low <- centre - side * fitted_size(pixels) / 2
+  high <- 2 * centre - low
+  layer <- ggplot2::annotation_raster(pixels, low[[1]], high[[1]], low[[2]], high[[2]], TRUE)
   layer$data <- panel
   layer
 }

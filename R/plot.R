@@ -16,6 +16,9 @@
 #' * A [grad_cam()] result shows the maps over their pictures, signals or slices of a volume.
 #' * An [attribution()] is drawn over the picture, as coloured text or along the sound, summed over
 #'   channels. For a table it shows a bar for each column of one row, or a swarm of many rows.
+#' * [compare_layers()] gives a heat map of layer by layer, or against one target a profile with its
+#'   intervals. An [rdm()] is a heat map for each layer, and [probe_layers()] the scores by layer.
+#' * [top_rows()] shows the photos, or the sentences with the token marked.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
 #'
@@ -30,6 +33,7 @@
 #'   by default all.
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
 #'   all units.
+#' @param input For [top_rows()], the pictures that were extracted: paths, a folder or pixels.
 #' @param type `"lines"` or `"hist"`.
 #' @param ... Not used.
 #' @returns A ggplot object.
@@ -90,6 +94,18 @@ plot.torchhooks_sweep <- plot_result
 #' @export
 plot.torchhooks_attribution <- plot_result
 
+#' @export
+plot.torchhooks_similarity <- plot_result
+
+#' @export
+plot.torchhooks_rdm <- plot_result
+
+#' @export
+plot.torchhooks_probes <- plot_result
+
+#' @export
+plot.torchhooks_top_rows <- plot_result
+
 ink <- "#31688E"
 
 evenly <- function(x, most) x[unique(round(seq(1, length(x), length.out = min(length(x), most))))]
@@ -100,20 +116,24 @@ shorten <- function(text, most = 36) {
 
 in_order <- function(x) factor(x, levels = unique(x))
 
+# Every so many, and the last.
+spaced <- function(x, most) {
+  step <- ceiling(length(x) / most)
+  x[unique(c(seq(1, max(length(x) - step, 1), by = step), length(x)))]
+}
+
 # For a factor of layers in call order, from the top down.
-scale_y_layers <- function(labelled = NULL) {
-  breaks <- function(layers) {
-    layers <- labelled %||% layers
-    step <- ceiling(length(layers) / 30)
-    spaced <- seq(1, max(length(layers) - step, 1), by = step)
-    layers[unique(c(spaced, length(layers)))]
-  }
+scale_y_layers <- function(labelled = NULL, title = NULL, most = 30) {
   ggplot2::scale_y_discrete(
-    NULL,
-    limits = rev, breaks = breaks, labels = shorten,
+    title,
+    limits = rev, breaks = function(layers) spaced(labelled %||% layers, most), labels = shorten,
     guide = ggplot2::guide_axis(check.overlap = TRUE)
   )
 }
+
+short_strips <- function(most) ggplot2::as_labeller(function(labels) shorten(labels, most))
+
+plain_labels <- function(labels, most) token_labels(as.character(labels), most)
 
 signed_colours <- c(low = "#2166AC", high = "#B2182B")
 

@@ -92,7 +92,7 @@ request_packages <- function(packages) {
   packages <- setdiff(unlist(packages), the$requested)
   the$requested <- c(the$requested, packages)
   optional <- optional_packages()
-  features <- optional$feature[package_name(optional$requirement) %in% packages]
+  features <- optional$feature[package_name(optional$requirement) %in% package_name(packages)]
   wanted <- c(optional$requirement[optional$feature %in% features], packages)
   # reticulate refuses them all if one is already asked for in other words.
   known <- package_name(reticulate::py_require()$packages)

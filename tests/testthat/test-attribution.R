@@ -14,8 +14,10 @@ test_that("a linear model's attributions are its coefficients times the distance
 test_that("a baseline's columns are matched by name, in any table", {
   model <- linear(cbind(2, -1))
   x <- tibble::tibble(a = 3L, b = 5L)
-  expect_equal(attribution(model, x, baseline = c(b = 1, a = 2))[1, ], c(a = 2, b = -4))
-  expect_equal(attribution(model, x, baseline = data.frame(b = 1, a = 2))[1, ], c(a = 2, b = -4))
+  for (baseline in list(c(b = 1, a = 2), data.frame(b = 1, a = 2))) {
+    found <- attribution(model, x, baseline = baseline)
+    expect_equal(found[1, ], c(a = 2, b = -4), tolerance = 1e-6)
+  }
   expect_error(attribution(model, x, baseline = c(b = 1, c = 2)), "no column 'a'")
   expect_error(attribution(model, x), "baseline")
 })

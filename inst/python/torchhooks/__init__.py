@@ -11,6 +11,10 @@ from typing import Any
 from .attention.blocks import transformer_parts
 from .attention.maps import attention_maps
 from .attention.rollout import attention_rollout
+from .compare.distances import rdm
+from .compare.probe import probe_layers
+from .compare.similarity import compare_layers
+from .compare.top import top_rows
 from .core.errors import (
     ArgumentError,
     CaptureError,
@@ -134,6 +138,7 @@ __all__ = [
     "axes",
     "bias_parameters",
     "class_names",
+    "compare_layers",
     "count_activations",
     "count_macs",
     "count_params",
@@ -169,6 +174,8 @@ __all__ = [
     "pause_hooks",
     "per_sample_grads",
     "per_sample_norms",
+    "probe_layers",
+    "rdm",
     "read_activations",
     "register_hook",
     "register_per_sample_rule",
@@ -189,6 +196,7 @@ __all__ = [
     "to_array",
     "to_tensor",
     "token_table",
+    "top_rows",
     "total_params",
     "transformer_parts",
     "unfreeze",

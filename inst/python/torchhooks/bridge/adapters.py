@@ -36,7 +36,7 @@ from ..summary.table import COUNTS
 from ..values import selection
 from ..values.address import parse
 from ..values.result import Activations
-from . import arithmetic, factors, labels
+from . import arithmetic, comparing, factors, labels
 from .arrays import with_padding
 from .encode import Column, columns
 from .functions import RFunction
@@ -66,6 +66,8 @@ def data_frame(frame: dict[str, Any]) -> Any:
 
 
 factor = factors.factor
+compare_layers, rdm, probe_layers = comparing.compare_layers, comparing.rdm, comparing.probe_layers
+top_rows, thumbnails = comparing.top_rows, comparing.thumbnails
 tensor_function, operand = arithmetic.tensor_function, arithmetic.operand
 check_operands, shape = arithmetic.check_operands, arithmetic.shape
 

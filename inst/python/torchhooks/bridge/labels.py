@@ -34,6 +34,7 @@ def for_r(result: Activations) -> dict[str, Any]:
         "labels_tokens": result.tokens is not None,
         "skipped": skipped
         and {"row": Column(list(skipped)), "why": Column(list(skipped.values()))},
+        "files": result.files and Column(result.files),
         "own_tokens": Column(list(result.own_tokens)),
     }
 
@@ -43,6 +44,7 @@ def from_r(values: dict[str, Any], labelled: dict[str, Any] | None) -> Activatio
     axes = given.get("axes") or {}
     result.axis_names = {layer: tuple(name or None for name in own) for layer, own in axes.items()}
     result.own_tokens = given.get("own_tokens") or ()
+    result.files = given.get("files") or None
     if tokens := given.get("tokens"):
         numbers = {name: to_tensor(tokens[name], torch.int64) for name in NUMBERS}
         result.token_columns = numbers | {"token": list(tokens["token"])}

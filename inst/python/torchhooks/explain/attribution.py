@@ -286,6 +286,8 @@ def _labelled(
     is_wave = math.prod(subject.shape) == max(subject.shape, default=1)
     result.rate = sound.rate if sound and subject.kind == "sound" and is_wave else None
     result.target, result.label = target.described()
+    if target.class_count == 1 and result.label is None:  # a single output is no class
+        result.target = None
     result.columns = columns if subject.kind == "table" else None
     result.axis_names = {result.layer or ROOT: subject.axes}
     result.row_names = result.token_columns = None

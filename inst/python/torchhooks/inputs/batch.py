@@ -105,6 +105,11 @@ class Source(ABC):
         """Those that the row is read from."""
         return []
 
+    def picture_paths(self, rows: Rows) -> list[str] | None:
+        """As they were given, so that a result can show its rows."""
+        paths = [self.files(row)[:1] for row in rows] if self.pictures else []
+        return [str(own[0]) for own in paths] if paths and all(paths) else None
+
     def check_files(self) -> None:
         """Before any work, refuse or warn of what the files' names and headers show."""
         return None

@@ -40,7 +40,7 @@ class ModelInput(Activations):
         return "\n".join([*steps, *given])
 
 
-def _small(image: Any) -> np.ndarray:
+def thumbnail(image: Any) -> np.ndarray:
     small = image.convert("RGB")
     small.thumbnail(_THUMBNAIL)
     return np.asarray(small) / np.float32(255)
@@ -49,7 +49,7 @@ def _small(image: Any) -> np.ndarray:
 def _picture_preview(source: ImageSource, row: int) -> dict[str, Any]:
     image = source.image(row)
     pixels, box = pixels_in(source.pictures(image)), source.pictures.box(image.size)
-    preview: dict[str, Any] = {"original": _small(image), "box": np.array(box or WHOLE)}
+    preview: dict[str, Any] = {"original": thumbnail(image), "box": np.array(box or WHOLE)}
     if pixels is not None:
         step = -(-max(pixels.shape) // _THUMBNAIL[0])
         given = source.pictures.viewable(pixels[0])[:, ::step, ::step]

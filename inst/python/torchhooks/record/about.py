@@ -14,7 +14,7 @@ from ..values.declared import Names, rows_first
 from ..values.tokens import Token, TokenColumns, as_rows
 
 
-def _result(x: Any) -> Any:
+def result_of(x: Any) -> Any:
     if isinstance(x, Hook | Hooks):
         return captured(x)
     return activations(x) if isinstance(x, Watcher) else x
@@ -34,7 +34,7 @@ def axes(x: Any) -> dict[str, Any]:
     """
     if isinstance(x, str | os.PathLike):
         return stored_axes(x)
-    result = _result(x)
+    result = result_of(x)
     if (known := getattr(result, "axis_names", None)) is not None:
         return dict(known)
     if not (isinstance(result, dict) or hasattr(result, "ndim")):
@@ -47,7 +47,7 @@ def named_token_columns(x: Any) -> tuple[TokenColumns, list[str] | None]:
     if isinstance(x, str | os.PathLike):
         columns, names = stored_tokens(x)
     else:
-        result = _result(x)
+        result = result_of(x)
         columns, names = (getattr(result, name, None) for name in ("token_columns", "row_names"))
     if columns is None:
         raise ArgumentError(

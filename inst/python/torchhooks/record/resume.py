@@ -161,6 +161,7 @@ class _Writer:
             source.texts.token_columns(part) if source.texts else None,
             skipped,
             files_digest(source, (row for row in part if row not in (skipped or ()))),
+            source.picture_paths(part),
         )
         self._verified.add(part)
 

@@ -28,6 +28,7 @@ FORMAT, VERSION = "torchhooks-activations", 2
 MANIFEST = "_manifest.json"  # Arrow skips files that start with an underscore or a dot
 ROW, NAME, ERROR = ".row", ".name", ".error"  # no layer's name starts with a dot
 
+_PATHS = "torchhooks.paths"
 _PART_BYTES = 32_000_000
 _PART_ROWS = (32, 4096)
 _PARTS_AIMED_AT = 64
@@ -146,6 +147,7 @@ class Store:
         tokens: TokenColumns | None,
         skipped: Mapping[int, str] | None = None,
         files: str | None = None,
+        paths: Sequence[str] | None = None,
     ) -> None:
         """`skipped` has the rows that could not be read, and `files` is the others' digest."""
         checkpoint()
@@ -164,6 +166,7 @@ class Store:
             columns[layer] = arrow.ListArray.from_arrays(offsets, numbers)
         shapes = {layer: list(value.shape[1:]) for layer, value in values.items()}
         about = {"torchhooks.shapes": json.dumps(shapes), "torchhooks.files": files or ""}
+        about |= {_PATHS: json.dumps(paths)} if paths else {}
         table = arrow.table(columns, metadata=about)
         _write_table(self.file_of(part), table, _WRITE_OPTIONS)
 
@@ -202,6 +205,12 @@ class Store:
             raise self._damaged(part, self.file_of(part), error) from error
         skipped = {row: reason for row, reason in zip(part, reasons, strict=False) if reason}
         return skipped, (schema.metadata or {}).get(b"torchhooks.files", b"").decode()
+
+    def paths(self, part: range) -> list[str] | None:
+        """Of its pictures, if it was made from files."""
+        about = import_parquet()[1].read_schema(self.file_of(part)).metadata
+        found: list[str] | None = json.loads(about.get(_PATHS.encode(), "null"))
+        return found
 
     def skipped(self, part: range) -> dict[int, str]:
         return self.read_origin(part)[0]

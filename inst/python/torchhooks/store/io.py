@@ -31,7 +31,7 @@ def _wanted_rows(rows: Any, total: int) -> np.ndarray:
     return wanted.astype(np.int64)
 
 
-def _check_written(store: Store, parts: list[range]) -> None:
+def check_written(store: Store, parts: list[range], way_out: str) -> None:
     if all(map(store.has, parts)):
         return
     gaps: list[list[int]] = []
@@ -44,19 +44,20 @@ def _check_written(store: Store, parts: list[range]) -> None:
     spans = [f"{position(start)}-{position(stop - 1)}" for start, stop in gaps]
     raise StoreError(
         f"The store at '{store.path}' is unfinished: rows {listing(spans, 12, quote='')} of "
-        f"{store.rows} are missing. Run the same extraction again, or choose other `rows`."
+        f"{store.rows} are missing. {way_out}"
     )
 
 
-def _read(store: Store, names: list[str], rows: Any, max_bytes: float | None) -> Activations:
+def read_rows(store: Store, names: list[str], rows: Any, max_bytes: float | None) -> Activations:
     wanted = _wanted_rows(rows, store.rows)
     order = np.argsort(wanted, kind="stable")
     numbers, starts = np.unique(wanted[order] // store.rows_per_part, return_index=True)
     all_parts = store.parts()
     parts = [all_parts[number] for number in numbers]
-    _check_written(store, parts)
+    check_written(store, parts, "Run the same extraction again, or choose other `rows`.")
     table: Table[str] = Table(len(wanted), max_bytes, "Read fewer `layers` or `rows` at a time.")
     row_names, token_parts = np.full(len(wanted), None), []
+    files = np.full(len(wanted), None)
     skipped: dict[int, str] = {}
     for part, places in zip(parts, np.split(order, starts[1:]), strict=True):
         values, part_names = store.read(part, names)
@@ -66,11 +67,14 @@ def _read(store: Store, names: list[str], rows: Any, max_bytes: float | None) ->
             skipped |= {int(at): reasons[wanted[at]] for at in places if wanted[at] in reasons}
         if part_names:
             row_names[places] = np.array(part_names, dtype=object)[within]
+        if paths := store.paths(part):
+            files[places] = np.array(paths, dtype=object)[within]
         if (columns := store.read_tokens(part)) is not None:
             token_parts.append((tokens.of_rows(columns, within.tolist()), places.tolist()))
     result = Activations(table.result())
     result.skipped = dict(sorted(skipped.items())) or None
     result.row_names = None if row_names[0] is None else row_names.tolist()
+    result.files = files.tolist() if all(files) else None
     if len(token_parts) == len(parts):  # a store that version 0.1 began has them for some at most
         result.token_columns = tokens.joined(token_parts)
     result.axis_names = {n: store.axes.get(n) or rows_first(v.ndim) for n, v in result.items()}
@@ -79,7 +83,7 @@ def _read(store: Store, names: list[str], rows: Any, max_bytes: float | None) ->
     return result
 
 
-def _opened(path: Any) -> Store:
+def opened(path: Any) -> Store:
     import_parquet()
     return Store(as_path(path))
 
@@ -88,21 +92,21 @@ def read_activations(
     path: Any, layers: Layers = None, rows: Any = None, max_bytes: float | None = None
 ) -> Activations:
     """Read a store, or only some of its layers and rows. Rows come in the order asked for."""
-    store = _opened(path)
+    store = opened(path)
     names = store.layers if layers is None else pick({n: parse(n) for n in store.layers}, layers)
-    return _read(store, names, rows, max_bytes)
+    return read_rows(store, names, rows, max_bytes)
 
 
 def stored_axes(path: Any) -> dict[str, Any]:
-    store = _opened(path)
+    store = opened(path)
     if store.axes:
         return dict(store.axes)
     written = next((part for part in store.parts() if store.has(part)), range(1))
-    return dict(_read(store, store.layers, [written.start], math.inf).axis_names or {})
+    return dict(read_rows(store, store.layers, [written.start], math.inf).axis_names or {})
 
 
 def stored_tokens(path: Any) -> tuple[TokenColumns | None, list[str] | None]:
-    found = _read(_opened(path), [], None, None)
+    found = read_rows(opened(path), [], None, None)
     return found.token_columns, found.row_names
 
 
@@ -148,11 +152,13 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
     store = Store.open_for_writing(as_path(path), rows, sample, {"identity": identity, "check": {}})
     store.check_identity(identity)
     skipped = getattr(x, "skipped", None) or None
+    files = getattr(x, "files", None) or ()
     for part in store.parts():
         if not store.has(part):
             span = slice(part.start, part.stop)
             own = {name: value[span] for name, value in values.items()}
             own_tokens = columns and tokens.of_rows(columns, part)
-            store.write(part, own, names and names[span], own_tokens, skipped)
+            paths = files[span] if len(files) == rows else None
+            store.write(part, own, names and names[span], own_tokens, skipped, paths=paths)
     store.tidy()
     return store.path

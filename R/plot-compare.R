@@ -1,0 +1,136 @@
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_similarity <- function(object, ...) {
+  if (nrow(object) == 1 && ncol(object) > 1) {
+    object <- t(object)
+  }
+  data <- as.data.frame(object)
+  data[c("x", "y")] <- lapply(data[c("x", "y")], in_order)
+  level <- attr(object, "level")
+  is_profile <- ncol(object) == 1 || (ncol(object) <= 3 && !is.null(level))
+  plot <- if (is_profile) plot_similarity_profile(data) else plot_similarity_map(data)
+  plot + ggplot2::labs(
+    title = similarity_title(object),
+    subtitle = paste0(
+      commas(attr(object, "rows")), " rows",
+      if (is_profile && !is.null(level)) paste0("; ", 100 * level, "% bootstrap intervals")
+    )
+  )
+}
+
+plot_similarity_profile <- function(data) {
+  ggplot2::ggplot(data, ggplot2::aes(.data$similarity, .data$x, group = .data$y)) +
+    ggplot2::geom_vline(xintercept = 0, colour = "grey60") +
+    along_layers(nlevels(data$x), if (!is.null(data$lower)) c("lower", "upper")) +
+    (if (nlevels(data$y) > 1) ggplot2::facet_wrap(~y)) +
+    ggplot2::labs(x = "Similarity") +
+    scale_y_layers() +
+    theme_layers()
+}
+
+# Points down the layers, joined, with a range between the columns `ends`.
+along_layers <- function(count, ends) {
+  size <- min(2, 60 / count)
+  list(
+    if (count > 1) ggplot2::geom_path(colour = ink, alpha = 0.4, na.rm = TRUE),
+    if (!is.null(ends)) {
+      range <- ggplot2::aes(xmin = .data[[ends[[1]]]], xmax = .data[[ends[[2]]]])
+      ggplot2::geom_linerange(range, colour = ink, linewidth = size / 3, na.rm = TRUE)
+    },
+    ggplot2::geom_point(colour = ink, size = size, na.rm = TRUE)
+  )
+}
+
+plot_similarity_map <- function(data) {
+  lowest <- min(0, data$similarity, na.rm = TRUE)
+  numbers <- ggplot2::aes(
+    label = sprintf("%.2f", .data$similarity),
+    colour = I(ifelse(.data$similarity > (1 + lowest) / 2, "black", "white"))
+  )
+  ggplot2::ggplot(data, ggplot2::aes(.data$y, .data$x, fill = .data$similarity)) +
+    ggplot2::geom_raster() +
+    (if (max(nlevels(data$x), nlevels(data$y)) <= 13) {
+      ggplot2::geom_text(numbers, size = 2.6, na.rm = TRUE)
+    }) +
+    ggplot2::scale_fill_viridis_c("Similarity", limits = c(lowest, 1), na.value = "grey80") +
+    ggplot2::scale_x_discrete(
+      "Layer of y",
+      breaks = \(layers) spaced(layers, 24), labels = \(layers) shorten(layers, 24),
+      guide = ggplot2::guide_axis(angle = 45)
+    ) +
+    scale_y_layers(title = "Layer of x", most = 20) +
+    ggplot2::coord_cartesian(expand = FALSE) +
+    theme_layers()
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_rdm <- function(object, layer = NULL, row = NULL, ...) {
+  check_layers_known(layer, names(object))
+  layers <- layer %||% evenly(names(object), 12)
+  size <- attr(object[[1]], "Size")
+  rows <- as_positions(row %||% evenly(seq_len(size), 200), size, "row")
+  data <- expand.grid(y = seq_along(rows), x = seq_along(rows), layer = in_order(layers))
+  cells <- lapply(unclass(object)[layers], cells_between, rows)
+  is_lone <- length(layers) == 1
+  percentile <- function(own) 100 * rank(own, na.last = "keep") / sum(!is.na(own))
+  data$value <- unlist(if (is_lone) cells else lapply(cells, percentile), use.names = FALSE)
+  across <- ceiling(sqrt(1.3 * length(layers)))
+  shown <- evenly(seq_along(rows), 30 %/% ceiling(length(layers) / across))
+  labels <- plain_labels((attr(object[[1]], "Labels") %||% seq_len(size))[rows[shown]], 20)
+  ggplot2::ggplot(data, ggplot2::aes(.data$x, .data$y, fill = .data$value)) +
+    ggplot2::geom_raster() +
+    ggplot2::facet_wrap(~layer, ncol = across, labeller = short_strips(72 %/% across)) +
+    ggplot2::scale_fill_viridis_c(
+      if (is_lone) "Distance" else "Percentile\nof distance\nin the layer",
+      na.value = "grey80"
+    ) +
+    ggplot2::scale_x_continuous(
+      NULL,
+      breaks = if (is_lone) shown, labels = if (is_lone) labels,
+      guide = ggplot2::guide_axis(angle = 90)
+    ) +
+    ggplot2::scale_y_reverse(
+      NULL,
+      breaks = shown, labels = labels, guide = ggplot2::guide_axis(check.overlap = TRUE)
+    ) +
+    ggplot2::coord_equal(expand = FALSE) +
+    ggplot2::labs(
+      title = paste("Dissimilarity by", attr(object[[1]], "method"), "distance"),
+      caption = if (length(rows) < size) paste(length(rows), "of", commas(size), "rows")
+    ) +
+    theme_layers() +
+    ggplot2::theme(panel.spacing.x = ggplot2::unit(0.5, "lines"))
+}
+
+# Of a `dist`, as a square matrix would list them, with `NA` on the diagonal.
+cells_between <- function(distances, rows) {
+  low <- as.double(outer(rows, rows, pmin))
+  high <- as.double(outer(rows, rows, pmax))
+  place <- (low - 1) * attr(distances, "Size") - low * (low - 1) / 2 + high - low
+  unclass(distances)[replace(place, low == high, NA)]
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_probes <- function(object, ...) {
+  data <- as.data.frame(object)
+  data$layer <- in_order(data$layer)
+  data[c("low", "high")] <- list(data$score - data$se, data$score + data$se)
+  by_class <- data$metric[[1]] == "balanced_accuracy"
+  chance <- if (by_class) 1 / length(attr(object, "classes", exact = TRUE)) else 0
+  ggplot2::ggplot(data, ggplot2::aes(.data$score, .data$layer, group = 1)) +
+    (if (is.finite(chance)) ggplot2::geom_vline(xintercept = chance, colour = "grey60")) +
+    ggplot2::geom_point(
+      ggplot2::aes(x = .data$control),
+      shape = 1, colour = "grey35", size = min(2, 60 / nrow(data))
+    ) +
+    along_layers(nrow(data), c("low", "high")) +
+    ggplot2::labs(
+      x = if (by_class) "Balanced accuracy" else expression(R^2), title = "Linear probes",
+      subtitle = if (!is.null(attr(object, "fold", exact = TRUE))) probe_design(object),
+      caption = "Bars: one standard error. Open circles: permuted outcomes. Grey line: chance."
+    ) +
+    scale_y_layers() +
+    theme_layers()
+}

@@ -1,0 +1,112 @@
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_top_rows <- function(object, units = NULL, input = NULL, ...) {
+  tokens <- attr(object, "token_table", exact = TRUE)
+  most <- if (is.null(tokens)) 4 else max(1, 27 %/% max(object$rank, 1))
+  units <- units %||% utils::head(unique(object$unit), most)
+  check_plottable(nrow(object) > 0 && all(units %in% object$unit), "No such `units` are listed.")
+  data <- as.data.frame(object)[object$unit %in% units, ]
+  data$panel <- factor(data$unit, units, paste("unit", units))
+  data$label <- ifelse(is.na(data$name) | data$name == "", paste("row", data$row), data$name)
+  images <- if (is.null(tokens)) listed_images(object, data, input)
+  if (is.character(images) && all(is.na(data$name))) {
+    data$label <- names(images)
+  }
+  plot <- if (!is.null(tokens)) {
+    plot_top_texts(data, tokens, attr(object, "by", exact = TRUE))
+  } else if (!is.null(images)) {
+    plot_top_photos(data, call_python("thumbnails", images = as_input(images)))
+  } else {
+    plot_top_values(data)
+  }
+  plot + ggplot2::labs(title = paste("Top rows of", attr(object, "layer", exact = TRUE)))
+}
+
+listed_images <- function(object, data, input, call = rlang::caller_env()) {
+  if (is.null(input)) {
+    files <- attr(object, "files", exact = TRUE)
+    paths <- as.character(files$file[match(data$row, files$row)])
+    return(if (length(paths) > 0 && all(file.exists(paths))) as_images(paths))
+  }
+  size <- attr(object, "rows", exact = TRUE)
+  images <- as_images(input)
+  message <- paste0("`input` has ", length(images), " pictures, but ", size, " rows were ranked.")
+  check_plottable(is.null(size) || length(images) == size, message, call)
+  by_name <- all(data$name %in% names(images)) && !anyDuplicated(names(images))
+  images[if (by_name) data$name else data$row]
+}
+
+# A concordance: the token stands in the middle, between what comes before and after it.
+plot_top_texts <- function(data, tokens, by) {
+  one <- function(i) {
+    own <- tokens[tokens$row == data$row[[i]], ]
+    place <- if (identical(by, "word")) own$word else own$position
+    is_known <- !is.null(data$token) && !is.na(data$token[[i]])
+    marked <- if (is_known) which(place == data$position[[i]]) else 0
+    runs <- list(own$position < min(marked), own$position %in% marked, own$position > max(marked))
+    vapply(runs, function(run) joined_tokens(own[run, ]), "")
+  }
+  texts <- vapply(seq_len(nrow(data)), one, character(3))
+  data$token <- shorten(texts[2, ], 16)
+  half <- max(nchar(data$token, "width")) / 2 + 1.5
+  left <- if (any(nzchar(texts[1, ]))) 34 - half else 0
+  data$before <- shorten(texts[1, ], left)
+  data$after <- truncated(texts[3, ], 68 - left - 2 * half)
+  data$entry <- factor(seq_len(nrow(data)), rev(seq_len(nrow(data))))
+  text <- function(column, x, hjust) {
+    ggplot2::geom_text(
+      ggplot2::aes(x = x, label = .data[[column]]),
+      hjust = hjust, family = "mono", size = 2.6
+    )
+  }
+  ggplot2::ggplot(data, ggplot2::aes(y = .data$entry)) +
+    ggplot2::geom_tile(ggplot2::aes(x = 0, fill = .data$value), width = 2 * half - 1, height = 0.9) +
+    list(text("before", -half, 1), text("token", 0, 0.5), text("after", half, 0)) +
+    ggplot2::facet_grid(panel ~ ., scales = "free_y", space = "free_y") +
+    ggplot2::scale_x_continuous(NULL, breaks = NULL, limits = c(0, 68) - left - half) +
+    ggplot2::scale_y_discrete(NULL, labels = \(i) plain_labels(data$label[as.integer(i)], 14)) +
+    ggplot2::scale_fill_gradient("Value", low = "#FEE9A8", high = "#FB8C3C") +
+    theme_layers() +
+    ggplot2::theme(legend.position = "bottom")
+}
+
+joined_tokens <- function(tokens) {
+  starts_word <- is.na(tokens$word) | !duplicated(tokens$word)
+  pieces <- sub("^(##| )", "", tokens$token)
+  token_labels(trimws(paste0(ifelse(starts_word, " ", ""), pieces, collapse = "")), Inf)
+}
+
+truncated <- function(text, most) {
+  ifelse(nchar(text) > most, paste0(substr(text, 1, most - 3), "..."), text)
+}
+
+plot_top_photos <- function(data, pictures) {
+  across <- min(max(data$rank), if (nlevels(data$panel) == 1) 5 else 9)
+  data$x <- (data$rank - 1) %% across
+  data$y <- -1.3 * ((data$rank - 1) %/% across)
+  place <- function(pixels, i) {
+    picture_layer(pixels, data[i, "panel", drop = FALSE], c(data$x[[i]], data$y[[i]]), 0.94)
+  }
+  label <- paste0(plain_labels(basename(data$label), 110 %/% max(across, 4)), "\n")
+  data$label <- paste0(label, signif(data$value, 3))
+  ggplot2::ggplot(data, ggplot2::aes(.data$x, .data$y - 0.49, label = .data$label)) +
+    Map(place, pictures, seq_along(pictures)) +
+    ggplot2::geom_text(vjust = 1, size = 2.4, lineheight = 0.9) +
+    ggplot2::facet_grid(panel ~ ., switch = "y") +
+    ggplot2::coord_equal(
+      xlim = c(-0.5, across - 0.5), ylim = c(min(data$y) - 0.9, 0.5), expand = FALSE, clip = "off"
+    ) +
+    theme_pictures() +
+    ggplot2::theme(strip.text.y.left = ggplot2::element_text(angle = 90))
+}
+
+plot_top_values <- function(data) {
+  labels <- stats::setNames(plain_labels(data$label, 28), seq_len(nrow(data)))
+  data$entry <- factor(names(labels), rev(names(labels)))
+  ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$entry)) +
+    ggplot2::geom_col(fill = ink, width = 0.7) +
+    ggplot2::facet_wrap(~panel, scales = "free") +
+    ggplot2::scale_y_discrete(NULL, labels = labels) +
+    ggplot2::labs(x = "Value", caption = "If the rows are pictures, `input` shows them.") +
+    theme_layers()
+}

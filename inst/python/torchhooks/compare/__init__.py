@@ -1,0 +1,1 @@
+"""Comparing and probing representations, from memory or from a store."""

@@ -1,0 +1,75 @@
+"""A number for each pair of rows, in bounded memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .representation import BLOCK_BYTES, Representation, slices
+
+_HELD_BYTES = 8 * BLOCK_BYTES  # the more rows are held, the less often the others are read
+
+
+def _within(outer: slice, step: int) -> list[tuple[slice, slice]]:
+    """Runs of it, counted from its start and from zero."""
+    runs = slices(outer.stop - outer.start, step)
+    return [(run, slice(outer.start + run.start, outer.start + run.stop)) for run in runs]
+
+
+def paired(
+    layer: Representation,
+    rows: slice,
+    columns: slice,
+    prepare: Callable[[Tensor], Tensor],
+    combine: Callable[[Tensor, Tensor], Tensor] = lambda left, right: left @ right.T,
+) -> Tensor:
+    """[row, column] of `combine`, which must be symmetric, on the prepared features."""
+    shape = (rows.stop - rows.start, columns.stop - columns.start)
+    if max(shape) <= layer.rows_in(BLOCK_BYTES):
+        left = prepare(layer.matrix(rows))
+        return combine(left, left if rows == columns else prepare(layer.matrix(columns)))
+    found = torch.empty(shape, dtype=torch.float64, device="cpu")
+    for down, own in _within(rows, layer.rows_in(_HELD_BYTES)):
+        left = prepare(layer.matrix(own))
+        for across, other in _within(columns, layer.rows_in(BLOCK_BYTES)):
+            if rows == columns and across.stop <= down.start:
+                found[down, across] = found[across, down].T
+            else:
+                found[down, across] = combine(left, prepare(layer.matrix(other)))
+    return found
+
+
+def above_diagonal(size: int) -> Tensor:
+    """A mask, which picks cells in the order of R's `dist` and SciPy's `pdist`."""
+    return torch.ones(size, size, dtype=torch.bool, device="cpu").triu_(1)
+
+
+class Centred:
+    """A layer around its mean, where sums of products keep their precision."""
+
+    def __init__(self, layer: Representation) -> None:
+        self.layer = layer
+        blocks = slices(len(layer), layer.rows_in(BLOCK_BYTES))
+        if layer.distance:
+            layer.check_numbers()
+            means = torch.cat([layer.matrix(rows).square_().mean(1) for rows in blocks])
+            self.squares = means - means.mean() / 2
+            return
+        # Measured from the first row, a constant unit comes out as exactly zero.
+        first = layer.matrix(slice(0, 1))[0]
+        total = torch.zeros_like(first)
+        for rows, block in layer.blocks():
+            layer.check_block(rows, block)
+            total += (block.flatten(1) - first).sum(0)
+        self.mean = first + total / len(layer)
+        self.squares = torch.cat([self.features(rows).square_().sum(1) for rows in blocks])
+
+    def features(self, rows: slice) -> Tensor:
+        return self.layer.matrix(rows).sub_(self.mean)
+
+    def gram(self, rows: slice, columns: slice) -> Tensor:
+        """Products of rows. From Euclidean distances, they follow by the law of cosines."""
+        if self.layer.distance:
+            squared = self.layer.matrix(rows)[:, columns].square()
+            return (self.squares[rows, None] + self.squares[columns] - squared) / 2
+        return paired(self.layer, rows, columns, lambda block: block.sub_(self.mean))
