@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import time
 from collections.abc import Callable
@@ -13,8 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 Job = Callable[[], object]
+
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 def memory(field: str) -> float:
@@ -53,6 +57,8 @@ def report(title: str, times: dict[str, list[float]], peaks: dict[str, float]) -
 def seconds(job: Job) -> float:
     start = time.perf_counter()
     job()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -69,6 +75,21 @@ def _in_turn(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, l
 def compare(title: str, jobs: dict[str, Job], rounds: int = 15) -> None:
     times = _in_turn({name: partial(seconds, job) for name, job in jobs.items()}, rounds)
     report(title, times, {name: peak(job) for name, job in jobs.items()})
+
+
+def compare_slow(
+    title: str, jobs: dict[str, Job], check: Callable[..., None], rounds: int = 3
+) -> None:
+    """For long jobs. `check` gets the results of a first round, which also warms up."""
+    check(*(job() for job in jobs.values()))
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    peaks, order = {}, np.random.default_rng(0)
+    for _ in range(rounds):
+        for name in order.permutation(list(jobs)):
+            before = start_peak()
+            times[name].append(seconds(jobs[name]))
+            peaks[name] = memory("VmHWM") - before
+    report(title, times, peaks)
 
 
 _worker: dict[str, Any] = {}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .errors import ModelError
 from .offload import execution_device
 from .private import COMPILED_CHILD, own_modules
+from .transit import sent
 
 MAX_MODULE_DEPTH = 200
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -121,4 +122,4 @@ class Placement:
         """By default a copy, since an in-place first layer would overwrite the user's tensor."""
         dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
         device = tensor.device if self.dtype is None else self.device
-        return tensor.to(device, dtype, copy=copy)
+        return sent(tensor, device, dtype, copy)

@@ -15,6 +15,7 @@ from ..core.nested import check_depth, children, map_leaves, tensor_paths, tenso
 from ..core.rows import Rows, take_rows
 from ..core.stack import Arguments, Given, named_inputs
 from ..core.tensors import borrow, copy_into, is_whole, tensor_bytes
+from ..core.transit import sent
 from .batch import Source, split
 from .decoder import decoder_start
 from .whole_numbers import EMBEDDINGS, measurements
@@ -141,7 +142,7 @@ class ArraySource(Source):
             return self.placement.move(part)
         layout = self.memory_format if part.ndim == 4 else torch.contiguous_format
         fresh = torch.empty(part.shape, dtype=dtype, memory_format=layout)
-        return copy_into(fresh, part).to(self.placement.device)
+        return sent(copy_into(fresh, part), self.placement.device, dtype)
 
     def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         for path, tensor in tensor_paths(self._inputs):

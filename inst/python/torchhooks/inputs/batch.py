@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -100,6 +101,10 @@ class Source(ABC):
 
     def served(self, groups: Iterable[Rows]) -> Iterator[Batch]:
         return map(self.take, filter(None, map(self.readable, groups)))
+
+    def reading_ahead(self, rows: Iterable[int], batch_size: int) -> AbstractContextManager[None]:
+        """A block in which these rows will be asked for in turn. An outer one has priority."""
+        return nullcontext()
 
     def files(self, row: int) -> list[Path]:
         """Those that the row is read from."""

@@ -1,6 +1,7 @@
 """Several kinds of input for one model, such as CLIP's pictures and texts."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,14 @@ class CombinedSource(Source):
             elif len(member.groups(member.all_rows())) > 1:
                 raise InputError("Rows of unequal size need as many rows of each other input.")
         return groups
+
+    @contextmanager
+    def reading_ahead(self, rows: Iterable[int], batch_size: int) -> Iterator[None]:
+        order = list(rows)
+        with ExitStack() as stack:
+            for member in self.members.values() if self.can_be_split else ():
+                stack.enter_context(member.reading_ahead(order, batch_size))
+            yield
 
     def files(self, row: int) -> list[Path]:
         members = self.members.values() if self.can_be_split else ()

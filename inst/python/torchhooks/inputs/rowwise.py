@@ -1,7 +1,8 @@
 """The base of inputs that are prepared one row at a time, and may then differ in shape."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.background import Ahead, ahead
 from ..core.errors import InputError
 from ..core.interrupts import checkpoint
 from ..core.nested import set_at, tensor_paths, tensors
@@ -18,6 +20,8 @@ from ..core.stack import Arguments
 from .batch import Source
 from .described import Described
 from .files import UnreadableError, check_exist
+
+_FEWEST_FOR_THREADS = 8
 
 
 def _stacked(rows: tuple[Tensor, ...]) -> Tensor:
@@ -37,6 +41,23 @@ class RowwiseSource(Source):
         self.items, self.names = described.items, described.names
         self._latest: dict[int, Arguments] = {}  # a batch's rows, for its parts
         self._kind = kind
+        self._ahead: Ahead[Arguments] | None = None
+
+    def _prepared_row(self, row: int) -> Arguments:
+        return self.prepared(self.items[row])
+
+    @contextmanager
+    def reading_ahead(self, rows: Iterable[int], batch_size: int) -> Iterator[None]:
+        if self._ahead is not None or len(self.items) < _FEWEST_FOR_THREADS:
+            yield
+            return
+        # One that is at hand already would never be asked for, and would hold its place.
+        needed = (r for r in rows if r not in self._latest and r not in (self.skipped or ()))
+        try:
+            with ahead(self._prepared_row, needed, batch_size) as self._ahead:
+                yield
+        finally:
+            self._ahead = None
 
     def files(self, row: int) -> list[Path]:
         return [self.items[row]] if isinstance(self.items[row], Path) else []
@@ -51,7 +72,7 @@ class RowwiseSource(Source):
         for row in (row for row in rows if row not in self._latest):
             checkpoint()
             try:
-                self._latest[row] = self.prepared(self.items[row])
+                self._latest[row] = (self._ahead or self._prepared_row)(row)
             except UnreadableError as error:
                 found[row] = str(error)
         return found

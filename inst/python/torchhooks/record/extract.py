@@ -12,6 +12,7 @@ from ..core.layers import Layers
 from ..core.models import as_module
 from ..core.rows import Rows
 from ..core.stack import StopPass
+from ..core.transit import InTransit
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.edits import Edit
@@ -78,14 +79,25 @@ class Extraction(JobWatcher, Job):
         in_order = sorted(self._read.items(), key=lambda item: item[1][0])
         self._read = {}
         places = batch.rows if self._places is None else [self._places[r] for r in batch.rows]
-        self._results.write(places, {key: value for key, (_, value) in in_order})
+        values = InTransit({key: value for key, (_, value) in in_order})
+        self._file_arrivals()  # of the batch before, now that the device has this one to work on
+        self._in_transit.append((places, values))
+        if not values.can_wait:
+            self._file_arrivals()
+
+    def _file_arrivals(self) -> None:
+        while self._in_transit:
+            places, values = self._in_transit.pop()
+            self._results.write(places, values.arrived())
 
     def collect(self, rows: Rows | None) -> Results:
         """The values for some rows, or for all."""
         self._places = None if rows is None else {row: place for place, row in enumerate(rows)}
         size = self.loop.source.size if rows is None else len(rows)
         self._results = Results(size, self._max_bytes, _WAY_OUT)
+        self._in_transit: list[tuple[Rows, InTransit[Key]]] = []
         self.loop.run(self, rows)
+        self._file_arrivals()
         return self._results
 
     def report_silent(self, heard: Iterable[Key]) -> None:

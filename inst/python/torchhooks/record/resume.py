@@ -1,6 +1,8 @@
 """Extracting into a store: joining one that this run began, and writing the parts that are left."""
 
 import os
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.background import behind
 from ..core.errors import ArgumentError, InputError, StoreError, check_count, listing, position
 from ..core.padding import padded
 from ..core.rows import Rows
@@ -150,20 +153,23 @@ class _Writer:
         skipped = list(self.store.skipped(part)) if source.files(0) else []
         return any(source.readable([row]) for row in skipped)
 
-    def write(self, part: range) -> None:
+    def computed(self, part: range) -> Callable[[], None]:
+        """Runs the model, and gives what is left to do, which needs neither it nor a tokenizer."""
         source = self._source
         values = self._values(self._extraction.collect(part), len(part))
-        skipped = source.skipped and {r: source.skipped[r] for r in part if r in source.skipped}
-        self.store.write(
-            part,
-            values,
-            source.names and source.names[part.start : part.stop],
-            source.texts.token_columns(part) if source.texts else None,
-            skipped,
-            files_digest(source, (row for row in part if row not in (skipped or ()))),
-            source.picture_paths(part),
-        )
-        self._verified.add(part)
+        unread = source.skipped
+        skipped = None if unread is None else {row: unread[row] for row in part if row in unread}
+        names = source.names and source.names[part.start : part.stop]
+        tokens = source.texts.token_columns(part) if source.texts else None
+
+        def write() -> None:
+            files = files_digest(source, (row for row in part if row not in (skipped or ())))
+            self.store.write(
+                part, values, names, tokens, skipped, files, source.picture_paths(part)
+            )
+            self._verified.add(part)
+
+        return write
 
 
 def extract_to_store(
@@ -175,9 +181,13 @@ def extract_to_store(
         raise InputError("A store needs an input of known length, which a streaming loader lacks.")
     writer, (index, count) = _Writer(extraction, path, size), shard
     parts = list(filter(writer.is_due, writer.store.parts()[index::count]))
-    with loop.progress(sum(map(len, parts)), progress):
+    with (
+        loop.progress(sum(map(len, parts)), progress),
+        loop.source.reading_ahead(chain.from_iterable(parts), loop.batch_size or 1),
+        behind() as start,
+    ):
         for part in parts:
-            writer.write(part)
+            start(writer.computed(part))
     if parts:
         writer.check_parts()  # of those who wrote meanwhile
     writer.store.tidy()

@@ -1,8 +1,10 @@
 """Which rows share a pass, so that each gets the values that it would get alone."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -59,14 +61,22 @@ class Batching:
     def _spoilt(self, leaks: Leaks) -> set[int]:
         return leaks.unmasked & self._layers() | leaks.changed_elsewhere & self._layers(True)
 
-    def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Batch]:
-        """The user's own, unless nobody could tell the difference."""
+    def _by_length(self, batch_size: int | None, rows: Rows | None) -> list[Rows] | None:
+        """None if somebody could tell the difference."""
         texts = self._texts
         if not (texts and self._job.any_order) or any(w._minds_batches for w in self._watchers()):
-            return self._source.batches(batch_size, rows)
+            return None
         padded = self._pads and self._job.padding == "fine"
         rows = texts.all_rows() if rows is None else rows
-        return self._source.served(texts.by_length(rows, self._most_rows or batch_size, padded))
+        return list(texts.by_length(rows, self._most_rows or batch_size, padded))
+
+    @contextmanager
+    def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Iterator[Batch]]:
+        """The user's own, or texts by length. Later ones are prepared in the background."""
+        source, groups = self._source, self._by_length(batch_size, rows)
+        order = chain.from_iterable(groups or [source.all_rows() if rows is None else rows])
+        with source.reading_ahead(order, batch_size or source.size or 1):
+            yield source.batches(batch_size, rows) if groups is None else source.served(groups)
 
     def parts(self, batch: Batch) -> list[Batch]:
         groups = self._source.groups(batch.rows)

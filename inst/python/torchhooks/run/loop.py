@@ -145,15 +145,18 @@ class Loop:
         """On some rows, or on `batches` that are the user's own."""
         self._watchers = None
         self._batching = batching = Batching(self.source, job, lambda: self.watchers)
-        for batch in batching.batches(self.batch_size, rows) if batches is None else batches:
-            checkpoint()
-            if not self._trains:
-                batching.mention_leaks(batch)
-            with self._noticing_randomness(batch):
-                job.step(batch, self)
-            self.steps += 1
-            if self._bar is not None:
-                self._bar.update(len(batch.rows))
+        with ExitStack() as stack:
+            if batches is None:
+                batches = stack.enter_context(batching.batches(self.batch_size, rows))
+            for batch in batches:
+                checkpoint()
+                if not self._trains:
+                    batching.mention_leaks(batch)
+                with self._noticing_randomness(batch):
+                    job.step(batch, self)
+                self.steps += 1
+                if self._bar is not None:
+                    self._bar.update(len(batch.rows))
         if job.keeps_rows and self.steps > 1 and not self._mentioned_hooks:
             self._mention_hooks()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.padding import widest_float
@@ -76,20 +77,30 @@ def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
 
 
 def _on_device(flat: Tensor, near_zero: NearZero) -> Tensor:
-    """Reads no value, as that would wait for the device."""
+    """Reads no value, as that would wait for the device.
+
+    A norm of order 0 counts what is not zero in one pass, where summing flags would first turn
+    them all into 64-bit integers.
+    """
     flat = _as_floats(flat)
-    origin = flat[0].nan_to_num(0, 0, 0)
-    scratch = flat - origin
-    sd, mean = torch.std_mean(scratch)
-    others = near_zero.others(flat, flat.new_ones(()).expand_as(flat), scratch)
-    wide = widest_float(flat.device)
-    share = (len(flat) - others.sum(dtype=wide)) / len(flat)
-    return torch.stack([mean.to(wide) + origin, sd.to(wide), share, (~flat.isfinite()).sum()])
+    sd, mean = torch.std_mean(flat)  # by Welford's method, which keeps its digits
+    if near_zero.signed:
+        scratch = F.threshold(flat, near_zero.threshold, 0)
+    else:
+        scratch = F.hardshrink(flat, near_zero.threshold)
+    others = torch.linalg.vector_norm(scratch, 0)
+    nonfinite = torch.linalg.vector_norm(torch.sub(flat, flat, out=scratch), 0)
+    return torch.stack([mean, sd, others, nonfinite])
 
 
 def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
-    """Mean, sd, share near zero and non-finite count. Off the CPU they stay on the device."""
+    """Mean, sd, share near zero and non-finite count. A tensor is for `finished`, later."""
     return (_on_cpu if tensor.is_cpu else _on_device)(in_memory_order(tensor), near_zero)
+
+
+def finished(from_device: list[float], size: int) -> list[float]:
+    mean, sd, others, nonfinite = from_device
+    return [mean, sd, max(size - others, 0) / size, nonfinite]
 
 
 def merged(one: list[float], size: int, other: list[float], other_size: int) -> list[float]:

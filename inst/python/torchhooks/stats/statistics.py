@@ -2,9 +2,10 @@
 
 import math
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..core.models import as_module, is_model
 from ..core.nested import first_tensor
 from ..core.padding import is_padding
 from ..core.tensors import dense, widened
+from ..core.transit import InTransit
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.watcher import Watcher
@@ -23,7 +25,7 @@ from ..values.address import Key
 from ..values.selection import select_layers
 from .diagnose import Finding, StatsRow, diagnose
 from .histogram import histogram, histogram_edges
-from .moments import NearZero, merged, moments
+from .moments import NearZero, finished, merged, moments
 
 _MOST_LEFT_ON_DEVICE = 4096
 
@@ -37,6 +39,29 @@ class _Record:
     moments: Any = None
     histogram: Any = None
     grad_norm: Any = None
+
+
+class _Delivery:
+    """Records' numbers on their way off the device, in one copy that no hook waits for."""
+
+    def __init__(self, records: list[_Record]) -> None:
+        self._fields: dict[Any, list[tuple[_Record, str, Tensor]]] = defaultdict(list)
+        for record in records:
+            for field in ("moments", "histogram", "grad_norm"):
+                if isinstance(value := getattr(record, field), Tensor):
+                    self._fields[value.device, value.dtype].append((record, field, value))
+        self.numbers = InTransit(
+            {kind: torch.cat([v.view(-1) for *_, v in own]) for kind, own in self._fields.items()}
+        )
+
+    def unpack(self) -> None:
+        for kind, flat in self.numbers.arrived().items():
+            numbers = iter(flat.tolist())
+            for record, field, value in self._fields[kind]:
+                own = list(islice(numbers, value.numel()))
+                if getattr(record, field) is value:  # or a later backward pass has replaced it
+                    own = finished(own, record.size) if field == "moments" else own
+                    setattr(record, field, own if value.ndim else own[0])
 
 
 def _together(one: _Record, other: _Record) -> _Record:
@@ -96,7 +121,8 @@ class Statistics(Watcher):
         self._sampled = False
         self._ended = 0
         self._records: list[_Record] = []
-        self._fetched = 0
+        self._sent = 0
+        self._deliveries: deque[_Delivery] = deque()
 
     def _start(self, call: Call) -> None:
         if self._is_new_step(call):
@@ -104,8 +130,10 @@ class Statistics(Watcher):
             counts = model.training or not self._training_only
             self._sampled = counts and self.steps % self.every == 0
             self.steps += counts
-            if len(self._records) - self._fetched > _MOST_LEFT_ON_DEVICE:
-                self._fetch()
+            if len(self._records) - self._sent > _MOST_LEFT_ON_DEVICE:
+                self._send()
+            while self._deliveries and self._deliveries[0].numbers.has_arrived():
+                self._deliveries.popleft().unpack()
         call.wanted = self._sampled
         if call.wanted:
             call.note = _Record(self.steps - 1, call.key)
@@ -128,17 +156,15 @@ class Statistics(Watcher):
         if gradient is not None and call.note is not None:
             call.note.grad_norm = torch.linalg.vector_norm(widened(_values(gradient)))
 
-    def _fetch(self) -> None:
-        """Bring the numbers off the device together, rather than waiting for it at each layer."""
-        for record in self._records[self._fetched :]:
-            for field in ("moments", "histogram", "grad_norm"):
-                if isinstance(value := getattr(record, field), Tensor):
-                    setattr(record, field, value.tolist())
-        self._fetched = len(self._records)
+    def _send(self) -> None:
+        self._deliveries.append(_Delivery(self._records[self._sent :]))
+        self._sent = len(self._records)
 
     def rows(self) -> list[StatsRow]:
         """One row for each sampled step and layer call."""
-        self._fetch()
+        self._send()
+        while self._deliveries:
+            self._deliveries.popleft().unpack()
         passes = defaultdict(list)
         for record in self._records:
             if record.moments is not None:

@@ -1,0 +1,55 @@
+"""Copies to and from a GPU that the processor does not wait for."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+K = TypeVar("K")
+
+_MOST_PINNED = 512_000_000  # bytes in one tensor; torch never gives pinned memory back
+
+
+def _can_pin(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    special = tensor.is_nested or tensor.is_quantized or tensor.requires_grad
+    return plain and not special and tensor.nbytes <= _MOST_PINNED
+
+
+def sent(tensor: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = False) -> Tensor:
+    """A plain copy to a GPU would first wait for all the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu and _can_pin(tensor):
+        pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+        return pinned.to(device, non_blocking=True)
+    return tensor.to(device, dtype, copy=copy)
+
+
+def _goes_by_itself(tensor: Tensor) -> bool:
+    return tensor.is_cuda and _can_pin(tensor)
+
+
+def _event_after_queued_work(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device).record_event()
+
+
+class InTransit(Generic[K]):
+    """Tensors on their way to the CPU. Those that are there already are not copied."""
+
+    def __init__(self, tensors: Mapping[K, Tensor]) -> None:
+        self._tensors = {
+            key: tensor.to("cpu", non_blocking=_goes_by_itself(tensor))
+            for key, tensor in tensors.items()
+        }
+        devices = {tensor.device for tensor in tensors.values() if _goes_by_itself(tensor)}
+        self._events = [_event_after_queued_work(device) for device in devices]
+        # Then none shares memory with the original, which may change before it is read.
+        self.can_wait = bool(tensors) and all(map(_goes_by_itself, tensors.values()))
+
+    def has_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def arrived(self) -> dict[K, Tensor]:
+        for event in self._events:
+            event.synchronize()
+        return self._tensors
