@@ -41,6 +41,7 @@ as_activations <- function(found) {
     named_values(found), c("torchhooks_activations", "list"),
     tokens = unname(by_text), axes = as_axes(found$axes), token_table = table,
     own_tokens = if (length(found$own_tokens) > 0) found$own_tokens, files = found$files,
+    patch_grids = found$patch_grids,
     skipped = if (!is.null(found$skipped)) as_skipped(found$skipped, found$row_names)
   )
 }

@@ -3,6 +3,9 @@
 #' Says how much each cell of the input, or each unit of a layer, does for each row's score.
 #' Positive numbers speak for the `target`, and negative ones against it.
 #'
+#' The score is the target's logit. A language model's logits all rise and fall together, so there
+#' compare two tokens with [versus()].
+#'
 #' @section Methods:
 #' | `method` | A cell's number is | Passes per row |
 #' |---|---|---|
@@ -16,7 +19,8 @@
 #' 1%. A warning names the rows that do not. Occlusion alone needs no gradients.
 #'
 #' Tokens and categories have no slope, so they are explained at their embeddings, and the features
-#' are summed. Masks and a decoder's text are held fixed. Edits such as [hook_ablate()] apply, and
+#' are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; `"gradient"` and
+#' `"smoothgrad"` then warn. Masks and a decoder's text are held fixed. Edits such as [hook_ablate()] apply, and
 #' hooks that only watch see nothing.
 #'
 #' @section Baselines:
@@ -69,7 +73,7 @@
 #' autoplot(attribution(model, iris[1:4], target = 1))
 #'
 #' gpt <- load_model("distilbert/distilgpt2")
-#' found <- attribution(gpt, "Rome is the capital of", " Italy", method = "occlusion")
+#' found <- attribution(gpt, "Rome is the capital of", versus(" Italy", " Spain"))
 #' tokens <- token_table(found)
 #' tapply(found[cbind(tokens$row, tokens$position)], tokens$word, sum)
 #' @export
@@ -77,9 +81,10 @@ attribution <- function(model, x, target = NULL, method = "integrated_gradients"
                         baseline = NULL, steps = NULL, window = NULL, positions = NULL,
                         stride = NULL, noise = 0.15, batch_size = NULL, progress = interactive(),
                         max_bytes = NULL) {
+  check_same_order(input_row_names(x), baseline = if (NROW(baseline) > 1) rownames(baseline))
   found <- call_python(
     "attribution",
-    model = as_model(model), x = as_input(x, model), target = as_target(target),
+    model = as_model(model), x = as_input(x, model), target = as_target(target, x = x),
     method = as_string(method), layer = as_string(layer, null = TRUE),
     baseline = as_baseline(baseline, x, model), steps = as_count(steps, null = TRUE),
     window = if (!is.null(window)) as_counts(window), positions = as_token_positions(positions),
@@ -93,7 +98,8 @@ attribution <- function(model, x, target = NULL, method = "integrated_gradients"
 }
 
 as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
-  if (is.null(baseline) || (is_lone(baseline) && is.numeric(baseline))) {
+  names_column <- !is.null(names(baseline)) && length(dim(x)) == 2 && !is.null(colnames(x))
+  if (is.null(baseline) || (is_lone(baseline) && is.numeric(baseline) && !names_column)) {
     return(unname(baseline))
   }
   if (is.numeric(baseline) && is.null(dim(baseline)) && length(dim(x)) == 2) {
@@ -200,3 +206,10 @@ print.torchhooks_attribution <- function(x, ...) {
   ))
   invisible(x)
 }
+
+# Its labels are of its rows and cells as they stand.
+#' @export
+t.torchhooks_attribution <- function(x) t(x[, , drop = FALSE])
+
+#' @exportS3Method tibble::as_tibble
+as_tibble.torchhooks_attribution <- function(x, ...) tibble::as_tibble(as.data.frame(x), ...)

@@ -96,6 +96,12 @@ Ops.torchhooks_similarity <- function(e1, e2) {
 }
 
 #' @export
+Math.torchhooks_similarity <- function(x, ...) get(.Generic)(x[, , drop = FALSE], ...)
+
+#' @exportS3Method tibble::as_tibble
+as_tibble.torchhooks_similarity <- function(x, ...) tibble::as_tibble(as.data.frame(x), ...)
+
+#' @export
 t.torchhooks_similarity <- function(x) {
   turned <- NextMethod()
   for (end in intersect(c("lower", "upper"), names(attributes(x)))) {

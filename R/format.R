@@ -47,12 +47,13 @@ escape_markdown <- function(text) {
 }
 
 markdown_table <- function(columns, align) {
-  cells <- lapply(columns, escape_markdown)
+  cells <- lapply(columns, function(text) escape_markdown(replace(text, is.na(text), "NA")))
   # Pandoc sets the columns' relative widths by their dashes.
-  widths <- pmax(vapply(columns, function(text) max(nchar(text)), 1), nchar(names(columns))) + 2
+  longest <- vapply(columns, function(text) max(nchar(text), 1, na.rm = TRUE), 1)
+  widths <- pmin(pmax(longest, nchar(names(columns))), 60) + 2
   rules <- ifelse(align == "r", paste0(strrep("-", widths), ":"), paste0(":", strrep("-", widths)))
   rows <- c(
-    paste(names(columns), collapse = " | "),
+    paste(escape_markdown(names(columns)), collapse = " | "),
     paste(rules, collapse = "|"),
     do.call(paste, c(unname(cells), sep = " | "))
   )

@@ -37,7 +37,7 @@ grad_cam <- function(model, x, layer, target = NULL, batch_size = 32, max_bytes 
   found <- call_python(
     "grad_cam",
     model = as_model(model), x = as_input(x, model), layer = as_string(layer),
-    target = as_target(target), batch_size = as_count(batch_size),
+    target = as_target(target, x = x), batch_size = as_count(batch_size),
     max_bytes = as_bytes(max_bytes), row_names = input_row_names(x), method = as_string(method)
   )
   rownames(found$maps) <- found$row_names

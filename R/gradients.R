@@ -30,13 +30,30 @@ layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size =
   as_activations(call_python(
     "layer_gradients",
     model = as_model(model), x = as_input(x, model), layers = as_strings(layers),
-    target = as_target(target), batch_size = as_count(batch_size, null = TRUE),
+    target = as_target(target, x = x), batch_size = as_count(batch_size, null = TRUE),
     element = as_element(element), positions = as_token_positions(positions),
     max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
   ))
 }
 
-as_target <- function(target, call = rlang::caller_env()) {
+# Rows are paired by their order, which names that say otherwise must not hide.
+check_same_order <- function(row_names, ...) {
+  row_names <- unlist(row_names)
+  for (arg in ...names()) {
+    own <- list(...)[[arg]]
+    if (length(own) == length(row_names) && setequal(own, row_names) && any(own != row_names)) {
+      warning(torchhooks_warning("order", paste0(
+        "`", arg, "` has the names of the rows of `x` in another order, but is paired with them ",
+        "by order. Sort it first."
+      )))
+    }
+  }
+}
+
+as_target <- function(target, call = rlang::caller_env(), x = NULL) {
+  if (is.atomic(target) && !is.null(names(target))) {
+    check_same_order(input_row_names(x), target = names(target))
+  }
   if (is.function(target)) {
     as_callback(target, "value", call = call, takes = "output")
   } else if (inherits(target, "torchhooks_versus")) {

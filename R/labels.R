@@ -95,6 +95,7 @@ labels_for_python <- function(x) {
     list(
       axes = lapply(plain, function(names) as.list(replace(names, is.na(names), ""))),
       own_tokens = as.list(attr(x, "own_tokens", exact = TRUE)),
+      patch_grids = lapply(attr(x, "patch_grids", exact = TRUE), \(own) as.list(as.integer(own))),
       files = as.list(attr(x, "files", exact = TRUE)),
       tokens = if (!is.null(table)) {
         numbers <- Map(from_zero, table[names(token_shifts)], token_shifts)

@@ -9,7 +9,7 @@ autoplot.torchhooks_attention <- function(object, layer = NULL, row = 1, heads =
   layer <- c(intersect(paste0(layer, ":pattern"), names(object)), layer)[[1]]
   check_layers_known(layer, names(object))
   values <- object[[layer]]
-  row <- as_positions(as_count(row), nrow(values), "row")
+  row <- as_row(row, values)
   heads <- as_positions(heads %||% utils::head(seq_len(ncol(values)), 16), ncol(values), "heads")
   weights <- array(values[row, heads, , ], c(length(heads), dim(values)[3:4]))
   dimnames(weights) <- list(paste("head", heads), NULL, NULL)
@@ -20,7 +20,7 @@ autoplot.torchhooks_attention <- function(object, layer = NULL, row = 1, heads =
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_rollout <- function(object, row = 1, ...) {
-  row <- as_positions(as_count(row), nrow(object), "row")
+  row <- as_row(row, object)
   weights <- array(object[row, , ], c(1, dim(object)[-1]))
   dimnames(weights) <- list(rownames(object)[row] %||% paste("row", row), NULL, NULL)
   plot_weights(weights, object, attr(object, "sides")[[1]], row) +
@@ -53,14 +53,23 @@ weights_table <- function(weights) {
 
 plot_queries_by_keys <- function(weights, queries, keys) {
   columns <- ceiling(sqrt(nrow(weights)))
+  steps <- ceiling(dim(weights)[-1] / 150)
+  if (any(steps > 1)) {
+    first <- function(labels, step) labels[seq(1, length(labels), by = step)]
+    coarse <- in_blocks(weights, steps)
+    return(
+      plot_queries_by_keys(coarse, first(queries, steps[[1]]), first(keys, steps[[2]])) +
+        ggplot2::labs(caption = paste0("Means over ", steps[[1]], " by ", steps[[2]], " cells."))
+    )
+  }
   shown <- function(labels, most) {
-    if (is.numeric(labels)) evenly(labels, 5) else evenly(seq_along(labels), most)
+    spaced(seq_along(labels), if (is.numeric(labels)) 4 else most)
   }
   down <- shown(queries, 36 %/% ceiling(nrow(weights) / columns))
   across <- shown(keys, 56 %/% columns)
   size <- if (columns > 2) 6 else if (max(dim(weights)[-1]) > 24) 8 else 10
   ggplot2::ggplot(weights_table(weights), ggplot2::aes(.data$x, .data$y, fill = .data$weight)) +
-    ggplot2::geom_tile() +
+    ggplot2::geom_raster() +
     ggplot2::facet_wrap(~panel, ncol = columns) +
     ggplot2::scale_x_continuous("Key", breaks = across, labels = keys[across]) +
     ggplot2::scale_y_reverse("Query", breaks = down, labels = queries[down]) +
@@ -72,6 +81,16 @@ plot_queries_by_keys <- function(weights, queries, keys) {
       axis.text = ggplot2::element_text(size = size),
       axis.text.x = ggplot2::element_text(angle = 90, hjust = 1, vjust = 0.5)
     )
+}
+
+in_blocks <- function(weights, steps) {
+  means <- function(x, step) {
+    block <- (seq_len(nrow(x)) - 1) %/% step
+    t(rowsum(x, block) / as.vector(table(block)))
+  }
+  panels <- lapply(asplit(weights, 1), function(one) means(means(one, steps[[1]]), steps[[2]]))
+  found <- aperm(array(unlist(panels), c(dim(panels[[1]]), length(panels))), c(3, 1, 2))
+  `rownames<-`(found, rownames(weights))
 }
 
 plot_over_picture <- function(weights, image, patches, is_self) {

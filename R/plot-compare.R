@@ -114,6 +114,8 @@ cells_between <- function(distances, rows) {
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_probes <- function(object, ...) {
+  check_columns(object, c("layer", "metric", "score", "se", "control"))
+  check_plottable(!anyDuplicated(object$layer), "Layers are repeated. Draw one result at a time.")
   data <- as.data.frame(object)
   data$layer <- in_order(data$layer)
   data[c("low", "high")] <- list(data$score - data$se, data$score + data$se)

@@ -37,7 +37,7 @@ autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
 }
 
 shown_rows <- function(x, row, most, call = rlang::caller_env()) {
-  as_positions(row %||% utils::head(seq_len(nrow(x)), most), nrow(x), "row", call)
+  as_rows(row %||% utils::head(seq_len(nrow(x)), most), x, call)
 }
 
 # Summed. An occluded window gives each of its channels the whole change, so there it is the mean.

@@ -17,8 +17,8 @@ autoplot.torchhooks_graph <- function(object, ...) {
     ggplot2::geom_point(ggplot2::aes(fill = .data$kind), shape = 21, size = size) +
     text(ggplot2::aes(label = shorten(.data$label, 50)), 0.24, hjust = 0) +
     text(ggplot2::aes(label = .data$shape), 0.99, hjust = 1, colour = "grey40") +
-    ggplot2::scale_fill_manual(NULL, values = node_colours) +
-    ggplot2::scale_colour_manual(NULL, values = c(Flow = "grey35", Skip = "#D55E00")) +
+    ggplot2::scale_fill_manual("Node", values = node_colours) +
+    ggplot2::scale_colour_manual("Edge", values = c(Flow = "grey35", Skip = "#D55E00")) +
     ggplot2::coord_cartesian(c(-0.08, 1), c(-nrow(boxes) - 0.6, -0.4), expand = FALSE) +
     ggplot2::labs(caption = paste0("From the top down, at depth ", drawing$depth, ".")) +
     theme_pictures() +

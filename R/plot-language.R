@@ -5,6 +5,7 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
   text <- data[["word"]] %||% data[["token"]]
   data$place <- in_order(seq_along(text))
   data$panel <- in_order(paste(data[["name"]] %||% "row", if (is.null(data[["name"]])) data$row))
+  is_crowded <- max(table(data$panel)) * max(nchar(token_labels(text))) > 80
   base <- attr(object, "base") %||% NA
   unit <- c(" in bits", " in nats", "")[match(base, c(2, exp(1)), 3)]
   ggplot2::ggplot(data, ggplot2::aes(.data$place, .data$surprisal)) +
@@ -14,7 +15,7 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
       NULL,
       breaks = function(all) evenly(all, 50),
       labels = function(at) token_labels(text[as.integer(at)]),
-      guide = ggplot2::guide_axis(angle = if (max(table(data$panel)) > 9) 90 else 0)
+      guide = ggplot2::guide_axis(angle = if (is_crowded) 90 else 0, check.overlap = TRUE)
     ) +
     ggplot2::labs(y = paste0("Surprisal", unit)) +
     ggplot2::theme_minimal() +
@@ -35,17 +36,21 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
   data$layer <- in_order(data$layer)
   places <- data[!duplicated(data$position), ]
   by_rank <- isTRUE(attr(object, "target"))
-  data$label <- if (by_rank) data$rank else token_labels(data$token)
+  room <- max(64 %/% nrow(places), 5)
+  data$label <- if (by_rank) data$rank else truncated(token_labels(data$token, Inf), room + 3)
+  data$size <- pmin(3.2, 90 / nlevels(data$layer), 165 / nrow(places) / nchar(data$label))
   ggplot2::ggplot(data, ggplot2::aes(factor(.data$position), .data$layer)) +
     ggplot2::geom_tile(ggplot2::aes(fill = .data$probability)) +
     ggplot2::geom_text(
-      ggplot2::aes(label = .data$label, colour = I(ifelse(.data$probability > 0.6, 1, "white"))),
-      size = min(3.2, 28 / nrow(places), 90 / nlevels(data$layer))
+      ggplot2::aes(
+        label = .data$label, size = I(.data$size),
+        colour = I(ifelse(.data$probability > 0.6, "black", "white"))
+      )
     ) +
     ggplot2::scale_x_discrete(
       "After the token",
       labels = stats::setNames(token_labels(places$given), places$position),
-      guide = ggplot2::guide_axis(angle = if (nrow(places) > 9) 90 else 0)
+      guide = ggplot2::guide_axis(angle = if (nrow(places) > 5) 45 else 0)
     ) +
     scale_y_layers() +
     ggplot2::scale_fill_viridis_c("Probability", limits = 0:1) +

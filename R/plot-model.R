@@ -14,9 +14,23 @@ autoplot.torchhooks_layer_info <- function(object, ...) {
   ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
     ggplot2::geom_col(fill = ink, width = if (nrow(rows) > 80) 1 else 0.8) +
     ggplot2::facet_wrap(~measure, nrow = 1, scales = "free_x") +
-    ggplot2::scale_x_continuous(NULL, labels = count_text, n.breaks = 4) +
-    scale_y_layers(if (nrow(rows) > 30 && any(rows$macs > 0)) rows$layer[rows$macs > 0]) +
-    theme_layers()
+    ggplot2::scale_x_continuous(
+      NULL,
+      labels = count_text, n.breaks = 4, guide = ggplot2::guide_axis(check.overlap = TRUE)
+    ) +
+    scale_y_layers(if (nrow(rows) > 24) costliest(rows, 20)) +
+    theme_layers() +
+    ggplot2::theme(strip.clip = "off", axis.text = ggplot2::element_text(size = 7.5))
+}
+
+# Near each of some evenly spaced places, so that no two labels touch.
+costliest <- function(rows, count) {
+  step <- nrow(rows) / count
+  near <- function(centre) {
+    places <- max(round(centre - step / 8), 1):min(round(centre + step / 8), nrow(rows))
+    places[[which.max(rows$macs[places])]]
+  }
+  rows$layer[unique(vapply(seq(1, nrow(rows), length.out = count), near, 1))]
 }
 
 #' @rdname autoplot
@@ -45,7 +59,7 @@ autoplot.torchhooks_losses <- function(object, ...) {
   )
   ggplot2::ggplot(data, ggplot2::aes(.data$step, .data$loss, colour = .data$name)) +
     ggplot2::geom_line(show.legend = length(names) > 1) +
-    ggplot2::scale_colour_viridis_d(NULL, begin = 0.3, end = 0.85) +
+    ggplot2::scale_colour_viridis_d("Loss", begin = 0.3, end = 0.85) +
     ggplot2::labs(x = "Batch", y = "Loss") +
     ggplot2::theme_minimal()
 }

@@ -1,6 +1,7 @@
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_top_rows <- function(object, units = NULL, input = NULL, ...) {
+  check_columns(object, c("unit", "rank", "row", "name", "value"))
   tokens <- attr(object, "token_table", exact = TRUE)
   most <- if (is.null(tokens)) 4 else max(1, 27 %/% max(object$rank, 1))
   units <- units %||% utils::head(unique(object$unit), most)
@@ -74,10 +75,6 @@ joined_tokens <- function(tokens) {
   starts_word <- is.na(tokens$word) | !duplicated(tokens$word)
   pieces <- sub("^(##| )", "", tokens$token)
   token_labels(trimws(paste0(ifelse(starts_word, " ", ""), pieces, collapse = "")), Inf)
-}
-
-truncated <- function(text, most) {
-  ifelse(nchar(text) > most, paste0(substr(text, 1, most - 3), "..."), text)
 }
 
 plot_top_photos <- function(data, pictures) {

@@ -2,11 +2,13 @@
 #'
 #' `autoplot()` is ggplot2's generic. It and `plot()` return a ggplot object, to which you can add
 #' themes, labels and layers. Layers are in call order, colours are from the viridis scales, and
-#' where there are many layers only some are labelled.
+#' where there are many layers only some are labelled. Signed values are red and blue around zero.
+#' If a few extreme values would wash out the rest, they are clipped, and the legend says so.
 #'
 #' * A [layer_info()] table shows parameters, MACs and output memory along the network.
 #' * [activations()] show each layer's distribution. With `layer`, they show one row's feature maps
-#'   (4-D values), one row's tokens by units (3-D), or rows by units (2-D).
+#'   (4-D values), one row's tokens by units (3-D), or rows by units (2-D). A vision transformer's
+#'   tokens are drawn on their patch grid.
 #' * Statistics from [hook_stats()] or [ActivationStats()] show mean, sd and share near zero over
 #'   the steps, or with `type = "hist"` the histograms as heat maps.
 #' * A [model_input()] shows each picture's crop, each sound's wave, or each text's tokens.
@@ -26,7 +28,7 @@
 #' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
 #'   evenly spaced layers by default. For attention it may be a number, and is by default the last.
 #' @param heads The heads to show. By default, the first 16.
-#' @param row The row to show. For Grad-CAM and attributions, the rows; by default the first 12
+#' @param row The row to show, for arrays also by name. For Grad-CAM and attributions, the rows; by default the first 12
 #'   pictures or texts, the first 4 signals, or all of a table. For a model's input likewise, but
 #'   pictures and sounds must be among the first 12, and 4 are shown.
 #'   For surprisal, the rows; by default the first 4. For a logit attribution, the rows to average;
@@ -106,12 +108,19 @@ plot.torchhooks_probes <- plot_result
 #' @export
 plot.torchhooks_top_rows <- plot_result
 
+#' @export
+plot.torchhooks_overview <- plot_result
+
 ink <- "#31688E"
 
 evenly <- function(x, most) x[unique(round(seq(1, length(x), length.out = min(length(x), most))))]
 
 shorten <- function(text, most = 36) {
   ifelse(nchar(text) > most, paste0("...", substring(text, nchar(text) - most + 4)), text)
+}
+
+truncated <- function(text, most) {
+  ifelse(nchar(text) > most, paste0(substr(text, 1, most - 3), "..."), text)
 }
 
 in_order <- function(x) factor(x, levels = unique(x))
@@ -123,7 +132,7 @@ spaced <- function(x, most) {
 }
 
 # For a factor of layers in call order, from the top down.
-scale_y_layers <- function(labelled = NULL, title = NULL, most = 30) {
+scale_y_layers <- function(labelled = NULL, title = NULL, most = 24) {
   ggplot2::scale_y_discrete(
     title,
     limits = rev, breaks = function(layers) spaced(labelled %||% layers, most), labels = shorten,
@@ -176,6 +185,11 @@ check_plottable <- function(ok, message, call = rlang::caller_env()) {
   if (!ok) abort_torchhooks("argument", message, call = call)
 }
 
+check_columns <- function(x, columns, call = rlang::caller_env()) {
+  message <- paste0("The plot needs the columns ", toString(columns), ".")
+  check_plottable(all(columns %in% names(x)), message, call)
+}
+
 check_layers_known <- function(layer, known, call = rlang::caller_env()) {
   unknown <- setdiff(layer, known)
   if (length(unknown) > 0) {
@@ -190,4 +204,16 @@ check_layers_known <- function(layer, known, call = rlang::caller_env()) {
 
 as_positions <- function(x, size, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
   check_that(is_whole(x, 1) && all(x <= size), paste("from 1 to", size), x, arg, call)
+}
+
+# By number or by name.
+as_rows <- function(row, x, call = rlang::caller_env()) {
+  if (!is.character(row)) {
+    return(as_positions(row, nrow(x), "row", call))
+  }
+  match(check_that(all(row %in% rownames(x)), "among the row names", row, "row", call), rownames(x))
+}
+
+as_row <- function(row, x, call = rlang::caller_env()) {
+  as_rows(check_that(length(row) == 1, "one row", row, "row", call), x, call)
 }

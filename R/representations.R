@@ -7,7 +7,10 @@ as_representations <- function(x, arg = rlang::caller_arg(x), call = rlang::call
   is_lone <- !is.list(x) || is.data.frame(x)
   layers <- if (is_lone) stats::setNames(list(x), arg) else unclass(x)
   ok <- length(layers) > 0 && rlang::is_dictionaryish(layers)
-  check_that(ok, "activations, a store's path, or a list with distinct names", x, arg, call)
+  if (!ok) {
+    message <- paste0("`", arg, "` must hold one or more layers, with distinct names.")
+    abort_torchhooks("argument", message, call = call)
+  }
   known <- lapply(attr(x, "axes", exact = TRUE)[names(layers)], first_member)
   labelled <- labels_for_python(x)
   if (!is.null(labelled)) {

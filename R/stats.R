@@ -70,7 +70,8 @@ summary.torchhooks_stats <- function(object, ...) {
   types <- c(layer = "character", problem = "character", step = "double", detail = "character")
   findings <- as_table(call_python("stats_findings", hook = object), types)
   findings$step <- findings$step + 1
-  new_result(findings, "torchhooks_findings")
+  is_empty <- nrow(findings) == 0 && nrow(suppressWarnings(as.data.frame(object))) == 0
+  new_result(findings, "torchhooks_findings", no_data = if (is_empty) TRUE)
 }
 
 #' @export
@@ -78,7 +79,12 @@ format.torchhooks_stats <- function(x, ...) {
   paste0(hook_heading(x, "Statistics"), ", ", commas(x$steps), " steps seen")
 }
 
-all_is_well <- "No layer looks dead, exploding or vanishing, and all values are finite."
+without_findings <- function(x) {
+  if (isTRUE(attr(x, "no_data"))) {
+    return("No step has been recorded, so nothing is known of the layers' health.")
+  }
+  "No layer looks dead, exploding or vanishing, and all values are finite."
+}
 
 has_finding_columns <- function(x) identical(names(x), c("layer", "problem", "step", "detail"))
 
@@ -88,12 +94,14 @@ print.torchhooks_findings <- function(x, ...) {
     return(NextMethod())
   }
   lines <- paste0("Layer '", x$layer, "': ", x$problem, " since step ", x$step, ". ", x$detail)
-  writeLines(if (nrow(x) == 0) all_is_well else strwrap(lines, getOption("width"), exdent = 2))
+  lines <- strwrap(lines, getOption("width"), exdent = 2)
+  writeLines(if (nrow(x) == 0) without_findings(x) else lines)
   invisible(x)
 }
 
 #' @exportS3Method knitr::knit_print
 knit_print.torchhooks_findings <- function(x, ...) {
   columns <- lapply(x, as.character)
-  as_markdown(if (nrow(x) == 0) all_is_well else markdown_table(columns, rep("l", ncol(x))))
+  align <- rep("l", ncol(x))
+  as_markdown(if (nrow(x) == 0) without_findings(x) else markdown_table(columns, align))
 }

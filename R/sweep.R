@@ -37,7 +37,7 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
                         progress = interactive()) {
   found <- call_python(
     "patch_sweep",
-    model = as_model(model), x = as_input(x, model), target = as_target(target),
+    model = as_model(model), x = as_input(x, model), target = as_target(target, x = x),
     layers = as_strings(layers), source = if (!is.null(source)) as_input(source, model),
     by = as_strings(by), ablate = as_string(ablate, null = TRUE),
     positions = as_token_positions(positions), method = as_string(method),

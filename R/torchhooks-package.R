@@ -72,5 +72,5 @@
 #' variable `RETICULATE_PYTHON`, reticulate provides it with the packages that each feature needs.
 #' The examples run only if the environment variable `TORCHHOOKS_USE_PYTHON` is `true`, since a
 #' first start downloads torch.
-#' @importFrom rlang .data %||%
+#' @importFrom rlang .data %||% :=
 "_PACKAGE"

@@ -83,6 +83,10 @@ The attributes are \code{method}, \code{baseline} (in words), and for each row \
 Says how much each cell of the input, or each unit of a layer, does for each row's score.
 Positive numbers speak for the \code{target}, and negative ones against it.
 }
+\details{
+The score is the target's logit. A language model's logits all rise and fall together, so there
+compare two tokens with \code{\link[=versus]{versus()}}.
+}
 \section{Methods}{
 \tabular{lll}{
    \code{method} \tab A cell's number is \tab Passes per row \cr
@@ -98,7 +102,8 @@ Integrated gradients check themselves: a row's numbers must add up to its change
 1\%. A warning names the rows that do not. Occlusion alone needs no gradients.
 
 Tokens and categories have no slope, so they are explained at their embeddings, and the features
-are summed. Masks and a decoder's text are held fixed. Edits such as \code{\link[=hook_ablate]{hook_ablate()}} apply, and
+are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; \code{"gradient"} and
+\code{"smoothgrad"} then warn. Masks and a decoder's text are held fixed. Edits such as \code{\link[=hook_ablate]{hook_ablate()}} apply, and
 hooks that only watch see nothing.
 }
 
@@ -125,7 +130,7 @@ model <- nn$Sequential(nn$Linear(4L, 8L), nn$Tanh(), nn$Linear(8L, 3L))
 autoplot(attribution(model, iris[1:4], target = 1))
 
 gpt <- load_model("distilbert/distilgpt2")
-found <- attribution(gpt, "Rome is the capital of", " Italy", method = "occlusion")
+found <- attribution(gpt, "Rome is the capital of", versus(" Italy", " Spain"))
 tokens <- token_table(found)
 tapply(found[cbind(tokens$row, tokens$position)], tokens$word, sum)
 \dontshow{\}) # examplesIf}

@@ -70,7 +70,7 @@
 \item{layer}{The name of one layer, or for statistics of some. Histograms show at most 12
 evenly spaced layers by default. For attention it may be a number, and is by default the last.}
 
-\item{row}{The row to show. For Grad-CAM and attributions, the rows; by default the first 12
+\item{row}{The row to show, for arrays also by name. For Grad-CAM and attributions, the rows; by default the first 12
 pictures or texts, the first 4 signals, or all of a table. For a model's input likewise, but
 pictures and sounds must be among the first 12, and 4 are shown.
 For surprisal, the rows; by default the first 4. For a logit attribution, the rows to average;
@@ -93,13 +93,15 @@ A ggplot object.
 \description{
 \code{autoplot()} is ggplot2's generic. It and \code{plot()} return a ggplot object, to which you can add
 themes, labels and layers. Layers are in call order, colours are from the viridis scales, and
-where there are many layers only some are labelled.
+where there are many layers only some are labelled. Signed values are red and blue around zero.
+If a few extreme values would wash out the rest, they are clipped, and the legend says so.
 }
 \details{
 \itemize{
 \item A \code{\link[=layer_info]{layer_info()}} table shows parameters, MACs and output memory along the network.
 \item \code{\link[=activations]{activations()}} show each layer's distribution. With \code{layer}, they show one row's feature maps
-(4-D values), one row's tokens by units (3-D), or rows by units (2-D).
+(4-D values), one row's tokens by units (3-D), or rows by units (2-D). A vision transformer's
+tokens are drawn on their patch grid.
 \item Statistics from \code{\link[=hook_stats]{hook_stats()}} or \code{\link[=ActivationStats]{ActivationStats()}} show mean, sd and share near zero over
 the steps, or with \code{type = "hist"} the histograms as heat maps.
 \item A \code{\link[=model_input]{model_input()}} shows each picture's crop, each sound's wave, or each text's tokens.

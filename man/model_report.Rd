@@ -2,7 +2,7 @@
 % Please edit documentation in R/report.R
 \name{model_report}
 \alias{model_report}
-\title{Write an HTML report on a model}
+\title{Write a report on a model}
 \usage{
 model_report(model, x, file, layers = NULL)
 }
@@ -14,20 +14,26 @@ those as positional or, if named, keyword arguments; a data loader; paths, a fol
 sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
 describe. See \link{torchhooks-package}.}
 
-\item{file}{The HTML file to write. Nothing else is written outside the temporary folder.}
+\item{file}{The file to write: Word if it ends in \code{.docx}, and otherwise HTML. Nothing else is
+written outside the temporary folder.}
 
-\item{layers}{Paths or globs of the layers to examine. By default, the model's direct children.}
+\item{layers}{Addresses or globs of the layers to examine. By default, a transformer's blocks, or
+else the model's direct children.}
 }
 \value{
 \code{file}, invisibly.
 }
 \description{
-One self-contained page with the model's totals, layer table and costs, the health of its
-activations on \code{x}, feature maps, and the versions used. The model is left as it was.
+One self-contained page, fit for a paper's appendix. It says which checkpoint, precision,
+preprocessing and versions were used, and shows the input, the top predictions, the graph, a
+layer table of about a page, and the health of the activations. Then come the analyses that fit:
+class maps for a convolutional network, attention for a transformer, surprisal and the lens for a
+language model, and attributions for a table or a text classifier. With 10 rows or more, it shows
+how alike the layers are. The model is left as it was.
 }
 \details{
-To change the page, start from the same document:
-\code{rmarkdown::draft("report.Rmd", "model-report", package = "torchhooks")}.
+\code{\link[=model_overview]{model_overview()}} gives the same results as a list. To change the page, start from the same
+document: \code{rmarkdown::draft("report.Rmd", "model-report", package = "torchhooks")}.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true" && rmarkdown::pandoc_available()) withAutoprint(\{ # examplesIf}

@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import torchhooks as th
-from measure import compare, compare_apart
+from measure import compare_apart
 
 torch.set_grad_enabled(False)
 model, x = torchvision.models.resnet18().eval(), torch.randn(16, 3, 224, 224)
@@ -50,14 +50,13 @@ def passes(attach: Any = list, *args: Any) -> Any:
     return lambda: (model(x), hooks)
 
 
+def passes_with_reset() -> Any:
+    hooks = capture()
+    return lambda: (hooks.reset(), model(x))
+
+
 def first_passes(attach: Any) -> Any:
     return lambda: passes(attach)()[1].remove()
-
-
-def torchlens() -> Any:
-    from torchlens import trace
-
-    return lambda: trace(model, x)
 
 
 def check() -> None:
@@ -79,6 +78,7 @@ if __name__ == "__main__":
         {
             "bare forward pass": passes,
             "torchhooks": partial(passes, capture),
+            "torchhooks, reset before each pass": passes_with_reset,
             "fastai (wrong values)": partial(passes, fastai),
             "clone hooks": partial(passes, CloneHooks),
         },
@@ -112,5 +112,3 @@ if __name__ == "__main__":
             "torchhooks, histograms": partial(passes, statistics, True),
         },
     )
-    # TorchLens runs only in the main process, and patches torch there, so it comes last.
-    compare("Capture by TorchLens", {"bare forward pass": passes(), "TorchLens": torchlens()}, 5)

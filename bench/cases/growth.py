@@ -1,8 +1,9 @@
-"""Time and memory at ten times the size."""
+"""Time and memory at ten times the size. Arguments choose the cases by a word of their titles."""
 
+import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 import torchhooks as th
 from measure import Job, peak, seconds
 
-ROUNDS = 5
+ROUNDS, HOME = 3, tempfile.TemporaryDirectory()
 
 wide = nn.Sequential(nn.Linear(32, 512), nn.ReLU(), nn.Linear(512, 512))
 table = np.random.default_rng(0).normal(size=(100_000, 32))
@@ -38,6 +39,28 @@ def recorded(batches: int) -> None:
         for _ in range(batches):
             wide(torch.ones(32, 32))
     assert recorder.samples == {"2": 32 * batches}
+
+
+@cache
+def store_of(rows: int) -> Any:
+    return th.extract_activations(wide, table[:rows], ["0", "2"], path=f"{HOME.name}/{rows}")
+
+
+def probed(rows: int) -> None:
+    th.probe_layers({"a": table[:rows]}, table[:rows, 0] + table[:rows, 1])
+
+
+def swept(rows: int) -> None:
+    th.patch_sweep(wide, table[:rows], 0, ["0", "1"], ablate="mean")
+
+
+@cache
+def language_model() -> Any:
+    return th.load_model("distilbert/distilgpt2", pretrained=False, n_layer=2, n_embd=48)
+
+
+def on_texts(work: Callable[..., Any], *args: Any) -> Callable[[int], Job]:
+    return lambda rows: partial(work, language_model(), ["The cat sat on it."] * rows, *args)
 
 
 def hooked(model: nn.Module) -> None:
@@ -82,6 +105,16 @@ CASES = {
     "rows in memory (2 kB each)": (10_000, sized(in_memory)),
     "rows of per-sample norms": (2_000, sized(gradient_norms)),
     "batches into a reduction": (300, sized(recorded)),
+    "rows of CKA, from a store": (5_000, sized(lambda rows: th.compare_layers(store_of(rows)))),
+    "rows of `top_rows`, from a store": (5_000, sized(lambda n: th.top_rows(store_of(n), "2"))),
+    "rows of a probe": (2_000, sized(probed)),
+    "rows of integrated gradients": (100, sized(lambda n: th.attribution(wide, table[:n], 0))),
+    "rows of a sweep": (500, sized(swept)),
+    "texts of surprisal": (128, on_texts(th.surprisal)),
+    "texts of the lens": (64, on_texts(th.logit_lens)),
+    "texts of direct parts": (64, on_texts(th.logit_attribution, " the")),
+    "texts of attention maps": (320, on_texts(th.attention_maps)),
+    "texts of generation": (64, on_texts(th.generate_text, 2)),
     "modules hooked and read by name": (500, deep(hooked)),
     "modules hooked and read by name, more": (5_000, deep(hooked)),
     "modules with statistics": (500, deep(summarised)),
@@ -100,8 +133,10 @@ print(
     "|---|--:|--:|--:|--:|--:|--:|"
 )
 for title, (size, make) in CASES.items():
+    if len(sys.argv) > 1 and not any(word in title for word in sys.argv[1:]):
+        continue
     small, large = make(size), make(10 * size)
-    small()
+    small(), large()
     peaks = f"{peak(small):.0f} | {peak(large):.0f}"
     # Ten small runs a round, or their median would miss the occasional full garbage collection.
     times = np.array(

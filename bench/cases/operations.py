@@ -33,13 +33,16 @@ if __name__ == "__main__":
         "Residual sums", {"bare forward pass": passes, "torchhooks": partial(passes, SUMS)}
     )
 
-    def everything() -> Any:
-        return captured([op.layer for op in th.find_ops(model, x[:1])])
+    def addresses() -> list[str]:
+        return [op.layer for op in th.find_ops(model, x[:1])]
 
-    found = everything()
-    torch.testing.assert_close(found["layer1.0:add"], expected)
-    title = f"Find and capture all {len(found)} operations"
-    del found
-    from torchlens import trace
+    known = addresses()
+    torch.testing.assert_close(captured(known)["layer1.0:add"], expected)
+    from torchlens import trace  # last, as it patches torch
 
-    compare(title, {"TorchLens": lambda: trace(model, x), "torchhooks": everything}, 7)
+    jobs = {
+        "TorchLens": lambda: trace(model, x),
+        "torchhooks": lambda: captured(known),
+        "torchhooks, finding them too": lambda: captured(addresses()),
+    }
+    compare(f"Hook, capture and read all {len(known)} operations", jobs, 9)

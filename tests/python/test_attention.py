@@ -325,3 +325,15 @@ def test_grad_cam_draws_heads_on_the_patch_grid_and_refuses_a_pattern():
     assert found.any()
     with pytest.raises(th.ShapeError, match="attention_maps"):
         th.grad_cam(model, x, "blocks.0.attn:pattern")
+
+
+def test_an_attention_that_only_a_later_input_reaches_is_found():
+    def forward(model, x):
+        x = model.first(x)
+        return model.second(x) if x.shape[1] > 3 else x
+
+    def layer():
+        return nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+
+    model = Net(forward, first=layer(), second=layer())
+    assert [len(th.attention_maps(model, torch.randn(2, n, 4))) for n in (2, 5, 2)] == [1, 2, 1]

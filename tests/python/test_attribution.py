@@ -278,3 +278,11 @@ def test_bad_arguments(options, error, words):
 def test_one_row_has_no_column_means():
     with pytest.raises(th.InputError, match="only one row"):
         th.attribution(curved(), torch.randn(1, 3))
+
+
+def test_slopes_that_a_layer_norm_cancels_are_pointed_out():
+    model = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Flatten(), nn.Linear(24, 2))
+    ids = torch.tensor([[1, 2, 3], [4, 5, 6]])
+    with pytest.warns(th.TorchhooksWarning, match="rounding error"):
+        th.attribution(model, ids, 0, "gradient")
+    assert th.attribution(model, ids, 0, "gradient", layer="0").abs().max() > 0.01

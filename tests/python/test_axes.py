@@ -161,3 +161,16 @@ def test_a_store_with_both_opens():
     path = FIXTURES / "store-v1-labelled"
     assert th.axes(path) == {"encoder": TOKENS}
     assert th.token_table(path)[1] == (0, 1, "w1", 6, 0, 0, 2, "a")
+
+
+def test_patch_tokens_know_their_grid(tmp_path):
+    def forward(model, x):
+        patches = model.embed(x).flatten(2).mT
+        return model.mix(torch.cat([torch.zeros_like(patches[:, :2]), patches], 1))
+
+    model = Net(forward, embed=nn.Conv2d(3, 5, 4, 4), mix=nn.Linear(5, 5))
+    wide = torch.randn(3, 3, 8, 24)
+    store = th.extract_activations(model, wide, path=tmp_path / "s")
+    assert th.read_activations(store).patch_grids == {"mix": [2, 6, 2]}
+    assert th.extract_activations(model, wide.mT).patch_grids in (None, {"mix": [6, 2, 2]})
+    assert th.extract_activations(model, wide, pool="patch_mean").patch_grids is None

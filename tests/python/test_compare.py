@@ -133,15 +133,13 @@ def test_equal_distances_are_ties():
 @pytest.mark.parametrize("method", ["cka", "rsa"])
 def test_rows_are_matched_by_name(method, tmp_path):
     x, y, order = layers(70, 5), layers(70, 6, seed=1), torch.randperm(70)
-    expected, x = th.compare_layers(x, y, method), named(x, map(str, range(70)))
-    moved = named({"l0": y["l0"][order]}, map(str, order.tolist()))
+    expected, x = th.compare_layers(x, y, method), named(x, map(hex, range(70)))
+    moved = named({"l0": y["l0"][order]}, map(hex, order.tolist()))
     stores = [th.write_activations(own, tmp_path / name) for own, name in ((x, "x"), (moved, "y"))]
     for both in ((x, moved), (x, stores[1]), stores):
         close(th.compare_layers(*both, method), expected)
-    with pytest.raises(
-        th.InputError, match=r"Only 'l0' of `x` has '0'\. Only 'l0' of `y` has '70'"
-    ):
-        th.compare_layers(x, named(y, map(str, range(1, 71))), method)
+    with pytest.raises(th.InputError, match=r"Only 'l0' of `x` has '0x0'\. Only .* has '0x46'"):
+        th.compare_layers(x, named(y, map(hex, range(1, 71))), method)
     with pytest.raises(th.InputError, match="has 70 and `y` has 9"):
         th.compare_layers(x, torch.randn(9, 2), method)
 

@@ -134,3 +134,49 @@ def test_switch_device_moves_a_tensor():
     with th.switch_device(tensor, "cuda"):
         assert tensor.add_(1).is_cuda
     assert (tensor.is_cpu, tensor.item()) == (True, 2)
+
+
+def test_the_pipeline_gives_the_cpus_rows(tmp_path):
+    model, pictures = cnn(), th.as_images(torch.rand(100, 8, 8, 3))
+    expected = th.extract_activations(model, pictures, batch_size=7)
+    torch.testing.assert_close(
+        th.extract_activations(model.cuda(), pictures, batch_size=7), expected
+    )
+    store = th.extract_activations(model, pictures, batch_size=7, path=tmp_path / "s")
+    torch.testing.assert_close(th.read_activations(store), expected)
+
+
+def test_many_statistics_leave_the_device_without_a_wait(monkeypatch):
+    monkeypatch.setattr("torchhooks.stats.statistics._MOST_LEFT_ON_DEVICE", 2)
+    model, x = nn.Sequential(nn.ReLU()).cuda(), torch.arange(9.0, device="cuda")[:, None, None]
+    with th.hook_stats(model) as stats:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for batch in x:
+                model(batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [row.mean for row in stats.rows()] == list(range(9))
+
+
+def test_comparisons_take_values_on_the_device():
+    x = torch.randn(30, 6)
+    for job in (th.compare_layers, th.rdm):
+        torch.testing.assert_close(job(x.cuda()), job(x))
+    assert th.top_rows({"a": x.cuda()}, "a") == th.top_rows({"a": x}, "a")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda m, x: [line.surprisal for line in th.surprisal(m, x)],
+        lambda m, x: [line.probability for line in th.logit_lens(m, x, " the")],
+        lambda m, x: [line.contribution for line in th.logit_attribution(m, x, " the")],
+        lambda m, x: [c["score"] for c in th.patch_sweep(m, x, 9, "**.h.*", None, "token", "mean")],
+        lambda m, x: th.attention_maps(m, x),
+        lambda m, x: th.attribution(m, x, " the", steps=None),
+    ],
+)
+def test_language_analyses_equal_the_cpus(job, gpt2):
+    x, twin = ["The cat sat on", "It was"], copy.deepcopy(gpt2).cuda()
+    torch.testing.assert_close(job(twin, x), job(gpt2, x), atol=2e-2, rtol=1e-2, equal_nan=True)

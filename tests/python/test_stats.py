@@ -109,3 +109,12 @@ def test_a_healthy_network_has_no_findings(resnet, photos):
 def test_a_finding_says_when_negative_values_count_as_near_zero():
     (finding,) = stats_of(rows(-1, -2), near_zero="fastai").summary()
     assert finding.detail == "100.0% of its values are near zero or negative."
+
+
+def test_no_data_is_not_a_clean_bill_of_health():
+    with (
+        th.hook_stats(nn.Sequential(nn.ReLU())) as stats,
+        pytest.warns(th.TorchhooksWarning) as said,
+    ):
+        assert stats.summary() == []
+    assert "nothing is known" in str(said[-1].message)

@@ -66,3 +66,14 @@ test_that("a single logit's map is of the predicted class, unless there is a tar
   expect_identical(c(grad_cam(model, x, "0", target = 1)), c(1, 0))
   expect_s3_class(ggplot2::ggplot_build(autoplot(predicted)), "ggplot_built")
 })
+
+test_that("names that are ignored are pointed out, and a result becomes a plain table", {
+  model <- linear(rbind(1:2, 3:4))
+  x <- mtcars[1:3, c("wt", "hp")]
+  expect_warning(attribution(model, x, 1, baseline = x[3:1, ]), "another order")
+  expect_warning(attribution(model, x, stats::setNames(c(1, 2, 2), rownames(x)[3:1])), "order")
+  expect_error(attribution(model, x, baseline = c(wt = 3)), "no column 'hp'")
+  found <- attribution(model, x, 1)
+  expect_identical(tibble::as_tibble(found)$hp, unname(found[, "hp"]))
+  expect_identical(autoplot(found, row = "Datsun 710")$data, autoplot(found, row = 3)$data)
+})

@@ -39,6 +39,13 @@ test_that("rows are matched by name, and input may be as users have it", {
   expect_identical(c(flat), c(NA_real_, NA))
 })
 
+test_that("automatic row numbers that reorder the rows are pointed out", {
+  use_python()
+  shuffled <- iris[c(20:1), 1:4]
+  numbered <- `rownames<-`(as.matrix(shuffled), 1:20)
+  expect_warning(compare_layers(shuffled, numbered), "only automatic")
+})
+
 test_that("intervals are repeatable, and stay with their cells", {
   use_python()
   x <- random_layers()

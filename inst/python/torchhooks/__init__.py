@@ -3,6 +3,13 @@
 What you get back is what the layer computed, and your model is as you left it. The public
 interface is `__all__`, plus `HookCallback` and `ActivationStats`, which import fastai when they
 are first used. The subpackages are internal.
+
+The examples take `torch`, `nn` and this package's names as imported, and these as given:
+
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    x, y = torch.randn(20, 4), torch.randint(3, (20,))
+    resnet, gpt2 = load_model("timm/resnet18.a1_in1k"), load_model("distilbert/distilgpt2")
+    photos = ["cat.png", "coffee.png", "rocket.jpg", "astronaut.png"]
 """
 
 import importlib

@@ -149,11 +149,11 @@ def parts_in(chart: Flowchart) -> list[tuple[ModuleCall, str, str]]:
 def transformer_parts(model: Any, x: Any = None) -> list[Part]:
     """The address of each part of each block that has attention.
 
+    >>> [part.layer for part in transformer_parts(gpt2) if part.part == "neurons"][0]
+    'transformer.h.0.mlp.act'
+
     "attention" and "mlp" are what those add to the residual stream, and "neurons" is what enters
     the MLP's last projection.
-
-        [p.layer for p in transformer_parts(gpt2) if p.part == "neurons"][0]
-        # 'transformer.h.0.mlp.act'
     """
     parts = parts_in(first_pass(model, x, 2))
     if not parts:

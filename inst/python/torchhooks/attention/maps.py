@@ -1,15 +1,16 @@
 """`attention_maps`: every attention's weights, with what is needed to draw them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.errors import CaptureError, LayerError, check_count, listing
-from ..core.layers import Layers
+from ..core.layers import ROOT, Layers, walk
 from ..core.models import as_module, type_name
+from ..core.nested import tensor_paths
 from ..hooks.call import Call
 from ..hooks.silence import NO_ATTENTION_HINT
 from ..hub.pictures import pixels_in
@@ -20,7 +21,6 @@ from ..record.rows import RowReader
 from ..record.survey import Survey
 from ..run.loop import Loop
 from ..summary.flowchart import Flowchart, flowchart_of
-from ..summary.ops import is_under
 from ..values.address import Address, Key
 from ..values.by_row import RowValue
 from ..values.result import Activations
@@ -42,14 +42,38 @@ class AttentionMaps(Activations):
     decoder_tokens: list[list[str]] | None = None
 
 
-def _addresses(model: Any, chart: Flowchart, layers: Layers) -> list[str]:
+class _Seen(NamedTuple):
+    """What a trial showed."""
+
+    owners: dict[str, set[str]]  # the path of each that attends, with those that it runs under
+    grid: tuple[int, ...] | None
+
+
+def _seen(model: nn.Module, batch: Batch) -> _Seen:
+    """It is kept for the next call, unless another input could reach layers that this did not."""
+    layout = batch.layout
+    sizes = [t.shape[1:] for path, t in tensor_paths(layout.inputs) if not layout.sequence_of(path)]
+    key = "attention", layout.kind, *sizes
+    seen: _Seen | None = layout.findings.get(key)
+    if seen is None:
+        chart = flowchart_of(model, batch)
+        seen = _Seen({}, _grid(chart))
+        for owner in filter(None, (each.attention_of for each in chart.operations)):
+            above = seen.owners.setdefault(owner.key.site.path, {ROOT})
+            above.update(call.key.site.path for call in owner.lineage)
+        called = {call.key.site.path for call in chart.calls}
+        if all(path in called for path, m in walk(model) if list(m.parameters(recurse=False))):
+            layout.findings[key] = seen
+    return seen
+
+
+def _addresses(model: Any, seen: _Seen, layers: Layers) -> list[str]:
     """A layer that holds one attention keeps its own path."""
-    owners = [each.attention_of for each in chart.operations if each.attention_of]
     found = []
     for address in select_layers(model, "(model)" if layers is None else layers):
         if address.part not in ("", "pattern"):
             raise LayerError(f"attention_maps() takes layers, not '{address}'.", address.path)
-        paths = dict.fromkeys(o.key.site.path for o in owners if is_under(o, {address.path}))
+        paths = [path for path, above in seen.owners.items() if address.path in above]
         keeps_path = len(paths) == 1 and layers is not None
         found += [
             Address(p, "pattern", address.call) for p in ([address.path] if keeps_path else paths)
@@ -136,16 +160,17 @@ def attention_maps(
 ) -> AttentionMaps:
     """The weights of each attention in or under `layers`, by default of all. Padding is NaN.
 
-    maps = attention_maps(gpt2, "The cat sat.")
-    maps["transformer.h.0.attn:pattern"][0, 3]  # the fourth head, [query, key]
+    >>> maps = attention_maps(gpt2, "The cat sat.")
+    >>> maps["transformer.h.0.attn:pattern"].shape
+    torch.Size([1, 12, 4, 4])
     """
     module, batch_size = as_module(model), check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
     with Loop(source, batch_size) as loop:
-        chart = flowchart_of(module, next(source.batches(1 if source.can_be_split else None)))
-        selected = select_layers(module, _addresses(module, chart, layers))
+        seen = _seen(module, next(source.batches(1 if source.can_be_split else None)))
+        selected = select_layers(module, _addresses(module, seen, layers))
         reader = RowReader(selected, None, None, None)
-        job = _Patterns(_grid(chart), loop, selected, reader, "output", Survey(), max_bytes)
+        job = _Patterns(seen.grid, loop, selected, reader, "output", Survey(), max_bytes)
         with job, loop.progress(source.size, progress):
             results = job.collect(None)
     job.report_silent(results.tables)

@@ -16,9 +16,10 @@ from ..hooks.conform import as_result
 def attention_rollout(maps: Mapping[str, Any]) -> Tensor:
     """[row, query, key]: how much each position at the end draws on each at the start.
 
-    Heads are averaged, and half of each layer is taken to be its skip connection.
+    >>> attention_rollout(attention_maps(gpt2, "The cat sat.")).shape
+    torch.Size([1, 4, 4])
 
-        attention_rollout(attention_maps(vit, "cat.png"))[0, 0]  # for the class token
+    Heads are averaged, and half of each layer is taken to be its skip connection.
     """
     if not isinstance(maps, Mapping) or not maps:
         raise ArgumentError("`maps` must hold one or more patterns, as attention_maps() gives.")

@@ -26,6 +26,7 @@ from ..language.surprisal import Surprisal
 from ..language.surprisal import surprisal as surprisal_of
 from ..per_sample import grads
 from ..record import about, extract
+from ..record import provenance as origins
 from ..run import output, runner
 from ..state import parameters, snapshot
 from ..stats.diagnose import Finding
@@ -66,6 +67,7 @@ def data_frame(frame: dict[str, Any]) -> Any:
 
 
 factor = factors.factor
+provenance, versions = origins.provenance, origins.versions
 compare_layers, rdm, probe_layers = comparing.compare_layers, comparing.rdm, comparing.probe_layers
 top_rows, thumbnails = comparing.top_rows, comparing.thumbnails
 tensor_function, operand = arithmetic.tensor_function, arithmetic.operand
@@ -88,6 +90,11 @@ def model_input(**options: Any) -> dict[str, Any]:
     found = shown.model_input(**options)
     found.axis_names = map_leaves(about.rows_first_in, dict(found))
     return labels.for_r(found) | {"steps": Column(found.steps), "previews": found.previews}
+
+
+def first_rows(**options: Any) -> dict[str, Any]:
+    found = shown.first_rows(**options)
+    return found | {"steps": Column(found["steps"])}
 
 
 def _table(rows: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
@@ -209,7 +216,10 @@ def layer_info(model: Any, args: list[Any], inputs: Any, input_size: Any) -> dic
 def activations(x: Any) -> dict[str, Any]:
     """A `Hook` whose layer ran once is `lone`."""
     if not isinstance(x, Hook):
-        return labels.for_r(reading.activations(x))
+        found = reading.activations(x)
+        if isinstance(x, Hooks):
+            found.patch_grids = reading.patch_grids(x)
+        return labels.for_r(found)
     held = reading.captured(x)
     if x.name in held and not held.row_names:  # then nothing needs its axes
         return {"values": held, "lone": True}

@@ -35,6 +35,7 @@ def for_r(result: Activations) -> dict[str, Any]:
         "skipped": skipped
         and {"row": Column(list(skipped)), "why": Column(list(skipped.values()))},
         "files": result.files and Column(result.files),
+        "patch_grids": {n: Column(grid) for n, grid in (result.patch_grids or {}).items()} or None,
         "own_tokens": Column(list(result.own_tokens)),
     }
 
@@ -44,6 +45,7 @@ def from_r(values: dict[str, Any], labelled: dict[str, Any] | None) -> Activatio
     axes = given.get("axes") or {}
     result.axis_names = {layer: tuple(name or None for name in own) for layer, own in axes.items()}
     result.own_tokens = given.get("own_tokens") or ()
+    result.patch_grids = given.get("patch_grids") or None
     result.files = given.get("files") or None
     if tokens := given.get("tokens"):
         numbers = {name: to_tensor(tokens[name], torch.int64) for name in NUMBERS}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import combinations_with_replacement, product
+from itertools import combinations, combinations_with_replacement, product
 from typing import NamedTuple
 
 import torch
@@ -63,17 +63,26 @@ def _by_features(layers: list[Centred], pairs: list[Pair], progress: bool) -> Te
     return traces + traces.triu(1).T
 
 
+def _tiles(size: int, side: int) -> list[tuple[slice, slice]]:
+    """Of the upper triangle. Those on the diagonal are smaller, as half of each is wasted."""
+    runs = slices(size, side)
+    tiles = list(combinations(runs, 2))
+    for run in runs:
+        pieces = slices(run.stop, math.ceil(side / 3) if len(runs) > 1 else side, run.start)
+        tiles += combinations_with_replacement(pieces, 2)
+    return tiles
+
+
 def _by_rows(layers: list[Centred], progress: bool) -> Tensor:
     """tr(KL) from the Gram matrices, a tile at a time. It is linear in the features."""
     size, traces = len(layers[0].layer), _zeros(len(layers), len(layers))
     side = min(size, max(1, math.isqrt(_SUMS_BYTES // (8 * len(layers)))))
     side = math.ceil(size / math.ceil(size / side))
     room = _zeros(len(layers), side * side)
-    tiles = list(combinations_with_replacement(slices(size, side), 2))
-    for rows, columns in tracked(tiles, progress):
+    for rows, columns in tracked(_tiles(size, side), progress):
         cells = room[:, : (rows.stop - rows.start) * (columns.stop - columns.start)]
         for layer, own in zip(layers, cells, strict=True):
-            own.copy_(layer.gram(rows, columns).flatten())
+            layer.gram(rows, columns, own.view(rows.stop - rows.start, -1))
         traces.addmm_(cells, cells.T, alpha=1 if rows == columns else 2)
     return traces
 
@@ -139,7 +148,8 @@ def cka(
         )
     if not len(counts):
         return _normalised(hsic, is_flat), None
-    grams = [layer.gram(slice(0, n), slice(0, n)).fill_diagonal_(0) for layer in layers]
+    every = slice(0, n)
+    grams = [layer.gram(every, every, _zeros(n, n)).fill_diagonal_(0) for layer in layers]
     parts = tracked(counts.split(200), progress)
     samples = torch.cat([_weighted_hsic(grams, pairs, part) for part in parts])
     return _normalised(hsic, is_flat), _normalised(samples, is_flat)

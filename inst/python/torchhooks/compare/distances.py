@@ -32,26 +32,27 @@ def _standardised(block: Tensor) -> Tensor:
     return _unit_length(block.sub_(block.mean(1, keepdim=True)))
 
 
-def _euclidean(left: Tensor, right: Tensor) -> Tensor:
+def _euclidean(left: Tensor, right: Tensor, out: Tensor) -> None:
     """From products, except between rows so close that those would lose their digits."""
     sizes = left.norm(dim=1).square()[:, None] + right.norm(dim=1).square()
     squared = torch.addmm(sizes, left, right.T, alpha=-2)
     for pairs in (squared < 1e-4 * sizes).nonzero().split(max(1, 2**20 // left.shape[1])):
         rows, columns = pairs.T
         squared[rows, columns] = (left[rows] - right[columns]).square_().sum(1)
-    return squared.sqrt_()
+    torch.sqrt(squared, out=out)
 
 
 def distances_of(layer: Representation, distance: str) -> Tensor:
     """[row, row], with NaN and a warning where there is none."""
     rows = slice(0, len(layer))
+    found = torch.empty(len(layer), len(layer), dtype=torch.float64, device="cpu")
     if distance == "euclidean" and not layer.distance:
         mean = Centred(layer).mean
-        return paired(layer, rows, rows, lambda block: block.sub_(mean), _euclidean)
+        return paired(layer, rows, rows, found, lambda block: block.sub_(mean), _euclidean)
     layer.check_numbers()
     if layer.distance:
         return layer.matrix(rows)
-    found = paired(layer, rows, rows, _unit_length if distance == "cosine" else _standardised)
+    paired(layer, rows, rows, found, _unit_length if distance == "cosine" else _standardised)
     for place in found.diagonal().isnan().nonzero()[:1]:
         cause = f"{layer.row_text(int(place))} is {'zero' if distance == 'cosine' else 'constant'}"
         warn(
@@ -71,8 +72,8 @@ def rdm(
 ) -> Distances:
     """Each layer's representational dissimilarity matrix, as [row, row].
 
-        features = extract_activations(resnet, photos, "layer4", pool="spatial_mean")
-        rdm(features)["layer4"].shape  # (4, 4)
+    >>> rdm(extract_activations(model, x), "euclidean")["1"].shape
+    torch.Size([20, 20])
 
     `x` is as for `compare_layers`. The distance is "correlation" (1 - r), "cosine" or "euclidean".
     """

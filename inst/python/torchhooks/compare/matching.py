@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core.errors import InputError, counted, listing, warn
+from ..core.errors import InputError, counted, listing, position, warn
 from .representation import Representation
 
 
@@ -25,6 +25,13 @@ def places_of(wanted: list[str], names: list[str], wanted_in: str, names_in: str
         raise InputError(
             f"The row names of {wanted_in} and {names_in} do not match. {cause} To pair the rows "
             "by their order, remove the names from one of them."
+        )
+    counting = [str(position(row)) for row in range(len(names))]
+    if counting in (wanted, names):
+        warn(
+            "numbered_rows",
+            f"The rows of {wanted_in} and {names_in} were matched by their names, which are "
+            "numbers in different orders. If those are only automatic, remove them.",
         )
     place = {name: i for i, name in enumerate(names)}
     return torch.tensor([place[name] for name in wanted])

@@ -1,6 +1,6 @@
 """A number for each pair of rows, in bounded memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,33 +10,34 @@ from .representation import BLOCK_BYTES, Representation, slices
 _HELD_BYTES = 8 * BLOCK_BYTES  # the more rows are held, the less often the others are read
 
 
-def _within(outer: slice, step: int) -> list[tuple[slice, slice]]:
+def _within(outer: slice, step: int) -> Iterator[tuple[slice, slice]]:
     """Runs of it, counted from its start and from zero."""
-    runs = slices(outer.stop - outer.start, step)
-    return [(run, slice(outer.start + run.start, outer.start + run.stop)) for run in runs]
+    from_start = slices(outer.stop - outer.start, step)
+    return zip(from_start, slices(outer.stop, step, outer.start), strict=True)
+
+
+def _products(left: Tensor, right: Tensor, out: Tensor) -> None:
+    torch.mm(left, right.T, out=out)
 
 
 def paired(
     layer: Representation,
     rows: slice,
     columns: slice,
+    out: Tensor,
     prepare: Callable[[Tensor], Tensor],
-    combine: Callable[[Tensor, Tensor], Tensor] = lambda left, right: left @ right.T,
+    combine: Callable[[Tensor, Tensor, Tensor], None] = _products,
 ) -> Tensor:
-    """[row, column] of `combine`, which must be symmetric, on the prepared features."""
-    shape = (rows.stop - rows.start, columns.stop - columns.start)
-    if max(shape) <= layer.rows_in(BLOCK_BYTES):
-        left = prepare(layer.matrix(rows))
-        return combine(left, left if rows == columns else prepare(layer.matrix(columns)))
-    found = torch.empty(shape, dtype=torch.float64, device="cpu")
+    """Fills [row, column] by `combine`, which must be symmetric, from the prepared features."""
     for down, own in _within(rows, layer.rows_in(_HELD_BYTES)):
         left = prepare(layer.matrix(own))
         for across, other in _within(columns, layer.rows_in(BLOCK_BYTES)):
             if rows == columns and across.stop <= down.start:
-                found[down, across] = found[across, down].T
+                out[down, across] = out[across, down].T
             else:
-                found[down, across] = combine(left, prepare(layer.matrix(other)))
-    return found
+                right = left if other == own else prepare(layer.matrix(other))
+                combine(left, right, out[down, across])
+    return out
 
 
 def above_diagonal(size: int) -> Tensor:
@@ -49,7 +50,7 @@ class Centred:
 
     def __init__(self, layer: Representation) -> None:
         self.layer = layer
-        blocks = slices(len(layer), layer.rows_in(BLOCK_BYTES))
+        blocks = slices(len(layer), layer.rows_in(BLOCK_BYTES // 8))
         if layer.distance:
             layer.check_numbers()
             means = torch.cat([layer.matrix(rows).square_().mean(1) for rows in blocks])
@@ -60,16 +61,16 @@ class Centred:
         total = torch.zeros_like(first)
         for rows, block in layer.blocks():
             layer.check_block(rows, block)
-            total += (block.flatten(1) - first).sum(0)
+            total += sum((own - first).sum(0) for own in block.flatten(1).split(blocks[0].stop))
         self.mean = first + total / len(layer)
         self.squares = torch.cat([self.features(rows).square_().sum(1) for rows in blocks])
 
     def features(self, rows: slice) -> Tensor:
         return self.layer.matrix(rows).sub_(self.mean)
 
-    def gram(self, rows: slice, columns: slice) -> Tensor:
+    def gram(self, rows: slice, columns: slice, out: Tensor) -> Tensor:
         """Products of rows. From Euclidean distances, they follow by the law of cosines."""
         if self.layer.distance:
             squared = self.layer.matrix(rows)[:, columns].square()
-            return (self.squares[rows, None] + self.squares[columns] - squared) / 2
-        return paired(self.layer, rows, columns, lambda block: block.sub_(self.mean))
+            return out.copy_((self.squares[rows, None] + self.squares[columns] - squared) / 2)
+        return paired(self.layer, rows, columns, out, lambda block: block.sub_(self.mean))

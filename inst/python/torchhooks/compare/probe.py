@@ -97,8 +97,9 @@ def probe_layers(
 ) -> Probes:
     """How well a linear model reads `outcome` off each layer, in rows that it has not seen.
 
-        x = torch.randn(60, 4)
-        probe_layers({"first": x, "noise": torch.randn(60, 4)}, x[:, 0] > 0)
+    >>> probes = probe_layers(extract_activations(model, x), x[:, 0])
+    >>> probes[0].layer, probes[0].metric, round(probes[0].score, 2)
+    ('0', 'r_squared', 1.0)
 
     `x` is as for `compare_layers`. Strings, flags and integers are classes, scored by balanced
     accuracy. Floats are numbers, and they or an array of [row, column] are scored by R squared.

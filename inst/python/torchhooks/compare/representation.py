@@ -20,8 +20,8 @@ T = TypeVar("T")
 BLOCK_BYTES = 32_000_000
 
 
-def slices(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+def slices(stop: int, step: int, first: int = 0) -> list[slice]:
+    return [slice(start, min(start + step, stop)) for start in range(first, stop, step)]
 
 
 def tracked(steps: Sequence[T], show: bool) -> Iterator[T]:

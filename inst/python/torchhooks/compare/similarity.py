@@ -53,8 +53,9 @@ def compare_layers(
 ) -> Tensor:
     """How alike each layer of `x` is to each layer of `y`, by unbiased linear CKA or by RSA.
 
-        features = extract_activations(resnet, photos, "layer*", pool="spatial_mean")
-        compare_layers(features).shape  # (4, 4)
+    >>> features = extract_activations(model, x)
+    >>> compare_layers(features, {"input": x}).shape
+    torch.Size([3, 1])
 
     Each is activations, a store's path, a mapping of arrays or one array; `y` is `x` by default.
     A symmetric matrix with a zero diagonal is taken as distances. Rows are matched by name where

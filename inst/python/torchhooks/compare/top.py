@@ -115,8 +115,8 @@ def top_rows(
 ) -> TopRows:
     """For each unit of a layer, the `n` rows that drive it most.
 
-        maps = extract_activations(resnet, photos, "layer4")
-        top_rows(maps, "layer4", units=7, n=2)[0].name
+    >>> top_rows(extract_activations(resnet, photos, "fc"), "fc", units=285, n=1)[0].row  # a cat
+    0
 
     `x` is as for `compare_layers`. A row's value is the unit's largest over its tokens or pixels.
     The units are the channels, heads or features, unless `dim` names another axis.

@@ -19,6 +19,7 @@ from torch import nn
 from .models import unwrap
 
 MODULE_CALL = nn.Module.__call__.__code__
+_MODULE_GLOBALS = nn.Module.__call__.__globals__
 _MARK = "__torchhooks_pass__"
 next_step = itertools.count().__next__
 
@@ -35,7 +36,7 @@ class Pass:
     The passes over the parts of one batch share a `step`.
     """
 
-    __slots__ = ("counts", "layout", "open_calls", "root", "step")
+    __slots__ = ("__weakref__", "counts", "layout", "open_calls", "root", "step")
 
     def __init__(self, root: object, layout: Any = None, step: int | None = None) -> None:
         self.step = next_step() if step is None else step
@@ -75,16 +76,39 @@ def _module_frames() -> list[FrameType]:
     return found
 
 
-def current_pass() -> Pass | None:
-    if (announced := _announced.get()) is not None:
-        return announced
-    for frame in reversed(_module_frames()):
-        if frame.f_code is MODULE_CALL or _is_forward_method(frame):
-            scope = frame.f_locals
-            if _MARK not in scope:
-                scope[_MARK] = Pass(scope["self"])
-            return scope[_MARK]
-    return None
+def _outermost_call() -> FrameType | None:
+    """As the last of `_module_frames`, but quicker, since every hook asks.
+
+    Each reading of `f_code` calls the process's audit hooks, of which filelock installs one.
+    """
+    in_torch = []
+    frame = above = sys._getframe(1).f_back
+    while frame is not None:
+        if frame.f_globals is _MODULE_GLOBALS:
+            in_torch.append(frame)
+        frame = frame.f_back
+    found = None
+    while in_torch and found is None:
+        if (frame := in_torch.pop()).f_code is MODULE_CALL:
+            found, above = frame, frame.f_back
+    while above is not None:
+        if above.f_code.co_name.startswith("forward") and _is_forward_method(above):
+            found = above
+        above = above.f_back
+    return found
+
+
+def current_pass(begun: Pass | None = None) -> Pass | None:
+    """`begun` is the one that a call in progress on this thread began in, if that is known."""
+    if (known := _announced.get() or begun) is not None:
+        return known
+    if (frame := _outermost_call()) is None:
+        return None
+    scope = frame.f_locals
+    if _MARK not in scope:
+        scope[_MARK] = Pass(scope["self"])
+    run: Pass = scope[_MARK]
+    return run
 
 
 @lru_cache(maxsize=1024)

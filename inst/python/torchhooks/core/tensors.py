@@ -122,6 +122,9 @@ def _check_integers(source: Tensor, dtype: torch.dtype) -> None:
 def to_tensor(x: Any, dtype: Any = None) -> Tensor:
     """Copy an array into a new contiguous tensor.
 
+    >>> to_tensor([[1, 2]], "float32")
+    tensor([[1., 2.]])
+
     Real numbers become torch's default floating type and integers int64, unless `dtype` says
     otherwise. A conversion that would cut off a fraction or overflow is an error.
     """
@@ -145,7 +148,11 @@ def to_tensor(x: Any, dtype: Any = None) -> Tensor:
 
 
 def to_array(x: Tensor) -> np.ndarray:
-    """Copy a tensor of any kind into a NumPy array."""
+    """Copy a tensor of any kind into a NumPy array.
+
+    >>> to_array(torch.eye(2).to_sparse()).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
     if not isinstance(x, Tensor):
         raise ArgumentError(f"`x` must be a tensor, not {type(x).__name__}.")
     return widened(dense(x)).to("cpu", copy=True).numpy()

@@ -105,6 +105,7 @@ class _Attributing(Job):
         self.subjects: dict[str, Subject] = {}
         self.misses: dict[int, float] = {}
         self.reached: set[str] = set()
+        self._cancels = False
 
     def run(self, batch: Batch) -> None:
         batch = self._chooser.measured(batch)
@@ -145,7 +146,11 @@ class _Attributing(Job):
         by_part = iter(self._by_part(scorer, found))
         owners = [subject.name for subject in subjects for _ in subject.parts]
         self.reached |= {owners[number] for number in scorer.reached}
-        return [subject.cells([next(by_part) for _ in subject.parts]) for subject in subjects]
+        each = [(subject, [next(by_part) for _ in subject.parts]) for subject in subjects]
+        cells = [subject.cells(own) for subject, own in each]
+        for summed, (_, own) in zip(cells, each, strict=True):
+            self._cancels |= bool(summed.abs().sum() < 1e-5 * sum(t.abs().sum() for t in own))
+        return cells
 
     def _by_part(self, scorer: Scorer, found: dict[Any, Tensor]) -> list[Tensor]:
         method, steps = self._settings.method, self._settings.steps
@@ -168,6 +173,13 @@ class _Attributing(Job):
                 "no_gradient",
                 f"The target has no gradient at {listing(unreached)}, so that gets zeros. "
                 '`method = "occlusion"` needs none.',
+            )
+        if self._cancels:
+            warn(
+                "cancels",
+                "Over an embedding's features the numbers add up to zero, as slopes do before a "
+                "layer norm, so this result is rounding error. Use the method 'gradient_x_input' "
+                "or 'integrated_gradients', or keep the features by naming a `layer`.",
             )
         if self.misses:
             steps = self._settings.steps
@@ -226,8 +238,9 @@ def attribution(
 ) -> Any:
     """What each cell of `x`, or each unit of `layer`, does for each row's target score.
 
-        found = attribution(sentiment, ["A fine film.", "Dull."], target="POSITIVE")
-        found[0], found.baseline, token_table(found)
+    >>> found = attribution(model, x, target=0)
+    >>> found.shape, found.method
+    (torch.Size([20, 4]), 'integrated_gradients')
 
     The result is a tensor shaped as the input, or [row, token] for texts; for a model with several
     inputs, a dictionary of those. Its attributes are `method`, `baseline` (in words), `score`,

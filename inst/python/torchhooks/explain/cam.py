@@ -106,8 +106,9 @@ def grad_cam(
 ) -> Tensor:
     """Where each picture, signal or volume supports its target, scaled to at most 1.
 
-        maps = grad_cam(resnet, photos, "layer4", method="layercam")
-        maps.shape, maps.label
+    >>> maps = grad_cam(resnet, photos[:1], "layer4")
+    >>> maps.shape, maps.label
+    (torch.Size([1, 224, 224]), ['Egyptian cat'])
 
     The result is shaped as the input without its channels. `method` is "gradcam", "hirescam" or
     "layercam". The tensor has more attributes: `image` (what the model saw, from 0 to 1),

@@ -101,6 +101,12 @@ def find_lookups(layout: Layout, path: Path) -> list[Lookup]:
         whole = ((given.frac() == 0) & (given >= 0)).all(0).nonzero()[:, 0].tolist()
         embeds = any(isinstance(module, nn.Embedding) for module in layout.model.modules())
         return _by_column(_Trials(layout, path), whole) if whole and embeds else []
+    key, modules = ("lookups", path, layout.kind), dict(walk(layout.model))
+    if key in layout.findings:
+        return [Lookup(at, unwrap(modules[at.path]), None, by) for at, by in layout.findings[key]]
     trials, width = _Trials(layout, path), given.shape[1]
     is_long = layout.sequence_of(path) is not None or width > _MOST_TRIED_SINGLY
-    return (_of_sequence(trials) if is_long else []) or _by_column(trials, list(range(width)))
+    found = _of_sequence(trials) if is_long else []
+    if found and layout.sequence_of(path) is not None:  # it holds for texts of any length
+        layout.findings[key] = [(each.address, each.shift) for each in found]
+    return found or _by_column(trials, list(range(width)))

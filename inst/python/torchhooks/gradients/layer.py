@@ -138,11 +138,12 @@ def layer_gradients(
 ) -> Activations:
     """The gradient of each row's target score at each layer's output.
 
+    >>> layer_gradients(model, x, "1", target=2)["1"].shape
+    torch.Size([20, 8])
+
     `target` is a class index or label (one, or one per row), a function of the output, or None
     for the predicted class. A score for each token is read at `positions`: by default at the mask
     of a masked language model, and otherwise at the last real token.
-
-        layer_gradients(model, "The [MASK] sat.", "bert.embeddings")
     """
     selected = select_layers(as_module(model), layers)
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")

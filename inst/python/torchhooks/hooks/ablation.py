@@ -97,11 +97,12 @@ def hook_ablate(
 ) -> Edit:
     """Set whole layers, or `units` along `dim`, to a constant, one per unit, or "mean".
 
+    >>> with hook_ablate(model, "2", units=[0, 1]):
+    ...     run_model(model, x)[0, :2]
+    tensor([0., 0.])
+
     `dim` is a number or an axis's name, and `positions` picks tokens. "mean" is each unit's mean
     over the real positions of all rows in the batch.
-
-        with hook_ablate(model, "transformer.h.3.mlp.act", [7, 9], "feature", positions=-1):
-            run_model(model, "One two three")
     """
     region = Region(units, dim, positions)
     if isinstance(value, str):

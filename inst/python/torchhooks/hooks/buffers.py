@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core import private
 from ..core.memory import Ledger, allocate
 
-_SMALL = 1 << 16  # bytes; the allocator recycles blocks of this size by itself
+_SMALL = 1 << 18  # bytes; the allocator recycles blocks of this size by itself
 
 
 def _users(buffer: Tensor) -> tuple[int, int]:
@@ -55,14 +55,15 @@ class Buffers:
         self._used = 0
 
     def new_pass(self) -> None:
-        self._buffers = {i: buffer for i, buffer in self._buffers.items() if i < self._used}
+        if len(self._buffers) > self._used:
+            self._buffers = {i: buffer for i, buffer in self._buffers.items() if i < self._used}
         self._used = 0
 
     def copy(self, tensor: Tensor, cpu: bool) -> Tensor:
         tensor = tensor.detach()
-        if not _is_reusable(tensor) or tensor.nbytes < _SMALL:
+        if tensor.numel() * tensor.itemsize < _SMALL or not _is_reusable(tensor):
             Ledger.add(tensor)
-            return tensor.to("cpu" if cpu and not tensor.is_meta else tensor.device, copy=True)
+            return tensor.to("cpu", copy=True) if cpu and not tensor.is_meta else tensor.clone()
         buffer = self._buffers.get(self._used)
         if buffer is None or not buffer.can_hold(tensor):
             buffer = self._buffers[self._used] = _Buffer(tensor)

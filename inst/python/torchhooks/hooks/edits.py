@@ -112,11 +112,12 @@ def hook_edit(
 ) -> Edit:
     """Replace a layer's output or input by `fn(value)`, everywhere or at `positions`.
 
+    >>> with hook_edit(model, "2", lambda value: value.softmax(1)):
+    ...     run_model(model, x).sum().round()
+    tensor(20.)
+
     Of a nested value, `fn` gets the first tensor or the one that `element` names. It gets a copy,
     and the layer's name too if it has an argument `layer`.
-
-        with hook_edit(model, "transformer.h.3", lambda value: value * 2, positions=-1):
-            run_model(model, "One two three")
     """
     check_function(fn, "fn")
     region, named = Region(positions=positions), takes_layer(fn)

@@ -64,7 +64,13 @@ class EventHook(Watcher):
 def register_hook(
     x: Any, event: str, fn: Callable[..., Any], modify: bool = False, **options: Any
 ) -> EventHook:
-    """Call `x.register_<event>_hook`. Only with `modify` is the function's result passed back."""
+    """Call `x.register_<event>_hook`. Only with `modify` is the function's result passed back.
+
+    >>> handle = register_hook(model, "forward", lambda module, args, output: print(len(output)))
+    >>> _ = model(x)
+    20
+    >>> handle.remove()
+    """
     check_function(fn, "fn")
     x = as_module(x) if is_learner(x) else x
     register = getattr(x, f"register_{event}_hook", None)

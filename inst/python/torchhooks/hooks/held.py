@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..core.nested import Path, tensor_paths
+from ..values.by_row import RowValue
 from ..values.gathered import Gathered, axes_in
 from ..values.origin import Origin
 from ..values.value import Value
@@ -27,11 +28,12 @@ class Result(NamedTuple):
     def axes(self) -> Any:
         return self.like and axes_in(self.origin, self.like.value, self.like.path)
 
-    def has_own_tokens(self) -> bool:
+    def by_row(self) -> RowValue | None:
+        """Of its first tensor."""
         for path, tensor in tensor_paths(self.like.value, self.like.path) if self.like else ():
             value = Value(self.origin, path, tensor)
-            return value.has_rows and not tensor.is_nested and value.by_row.has_own_tokens
-        return False
+            return value.by_row if value.has_rows and not tensor.is_nested else None
+        return None
 
 
 def joined(parts: list[Seen]) -> Seen:

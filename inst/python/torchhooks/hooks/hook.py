@@ -48,6 +48,11 @@ def _gathered(tensor: Tensor) -> Tensor:
 class Hook(Watcher):
     """Call `hook_func(module, input, output)` whenever `m` runs, and keep its result in `stored`.
 
+    >>> with Hook(model[1], lambda module, input, output: len(output)) as hook:
+    ...     _ = model(x)
+    >>> hook.stored
+    20
+
     The function gets copies, and what it returns never reaches the model. With `is_forward=False`
     it gets the gradients of the inputs and outputs instead. With `gather`, values are joined over
     the processes of torch.distributed, so every process must run the layer. At an address
@@ -184,12 +189,15 @@ class Hook(Watcher):
             return
         # As in torch, gradients come in a tuple.
         given = seen.value if self.is_forward or isinstance(seen.value, tuple) else (seen.value,)
+        if self._only_stores:
+            self._latest = given
+            self._results[seen.origin.key] = Result(seen.order, seen.value, seen.origin, like)
+            return
         inputs = None if seen.inputs is None else tuple(seen.inputs.values())
         extra = {"layer": self.name} if self._takes_layer else {}
-        with nullcontext() if self.detach or self._only_stores else outside_checkpoints():
+        with nullcontext() if self.detach else outside_checkpoints():
             self._latest = self.hook_func(seen.origin.module, inputs, given, **extra)
-        value, shaped_like = (seen.value, like) if self._only_stores else (self._latest, None)
-        self._results[seen.origin.key] = Result(seen.order, value, seen.origin, shaped_like)
+        self._results[seen.origin.key] = Result(seen.order, self._latest, seen.origin, None)
 
     def _named_results(self) -> dict[str, Result]:
         names = {} if self._skipped else self._names(self._results)
@@ -228,7 +236,13 @@ class _PassLog(Watcher):
 
 
 class Hooks:
-    """A `Hook` on each layer of a model, or on each module of a list or mapping."""
+    """A `Hook` on each layer of a model, or on each module of a list or mapping.
+
+    >>> with Hooks(model, lambda module, input, output: output.shape[1]) as hooks:
+    ...     _ = model(x)
+    >>> list(hooks.stored)
+    [8, 8, 3]
+    """
 
     _is_group = True  # a model that holds it holds its members
 
@@ -327,7 +341,13 @@ class Hooks:
 def hook_output(
     module: Any, detach: bool = True, cpu: bool = False, grad: bool = False, gather: bool = False
 ) -> Hook:
-    """A `Hook` that keeps the module's output, or with `grad` the gradient at its output."""
+    """A `Hook` that keeps the module's output, or with `grad` the gradient at its output.
+
+    >>> with hook_output(model[0]) as hook:
+    ...     _ = model(x)
+    >>> hook.stored.shape
+    torch.Size([20, 8])
+    """
     return Hook(module, _the_output, not grad, detach, cpu, gather)
 
 
@@ -339,5 +359,11 @@ def hook_outputs(
     layers: Layers = None,
     gather: bool = False,
 ) -> Hooks:
-    """`Hooks` that keep each layer's output, or with `grad` the gradient at its output."""
+    """`Hooks` that keep each layer's output, or with `grad` the gradient at its output.
+
+    >>> with hook_outputs(resnet, layers="layer4.*") as hooks:
+    ...     _ = run_model(resnet, photos)
+    >>> hooks.stored["layer4.1"].shape
+    torch.Size([4, 512, 7, 7])
+    """
     return Hooks(modules, _the_output, not grad, detach, cpu, layers, gather)

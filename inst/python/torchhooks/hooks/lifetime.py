@@ -77,7 +77,12 @@ def unobserved(model: Any, edits_too: bool = False) -> Iterator[None]:
 
 
 def list_hooks(model: Any) -> list[HookInfo]:
-    """This package's hooks on a model, one for each hooked layer."""
+    """This package's hooks on a model, one for each hooked layer.
+
+    >>> with hook_outputs(model):
+    ...     [hook.layer for hook in list_hooks(model)]
+    ['0', '1', '2']
+    """
     return [
         HookInfo(
             layer,
@@ -110,6 +115,11 @@ def _apply(x: Any, method: str) -> None:
 def remove_hooks(x: Any) -> None:
     """Remove a hook, a list of hooks, or all of this package's hooks on a model.
 
+    >>> hooks = hook_outputs(model)
+    >>> _ = remove_hooks(model)
+    >>> hooks.removed
+    True
+
     Hooks that a model holds in order to work, as a U-Net does, stay when the model is given.
     """
     _apply(x, "remove")
@@ -122,7 +132,13 @@ def remove_quietly(x: Any) -> None:
 
 
 def pause_hooks(x: Any) -> None:
-    """Let passes go by unseen until `resume_hooks`."""
+    """Let passes go by unseen until `resume_hooks`.
+
+    >>> hooks = hook_outputs(model)
+    >>> _ = pause_hooks(hooks)
+    >>> hooks
+    <Hooks on 3 layers, paused>
+    """
     _apply(x, "pause")
 
 
@@ -133,9 +149,22 @@ def check_usable(x: Any) -> None:
 
 
 def resume_hooks(x: Any) -> None:
+    """Undo `pause_hooks`.
+
+    >>> hooks = hook_outputs(model)
+    >>> _ = pause_hooks(hooks), resume_hooks(hooks)
+    >>> hooks
+    <Hooks on 3 layers, active>
+    """
     _apply(x, "resume")
 
 
 def reset_hooks(x: Any) -> None:
-    """Free what the hooks have captured. They stay on."""
+    """Free what the hooks have captured. They stay on.
+
+    >>> hook = hook_output(model)
+    >>> _ = model(x), reset_hooks(hook)
+    >>> hook.stored is None
+    True
+    """
     _apply(x, "reset")

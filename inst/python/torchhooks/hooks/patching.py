@@ -201,13 +201,15 @@ def hook_patch(
 ) -> Edit:
     """Replace layers' outputs, or `units` or `positions` of them, by values from another input.
 
+    >>> other = extract_activations(model, -x, "1")
+    >>> with hook_patch(model, "1", other):
+    ...     patched = run_model(model, x)
+    >>> torch.allclose(patched, model(-x))
+    True
+
     `values` is an array for one layer, a mapping by layer name, or the hooks that hold them. With
     as many rows as the input, they meet its rows by place. A single row is used for every row,
     and a batch's rows for every batch.
-
-        other = extract_activations(model, "Paris is in", "transformer.h.3")
-        with hook_patch(model, "transformer.h.3", other, positions=-1):
-            run_model(model, "The city of Rome is in")
     """
     region = Region(units, dim, positions)
     patches = _patches(values, select_layers(model, layers), element)

@@ -32,12 +32,24 @@ def captured(hooks: Hook | Hooks) -> Activations:
     labelled(values, list(spans))
     if values.token_columns is not None:
         values.label_tokens()
-        values.own_tokens = [name for name, result in results.items() if result.has_own_tokens()]
+        by_row = {name: result.by_row() for name, result in results.items()}
+        values.own_tokens = [name for name, own in by_row.items() if own and own.has_own_tokens]
     return values
+
+
+def patch_grids(hooks: Hooks) -> dict[str, list[int]]:
+    """Apart from `captured`, as it may take a trial run."""
+    by_row = {name: result.by_row() for name, result in latest_calls(hooks).items()}
+    return {name: own.patch_grid for name, own in by_row.items() if own and own.patch_grid}
 
 
 def activations(x: Any) -> Any:
     """What hooks or a recorder hold, by layer name in call order; a `Hook`'s value by itself.
+
+    >>> with hook_outputs(model) as hooks:
+    ...     _ = model(x)
+    >>> list(activations(hooks))
+    ['0', '1', '2']
 
     A layer called several times in a pass appears as `name#1`, `name#2` and so on. Layers that
     gave nothing are left out, with a warning that says why.

@@ -45,10 +45,12 @@ def hook_steer(
 ) -> Edit:
     """Add `scale * vector` to the layers' features, at all tokens or at `positions`.
 
-    `vector` may be a mapping by layer, and may have a row for each row of the input.
+    >>> states = extract_activations(gpt2, ["Love", "Hate"], "transformer.h.3", "last_token")
+    >>> love, hate = states["transformer.h.3"]
+    >>> with hook_steer(gpt2, "transformer.h.3", love - hate, scale=0.1):
+    ...     texts = generate_text(gpt2, "Today I feel", max_tokens=3)
 
-        with hook_steer(gpt2, "transformer.h.6", happy.mean(0) - sad.mean(0), scale=2):
-            generate_text(gpt2, "Today I feel")
+    `vector` may be a mapping by layer, and may have a row for each row of the input.
     """
     if not isinstance(scale, int | float) or scale != scale:
         raise ArgumentError(f"`scale` must be one number, not {scale!r}.")

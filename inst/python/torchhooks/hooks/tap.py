@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,6 +44,9 @@ class Tap:
     _checkpointed: deque[Call] | None = None
     _inlined: Pass | None = None  # compiled code leaves no frames to find the pass in
     _recomputing: Iterator[Call] | None = None
+    _begun: tuple[int, "weakref.ref[Pass]"] | None = (
+        None  # a thread and its pass, to spare a search
+    )
 
     def __init__(self, watcher: "Watcher", address: Address, tables: Tables) -> None:
         self.address, self.layer, self._site = address, str(address), address.site
@@ -114,7 +118,7 @@ class Tap:
         return self._close(call_and_output[-1])
 
     def _open(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watcher = self._listener()
+        watcher, self._begun = self._listener(), None
         if watcher is None:
             return None
         if private.is_parallel_replica(module) and not self.edits:
@@ -131,6 +135,7 @@ class Tap:
         if self._inside:
             return inside.enter(self, watcher, module, run, args, kwargs)
         call = self.begin(watcher, module, run, args, kwargs)
+        self._begun = get_ident(), weakref.ref(run)
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
 
     def begin(
@@ -162,11 +167,11 @@ class Tap:
         return call
 
     def _close(self, output: Any) -> Any:
-        return (
-            inside.leave(output)
-            if self._inside
-            else self.end(current_pass() or self._inlined, output)
-        )
+        if self._inside:
+            return inside.leave(output)
+        begun, self._begun = self._begun, None
+        known = begun[1]() if begun and begun[0] == get_ident() else None
+        return self.end(current_pass(known) or self._inlined, output)
 
     def end(self, run: Pass | None, output: Any) -> Any:
         open_calls = run.open_calls.get(self) if run else None

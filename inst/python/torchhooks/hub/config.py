@@ -29,7 +29,11 @@ def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...]
 
 
 def class_names(model: Any) -> list[str] | None:
-    """The names of a classifier's classes in output order, or None if it has none."""
+    """The names of a classifier's classes in output order, or None if it has none.
+
+    >>> class_names(resnet)[285]
+    'Egyptian cat'
+    """
     if (vocab := getattr(getattr(model, "dls", None), "vocab", None)) is not None:
         labels = (
             vocab if isinstance(vocab[-1], str) or not hasattr(vocab[-1], "__len__") else vocab[-1]

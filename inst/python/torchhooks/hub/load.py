@@ -20,6 +20,7 @@ from ..core.tensors import as_dtype
 from .files import HUB_OPTIONS, ModelFiles, download_bars, quiet_transformers
 from .no_code import check_asks_for_no_code, without_custom_generate
 
+ORIGIN = "torchhooks_origin"  # a plain dictionary on the model, so that a copy or a pickle keeps it
 _SHARE_FOR_WEIGHTS = 0.75  # of the memory
 
 
@@ -100,20 +101,23 @@ def _load_transformers(
     return model
 
 
-def _load(name: str, weights: bool, on_cpu: bool, options: dict[str, Any]) -> nn.Module:
+def _load(
+    name: str, weights: bool, on_cpu: bool, options: dict[str, Any]
+) -> tuple[nn.Module, str | None]:
+    """With the hub's commit, where that is known."""
     files = ModelFiles(name, {key: options.pop(key, None) for key in HUB_OPTIONS})
     if not files.is_local and "/" not in name and import_timm().is_model(name):
         repository = getattr(import_timm().get_pretrained_cfg(name), "hf_hub_id", None)
         if not (files.options and weights and repository):
-            return _load_timm(
-                name, weights, options | {"cache_dir": files.options.get("cache_dir")}
-            )
+            options |= {"cache_dir": files.options.get("cache_dir")}
+            return _load_timm(name, weights, options), None
         files = ModelFiles(repository, files.options)
-    config = json.loads(files.fetch("config.json").read_bytes())
+    file = files.fetch("config.json")
+    config, commit = json.loads(file.read_bytes()), None if files.is_local else file.parent.name
     if "architecture" in config and "model_type" not in config:
-        return _load_timm_files(files, weights, options)
+        return _load_timm_files(files, weights, options), commit
     check_asks_for_no_code(name, config)
-    return _load_transformers(files, weights, on_cpu, options)
+    return _load_transformers(files, weights, on_cpu, options), commit
 
 
 def _stays_on_cpu(device: torch.device | None, device_map: Any) -> bool:
@@ -133,12 +137,14 @@ def load_model(
 ) -> nn.Module:
     """A timm or transformers model in eval mode, by its Hugging Face name or from a folder.
 
+    >>> control = load_model("timm/resnet18.a1_in1k", pretrained=False)
+    >>> count_params(control)
+    11689512
+
     Unless `pretrained`, it has new random weights. On the "meta" device it has none, and none are
     fetched. On the CPU it is float32, unless `dtype` is given or it would not fit. `options` go to
     the library's own loader, and `progress` shows downloads. Code that comes with a model is never
     run.
-
-        control = load_model("timm/resnet18.a1_in1k", pretrained=False)
     """
     if options.pop("trust_remote_code", False):
         raise ArgumentError("load_model() never runs code that comes with a model.")
@@ -159,7 +165,8 @@ def load_model(
             download_bars(progress),
             torch.device("meta") if on_meta else nullcontext(),
         ):
-            model = _load(name, pretrained and not on_meta, on_cpu, options)
+            model, commit = _load(name, pretrained and not on_meta, on_cpu, options)
+        vars(model)[ORIGIN] = {"name": name, "revision": commit, "pretrained": bool(pretrained)}
         return (model if device is None or on_meta else model.to(device)).eval()
     except (ArgumentError, ModelError):
         raise

@@ -137,11 +137,12 @@ def as_images(
 ) -> Images:
     """Pictures as the input of any vision model. Settings left None are the model's own.
 
+    >>> model_input(resnet, as_images(photos, size=64, crop=False))["x"].shape
+    torch.Size([4, 3, 64, 64])
+
     `x` is paths, a folder, or pixels [row, height, width, channel]; a mapping names the rows.
     `size` is a side, or height and width. `crop` is False for the whole picture, True for its
     middle, or the share of the shorter side to keep. `mean` and `sd` are for pixels from 0 to 1.
-
-        extract_activations(model, as_images("photos", crop=False), "layer4", "spatial_mean")
     """
     settings = _settings(size, crop, mean, sd)
     x, names = _named(x)
@@ -156,11 +157,12 @@ def as_images(
 def as_sounds(x: Any, rate: Any = None) -> Sounds:
     """Sounds as a model's input, mixed to one channel and resampled to the model's rate.
 
+    >>> as_sounds([torch.sin(torch.arange(16_000) / 6)], rate=16_000)
+    <sounds: 1>
+
     `x` is paths, a folder, or a list of sample vectors from -1 to 1; a mapping names the rows.
     `rate` is the vectors' samples per second. For files it is needed only by a model that has no
     configuration, and is then the rate to resample to.
-
-        extract_activations(whisper, as_sounds("recordings"), "model.encoder", "token_mean")
     """
     x, names = _named(x)
     if (paths := as_strings(x)) is not None:
@@ -190,10 +192,11 @@ def _texts(x: Any, name: str) -> list[str] | None:
 def as_texts(x: Any, pair: Any = None, decoder: Any = None, max_length: Any = None) -> Texts:
     """Texts, each with a second one as its `pair`, or with the `decoder`'s text.
 
+    >>> as_texts("Where is Oslo?", pair=["In Norway.", "At noon."])
+    <texts: 2>
+
     A single text serves all rows, and a table of two columns is texts and their pairs. By default
     `max_length` is the limit that a sentence-transformers folder states, or else the model's.
-
-        run_model(cross_encoder, as_texts("Where is Oslo?", pair=["In Norway.", "At noon."]))
     """
     x, names = _named(x)
     if hasattr(x, "columns"):

@@ -100,10 +100,27 @@ def model_input(
 ) -> ModelInput:
     """What the model would be given for `x`, by argument. Printing it shows the steps.
 
-    print(model_input(model, as_images("cat.png", crop=False)))
+    >>> model_input(gpt2, "The cat sat.")["input_ids"]
+    tensor([[ 464, 3797, 3332,   13]])
     """
     source = source_for(model, x, row_names)
     with kept_random_state():
         result = ModelInput({str(name): v for name, v in _arguments(source, max_bytes).items()})
         result.steps, result.previews = tuple(source.steps()), _previews(source)
     return labelled(result, [(source.labels, source.all_rows())])
+
+
+def first_rows(model: Any, x: Any, rows: int) -> dict[str, Any]:
+    """What kind of input `x` is, how it is prepared, and the model's arguments for a few rows."""
+    source = source_for(model, x)
+    kinds = {"sounds": isinstance(source, SoundSource), "texts": source.text is source}
+    kinds["images"] = source.pictures is not None and not hasattr(source, "members")
+    with kept_random_state():
+        batch, steps = next(source.batches(rows if source.can_be_split else None)), source.steps()
+    given = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
+    return {
+        "kind": next((kind for kind, holds in kinds.items() if holds), "arrays"),
+        "size": source.size,
+        "steps": steps,
+        "input": given if batch.kwargs else list(batch.args),
+    }

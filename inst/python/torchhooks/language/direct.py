@@ -150,8 +150,9 @@ def logit_attribution(
 ) -> list[Contribution]:
     """What the embedding, each head and each MLP add to the target's score, and the biases' rest.
 
-    parts = logit_attribution(gpt2, prompt, versus(" Mary", " John"))
-    max(parts, key=lambda part: part.contribution)
+    >>> parts = logit_attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
+    >>> sum(part.contribution for part in parts) > 0
+    True
     """
     if callable(target):
         raise ArgumentError("Only logits add up, so `target` must be tokens, or versus() of them.")

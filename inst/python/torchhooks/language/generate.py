@@ -183,8 +183,8 @@ def generate_text(
 ) -> Generated:
     """The new text for each row. It is greedy at a temperature of 0; `options` go to `generate`.
 
-    with hook_steer(gpt2, "transformer.h.6", direction):
-        generate_text(gpt2, ["I think that", "The weather"])
+    >>> len(generate_text(gpt2, ["I think that", "The weather"], max_tokens=3))
+    2
     """
     module = hookable_module(model)
     if not getattr(unwrap(module), "can_generate", lambda: False)():

@@ -110,9 +110,11 @@ def logit_lens(
 ) -> list[Prediction]:
     """For each block and position, the `target` token's probability, or the `k` likeliest tokens.
 
-    `positions=None` is all of them. The last block's lines are the model's own output.
+    >>> lens = logit_lens(gpt2, "The United States of")
+    >>> lens[-1].layer, lens[-1].token
+    ('transformer.h.5', ' America')
 
-        [line.token for line in logit_lens(gpt2, "The Eiffel Tower is in the city of")]
+    `positions=None` is all of them. The last block's lines are the model's own output.
     """
     source = source_for(model, x, row_names)
     wanted = None if target is None else Target(target, model, source.size)

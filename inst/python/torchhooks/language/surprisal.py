@@ -31,7 +31,7 @@ from .logits import logits_at, vocabulary_size
 from .passes import Passes
 from .views import Tokenized, View, causal_views, masked_views, texts_and_words, tokenized
 
-_VIEWS_AT_ONCE = 50_000
+_VIEWS_AT_ONCE, _IN_CACHE = 50_000, 1 << 19
 _SPACES = ("\u0120", "\u2581", " ")  # as byte-level and SentencePiece vocabularies spell them
 _SURPRISAL, _ENTROPY, _ENDING, _BEGINNING = range(4)
 
@@ -86,6 +86,12 @@ class _Scoring(Job):
         self._starts, self._end = starts, end
 
     def _numbers(self, logits: Tensor, tokens: list[int]) -> Tensor:
+        """A processor takes a few lines at a time, which then stay in its cache."""
+        step = max(_IN_CACHE // logits.shape[1], 1) if logits.is_cpu else len(tokens)
+        starts = range(0, len(tokens), step)
+        return torch.cat([self._lines(logits[i : i + step], tokens[i : i + step]) for i in starts])
+
+    def _lines(self, logits: Tensor, tokens: list[int]) -> Tensor:
         logs = logits.log_softmax(-1)
         chances = logs.exp()
         entropy = -torch.linalg.vecdot(chances, logs.clamp(min=torch.finfo(logs.dtype).min))
@@ -159,11 +165,13 @@ def surprisal(
 ) -> list[Surprisal]:
     """A line for each word or token of each text, in bits. None is for what has no prediction.
 
+    >>> words = surprisal(gpt2, "I drink my tea with elephants")
+    >>> max(words, key=lambda word: word.surprisal).text
+    'elephants'
+
     `x` is texts, or a list of words for each. `context` limits how many tokens each prediction
     sees. With `space="after"` a word pays for its own end (Pimentel and Meister, 2024). A masked
     model gives pseudo-log-likelihood, and `layer` reads a block through the logit lens.
-
-        [(line.text, line.surprisal) for line in surprisal(gpt2, "The horse fell.")]
     """
     module = hookable_module(model)
     check_choice(by, "by", ("word", "token"))

@@ -239,10 +239,12 @@ def patch_sweep(
 ) -> Sweep:
     """The mean score when each of `layers` gets its values from `source`, or is ablated.
 
+    >>> cells = patch_sweep(model, x, versus(0, 1), "1", by="feature", ablate="mean")
+    >>> len(cells), list(cells[0])
+    (8, ['layer', 'feature', 'score', 'recovered'])
+
     `by` names axes along which to do that one place at a time. `positions` is where the score is
     read. With `method="gradient"` all cells are estimated from one backward pass.
-
-        patch_sweep(gpt2, corrupt, versus(" Mary", " John"), "transformer.h.*", clean, by="token")
     """
     if (source is None) == (ablate is None):
         raise ArgumentError("Give either `source`, whose values are patched in, or `ablate`.")

@@ -97,7 +97,7 @@ def _pattern(given: dict[str, Any]) -> Tensor:
     scores = (query * scale) @ key.mT
     if given.get("is_causal"):
         allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = scores.masked_fill(~allowed, -math.inf)
+        scores = scores.masked_fill_(~allowed, -math.inf)
     if mask is None:
         return scores.softmax(-1).to(given["query"].dtype)
     scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask

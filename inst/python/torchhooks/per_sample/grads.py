@@ -100,6 +100,9 @@ def per_sample_grads(
 ) -> Activations:
     """For each trainable parameter, [row, ...]: the gradient of each row's loss, run alone.
 
+    >>> per_sample_grads(model, x, y, "cross_entropy")["2.weight"].shape
+    torch.Size([20, 3, 8])
+
     `method` is "layers" (from layer inputs and output gradients), "vmap", "loop", or "auto" for
     the fastest that is right.
     """
@@ -117,7 +120,11 @@ def per_sample_norms(
     row_names: list[str] | None = None,
     max_bytes: float | None = None,
 ) -> Tensor:
-    """[row, parameter]: the norms of `per_sample_grads`. Its `params` names the columns."""
+    """[row, parameter]: the norms of `per_sample_grads`. Its `params` names the columns.
+
+    >>> per_sample_norms(model, x, y, "cross_entropy").shape
+    torch.Size([20, 4])
+    """
     norms = _per_sample(model, x, y, loss, params, batch_size, method, True, max_bytes, row_names)
     result: Any = torch.stack(list(norms.values()), 1)
     vars(result).update(norms.labels(), params=list(norms), axis_names={ROOT: ("row", None)})

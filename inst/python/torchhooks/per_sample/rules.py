@@ -98,6 +98,16 @@ def is_plain_linear(layer: nn.Module) -> bool:
 def register_per_sample_rule(layer_type: type, rule: Rule) -> None:
     """Teach the fast path a layer type. It does not apply to subclasses.
 
+    >>> class Shift(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.by = nn.Parameter(torch.zeros(4))
+    ...     def forward(self, x):
+    ...         return x + self.by
+    >>> _ = register_per_sample_rule(Shift, lambda layer, input, grad: {"by": grad})
+    >>> per_sample_grads(Shift(), x, x + 1, "mse", method="layers")["by"][0]
+    tensor([-0.5000, -0.5000, -0.5000, -0.5000])
+
     `rule(layer, input, grad_output)` returns, for each of the layer's own parameters by name,
     the gradients as [row, ...].
     """

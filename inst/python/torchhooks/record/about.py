@@ -27,10 +27,10 @@ def rows_first_in(leaf: Any) -> Names | None:
 def axes(x: Any) -> dict[str, Any]:
     """The names of each layer's axes, with None where there is no evidence for one.
 
-    `x` is a result, hooks, a recorder, or a store's path. A nested value gives nested names.
+    >>> axes(extract_activations(resnet, photos, "layer4"))
+    {'layer4': ('row', 'channel', 'height', 'width')}
 
-        axes(extract_activations(model, photos, "layer4"))
-        # {'layer4': ('row', 'channel', 'height', 'width')}
+    `x` is a result, hooks, a recorder, or a store's path. A nested value gives nested names.
     """
     if isinstance(x, str | os.PathLike):
         return stored_axes(x)
@@ -60,7 +60,8 @@ def named_token_columns(x: Any) -> tuple[TokenColumns, list[str] | None]:
 def token_table(x: Any) -> list[Token]:
     """A row for each token of a result that was made from texts, or of a store.
 
-    for token in token_table(extract_activations(model, ["A cat sleeps."], "encoder")):
-        print(token.position, token.token, token.word)
+    >>> found = extract_activations(gpt2, "A cat.", "transformer.h.0")
+    >>> [(token.token, token.word) for token in token_table(found)]
+    [('A', 0), (' cat', 1), ('.', 1)]
     """
     return as_rows(*named_token_columns(x))

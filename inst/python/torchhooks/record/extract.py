@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, check_choice, check_count, listing, warn
@@ -60,7 +61,8 @@ class Extraction(JobWatcher, Job):
         self._results.describe(call.key, found.source, found.axes)
         self._describe(call, found.source)
         last = len(self._read) + 1 == self._expected
-        self._read[call.key] = call.order, found.rows if last else found.rows.clone()
+        own = found.rows if last else found.rows.clone(memory_format=torch.contiguous_format)
+        self._read[call.key] = call.order, own
         if last:
             raise StopPass
 
@@ -88,7 +90,8 @@ class Extraction(JobWatcher, Job):
     def _file_arrivals(self) -> None:
         while self._in_transit:
             places, values = self._in_transit.pop()
-            self._results.write(places, values.arrived())
+            are_copies = self._expected is None and not values.can_wait  # and not pinned
+            self._results.write(places, values.arrived(), keep=are_copies)
 
     def collect(self, rows: Rows | None) -> Results:
         """The values for some rows, or for all."""
@@ -124,11 +127,12 @@ def extract_activations(
 ) -> Activations | Path:
     """Each layer's values for every row of `x`, in input order.
 
+    >>> extract_activations(resnet, photos, "layer4", pool="spatial_mean")["layer4"].shape
+    torch.Size([4, 512])
+
     With `path` they go to a store on disk, whose path is returned; the same call resumes an
     unfinished one. `shard=(i, n)` writes share i of n, by default this process's under torchrun.
     With `on_error="skip"`, files that cannot be read give rows of NaN, and are in `skipped`.
-
-        extract_activations(model, sentences, ["encoder", "pooler:input"], pool="token_mean")
     """
     selected = select_layers(as_module(model), layers)
     reader = RowReader(selected, pool, element, batch_dim)

@@ -38,6 +38,10 @@ def _model_contents(
         yield from map(tensor_bytes, map(converted, named, fetched(model, named)))
 
 
+def model_digest(model: nn.Module) -> str:
+    return digest(_model_contents(model))
+
+
 def _edits(model: nn.Module) -> Iterator[bytes | memoryview]:
     for address, edit in observers(model):
         if isinstance(edit, Edit) and not edit.paused:
@@ -53,7 +57,7 @@ def identity_of(extraction: "Extraction", version: int) -> dict[str, str]:
     by_part = version > 1 and bool(source.files(0))
     rows = repr((source.size, None if by_part else source.names))
     identity = {
-        "model": digest(_model_contents(source.model)),
+        "model": model_digest(source.model),
         "input": digest(source.contents(files=not by_part)) + digest([rows.encode()]),
         "set of layers or settings": digest([repr(settings).encode()]),
     }

@@ -32,6 +32,11 @@ def _copied(value: Any) -> Any:
 class Recorder(Watcher):
     """Records layers' outputs, inputs or gradients over any number of batches.
 
+    >>> with Recorder(model, "2") as recorder:
+    ...     _ = model(x[:5]), model(x[5:])
+    >>> recorder.data["2"].shape
+    torch.Size([20, 3])
+
     `condition` is a function of no arguments or of (module, input, output). `max_bytes` defaults
     to a quarter of the machine's memory; at the limit the recorder stops and keeps what it has.
     """
@@ -207,7 +212,13 @@ class Recorder(Watcher):
 
 
 def n_samples(recorder: Recorder) -> dict[str, int]:
-    """The rows seen by each layer."""
+    """The rows seen by each layer.
+
+    >>> with Recorder(model, "2") as recorder:
+    ...     _ = model(x), model(x)
+    >>> n_samples(recorder)
+    {'2': 40}
+    """
     if not isinstance(recorder, Recorder):
         raise ArgumentError(f"Expected a Recorder, not {type(recorder).__name__}.")
     return recorder.samples

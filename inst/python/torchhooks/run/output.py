@@ -74,6 +74,9 @@ def run_model(
 ) -> Any:
     """The model's output for `x`, in eval mode and without gradients; one batch by default.
 
+    >>> run_model(resnet, photos).shape
+    torch.Size([4, 1000])
+
     At padding it has what the model computed, and NaN where it computed nothing. If `x` is texts
     or has names, and the output can have attributes, `axes` and `token_table` work on it.
     """

@@ -28,6 +28,11 @@ _RESERVED = ("epoch", "batch", "rows")
 class Runner:
     """Evaluates `model`, or trains it when given an optimizer.
 
+    >>> runner = Runner(model, "cross_entropy", torch.optim.SGD(model.parameters(), lr=0.1))
+    >>> history = run_batches(runner, x, y, epochs=5)
+    >>> history[-1]["loss"] < history[0]["loss"]
+    True
+
     `loss` is a name, a function of (output, target), or a mapping of those by name; a function
     may also return a mapping. Several losses are added up.
     """
@@ -176,6 +181,9 @@ def run_batches(
     row_names: list[str] | None = None,
 ) -> list[dict[str, float]]:
     """Run the batches, and return for each its epoch, number, rows and losses.
+
+    >>> [batch["rows"] for batch in run_batches(Runner(model, "cross_entropy"), x, y, 16)]
+    [16, 4]
 
     A loader that yields its own targets also keeps its own batch size and order.
     """

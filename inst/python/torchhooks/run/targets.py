@@ -42,7 +42,9 @@ def _index_of(label: str, labels: list[str]) -> int:
     if len(found) > 1:
         raise ArgumentError(f"Classes {listing(map(position, found), quote='')} are all '{label}'.")
     if not found:
-        near = difflib.get_close_matches(label.lower(), [p for parts in synonyms for p in parts])
+        known = [part for parts in synonyms for part in parts]
+        near = [part for part in known if label.lower() in part.split()]
+        near = near or difflib.get_close_matches(label.lower(), known)
         hint = f"Did you mean {listing(near)}?" if near else "class_names() lists them."
         raise ArgumentError(f"No class is labelled '{label}'. {hint}")
     return found[0]
@@ -67,7 +69,9 @@ class Versus:
 def versus(a: Any, b: Any) -> Versus:
     """As a `target`: the score of `a` less that of `b`. Each is one class or token, or one per row.
 
-    layer_gradients(gpt2, "Mary and John met. John waved to", target=versus(" Mary", " John"))
+    >>> slopes = layer_gradients(model, x, "2", target=versus(0, 2))
+    >>> slopes["2"][0].tolist()
+    [1.0, 0.0, -1.0]
     """
     if any(own is None or callable(own) or isinstance(own, Versus) for own in (a, b)):
         raise ArgumentError("versus() compares classes or tokens, by number or by text.")

@@ -25,7 +25,11 @@ def _slots(obj: Any) -> dict[Any, Tensor]:
 
 
 def device(obj: Any) -> torch.device | None:
-    """The device of a tensor or model; None if it is spread over several or has no tensors."""
+    """The device of a tensor or model; None if it is spread over several or has no tensors.
+
+    >>> device(model)
+    device(type='cpu')
+    """
     devices = {tensor.device for tensor in _slots(obj).values()}
     return devices.pop() if len(devices) == 1 else None
 
@@ -85,6 +89,10 @@ def _move(obj: Any, destinations: dict[Any, torch.device], optimizer: Any) -> No
 @contextmanager
 def switch_device(obj: Any, target: Any, optimizer: Any = None) -> Iterator[Any]:
     """Move a model or tensor for a block or a decorated function, then put each tensor back.
+
+    >>> with switch_device(model, "cpu"):  # or "cuda"
+    ...     device(model).type
+    'cpu'
 
     Give the `optimizer` if it is to step both inside and outside, so that its state moves too.
     """

@@ -105,6 +105,9 @@ def freeze(
 ) -> Any:
     """Stop parameters from training, and return the model.
 
+    >>> count_params(freeze(model, except_="2"), trainable_only=True)
+    27
+
     With `norm_stats`, a normalisation layer whose parameters are all frozen stays in eval mode
     until it is unfrozen. A Learner with no other argument is frozen by its own `freeze()`.
     """
@@ -119,5 +122,9 @@ def unfreeze(
     except_: Layers = None,
     norm_stats: bool = True,
 ) -> Any:
-    """Undo `freeze`, and return the model."""
+    """Undo `freeze`, and return the model.
+
+    >>> count_params(unfreeze(freeze(model)), trainable_only=True)
+    67
+    """
     return _set_trainable(module, True, weight, bias, layers, except_, norm_stats)

@@ -25,7 +25,11 @@ def _parameters(module: Any, prefix: str, recurse: bool) -> dict[str, nn.Paramet
 def named_parameters(
     module: Any, name: str, prefix: str = "", recurse: bool = True
 ) -> list[tuple[str, nn.Parameter]]:
-    """The parameters whose dotted name, without `prefix`, contains `name`."""
+    """The parameters whose dotted name, without `prefix`, contains `name`.
+
+    >>> list(dict(named_parameters(model, "bias")))
+    ['0.bias', '2.bias']
+    """
     if not isinstance(name, str):
         raise ArgumentError(f"`name` must be a string, not {type(name).__name__}.")
     start = len(prefix) + bool(prefix)
@@ -40,10 +44,18 @@ def _of_kind(kind: str, module: Any, prefix: str, recurse: bool) -> ByLayer:
 
 
 def weight_parameters(module: Any, prefix: str = "", recurse: bool = True) -> ByLayer:
-    """A list of the weights, which can also be indexed by name."""
+    """A list of the weights, which can also be indexed by name.
+
+    >>> weight_parameters(model)["2.weight"].shape
+    torch.Size([3, 8])
+    """
     return _of_kind("weight", module, prefix, recurse)
 
 
 def bias_parameters(module: Any, prefix: str = "", recurse: bool = True) -> ByLayer:
-    """A list of the biases, which can also be indexed by name."""
+    """A list of the biases, which can also be indexed by name.
+
+    >>> [len(bias) for bias in bias_parameters(model)]
+    [8, 3]
+    """
     return _of_kind("bias", module, prefix, recurse)

@@ -37,6 +37,11 @@ class Change(NamedTuple):
 class Snapshot:
     """Copies on the CPU, without outside hooks, each with a timestamp and an optional label.
 
+    >>> snapshots = Snapshot(model)
+    >>> _ = nn.init.zeros_(model[0].weight), snapshots.restore(model)
+    >>> model[0].weight.any()
+    tensor(True)
+
     An item is the copied model, or a state dict if it was loaded from a state file.
     """
 
@@ -82,14 +87,33 @@ class Snapshot:
         return _holding([self._entries[self._position(index)] for index in indices])
 
     def add(self, model: Any, label: str | None = None) -> "Snapshot":
+        """Keep a copy of the model as it is now.
+
+        >>> snapshots = Snapshot(model)
+        >>> _ = snapshot_add(snapshots, model)
+        >>> len(snapshots)
+        2
+        """
         self._entries.append(Entry.of(model, label))
         return self
 
     def pop(self, index: Index = -1) -> Any:
+        """Take a snapshot out, by default the latest.
+
+        >>> snapshots = Snapshot(model)
+        >>> type(snapshot_pop(snapshots)).__name__, len(snapshots)
+        ('Sequential', 0)
+        """
         return self._entries.pop(self._position(index)).content
 
     def restore(self, model: Any, index: Index = -1) -> Any:
-        """Copy parameters and buffers into `model`, whose optimizer stays valid."""
+        """Copy parameters and buffers into `model`, whose optimizer stays valid.
+
+        >>> snapshots = Snapshot(model)
+        >>> _ = nn.init.zeros_(model[0].weight), snapshot_restore(snapshots, model)
+        >>> model[0].weight.any()
+        tensor(True)
+        """
         self._entries[self._position(index)].restore(model)
         return model
 
@@ -97,7 +121,13 @@ class Snapshot:
         return [SnapshotRow(e.label, e.timestamp, e.type, _count(e)) for e in self._entries]
 
     def diff(self, from_: Index = 0, to: Index = -1, buffers: bool = False) -> list[Change]:
-        """How far each parameter moved between two snapshots."""
+        """How far each parameter moved between two snapshots.
+
+        >>> snapshots = Snapshot(model)
+        >>> _ = nn.init.zeros_(model[0].weight), snapshots.add(model)
+        >>> [change.layer for change in snapshot_diff(snapshots, 0, 1) if change.distance]
+        ['0']
+        """
         first, second = (self._entries[self._position(index)] for index in (from_, to))
         before, after = (_tensors(entry, buffers) for entry in (first, second))
         shapes = [{(name, t.shape) for name, t in each.items()} for each in (before, after)]
@@ -169,10 +199,20 @@ snapshot_diff = Snapshot.diff
 def snapshot_save(
     snapshot: Snapshot, folder: Any, state: bool = True, remove: bool = False, indices: Any = None
 ) -> list[Path]:
-    """`Snapshot.save_state`, or without `state`, `Snapshot.save`."""
+    """`Snapshot.save_state`, or without `state`, `Snapshot.save`.
+
+    >>> _ = snapshot_save(Snapshot(model), "snapshots")
+    >>> len(snapshot_load("snapshots"))
+    1
+    """
     return snapshot._save(folder, state, remove, indices)
 
 
 def snapshot_load(folder: Any, trust: bool = False) -> Snapshot:
-    """The snapshots in a folder. Whole models are pickles, so they need `trust`."""
+    """The snapshots in a folder. Whole models are pickles, so they need `trust`.
+
+    >>> _ = snapshot_save(Snapshot(model), "snapshots")
+    >>> list(snapshot_load("snapshots")[0])
+    ['0.weight', '0.bias', '2.weight', '2.bias']
+    """
     return _holding(load_entries(as_path(folder, "folder"), trust))

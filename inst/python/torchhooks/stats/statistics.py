@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, check_choice, check_count
+from ..core.errors import ArgumentError, check_choice, check_count, warn
 from ..core.layers import Layers
 from ..core.models import as_module, is_model
 from ..core.nested import first_tensor
@@ -189,7 +189,9 @@ class Statistics(Watcher):
 
     def summary(self) -> list[Finding]:
         """The layers that look dead, exploding or vanishing, and the first non-finite value."""
-        return diagnose(self.rows(), self._near_zero.signed)
+        if not (rows := self.rows()):
+            warn("no_data", "No step has been recorded, so nothing is known of the layers' health.")
+        return diagnose(rows, self._near_zero.signed)
 
 
 def hook_stats(
@@ -203,6 +205,11 @@ def hook_stats(
     training_only: bool = True,
 ) -> Statistics:
     """Record each layer's mean, sd, share near zero and non-finite count at every training step.
+
+    >>> with hook_stats(model) as stats:
+    ...     _ = model(x)
+    >>> [row.layer for row in stats.rows()], stats.summary()
+    (['0', '1', '2'], [])
 
     A step is a forward pass in training mode. Near zero is `abs(x) <= threshold`, or with
     `near_zero="fastai"` `x <= threshold`. `grad` adds the norm of the gradient at the output.

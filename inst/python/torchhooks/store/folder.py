@@ -79,6 +79,7 @@ class Store:
             axes = manifest.get("axes", {})
             self.axes = {layer: tuple(names) for layer, names in axes.items()}
             self.own_tokens: list[str] = manifest.get("own_tokens", [])
+            self.patch_grids: dict[str, list[int]] = manifest.get("patch_grids", {})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise StoreError(f"Cannot read '{path}' as an activation store: {error}") from error
 
@@ -106,6 +107,7 @@ class Store:
                 **about,
                 "axes": sample.axis_names or {},
                 "own_tokens": list(sample.own_tokens),
+                "patch_grids": sample.patch_grids or {},
             }
             text = json.dumps(manifest, indent=2).encode()
             with suppress(FileExistsError):  # another shard was first

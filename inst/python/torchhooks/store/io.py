@@ -79,6 +79,7 @@ def read_rows(store: Store, names: list[str], rows: Any, max_bytes: float | None
         result.token_columns = tokens.joined(token_parts)
     result.axis_names = {n: store.axes.get(n) or rows_first(v.ndim) for n, v in result.items()}
     result.own_tokens = [name for name in store.own_tokens if name in result]
+    result.patch_grids = {n: own for n, own in store.patch_grids.items() if n in result} or None
     result.label_tokens()
     return result
 
@@ -91,7 +92,12 @@ def opened(path: Any) -> Store:
 def read_activations(
     path: Any, layers: Layers = None, rows: Any = None, max_bytes: float | None = None
 ) -> Activations:
-    """Read a store, or only some of its layers and rows. Rows come in the order asked for."""
+    """Read a store, or only some of its layers and rows. Rows come in the order asked for.
+
+    >>> path = extract_activations(model, x, path="features")
+    >>> read_activations(path, "1", rows=[19, 0])["1"].shape
+    torch.Size([2, 8])
+    """
     store = opened(path)
     names = store.layers if layers is None else pick({n: parse(n) for n in store.layers}, layers)
     return read_rows(store, names, rows, max_bytes)
@@ -122,7 +128,12 @@ def _as_rows(name: Any, value: Any) -> Tensor:
 
 
 def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | None = None) -> Path:
-    """Write arrays of [row, ...], named by layer, as a store."""
+    """Write arrays of [row, ...], named by layer, as a store.
+
+    >>> path = write_activations({"input": x}, "features")
+    >>> torch.equal(read_activations(path)["input"], x)
+    True
+    """
     import_parquet()
     if not isinstance(x, Mapping) or not x:
         raise ArgumentError("`x` must hold one or more arrays, named by layer.")
@@ -147,6 +158,7 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
         name: fitting.get(name) or rows_first(v.ndim) for name, v in values.items()
     }
     sample.own_tokens = [name for name in getattr(x, "own_tokens", ()) if name in values]
+    sample.patch_grids = getattr(x, "patch_grids", None)
     columns = getattr(x, "token_columns", None)
     columns = columns if columns and len(tokens.counts(columns)) == rows else None
     store = Store.open_for_writing(as_path(path), rows, sample, {"identity": identity, "check": {}})

@@ -35,11 +35,11 @@ def model_graph(
 ) -> ModelGraph:
     """The graph of one pass. Calls that are `depth` deep, or call no module, are single nodes.
 
-    It needs no weights. Without `x`, a row is made up.
+    >>> graph = model_graph(resnet, depth=2)
+    >>> sorted(source for source, target in graph.edges if target == "layer1.0:add")
+    ['layer1.0.bn2', 'maxpool']
 
-        graph = model_graph(resnet, depth=2)
-        [source for source, target in graph.edges if target == "layer1.0:add"]
-        # ['layer1.0.bn2', 'maxpool']
+    It needs no weights. Without `x`, a row is made up.
     """
     depth = None if depth is None else check_count(depth, "depth")
     chart = first_pass(model, x, batch_size)

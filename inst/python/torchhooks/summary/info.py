@@ -82,6 +82,9 @@ def layer_info(
 ) -> LayerTable:
     """A row for each module call, with its shapes, parameters and costs.
 
+    >>> [(row.layer, row.params) for row in layer_info(model, x)]
+    [('(model)', 0), ('0', 40), ('1', 0), ('2', 27)]
+
     Give example inputs, or `input_size` (one sample's shape), or neither for a Learner's own
     batch or a made-up one. Rows below `depth` are rolled up into their ancestors.
     """
@@ -108,10 +111,18 @@ def layer_info(
 
 
 def count_macs(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> int:
-    """Multiply-accumulates of convolutions, matrix products, attention and recurrent layers."""
+    """Multiply-accumulates of convolutions, matrix products, attention and recurrent layers.
+
+    >>> count_macs(model, x[:1])
+    56
+    """
     return layer_info(m, *xb, input_size=input_size, **inputs).totals["macs"]
 
 
 def count_activations(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> int:
-    """The number of output elements of all convolutions."""
+    """The number of output elements of all convolutions.
+
+    >>> count_activations(nn.Conv2d(3, 2, 3), input_size=(3, 5, 5))
+    18
+    """
     return layer_info(m, *xb, input_size=input_size, **inputs).totals["activations"]

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from ..core.errors import TorchhooksError, check_count
 from ..core.guard import kept_random_state
-from ..core.layers import ROOT, Layers
+from ..core.layers import Layers
 from ..core.models import as_module
 from ..inputs.choose import source_for
 from ..values.selection import select_layers
 from .dummy import dummy_batch, first_layer, fitting_shape
-from .flowchart import Flowchart, ModuleCall, Shape, flowchart_of
+from .flowchart import Flowchart, Shape, flowchart_of
 
 
 class Op(NamedTuple):
@@ -36,17 +36,13 @@ def first_pass(model: Any, x: Any, batch_size: int) -> Flowchart:
         return flowchart_of(module, batch if len(groups) == 1 else source.take(groups[0]))
 
 
-def is_under(call: ModuleCall, paths: set[str]) -> bool:
-    return ROOT in paths or any(around.key.site.path in paths for around in call.lineage)
-
-
 def find_ops(model: Any, x: Any = None, layers: Layers = None, batch_size: int = 32) -> list[Op]:
     """A row for each operation that the layers' own `forward` calls, by default everywhere.
 
-    Shapes are those of the first batch.
+    >>> [op.layer for op in find_ops(resnet, photos, "layer1.*")]
+    ['layer1.0:add', 'layer1.1:add']
 
-        [op.layer for op in find_ops(resnet, "cat.png", "layer1.*")]
-        # ['layer1.0:add', 'layer1.1:add']
+    Shapes are those of the first batch.
     """
     selected = select_layers(as_module(model), layers)
     wanted = (

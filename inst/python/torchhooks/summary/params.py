@@ -51,18 +51,31 @@ def warn_lazy(parameters: Mapping[str, Tensor]) -> None:
 
 
 def has_params(m: Any) -> bool:
+    """Whether it has any parameter.
+
+    >>> has_params(model[0]), has_params(model[1])
+    (True, False)
+    """
     return bool(all_parameters(as_module(m)))
 
 
 def count_params(m: Any, trainable_only: bool = False) -> int:
-    """The number of parameters. One that is shared or tied counts once."""
+    """The number of parameters. One that is shared or tied counts once.
+
+    >>> count_params(model)
+    67
+    """
     parameters = all_parameters(as_module(m))
     warn_lazy(parameters)
     return sum(elements(p) for p in parameters.values() if p.requires_grad or not trainable_only)
 
 
 def total_params(m: Any) -> TotalParams:
-    """The number of parameters, and whether any of them trains."""
+    """The number of parameters, and whether any of them trains.
+
+    >>> tuple(total_params(model))
+    (67, True)
+    """
     return TotalParams(count_params(m), any(p.requires_grad for p in as_module(m).parameters()))
 
 

@@ -32,7 +32,11 @@ def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | 
 
 
 def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
-    """The output for one made-up sample. `size` gives what the first layer leaves free."""
+    """The output for one made-up sample. `size` gives what the first layer leaves free.
+
+    >>> dummy_eval(resnet).shape
+    torch.Size([1, 1000])
+    """
     model = hookable_module(m)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         return trial(model, lambda copy: _run(copy.model, size))
@@ -73,7 +77,11 @@ class _Shapes(Watcher):
 
 
 def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
-    """The output shape of each call of a child, for one made-up sample."""
+    """The output shape of each call of a child, for one made-up sample.
+
+    >>> tuple(model_sizes(resnet, (64, 64))["layer4"])
+    (1, 512, 2, 2)
+    """
 
     def watch(copy: Replica) -> _Shapes:
         with _Shapes(select_layers(copy.model)) as shapes:
@@ -88,7 +96,11 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
 
 
 def num_features_model(m: Any) -> int:
-    """The number of channels or features in the model's output."""
+    """The number of channels or features in the model's output.
+
+    >>> num_features_model(model)
+    3
+    """
     return trial(hookable_module(m), lambda copy: _features(copy.model))
 
 

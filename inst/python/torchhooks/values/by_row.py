@@ -1,6 +1,7 @@
 """`RowValue`: a value with its rows first, and its padding located."""
 
 import copy
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ..core.nested import first_tensor
 from ..core.padding import is_padding, padding_value
 from ..core.rows import Rows, take_rows, unpack
 from ..core.tensors import dense
@@ -108,6 +110,20 @@ class RowValue:
         text = layout.text if layout else None
         axes = [self.details[place] for place in self.token_axes[:1]]
         return any(axis.own or axis.sequence not in (text, None) for axis in axes)
+
+    @property
+    def patch_grid(self) -> list[int] | None:
+        """Of [row, token, feature]: its height and width, and how many tokens come before it."""
+        axis = self.details[1] if self.axes[1:2] == ("token",) and self.tensor.ndim == 3 else Axis()
+        if axis.grid is None or axis.before < 0:
+            return None
+        fits = axis.before + math.prod(axis.grid) + axis.after == self.tensor.shape[1]
+        given = first_tensor(self.origin.layout.inputs) if self.origin.layout else None
+        if not fits or given is None or given.ndim != 4:
+            return None
+        # The trial may have had a picture of as many patches that lay the other way.
+        is_turned = (axis.grid[0] - axis.grid[1]) * (given.shape[2] - given.shape[3]) < 0
+        return None if is_turned else [*axis.grid, axis.before]
 
     def tokens_second(self) -> "RowValue":
         """From [row, channel, token], as a convolution over a sequence has it."""

@@ -22,6 +22,7 @@ class Axis(NamedTuple):
     extra: int = 0  # how much longer than the sequence it is, without any filling
     guessed: bool = False  # by its size in the trial, so each batch must confirm it
     thinned: bool = False  # not aligned, but its positions are spread evenly over the sequence
+    grid: tuple[int, int] | None = None  # of a picture's patches in the trial
 
 
 class Form(NamedTuple):
@@ -74,7 +75,7 @@ def _axis(parts: Parts, size: int, trial: Sizes) -> Axis:
     extra = 0 if strand.sequence is None else size - trial.lengths[strand.sequence]
     added = (part.before, part.after) if strand.name == "token" else (0, 0)
     axis = Axis(strand.name, strand.sequence, strand.aligned, strand.own, *added, extra)
-    return axis._replace(thinned=strand.thinned and not any(added))
+    return axis._replace(thinned=strand.thinned and not any(added), grid=strand.grid)
 
 
 def _is_fold(parts: Parts) -> bool:

@@ -23,6 +23,7 @@ class Activations(dict[str, Any]):
     own_tokens: Sequence[str] = ()  # the layers whose tokens are not the text's
     other_row_names: dict[str, list[str] | None] | None = None  # of layers that saw other rows
     skipped: dict[int, str] | None = None  # rows that could not be read, and why
+    patch_grids: dict[str, list[int]] | None = None  # by layer: height, width, tokens before
     files: list[str] | None = None  # the path of each row, if the rows are picture files
     _axes: dict[str, Any] | Callable[[], dict[str, Any]] | None = None
 

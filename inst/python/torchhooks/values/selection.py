@@ -167,6 +167,9 @@ def find_layers(
 ) -> list[str]:
     """Paths of the layers that pass every filter, in the order they are defined.
 
+    >>> find_layers(model, type="Linear")
+    ['0', '2']
+
     `type` takes classes or class names, and subclasses count. `trainable` keeps the layers with
     some parameter that trains (True), or with parameters of which none does (False). A part or a
     call in `pattern`, as in "**:input", is kept.

@@ -67,9 +67,12 @@ class Descriptions:
     def __init__(self) -> None:
         self._axes: dict[Key, Names] = {}
         self._own_tokens: set[Key] = set()
+        self._grids: dict[Key, list[int] | None] = {}
 
     def describe(self, key: Key, value: RowValue, axes: Names) -> None:
         """`axes` are those that are left of the value's."""
+        grid = value.patch_grid if axes == value.axes else None
+        self._grids[key] = grid if self._grids.get(key, grid) == grid else None
         if key not in self._axes or (None in self._axes[key] and len(axes) == len(self._axes[key])):
             known = self._axes.get(key, axes)
             self._axes[key] = tuple(old or new for old, new in zip(known, axes, strict=True))
@@ -83,6 +86,8 @@ class Descriptions:
             if name in result
         }
         result.own_tokens = [name for key, name in names.items() if key in self._own_tokens]
+        grids = {name: grid for key, name in names.items() if (grid := self._grids.get(key))}
+        result.patch_grids = grids or None
         result.label_tokens()
         return result
 

@@ -24,13 +24,18 @@ class Strand:
     own: bool = False  # other tokens, of which each row has as many: a decoder's
     lost: bool = False  # an operation made it whose rule is not known
     whole: "tuple[Part, int] | None" = None  # what it is a piece of, and its stride in that
+    grid: tuple[int, int] | None = None  # if it is a picture's patches, line by line
 
     def unaligned(self, evenly: bool = False) -> "Strand":
         """After its positions were pooled, skipped or moved."""
         if self.name == "row":
             return Strand(lost=True)
         return replace(
-            self, aligned=False, thinned=evenly and (self.aligned or self.thinned), whole=None
+            self,
+            aligned=False,
+            thinned=evenly and (self.aligned or self.thinned),
+            whole=None,
+            grid=None,
         )
 
 
@@ -87,7 +92,8 @@ def as_one(parts: Parts, size: int) -> Part:
     name = "token" if names == {"height", "width"} else None
     if name is None and names & {"feature", "channel"} and "row" not in names:
         name = "feature"
-    return Part(Strand(name, sequence, aligned=sequence is None, lost=not parts), size)
+    grid = (parts[0].size, parts[1].size) if names_in(parts) == ("height", "width") else None
+    return Part(Strand(name, sequence, aligned=sequence is None, lost=not parts, grid=grid), size)
 
 
 class Geometry(NamedTuple):
