@@ -9,7 +9,7 @@ demo: install
 test: test-python test-r
 
 test-python:
-	$(RUN) pytest
+	$(RUN) env OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile
 
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')

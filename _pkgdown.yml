@@ -4,34 +4,36 @@ template:
   bootstrap: 5
 
 reference:
-  - title: Models and data
-    contents: [torchhooks-package, load_model, set_seed, run_model, find_layers, to_array, tensor-arithmetic]
-  - title: Inputs
-    contents: [as_images, model_input]
-  - title: Hooks
-    contents: [hook_outputs, Hook, activations, axes, with_hooks]
-  - title: Inside a layer
-    contents: [find_ops, attention_maps]
-  - title: Language models
-    contents: [surprisal, logit_lens, patch_sweep, versus, generate_text]
-  - title: Sizes and costs
-    contents: [layer_info, model_graph, model_sizes, count_params]
-  - title: Data sets
-    contents: [extract_activations, Recorder, read_activations]
-  - title: Training
-    contents: [hook_stats, Runner, register_hook, HookCallback]
-  - title: Explain a prediction
-    contents: [attribution, grad_cam]
+  - title: Load a model and give it input
+    contents: [torchhooks-package, load_model, as_images, model_input, run_model, set_seed]
+  - title: Describe a model
+    contents: [model_report, model_overview, layer_info, model_graph, find_layers, find_ops, model_sizes, count_params]
+  - title: Get what its layers compute
+    contents: [extract_activations, hook_outputs, activations, with_hooks, axes, read_activations, Recorder, Hook]
   - title: Compare and probe layers
     contents: [compare_layers, rdm, probe_layers, top_rows]
-  - title: Gradients and edits
-    contents: [layer_gradients, per_sample_grads, hook_edit]
-  - title: State
-    contents: [freeze, named_parameters, device, Snapshot, snapshot_save]
-  - title: Plots and reports
-    contents: [autoplot, model_report]
+  - title: Explain a prediction
+    contents: [attribution, grad_cam, versus, layer_gradients, per_sample_grads]
+  - title: Change what a layer does
+    contents: [hook_edit, patch_sweep]
+  - title: Study a language model
+    contents: [surprisal, attention_maps, logit_lens, generate_text]
+  - title: Train and fine-tune
+    contents: [Runner, hook_stats, freeze, Snapshot, snapshot_save, named_parameters, register_hook, HookCallback, device]
+  - title: Plot results, and work with tensors
+    contents: [autoplot, to_array, tensor-arithmetic]
 
 articles:
-  - title: Jobs
+  - title: Start
     navbar: ~
-    contents: [torchhooks, inputs, features, comparing, training, gradients, attention, surprisal, circuits, fastai]
+    contents: [torchhooks, inputs]
+  - title: Study representations
+    contents: [features, comparing]
+  - title: Ask why
+    contents: [gradients, edits]
+  - title: Study a language model
+    contents: [surprisal, attention, circuits]
+  - title: Train
+    contents: [training]
+  - title: Come from another tool
+    contents: [switching, fastai]

@@ -4,6 +4,24 @@
 #' order. Each row's values are those that it would give alone, beyond rounding, and the model is
 #' left as it was.
 #'
+#' @section Pools:
+#' | `pool` | Takes | Gives |
+#' |---|---|---|
+#' | `"spatial_mean"`, `"spatial_max"` | maps with their channels second | `[row, channel]` |
+#' | `"patch_mean"` | a picture's maps or patches, without class tokens | `[row, unit]` |
+#' | `"token_mean"`, `"token_max"` | a text's or sound's tokens, without padding | `[row, unit]` |
+#' | `"first_token"`, `"last_token"` | one of those tokens | `[row, unit]` |
+#' | `"word_mean"` | the tokens of each word of [token_table()] | `[row, word, feature]` |
+#' | `"flatten"` | everything, with the last dimension varying fastest | `[row, value]` |
+#'
+#' `"patch_mean"` suits any vision model. An attention's parts keep their heads too. A value that is
+#' already `[row, unit]` passes as it is, and a pool that does not fit the [axes()] gives a warning.
+#'
+#' A function gets a Python tensor with the rows first, and returns a tensor or an array. **Tensors
+#' index from 0, also inside an R function**: `function(x) x[, 0]` takes the first token, and
+#' `function(x) x$mean(1L)` averages over the second dimension. To count from 1, convert first, as in
+#' `function(x) to_array(x)[, 1, ]`. The function sees no padding, except as `NA` in a [Recorder()].
+#'
 #' @section Inputs:
 #' [as_images()] says how pictures, sounds and folders are read. Sentences are batched by length
 #' and cut to the model's limit, with one warning. An empty sentence is its special tokens alone.
@@ -30,17 +48,8 @@
 #'
 #' @inheritParams run_model
 #' @inheritParams hook_outputs
-#' @param pool How to shrink each row. `"spatial_mean"` and `"spatial_max"` keep dimension 2, the
-#'   channels. `"token_mean"`, `"token_max"`, `"first_token"` and `"last_token"` keep the last
-#'   dimension and skip padding; of `[row, channel, token]` they keep the channels, and of an
-#'   attention's parts the heads too.
-#'   `"word_mean"` gives `[row, word, feature]`, with the words of [token_table()].
-#'   `"patch_mean"` averages a picture's patches, without class and
-#'   register tokens, or the positions of its maps wherever their channels are. `"flatten"` keeps
-#'   everything, with the last dimension varying fastest. A pool that does not fit the layer's
-#'   [axes()] gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
-#'   rows first, and returns a tensor or an array; the padding of texts reaches it only in a
-#'   [Recorder()], as `NA`. A list or vector gives one of these per layer, by address or glob.
+#' @param pool How to shrink each row: one of the names under Pools, or a function. For one per
+#'   layer, give a list or vector named by address or glob.
 #' @param batch_size Rows per forward pass.
 #' @param what `"output"` or `"input"`.
 #' @param path A folder to write to, instead of returning the rows.

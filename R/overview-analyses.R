@@ -7,9 +7,10 @@ fitting_analyses <- function(model, rows, blocks, input, values, log) {
   lens <- if (is_text && length(dim(scores)) == 3) unless_refused(first_lens(model, rows, tokens))
   predictions <- if (!is.null(lens)) {
     attempt(likeliest_tokens(model, rows$first(4), tokens), "predictions")
-  } else if (is.numeric(scores)) {
-    top_scores(scores, class_names(model))
+  } else if (rows$kind == "sounds" && length(dim(scores)) == 3) {
+    unless_refused(transcripts(model, rows$first(4)))
   }
+  predictions <- predictions %||% if (is.numeric(scores)) top_scores(scores, class_names(model))
   has_classes <- is.matrix(scores) && !is.null(class_names(model))
   maps_layer <- if (NROW(blocks) == 0 && is.matrix(scores)) last_maps(values)
   pattern <- shown_pattern(blocks, values)
@@ -59,6 +60,11 @@ likeliest_tokens <- function(model, x, tokens) {
   )
 }
 
+transcripts <- function(model, x) {
+  texts <- generate_text(model, x)
+  text_table(Row = names(texts) %||% seq_along(texts), `The first 20 tokens` = texts)
+}
+
 top_scores <- function(scores, classes) {
   if (length(dim(scores)) > 2) {
     shape <- shape_text(dim(scores)[-1])
@@ -75,9 +81,8 @@ top_scores <- function(scores, classes) {
   one <- function(own) {
     top <- utils::head(order(-own), 3)
     chances <- if (are_chances) own else proportions(exp(own - max(own)))
-    toString(paste(labels[top], if (is_named) percent_text(chances[top]) else {
-      paste0("(", signif(own[top], 3), ")")
-    }))
+    sizes <- if (is_named) percent_text(chances[top]) else paste0("(", signif(own[top], 3), ")")
+    toString(paste(labels[top], sizes))
   }
   title <- if (is_named) "Top classes, with their softmax probability" else "Highest outputs"
   text_table(Row = names, !!title := apply(scores, 1, one))
@@ -113,10 +118,13 @@ layer_similarity <- function(model, rows, values) {
   if (isTRUE(rows$size < 10) || length(layers) < 2) {
     return(NULL)
   }
+  # Without a start token, a causal model gives its first token values that would swamp a mean.
+  is_bare <- isTRUE(attr(values, "token_table", exact = TRUE)$word[1] == 1)
+  token_pool <- if (is_bare) "last_token" else "token_mean"
   pool_for <- function(layer) {
     names <- axes(values)[[layer]]
     is_picture <- "height" %in% names || layer %in% names(attr(values, "patch_grids"))
-    if (is_picture) "patch_mean" else if ("token" %in% names) "token_mean" else "flatten"
+    if (is_picture) "patch_mean" else if ("token" %in% names) token_pool else "flatten"
   }
   pools <- lapply(stats::setNames(nm = evenly(layers, 40)), pool_for)
   x <- rows$first(if (rows$kind == "sounds") 20 else 100)

@@ -10,7 +10,7 @@ knit_print.torchhooks_text_table <- function(x, ...) {
   as_markdown(markdown_table(as.list(x), ifelse(is_number, "r", "l")))
 }
 
-percent_text <- function(x) sprintf(ifelse(x < 0.095, "%.1f%%", "%.0f%%"), 100 * x)
+percent_text <- function(x) sprintf("%.1f%%", 100 * x)
 
 column_table <- function(x, most = 20) {
   data <- as.data.frame(x)
@@ -27,7 +27,8 @@ folded_table <- function(info, most = 40) {
   lines <- NULL
   for (depth in seq_len(max(info$depth, 1))) {
     deeper <- merge_runs(innermost_rows(info, depth))
-    if (nrow(deeper) > most && !is.null(lines)) break
+    room <- if (any(lines$run > 1)) most / 2 else most
+    if (nrow(deeper) > room && !is.null(lines)) break
     lines <- deeper
   }
   if (nrow(lines) > most) {
@@ -64,7 +65,7 @@ merge_runs <- function(lines) {
   merged$layer <- paste0(merged$layer, ifelse(runs > 1, ends, ""))
   merged$type <- paste0(ifelse(runs > 1, paste0(runs, " \u00d7 "), ""), merged$type)
   merged[c("params", "macs")] <- merged[c("params", "macs")] * runs
-  merged
+  cbind(merged, run = runs)
 }
 
 health_table <- function(batches, most = 24) {

@@ -31,6 +31,11 @@ autoplot.torchhooks_activations <- function(object, layer = NULL, row = 1, units
 
 # A decoder's tokens are not those of the text.
 text_tokens <- function(object, layer, row) {
+  table <- attr(object, "token_table", exact = TRUE)
+  if (identical(attr(object, "axes")[[layer]][2], "word") && !is.null(table)) {
+    own <- table[table$row == row, ]
+    return(vapply(split(own, own$word), joined_tokens, ""))
+  }
   if (!layer %in% attr(object, "own_tokens")) attr(object, "tokens")[row][[1]]
 }
 
@@ -127,10 +132,11 @@ plot_tokens <- function(values, row, tokens, units, axes) {
   values <- array(values[row, , ], dim(values)[-1])
   padding <- rowSums(!is.na(values) | is.nan(values)) == 0
   values <- values[!padding, , drop = FALSE]
-  labelled <- length(tokens) == nrow(values) && !identical(axes[2], "word")
+  labelled <- length(tokens) == nrow(values)
   down <- if (is.character(axes) && !is.na(axes[2])) tools::toTitleCase(axes[[2]]) else "Position"
+  down <- if (labelled && down == "Position") "Token" else down
   across <- if (down == "Channel") "Position" else "Unit"
-  plot_heat_map(values, if (labelled) tokens, units, if (labelled) "Token" else down, across)
+  plot_heat_map(values, if (labelled) tokens, units, down, across)
 }
 
 plot_heat_map <- function(values, labels, units, title, across = "Unit") {

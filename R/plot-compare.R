@@ -44,7 +44,7 @@ along_layers <- function(count, ends) {
 plot_similarity_map <- function(data) {
   lowest <- min(0, data$similarity, na.rm = TRUE)
   numbers <- ggplot2::aes(
-    label = sprintf("%.2f", .data$similarity),
+    label = sprintf("%.2f", round(.data$similarity, 2) + 0),
     colour = I(ifelse(.data$similarity > (1 + lowest) / 2, "black", "white"))
   )
   ggplot2::ggplot(data, ggplot2::aes(.data$y, .data$x, fill = .data$similarity)) +

@@ -77,9 +77,9 @@ plot_waves <- function(previews, titles) {
 }
 
 plot_token_tiles <- function(tokens, rows, titles) {
-  tokens$value <- token_kinds[2 - is.na(tokens$start)]
+  tokens$value <- names(token_kinds)[2 - is.na(tokens$start)]
   plot_text(tokens, titles[match(tokens$row, rows)]) +
-    ggplot2::scale_fill_manual("Token", values = c("grey88", "#BFE3EF"), limits = token_kinds)
+    ggplot2::scale_fill_manual("Token", values = token_kinds)
 }
 
-token_kinds <- c("Added by the tokenizer", "Of the text")
+token_kinds <- c(`Added by the tokenizer` = "grey88", `Of the text` = "#BFE3EF")

@@ -37,7 +37,7 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
   places <- data[!duplicated(data$position), ]
   by_rank <- isTRUE(attr(object, "target"))
   room <- max(64 %/% nrow(places), 5)
-  data$label <- if (by_rank) data$rank else truncated(token_labels(data$token, Inf), room + 3)
+  data$label <- if (by_rank) data$rank else token_labels(data$token, room + 3)
   data$size <- pmin(3.2, 90 / nlevels(data$layer), 165 / nrow(places) / nchar(data$label))
   ggplot2::ggplot(data, ggplot2::aes(factor(.data$position), .data$layer)) +
     ggplot2::geom_tile(ggplot2::aes(fill = .data$probability)) +

@@ -14,23 +14,22 @@ autoplot.torchhooks_layer_info <- function(object, ...) {
   ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
     ggplot2::geom_col(fill = ink, width = if (nrow(rows) > 80) 1 else 0.8) +
     ggplot2::facet_wrap(~measure, nrow = 1, scales = "free_x") +
-    ggplot2::scale_x_continuous(
-      NULL,
-      labels = count_text, n.breaks = 4, guide = ggplot2::guide_axis(check.overlap = TRUE)
-    ) +
-    scale_y_layers(if (nrow(rows) > 24) costliest(rows, 20)) +
+    ggplot2::scale_x_continuous(NULL, labels = count_text, breaks = zero_and_round_top) +
+    scale_y_layers(if (nrow(rows) > 24) costliest(rows, 26)) +
     theme_layers() +
     ggplot2::theme(strip.clip = "off", axis.text = ggplot2::element_text(size = 7.5))
 }
 
-# Near each of some evenly spaced places, so that no two labels touch.
-costliest <- function(rows, count) {
-  step <- nrow(rows) / count
-  near <- function(centre) {
-    places <- max(round(centre - step / 8), 1):min(round(centre + step / 8), nrow(rows))
-    places[[which.max(rows$macs[places])]]
+zero_and_round_top <- function(ends) unique(c(0, max(Filter(\(at) at <= ends[[2]], pretty(ends)))))
+
+# The costliest layers that are far enough apart for their labels.
+costliest <- function(rows, room) {
+  share <- function(x) x / max(x, 1)
+  chosen <- integer()
+  for (i in order(-share(rows$macs) - share(rows$params), -rows$output_bytes)) {
+    if (all(abs(chosen - i) >= nrow(rows) / room)) chosen <- c(chosen, i)
   }
-  rows$layer[unique(vapply(seq(1, nrow(rows), length.out = count), near, 1))]
+  rows$layer[sort(chosen)]
 }
 
 #' @rdname autoplot

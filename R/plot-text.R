@@ -30,5 +30,11 @@ wrapped <- function(sizes, width) {
 
 # A token may be part of a character, and the mark for that stops R's pdf device.
 token_labels <- function(tokens, most = 14) {
-  shorten(encodeString(gsub("\ufffd", "?", tokens)), most)
+  truncated(encodeString(gsub("\ufffd", "?", tokens)), most)
+}
+
+joined_tokens <- function(tokens) {
+  starts_word <- is.na(tokens$word) | !duplicated(tokens$word)
+  pieces <- sub("^(##| )", "", tokens$token)
+  token_labels(trimws(paste0(ifelse(starts_word, " ", ""), pieces, collapse = "")), Inf)
 }

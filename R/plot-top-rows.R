@@ -48,7 +48,7 @@ plot_top_texts <- function(data, tokens, by) {
     vapply(runs, function(run) joined_tokens(own[run, ]), "")
   }
   texts <- vapply(seq_len(nrow(data)), one, character(3))
-  data$token <- shorten(texts[2, ], 16)
+  data$token <- truncated(texts[2, ], 20)
   half <- max(nchar(data$token, "width")) / 2 + 1.5
   left <- if (any(nzchar(texts[1, ]))) 34 - half else 0
   data$before <- shorten(texts[1, ], left)
@@ -69,12 +69,6 @@ plot_top_texts <- function(data, tokens, by) {
     ggplot2::scale_fill_gradient("Value", low = "#FEE9A8", high = "#FB8C3C") +
     theme_layers() +
     ggplot2::theme(legend.position = "bottom")
-}
-
-joined_tokens <- function(tokens) {
-  starts_word <- is.na(tokens$word) | !duplicated(tokens$word)
-  pieces <- sub("^(##| )", "", tokens$token)
-  token_labels(trimws(paste0(ifelse(starts_word, " ", ""), pieces, collapse = "")), Inf)
 }
 
 plot_top_photos <- function(data, pictures) {

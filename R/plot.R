@@ -120,7 +120,7 @@ shorten <- function(text, most = 36) {
 }
 
 truncated <- function(text, most) {
-  ifelse(nchar(text) > most, paste0(substr(text, 1, most - 3), "..."), text)
+  ifelse(nchar(text) > most, paste0(substr(text, 1, min(most, 1e6) - 3), "..."), text)
 }
 
 in_order <- function(x) factor(x, levels = unique(x))
@@ -142,7 +142,7 @@ scale_y_layers <- function(labelled = NULL, title = NULL, most = 24) {
 
 short_strips <- function(most) ggplot2::as_labeller(function(labels) shorten(labels, most))
 
-plain_labels <- function(labels, most) token_labels(as.character(labels), most)
+plain_labels <- function(labels, most) shorten(token_labels(as.character(labels), Inf), most)
 
 signed_colours <- c(low = "#2166AC", high = "#B2182B")
 

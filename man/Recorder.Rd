@@ -29,17 +29,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{what}{\code{"output"}, \code{"input"}, \code{"grad_output"} or \code{"grad_input"}.}
 
-\item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
-channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding; of \verb{[row, channel, token]} they keep the channels, and of an
-attention's parts the heads too.
-\code{"word_mean"} gives \verb{[row, word, feature]}, with the words of \code{\link[=token_table]{token_table()}}.
-\code{"patch_mean"} averages a picture's patches, without class and
-register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
-everything, with the last dimension varying fastest. A pool that does not fit the layer's
-\code{\link[=axes]{axes()}} gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
-rows first, and returns a tensor or an array; the padding of texts reaches it only in a
-\code{\link[=Recorder]{Recorder()}}, as \code{NA}. A list or vector gives one of these per layer, by address or glob.}
+\item{pool}{How to shrink each row: one of the names under Pools, or a function. For one per
+layer, give a list or vector named by address or glob.}
 
 \item{reduction}{\code{NULL} keeps all rows. \code{"sum"}, \code{"mean"}, \code{"var"}, \code{"min"} or \code{"max"} reduce
 over rows in double precision and constant memory, skipping padding. A

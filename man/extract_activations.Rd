@@ -32,17 +32,8 @@ describe. See \link{torchhooks-package}.}
 \item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
 globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
-\item{pool}{How to shrink each row. \code{"spatial_mean"} and \code{"spatial_max"} keep dimension 2, the
-channels. \code{"token_mean"}, \code{"token_max"}, \code{"first_token"} and \code{"last_token"} keep the last
-dimension and skip padding; of \verb{[row, channel, token]} they keep the channels, and of an
-attention's parts the heads too.
-\code{"word_mean"} gives \verb{[row, word, feature]}, with the words of \code{\link[=token_table]{token_table()}}.
-\code{"patch_mean"} averages a picture's patches, without class and
-register tokens, or the positions of its maps wherever their channels are. \code{"flatten"} keeps
-everything, with the last dimension varying fastest. A pool that does not fit the layer's
-\code{\link[=axes]{axes()}} gives a warning, and named pools pass a 2-D value as it is. A function gets a tensor,
-rows first, and returns a tensor or an array; the padding of texts reaches it only in a
-\code{\link[=Recorder]{Recorder()}}, as \code{NA}. A list or vector gives one of these per layer, by address or glob.}
+\item{pool}{How to shrink each row: one of the names under Pools, or a function. For one per
+layer, give a list or vector named by address or glob.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -82,6 +73,27 @@ Runs \code{x} through the model in eval mode and returns the chosen layers for e
 order. Each row's values are those that it would give alone, beyond rounding, and the model is
 left as it was.
 }
+\section{Pools}{
+\tabular{lll}{
+   \code{pool} \tab Takes \tab Gives \cr
+   \code{"spatial_mean"}, \code{"spatial_max"} \tab maps with their channels second \tab \verb{[row, channel]} \cr
+   \code{"patch_mean"} \tab a picture's maps or patches, without class tokens \tab \verb{[row, unit]} \cr
+   \code{"token_mean"}, \code{"token_max"} \tab a text's or sound's tokens, without padding \tab \verb{[row, unit]} \cr
+   \code{"first_token"}, \code{"last_token"} \tab one of those tokens \tab \verb{[row, unit]} \cr
+   \code{"word_mean"} \tab the tokens of each word of \code{\link[=token_table]{token_table()}} \tab \verb{[row, word, feature]} \cr
+   \code{"flatten"} \tab everything, with the last dimension varying fastest \tab \verb{[row, value]} \cr
+}
+
+
+\code{"patch_mean"} suits any vision model. An attention's parts keep their heads too. A value that is
+already \verb{[row, unit]} passes as it is, and a pool that does not fit the \code{\link[=axes]{axes()}} gives a warning.
+
+A function gets a Python tensor with the rows first, and returns a tensor or an array. \strong{Tensors
+index from 0, also inside an R function}: \code{function(x) x[, 0]} takes the first token, and
+\code{function(x) x$mean(1L)} averages over the second dimension. To count from 1, convert first, as in
+\code{function(x) to_array(x)[, 1, ]}. The function sees no padding, except as \code{NA} in a \code{\link[=Recorder]{Recorder()}}.
+}
+
 \section{Inputs}{
 
 \code{\link[=as_images]{as_images()}} says how pictures, sounds and folders are read. Sentences are batched by length

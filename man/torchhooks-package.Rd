@@ -58,8 +58,9 @@ input, use \code{\link[=to_tensor]{to_tensor()}}. Token ids and numeric labels p
 
 Results are plain R data, which survive \code{\link[=saveRDS]{saveRDS()}} and print and plot without Python.
 \code{dim(a)} is the tensor's shape, and \code{a[i, j]} is \code{t[i - 1, j - 1]}. All indices that you give
-or get start at 1. Numbers are doubles. Arrays have the input's row names, and \code{\link[=axes]{axes()}} and
-\code{\link[=token_table]{token_table()}} say what their other dimensions hold.
+or get start at 1; only a Python tensor, as your own hook or pool is given, counts from 0.
+Numbers are doubles. Arrays have the input's row names, and \code{\link[=axes]{axes()}} and \code{\link[=token_table]{token_table()}} say what
+their other dimensions hold.
 
 Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
 survive \code{saveRDS()} or a cached chunk. Nor does a cached chunk repeat what it did to them, such

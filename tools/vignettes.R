@@ -11,3 +11,9 @@ for (source in list.files("sources", chosen, full.names = TRUE)) {
   knitr::knit(source, basename(source), quiet = TRUE, envir = new.env())
 }
 invisible(file.copy("figures/torchhooks-maps-1.png", "../man/figures/maps.png", overwrite = TRUE))
+
+jobs <- paste0("figures/", c("gradients-cam", "gradients-words", "comparing-cka", "circuits-heads"))
+grDevices::png("../man/figures/jobs.png", 1200, 760)
+graphics::par(mfrow = c(2, 2), mar = rep(0.5, 4), xaxs = "i", yaxs = "i")
+for (job in jobs) plot(grDevices::as.raster(png::readPNG(paste0(job, "-1.png"))))
+invisible(grDevices::dev.off())

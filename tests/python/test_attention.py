@@ -12,7 +12,7 @@ from torch import nn
 import torchhooks as th
 from patterns import eager, own_weights, real, verdict
 from tiny import ids_of, tiny
-from toys import same
+from toys import Net, same
 
 PARTS = ("query", "key", "value", "pattern", "heads")
 CLOSE = {"atol": 2e-5, "rtol": 1e-3}

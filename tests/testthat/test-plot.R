@@ -29,6 +29,19 @@ test_that("a long network keeps its order and a readable number of labels", {
   )
 })
 
+test_that("a vision transformer's tokens lie on their grid, and clipping is stated", {
+  values <- array(0, c(1, 7, 1))
+  values[1, , 1] <- c(99, 1:6)
+  x <- new_result(
+    list(a = values), c("torchhooks_activations", "list"),
+    patch_grids = list(a = c(2, 3, 1))
+  )
+  drawn <- autoplot(x, "a")$data
+  expect_identical(drawn$value, 3 * (drawn$y - 1) + drawn$x)
+  expect_identical(scale_fill_values(1:1000)$name, "Value")
+  expect_match(scale_fill_values(c(1:1000, 1e6))$name, "clipped")
+})
+
 test_that("mistakes are named", {
   expect_error(autoplot(saved("activations"), "9"), class = "torchhooks_layer_error")
   expect_error(autoplot(saved("activations"), "0", row = 3), "from 1 to 2")

@@ -238,9 +238,9 @@ def attribution(
 ) -> Any:
     """What each cell of `x`, or each unit of `layer`, does for each row's target score.
 
-    >>> found = attribution(model, x, target=0)
+    >>> found = attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
     >>> found.shape, found.method
-    (torch.Size([20, 4]), 'integrated_gradients')
+    (torch.Size([1, 6]), 'integrated_gradients')
 
     The result is a tensor shaped as the input, or [row, token] for texts; for a model with several
     inputs, a dictionary of those. Its attributes are `method`, `baseline` (in words), `score`,

@@ -35,7 +35,7 @@ def model_graph(
 ) -> ModelGraph:
     """The graph of one pass. Calls that are `depth` deep, or call no module, are single nodes.
 
-    >>> graph = model_graph(resnet, depth=2)
+    >>> graph = model_graph(resnet)
     >>> sorted(source for source, target in graph.edges if target == "layer1.0:add")
     ['layer1.0.bn2', 'maxpool']
 
