@@ -76,7 +76,8 @@ autoplot.torchhooks_rdm <- function(object, layer = NULL, row = NULL, ...) {
   percentile <- function(own) 100 * rank(own, na.last = "keep") / sum(!is.na(own))
   data$value <- unlist(if (is_lone) cells else lapply(cells, percentile), use.names = FALSE)
   across <- ceiling(sqrt(1.3 * length(layers)))
-  shown <- evenly(seq_along(rows), 30 %/% ceiling(length(layers) / across))
+  room <- if (is_lone) 30 else 12 %/% sqrt(ceiling(length(layers) / across))
+  shown <- spaced(seq_along(rows), room)
   labels <- plain_labels((attr(object[[1]], "Labels") %||% seq_len(size))[rows[shown]], 20)
   ggplot2::ggplot(data, ggplot2::aes(.data$x, .data$y, fill = .data$value)) +
     ggplot2::geom_raster() +

@@ -52,7 +52,7 @@ plot_histograms <- function(rows, layers, call = rlang::caller_env()) {
     ggplot2::geom_raster() +
     ggplot2::facet_wrap(~layer, labeller = ggplot2::as_labeller(shorten)) +
     scale_y_bins(histogram$edges) +
-    ggplot2::scale_fill_viridis_c("Share", transform = "sqrt") +
+    ggplot2::scale_fill_viridis_c("Share", transform = "sqrt", n.breaks = 3) +
     ggplot2::coord_cartesian(expand = FALSE) +
     ggplot2::labs(x = "Step") +
     theme_layers()

@@ -66,19 +66,21 @@ def test_a_row_gets_what_it_gets_alone_and_the_model_is_left_alone(method):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", ["bert", "roberta", "gpt2"])
 def test_a_text_gets_what_it_gets_alone(method, name):
-    model = classifier(name)
+    model, steps = classifier(name), 24 if method == "smoothgrad" else None
+    embeddings = next(n for n, m in model.named_modules() if m is model.get_input_embeddings())
+    layer = embeddings if method in ("gradient", "smoothgrad") else None  # their sums are zero
 
     def explain(texts):
         torch.manual_seed(1)
-        return th.attribution(model, texts, 1, method, steps=24 if method == "smoothgrad" else None)
+        return th.attribution(model, texts, 1, method, layer, steps=steps)
 
     found = explain(TEXTS)
-    assert found.shape == (3, 6)
+    assert found.shape[:2] == (3, 6)
     assert found[1, 3:].isnan().all()
     same(found[1:2, :3], explain(TEXTS[1:2]))
     same(found[2:], explain(TEXTS[2:]))
     assert [token.token for token in th.token_table(found)[6:9]] == ["[CLS]", "w5", "[SEP]"]
-    assert th.axes(found) == {"(model)": ("row", "token")}
+    assert th.axes(found)[layer or "(model)"] == ("row", "token", "feature")[: found.ndim]
 
 
 def test_a_texts_baseline_keeps_its_special_tokens():

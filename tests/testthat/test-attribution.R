@@ -28,7 +28,7 @@ test_that("texts give a number for each token, and the result outlives Python", 
   found <- attribution(model, texts, "POSITIVE")
   tokens <- token_table(found)
   expect_equal(rowSums(!is.na(found)), c(table(tokens$name))[names(texts)])
-  expect_identical(colnames(attribution(model, texts[1], method = "gradient"))[[2]], "dreadful")
+  expect_identical(colnames(attribution(model, texts[1], method = "gradient_x_input"))[[2]], "dreadful")
   change <- attr(found, "score") - attr(found, "baseline_score")
   expect_equal(unname(rowSums(found, na.rm = TRUE)), change, tolerance = 0.01)
   shown <- in_new_r(function(found) {

@@ -20,7 +20,7 @@ test_that("a report is one self-contained file in which names stay text", {
   expect_no_match(page, "<script>alert", fixed = TRUE)
   expect_no_match(page, "<(img|script|link)[^>]* (src|href)=\"(?!data:)", perl = TRUE)
   expect_match(page, "&lt;script&gt;alert(1)&lt;/script&gt; *a*|`r stop()`$x$\\", fixed = TRUE)
-  expect_match(page, "looks dead")
+  expect_match(page, ">dead</td>")
   expect_length(gregexpr("&lt;script&gt;alert(1)", page, fixed = TRUE)[[1]], 3)
   expect_match(page, reticulate::import("platform")$python_version(), fixed = TRUE)
   expect_identical(list(model$training, nrow(list_hooks(model))), list(TRUE, 0L))
