@@ -6,10 +6,12 @@ PYTHON := $(RUN) env PYTHONPATH=inst/python
 demo: install
 	$(RUN) Rscript tools/demo.R
 
-test: test-python test-r
+# The two suites run side by side, on a core each.
+test: install
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --assume-old install test-python test-r
 
 test-python:
-	$(RUN) env OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile
+	$(RUN) pytest
 
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')

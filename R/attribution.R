@@ -20,8 +20,8 @@
 #'
 #' Tokens and categories have no slope, so they are explained at their embeddings, and the features
 #' are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; `"gradient"` and
-#' `"smoothgrad"` then warn. Masks and a decoder's text are held fixed. Edits such as [hook_ablate()] apply, and
-#' hooks that only watch see nothing.
+#' `"smoothgrad"` then warn. Masks and a decoder's text are held fixed. Edits such as
+#' [hook_ablate()] apply, and hooks that only watch see nothing.
 #'
 #' @section Baselines:
 #' | Input | Default baseline |

@@ -62,7 +62,7 @@
 compare_layers <- function(x, y = x, method = "cka", distance = "correlation", bootstrap = 0,
                            level = 0.95, layers = NULL, y_layers = NULL, progress = interactive(),
                            max_bytes = NULL) {
-  check_that(!is.null(y), "activations, a store's path, a matrix or a `dist`", y, "y", environment())
+  check_that(!is.null(y), "activations, a store's path, a matrix or a dist", y, "y", environment())
   found <- call_python(
     "compare_layers",
     x = as_representations(x), y = if (!missing(y)) as_representations(y),
@@ -92,11 +92,12 @@ similarity_title <- function(x) {
 #' @export
 Ops.torchhooks_similarity <- function(e1, e2) {
   plain <- function(x) if (inherits(x, "torchhooks_similarity")) x[, , drop = FALSE] else x
-  if (missing(e2)) get(.Generic)(plain(e1)) else get(.Generic)(plain(e1), plain(e2))
+  operator <- get(get(".Generic"))
+  if (missing(e2)) operator(plain(e1)) else operator(plain(e1), plain(e2))
 }
 
 #' @export
-Math.torchhooks_similarity <- function(x, ...) get(.Generic)(x[, , drop = FALSE], ...)
+Math.torchhooks_similarity <- function(x, ...) get(get(".Generic"))(x[, , drop = FALSE], ...)
 
 #' @exportS3Method tibble::as_tibble
 as_tibble.torchhooks_similarity <- function(x, ...) tibble::as_tibble(as.data.frame(x), ...)

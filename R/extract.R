@@ -19,7 +19,7 @@
 #'
 #' A function gets a Python tensor with the rows first, and returns a tensor or an array. **Tensors
 #' index from 0, also inside an R function**: `function(x) x[, 0]` takes the first token, and
-#' `function(x) x$mean(1L)` averages over the second dimension. To count from 1, convert first, as in
+#' `function(x) x$mean(1L)` averages over the second dimension. To count from 1, convert first:
 #' `function(x) to_array(x)[, 1, ]`. The function sees no padding, except as `NA` in a [Recorder()].
 #'
 #' @section Inputs:

@@ -109,8 +109,8 @@ logit_lens <- function(model, x, target = NULL, k = 1, positions = -1, batch_siz
                        progress = interactive(), max_bytes = NULL) {
   found <- call_python(
     "logit_lens",
-    model = as_model(model), x = as_input(x, model), target = as_target(target, x = x), k = as_count(k),
-    positions = as_token_positions(positions), batch_size = as_count(batch_size),
+    model = as_model(model), x = as_input(x, model), target = as_target(target, x = x),
+    k = as_count(k), positions = as_token_positions(positions), batch_size = as_count(batch_size),
     progress = as_progress(progress), max_bytes = as_bytes(max_bytes),
     row_names = input_row_names(x)
   )

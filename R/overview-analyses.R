@@ -128,5 +128,13 @@ layer_similarity <- function(model, rows, values) {
   }
   pools <- lapply(stats::setNames(nm = evenly(layers, 40)), pool_for)
   x <- rows$first(if (rows$kind == "sounds") 20 else 100)
-  compare_layers(extract_activations(model, x, names(pools), pools))
+  said <- pool_sentences[intersect(names(pool_sentences), unlist(pools))]
+  found <- compare_layers(extract_activations(model, x, names(pools), pools))
+  `attr<-`(found, "pooled", paste(said, collapse = " "))
 }
+
+pool_sentences <- c(
+  patch_mean = "Values are averaged over the picture.",
+  token_mean = "Values are averaged over the tokens.",
+  last_token = "Values are those of each text's last token."
+)

@@ -18,7 +18,7 @@ column_table <- function(x, most = 20) {
   cells <- lapply(shown, function(column) format(column, digits = 3, trim = TRUE))
   rows <- lapply(seq_len(nrow(data)), function(row) vapply(cells, `[[`, "", row))
   names(rows) <- unlist(input_row_names(x)) %||% paste("Row", seq_along(rows))
-  title <- if (ncol(data) > most) paste("The first", most, "of", ncol(data), "columns") else "Column"
+  title <- if (ncol(data) > most) paste("First", most, "of", ncol(data), "columns") else "Column"
   text_table(!!title := names(shown), !!!rows)
 }
 

@@ -8,7 +8,7 @@
 #'
 #'   | Part | Holds |
 #'   |---|---|
-#'   | `provenance` | The checkpoint, its revision, a hash of the weights, the precision, any edits |
+#'   | `provenance` | The checkpoint, its revision, a hash of the weights, precision and edits |
 #'   | `versions` | Of R, Python and the packages in use |
 #'   | `input`, `steps` | [model_input()] of the first four rows, and how they were prepared |
 #'   | `columns` | For a table, those rows |

@@ -92,14 +92,16 @@ plot_feature_maps <- function(values, row, units, axes = NULL, tokens = NULL, no
     ggplot2::facet_wrap(~panel) +
     scale_fill_values(data$value)
   if (!by_head) {
-    return(plot + ggplot2::scale_y_reverse() + ggplot2::coord_equal(expand = FALSE) + theme_pictures())
+    upright <- list(ggplot2::scale_y_reverse(), ggplot2::coord_equal(expand = FALSE))
+    return(plot + upright + theme_pictures())
   }
   places <- seq_len(ncol(maps))
   shown <- evenly(places, 24 %/% floor(sqrt(length(units))))
   labels <- if (length(tokens) == length(places)) token_labels(tokens) else places
+  titles <- tools::toTitleCase(unlist(axes)[3:4])
   plot +
-    ggplot2::scale_y_reverse(tools::toTitleCase(axes[[3]]), breaks = shown, labels = labels[shown]) +
-    ggplot2::scale_x_continuous(tools::toTitleCase(axes[[4]]), breaks = evenly(unique(data$x), 3)) +
+    ggplot2::scale_y_reverse(titles[[1]], breaks = shown, labels = labels[shown]) +
+    ggplot2::scale_x_continuous(titles[[2]], breaks = evenly(unique(data$x), 3)) +
     ggplot2::coord_cartesian(expand = FALSE) +
     theme_layers() +
     ggplot2::theme(axis.text = ggplot2::element_text(size = 7))

@@ -191,6 +191,11 @@ swarm <- function(data, input) {
     100 * (rank(own, na.last = "keep") - 0.5) / sum(!is.na(own))
   }
   data$percentile <- unlist(lapply(input, percentile), use.names = FALSE) %||% NA_real_
+  level <- function(own) {
+    is_few <- !is.numeric(own) && !is.logical(own) && length(unique(own)) <= 6
+    if (is_few) as.character(own) else rep(NA, length(own))
+  }
+  data$level <- unlist(lapply(input, level), use.names = FALSE) %||% NA
   data <- data[is.finite(data$value), ]
   bin <- paste(data$column, round(60 * data$value / max(abs(data$value), 1e-30)))
   place <- stats::ave(data$value, bin, FUN = function(own) seq_along(own) - (length(own) + 1) / 2)
@@ -203,6 +208,13 @@ swarm <- function(data, input) {
       ggplot2::aes(y = .data$height, colour = .data$percentile), data,
       size = if (max(data$row) > 500) 0.5 else 1.2
     ),
+    if (!all(is.na(data$level))) {
+      ggplot2::geom_text(
+        ggplot2::aes(label = token_labels(.data$level)),
+        stats::aggregate(value ~ column + level, data, stats::median),
+        size = 2.8, fontface = "bold", check_overlap = TRUE
+      )
+    },
     ggplot2::scale_colour_viridis_c(
       paste0("Percentile of\nthe value", if (has_categories) "\n(grey: a category\nor missing)"),
       limits = c(0, 100), na.value = "grey55",

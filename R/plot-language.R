@@ -4,7 +4,8 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
   data <- lines_of(object, row %||% utils::head(unique(object$row), 4))
   text <- data[["word"]] %||% data[["token"]]
   data$place <- in_order(seq_along(text))
-  data$panel <- in_order(paste(data[["name"]] %||% "row", if (is.null(data[["name"]])) data$row))
+  titles <- (data[["name"]] %||% paste("row", data$row))[!duplicated(data$row)]
+  data$panel <- factor(data$row, unique(data$row), make.unique(plain_labels(titles, 70)))
   is_crowded <- max(table(data$panel)) * max(nchar(token_labels(text))) > 80
   base <- attr(object, "base") %||% NA
   unit <- c(" in bits", " in nats", "")[match(base, c(2, exp(1)), 3)]
@@ -94,9 +95,11 @@ autoplot.torchhooks_sweep <- function(object, ...) {
   data$value <- if (patched) data$recovered else data$score - attr(object, "score")
   title <- if (patched) "Recovered" else "Change\nin score"
   data$layer <- in_order(data$layer)
+  scores <- ggplot2::labs(subtitle = reference_scores(object))
   if (length(by) == 0) {
     bars <- ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
-      ggplot2::geom_col(fill = ink)
+      ggplot2::geom_col(fill = ink) +
+      scores
     return(bars + ggplot2::labs(x = sub("\n", " ", title)) + scale_y_layers() + theme_layers())
   }
   data$column <- factor(data[[by[[1]]]])
@@ -109,8 +112,8 @@ autoplot.torchhooks_sweep <- function(object, ...) {
     guide = ggplot2::guide_axis(angle = if (has_tokens) 90 else 0, check.overlap = TRUE)
   )
   if (length(by) == 1) {
-    return(plot_around_zero(data, "layer", title) + across + scale_y_layers())
+    return(plot_around_zero(data, "layer", title) + across + scores + scale_y_layers())
   }
-  plot_around_zero(data, by[[2]], title) + across + ggplot2::facet_wrap(~layer) +
+  plot_around_zero(data, by[[2]], title) + across + scores + ggplot2::facet_wrap(~layer) +
     ggplot2::scale_y_reverse(tools::toTitleCase(by[[2]]), breaks = evenly(unique(data[[by[2]]]), 4))
 }

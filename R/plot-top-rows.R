@@ -61,7 +61,7 @@ plot_top_texts <- function(data, tokens, by) {
     )
   }
   ggplot2::ggplot(data, ggplot2::aes(y = .data$entry)) +
-    ggplot2::geom_tile(ggplot2::aes(x = 0, fill = .data$value), width = 2 * half - 1, height = 0.9) +
+    ggplot2::geom_tile(ggplot2::aes(0, fill = .data$value), width = 2 * half - 1, height = 0.9) +
     list(text("before", -half, 1), text("token", 0, 0.5), text("after", half, 0)) +
     ggplot2::facet_grid(panel ~ ., scales = "free_y", space = "free_y") +
     ggplot2::scale_x_continuous(NULL, breaks = NULL, limits = c(0, 68) - left - half) +

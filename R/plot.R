@@ -28,9 +28,9 @@
 #' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
 #'   evenly spaced layers by default. For attention it may be a number, and is by default the last.
 #' @param heads The heads to show. By default, the first 16.
-#' @param row The row to show, for arrays also by name. For Grad-CAM and attributions, the rows; by default the first 12
-#'   pictures or texts, the first 4 signals, or all of a table. For a model's input likewise, but
-#'   pictures and sounds must be among the first 12, and 4 are shown.
+#' @param row The row to show, for arrays also by name. For Grad-CAM and attributions, the rows;
+#'   by default the first 12 pictures or texts, the first 4 signals, or all of a table. A model's
+#'   input has its first 12 pictures or sounds, and shows 4.
 #'   For surprisal, the rows; by default the first 4. For a logit attribution, the rows to average;
 #'   by default all.
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or

@@ -4,9 +4,9 @@
 #'
 #' | `outcome` | Model | `metric` | Chance |
 #' |---|---|---|---|
-#' | a factor, strings or flags | logistic, classes weighing the same | balanced accuracy | 1 / classes |
+#' | a factor or strings | logistic, with balanced classes | balanced accuracy | 1 / classes |
 #' | numbers | ridge | R² | 0 or a little less |
-#' | a matrix or data frame of numbers | ridge, with a penalty for each column | mean R² | likewise |
+#' | a matrix or data frame of numbers | ridge, a penalty for each column | mean R² | likewise |
 #'
 #' @section Method:
 #' The rows are split at random into `folds`, by class where there are classes, and every layer gets
@@ -26,8 +26,8 @@
 #'
 #' @inheritParams rdm
 #' @param outcome What to predict, with a value for each row, token or word. `NA` leaves that one
-#'   out. If both it and the rows of `x` have names, they are matched by name. Classes that are coded
-#'   as numbers need `factor()`.
+#'   out. If both it and the rows of `x` have names, they are matched by name. Flags are classes,
+#'   and classes that are coded as numbers need `factor()`.
 #' @param groups A value for each row, token or word, such as its speaker or item. A group stays in
 #'   one fold, so that the probe cannot score by recognising it.
 #' @param folds The number of folds.
@@ -71,11 +71,11 @@ column_scores <- function(scores, layers, outcome) {
 }
 
 probe_design <- function(x) {
-  fold <- attr(x, "fold", exact = TRUE)
+  fold <- stats::na.omit(attr(x, "fold", exact = TRUE))
   classes <- attr(x, "classes", exact = TRUE)
   columns <- attr(x, "columns", exact = TRUE)
   toString(c(
-    paste0(commas(sum(!is.na(fold))), " ", attr(x, "by"), "s in ", max(fold, na.rm = TRUE), " folds"),
+    paste0(commas(length(fold)), " ", attr(x, "by"), "s in ", max(fold), " folds"),
     if (!is.null(classes)) paste(length(classes), "classes"),
     if (!is.null(columns)) paste(commas(length(unique(columns$column))), "columns")
   ))

@@ -81,3 +81,12 @@ print.torchhooks_versus <- function(x, ...) {
   writeLines(paste("<target>", side(x$a), "versus", side(x$b)))
   invisible(x)
 }
+
+# A share that is recovered means little if these two hardly differ.
+reference_scores <- function(x) {
+  scores <- c(x = attr(x, "score", exact = TRUE), source = attr(x, "source_score", exact = TRUE))
+  if (length(scores) > 0) toString(paste(names(scores), "scores", signif(scores, 3)))
+}
+
+#' @exportS3Method pillar::tbl_sum
+tbl_sum.torchhooks_sweep <- function(x, ...) c(NextMethod(), Unedited = reference_scores(x))

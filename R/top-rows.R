@@ -11,8 +11,8 @@
 #' @param n The number of rows for each unit.
 #' @param dim The axis that holds the units, by name or number. By default the channels, the heads
 #'   or the features, as [axes()] names them.
-#' @returns A tibble with `unit`, `rank`, `row`, `name` and `value`. A layer with tokens or words adds
-#'   `position`, and `token` with the text there.
+#' @returns A tibble with `unit`, `rank`, `row`, `name` and `value`. A layer with tokens or words
+#'   adds `position`, and `token` with the text there.
 #'
 #'   [autoplot()] shows the sentences with that token marked, or the photos. It reads those from
 #'   where they were. If they have moved, or were pixels, give it the pictures as `input`.

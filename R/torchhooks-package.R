@@ -36,8 +36,9 @@
 #' [model_input()] shows what the model would be given. A plain array is never normalised.
 #' R numbers become the model's floating type. Whole numbers become integers where an embedding
 #' needs them, or for arguments named like `input_ids` or `edge_index`. For any other integer
-#' input, use [to_tensor()]. Token ids and numeric labels pass unchanged, and a factor becomes its
-#' 0-based codes. `NA` is an error.
+#' input, use [to_tensor()]. Token ids and numeric labels pass unchanged, and a factor by itself
+#' becomes its 0-based codes. A data frame with factors needs [model.matrix()], or a Learner. `NA`
+#' is an error.
 #'
 #' @section Results:
 #' Results are plain R data, which survive [saveRDS()] and print and plot without Python.

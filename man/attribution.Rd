@@ -103,8 +103,8 @@ Integrated gradients check themselves: a row's numbers must add up to its change
 
 Tokens and categories have no slope, so they are explained at their embeddings, and the features
 are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; \code{"gradient"} and
-\code{"smoothgrad"} then warn. Masks and a decoder's text are held fixed. Edits such as \code{\link[=hook_ablate]{hook_ablate()}} apply, and
-hooks that only watch see nothing.
+\code{"smoothgrad"} then warn. Masks and a decoder's text are held fixed. Edits such as
+\code{\link[=hook_ablate]{hook_ablate()}} apply, and hooks that only watch see nothing.
 }
 
 \section{Baselines}{

@@ -90,7 +90,7 @@ already \verb{[row, unit]} passes as it is, and a pool that does not fit the \co
 
 A function gets a Python tensor with the rows first, and returns a tensor or an array. \strong{Tensors
 index from 0, also inside an R function}: \code{function(x) x[, 0]} takes the first token, and
-\code{function(x) x$mean(1L)} averages over the second dimension. To count from 1, convert first, as in
+\code{function(x) x$mean(1L)} averages over the second dimension. To count from 1, convert first:
 \code{function(x) to_array(x)[, 1, ]}. The function sees no padding, except as \code{NA} in a \code{\link[=Recorder]{Recorder()}}.
 }
 

@@ -29,7 +29,7 @@ else the model's direct children.}
 \value{
 A list that survives \code{\link[=saveRDS]{saveRDS()}}. Parts that do not fit the model are left out.\tabular{ll}{
    Part \tab Holds \cr
-   \code{provenance} \tab The checkpoint, its revision, a hash of the weights, the precision, any edits \cr
+   \code{provenance} \tab The checkpoint, its revision, a hash of the weights, precision and edits \cr
    \code{versions} \tab Of R, Python and the packages in use \cr
    \code{input}, \code{steps} \tab \code{\link[=model_input]{model_input()}} of the first four rows, and how they were prepared \cr
    \code{columns} \tab For a table, those rows \cr

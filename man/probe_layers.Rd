@@ -18,8 +18,8 @@ probe_layers(
 \item{x}{Activations, the path of a store, a named list of matrices, or one matrix or data frame.}
 
 \item{outcome}{What to predict, with a value for each row, token or word. \code{NA} leaves that one
-out. If both it and the rows of \code{x} have names, they are matched by name. Classes that are coded
-as numbers need \code{factor()}.}
+out. If both it and the rows of \code{x} have names, they are matched by name. Flags are classes,
+and classes that are coded as numbers need \code{factor()}.}
 
 \item{groups}{A value for each row, token or word, such as its speaker or item. A group stays in
 one fold, so that the probe cannot score by recognising it.}
@@ -44,9 +44,9 @@ Fits a linear model from each layer to \code{outcome}, and scores it on rows tha
 \details{
 \tabular{llll}{
    \code{outcome} \tab Model \tab \code{metric} \tab Chance \cr
-   a factor, strings or flags \tab logistic, classes weighing the same \tab balanced accuracy \tab 1 / classes \cr
+   a factor or strings \tab logistic, with balanced classes \tab balanced accuracy \tab 1 / classes \cr
    numbers \tab ridge \tab R² \tab 0 or a little less \cr
-   a matrix or data frame of numbers \tab ridge, with a penalty for each column \tab mean R² \tab likewise \cr
+   a matrix or data frame of numbers \tab ridge, a penalty for each column \tab mean R² \tab likewise \cr
 }
 }
 \section{Method}{

@@ -19,8 +19,8 @@ top_rows(x, layer, units = NULL, n = 9, dim = NULL)
 or the features, as \code{\link[=axes]{axes()}} names them.}
 }
 \value{
-A tibble with \code{unit}, \code{rank}, \code{row}, \code{name} and \code{value}. A layer with tokens or words adds
-\code{position}, and \code{token} with the text there.
+A tibble with \code{unit}, \code{rank}, \code{row}, \code{name} and \code{value}. A layer with tokens or words
+adds \code{position}, and \code{token} with the text there.
 
 \code{\link[=autoplot]{autoplot()}} shows the sentences with that token marked, or the photos. It reads those from
 where they were. If they have moved, or were pixels, give it the pictures as \code{input}.

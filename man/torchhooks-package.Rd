@@ -50,8 +50,9 @@ or a list of those;
 \code{\link[=model_input]{model_input()}} shows what the model would be given. A plain array is never normalised.
 R numbers become the model's floating type. Whole numbers become integers where an embedding
 needs them, or for arguments named like \code{input_ids} or \code{edge_index}. For any other integer
-input, use \code{\link[=to_tensor]{to_tensor()}}. Token ids and numeric labels pass unchanged, and a factor becomes its
-0-based codes. \code{NA} is an error.
+input, use \code{\link[=to_tensor]{to_tensor()}}. Token ids and numeric labels pass unchanged, and a factor by itself
+becomes its 0-based codes. A data frame with factors needs \code{\link[=model.matrix]{model.matrix()}}, or a Learner. \code{NA}
+is an error.
 }
 
 \section{Results}{

@@ -93,4 +93,4 @@ if __name__ == "__main__":
             "torchhooks, by gradient": partial(ours, by, "gradient"),
             "TransformerLens": partial(transformer_lens, bridge, by),
         }
-        compare_slow(f"Sweep by block and {by}", jobs, check)
+        compare_slow(f"Sweep by block and {by}", jobs, check, 2)

@@ -141,6 +141,13 @@ def test_integrated_gradients(case):
     check(case, expected, "integrated_gradients", steps=STEPS)
 
 
+def test_slopes_at_the_embeddings_whose_sums_cancel(sentiment_case):
+    case = sentiment_case
+    expected = attr.Saliency(case.forward).attribute(case.inputs, case.target, abs=False)[0]
+    found = th.attribution(case.model, case.x, case.target, "gradient", "**.word_embeddings")
+    same(found, expected, atol=1e-3 * float(expected.abs().max()), rtol=0)
+
+
 def test_gradients(case):
     plain = attr.Saliency(case.forward).attribute(case.inputs, case.target, abs=False)
     check(case, plain, "gradient")

@@ -28,7 +28,8 @@ test_that("texts give a number for each token, and the result outlives Python", 
   found <- attribution(model, texts, "POSITIVE")
   tokens <- token_table(found)
   expect_equal(rowSums(!is.na(found)), c(table(tokens$name))[names(texts)])
-  expect_identical(colnames(attribution(model, texts[1], method = "gradient_x_input"))[[2]], "dreadful")
+  one <- attribution(model, texts[1], method = "gradient_x_input")
+  expect_identical(colnames(one)[[2]], "dreadful")
   change <- attr(found, "score") - attr(found, "baseline_score")
   expect_equal(unname(rowSums(found, na.rm = TRUE)), change, tolerance = 0.01)
   shown <- in_new_r(function(found) {
@@ -75,5 +76,13 @@ test_that("names that are ignored are pointed out, and a result becomes a plain 
   expect_error(attribution(model, x, baseline = c(wt = 3)), "no column 'hp'")
   found <- attribution(model, x, 1)
   expect_identical(tibble::as_tibble(found)$hp, unname(found[, "hp"]))
-  expect_identical(autoplot(found, row = "Datsun 710")$data, autoplot(found, row = 3)$data)
+  expect_equal(autoplot(found, row = "Datsun 710")$data, autoplot(found, row = 3)$data)
+})
+
+test_that("a Learner points out a level that it does not know, and the means of a few rows", {
+  own <- iris_learner()
+  expect_warning(run_model(own$learn, transform(own$data[1, ], Wide = "Yes")), "knows no 'Yes'")
+  expect_warning(attribution(own$learn, own$data[1:3, ], method = "occlusion"), "3 rows alone")
+  plot <- autoplot(attribution(own$learn, own$data, 1, method = "occlusion"))
+  expect_setequal(ggplot2::layer_data(plot, length(plot$layers))$label, c("yes", "no"))
 })

@@ -72,7 +72,7 @@ test_that("the class maps of unequal pictures can be drawn", {
   nn <- use_python()$nn
   model <- nn$Sequential(nn$Conv2d(3L, 2L, 1L), nn$AdaptiveAvgPool2d(1L), nn$Flatten())
   x <- as_images(list(matrix(0:5 / 5, 2), matrix(0:5 / 5, 3)))
-  expect_identical(nrow(ggplot2::layer_data(autoplot(grad_cam(model, x, "0")))), 12L)
+  expect_identical(nrow(autoplot(grad_cam(model, x, "0"))$data), 12L)
 })
 
 test_that("a table of pairs goes in as it is", {

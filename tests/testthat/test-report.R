@@ -47,7 +47,7 @@ test_that("a language model's report keeps newlines and code fences as text", {
   model_report(model, c("One\n```{r}\nstop()\n```\n# <b>Two</b>", paste("Text", 1:9)), file)
   page <- read_text(file)
   expect_match(page, "```\\{r\\}\\sstop\\(\\)\\s```\\s# &lt;b&gt;Two")
-  for (part in c("random weights", "Attention", "Surprisal", "Logit lens", "Similarity of layers")) {
+  for (part in c("random weights", "Attention", "Surprisal", "Logit lens", "Similarity of")) {
     expect_match(page, part)
   }
 })

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core import nested
 from ..core.errors import ArgumentError, InputError, warn
 from ..core.layers import Layers
+from ..core.models import is_model
 from ..core.tensors import borrow, dense, widened
 from ..record.about import result_of
 from ..store.reading import StoredRows
@@ -136,6 +137,8 @@ def representations(x: Any, owner: str = "x", layers: Layers = None) -> list[Rep
     """Of a result, hooks, a store's path, a mapping of arrays, or one array."""
     if isinstance(x, str | os.PathLike):
         return _stored(x, layers, owner)
+    if is_model(x):
+        raise ArgumentError(f"`{owner}` is a model. Give what extract_activations() gets from it.")
     result = result_of(x)
     by_layer = {str(n): v for n, v in result.items()} if isinstance(result, Mapping) else {owner: x}
     if not by_layer:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, InputError, shape_text
+from ..core.errors import ArgumentError, InputError, shape_text, warn
 from ..core.interrupts import checkpoint
 from ..core.nested import Path, tensor_paths
 from ..inputs.arrays import as_array
@@ -22,6 +22,7 @@ from .arguments import sound_in, tokenizer_of
 from .lookups import Lookup
 from .scoring import Swap
 
+_FEWEST_FOR_MEANS = 10
 _ROWS_AT_ONCE = 1024
 
 
@@ -73,9 +74,15 @@ class Baseline:
     @cached_property
     def _table(self) -> Source:
         """One row is its own mean, so a Learner's training data stands in."""
-        if self._source.size != 1:
+        size, train = self._source.size, getattr(getattr(self._model, "dls", None), "train", None)
+        if size and 1 < size < _FEWEST_FOR_MEANS and getattr(train, "n", None):
+            warn(
+                "baseline",
+                f"The baseline is the column means of these {size} rows alone, so what they share "
+                "gets no credit. Give a `baseline`, or explain all the rows and pick from those.",
+            )
+        if size != 1:
             return self._source
-        train = getattr(getattr(self._model, "dls", None), "train", None)
         if not getattr(train, "n", None):
             raise InputError(
                 "A table's baseline is its column means, and `x` has only one row. Give "

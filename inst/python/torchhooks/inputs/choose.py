@@ -17,7 +17,7 @@ from .combined import CombinedSource, is_combined
 from .described import Described, Images, Sounds, Texts, as_strings, names_of_rows
 from .files import expanded, is_folder, listed_files
 from .images import ImageSource, ListedSource, listed_pictures
-from .learners import in_learners_order, learner_images, takes_pictures
+from .learners import in_learners_order, learner_images, mention_new_levels, takes_pictures
 from .loaders import LoaderSource, is_loader
 from .sounds import SoundSource
 from .text import TextSource
@@ -69,6 +69,8 @@ def _for_learner(learner: Any, x: Any, strings: list[Any] | None, names: Any) ->
         strings, names = x.items, x.names
     if strings is None and not hasattr(x, "columns"):
         return None
+    if strings is None:
+        mention_new_levels(learner, x)
     items = strings or in_learners_order(learner, x)
     source = LoaderSource(hookable_module(learner), learner.dls.test_dl(items))
     source.names = names

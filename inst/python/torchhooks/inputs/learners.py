@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..core.errors import listing, warn
 from ..core.interrupts import checkpoint
 from ..core.models import hookable_module
 from ..core.nested import first_tensor
@@ -30,6 +31,19 @@ def in_learners_order(learner: Any, table: Any) -> Any:
     """pandas may serve columns in another order as a reversed view, which torch refuses."""
     known = [name for name in getattr(learner.dls.train_ds, "x_names", ()) if name in table.columns]
     return table[list(dict.fromkeys([*known, *table.columns]))] if known else table
+
+
+def mention_new_levels(learner: Any, table: Any) -> None:
+    """fastai reads a level that it was not trained on as missing, without a word."""
+    for column in getattr(learner.dls.train_ds, "cat_names", ()):
+        known = set(getattr(learner.dls.train_ds, "classes", {}).get(column, ()))
+        given = table[column].dropna().unique() if known and column in table.columns else ()
+        if new := [level for level in given if level not in known]:
+            warn(
+                "new_level",
+                f"The Learner knows no {listing(new)} in column '{column}', and takes that as "
+                "missing.",
+            )
 
 
 class _LearnerFiles(LoaderSource):
