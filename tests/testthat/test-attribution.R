@@ -43,7 +43,7 @@ test_that("texts give a number for each token, and the result outlives Python", 
 
 test_that("a Learner's categorical column is explained under its own name", {
   iris <- iris_learner()
-  found <- attribution(iris$learn, iris$data[c(1, 60), ], "setosa")
+  found <- attribution(iris$learn, iris$data[seq(1, 150, 15), ], "setosa", "occlusion")
   expect_setequal(colnames(found), c("Wide", names(iris$data)[1:4]))
   expect_match(levels(autoplot(found, row = 1)$data$column), "Wide = yes", all = FALSE)
 })

@@ -74,8 +74,9 @@ class Representation:
         """How many fit into so many bytes, as doubles."""
         return max(1, size // (8 * max(self.width, 1)))
 
-    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
-        for rows in slices(len(self), self.rows_in(BLOCK_BYTES)):
+    def blocks(self, copies: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """Smaller ones for work that makes many `copies` of each."""
+        for rows in slices(len(self), self.rows_in(BLOCK_BYTES // copies)):
             checkpoint()
             yield rows, self.fetch(self.order[rows])
 

@@ -87,7 +87,7 @@ def _peaks(block: Tensor, axis: int, along: int | None, units: Tensor) -> Tensor
 def _best(layer: Representation, axis: int, along: int | None, units: Tensor, n: int) -> Tensor:
     """[4, rank, unit]: the peaks, and their rows. Of equal values the earlier row wins."""
     best = torch.empty(4, 0, len(units), dtype=torch.float64, device="cpu")
-    for rows, block in layer.blocks():
+    for rows, block in layer.blocks(copies=16):
         numbers = layer.order[rows].view(1, -1, 1).expand(1, -1, len(units))
         best = torch.cat([best, torch.cat([_peaks(block, axis, along, units), numbers])], 1)
         order = best[0].neg().argsort(dim=0, stable=True)[:n]  # NaN comes last
