@@ -23,6 +23,7 @@ test_that("a baseline's columns are matched by name, in any table", {
 })
 
 test_that("texts give a number for each token, and the result outlives Python", {
+  use_python()
   model <- load_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
   texts <- c(short = "Dreadful.", long = "The caf\u00e9 was a delight.")
   found <- attribution(model, texts, "POSITIVE")

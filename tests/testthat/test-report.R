@@ -42,6 +42,7 @@ test_that("a report takes relative paths, and says what was run on what", {
 
 test_that("a language model's report keeps newlines and code fences as text", {
   use_pandoc()
+  use_python()
   model <- load_model("distilbert/distilgpt2", pretrained = FALSE, n_layer = 2, n_embd = 24)
   file <- withr::local_tempfile(fileext = ".html")
   model_report(model, c("One\n```{r}\nstop()\n```\n# <b>Two</b>", paste("Text", 1:9)), file)

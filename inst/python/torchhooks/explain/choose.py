@@ -16,7 +16,7 @@ from ..values.selection import Selection
 from .arguments import data_arguments
 from .baselines import Baseline
 from .lookups import Lookup, find_lookups
-from .scoring import Swap
+from .scoring import Peek, Swap
 from .subject import Part, Subject, argument_axes, real_places
 
 
@@ -119,9 +119,9 @@ class Chooser:
         new = {at: own.to(self._source.placement.device) for at, own in new.items()}
         if all(address in new for address in self.layers):
             return new
-        with Swap({at: embeddings[at] for at in new}, new), Swap(self.layers) as swap:
-            swap.forward(other.model, other.copy())
-        return {at: own.tensor for at, own in _by_address(swap.held).items()} | new
+        with Swap({at: embeddings[at] for at in new}, new), Peek(self.layers) as peek:
+            peek.forward(other.model, other.copy())
+        return {at: own.tensor for at, own in _by_address(peek.held).items()} | new
 
     def _of_layer(self, held: dict[Key, RowValue], theirs: dict[Address, Tensor]) -> Subject:
         (address,), (value,) = self.layers, held.values()

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.errors import CaptureError
 from ..core.interrupts import checkpoint
 from ..core.nested import tensor_paths
+from ..core.stack import StopPass
 from ..core.tensors import dense, widened
 from ..hooks.call import Call
 from ..inputs.batch import Batch
@@ -44,6 +45,15 @@ class Swap(JobWatcher):
         self.held[call.key] = by_row = value.by_row
         by_row.tensor = dense(by_row.tensor).clone()
         return None
+
+
+class Peek(Swap):
+    """Holds one call of each layer, and ends the pass there."""
+
+    def _value(self, call: Call, whole: Any) -> None:
+        super()._value(call, whole)
+        if len(self.held) == len(self._selection):
+            raise StopPass
 
 
 def as_scores(found: Tensor) -> Tensor:
