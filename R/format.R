@@ -46,11 +46,17 @@ escape_markdown <- function(text) {
   text
 }
 
+# In characters. Long texts wrap, but their words should not.
+column_width <- function(text) {
+  longest <- function(own, most) min(max(nchar(own), 1, na.rm = TRUE), most)
+  max(longest(text, 24), longest(unlist(strsplit(text, " ", fixed = TRUE)), 44)) + 2
+}
+
 markdown_table <- function(columns, align) {
   cells <- lapply(columns, function(text) escape_markdown(replace(text, is.na(text), "NA")))
-  # Pandoc sets the columns' relative widths by their dashes.
-  longest <- vapply(columns, function(text) max(nchar(text), 1, na.rm = TRUE), 1)
-  widths <- pmin(pmax(longest, nchar(names(columns))), 60) + 2
+  widths <- unlist(Map(function(name, text) column_width(c(name, text)), names(columns), columns))
+  # Pandoc sets the columns' relative widths by their dashes, if a line has over 72 characters.
+  widths <- widths * ceiling(72 / sum(widths))
   rules <- ifelse(align == "r", paste0(strrep("-", widths), ":"), paste0(":", strrep("-", widths)))
   rows <- c(
     paste(escape_markdown(names(columns)), collapse = " | "),

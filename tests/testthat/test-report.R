@@ -113,6 +113,15 @@ test_that("tables become real tables in HTML, LaTeX and Word", {
   }
 })
 
+test_that("a narrow table still gives its longest names the widest column", {
+  use_pandoc()
+  columns <- list(Layer = "transformer.h.10", SD = "1")
+  markdown <- withr::local_tempfile(lines = markdown_table(columns, c("l", "r")))
+  made <- withr::local_tempfile()
+  rmarkdown::pandoc_convert(markdown, "html", "markdown", made)
+  expect_match(read_text(made), "<col width=\"81%")
+})
+
 test_that("a document with cached chunks knits twice to the same quiet output", {
   use_python()
   folder <- withr::local_tempdir()
