@@ -45,7 +45,7 @@ def in_memory() -> None:
     def check(expected: torch.Tensor, found: torch.Tensor) -> None:
         torch.testing.assert_close(found.float(), expected, atol=5e-3, rtol=0)
 
-    compare_slow("CKA of 12 by 12 layers, 5,000 rows", jobs, check)
+    compare_slow("CKA of 12 by 12 layers, 5,000 rows", jobs, check, 7)
 
 
 def from_stores() -> None:

@@ -50,7 +50,7 @@ def surprisal() -> None:
     def check(expected: list[float], *others: list[float]) -> None:
         np.testing.assert_allclose(others, [expected] * 2, atol=2e-3)
 
-    compare_slow("Surprisal of 96 sentences", jobs, check)
+    compare_slow("Surprisal of 96 sentences", jobs, check, 7)
 
 
 def attention() -> None:

@@ -48,6 +48,7 @@ def little_memory(monkeypatch):
         monkeypatch.setattr(module, "BLOCK_BYTES", 2000)
     monkeypatch.setattr(pairs, "_HELD_BYTES", 5000)
     monkeypatch.setattr(cka, "_SUMS_BYTES", 8 * 25 * 25)
+    monkeypatch.setattr(cka, "_TILES_BYTES", 8 * 25 * 25)
     monkeypatch.setattr(cka, "_WIDEST_STRIP", 25)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import torchhooks as th
 from torchhooks.core import background, transit
+from torchhooks.inputs import rowwise
 from torchhooks.inputs.images import ImageSource
 from torchhooks.stats import moments, statistics
 from torchhooks.store.folder import Store
@@ -174,3 +175,14 @@ def test_a_devices_counts_equal_the_cpus(kind):
     near_zero = moments.NearZero(0.05, kind == "fastai")
     found = moments.finished(moments._on_device(x, near_zero).tolist(), len(x))
     assert found[2:] == moments._on_cpu(x, near_zero)[2:]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+@pytest.mark.parametrize("side", [1, 3, 700])
+def test_prepared_rows_are_joined_whatever_their_type_and_strides(dtype, side):
+    generator = torch.Generator().manual_seed(0)
+    rows = tuple(
+        torch.randint(2, (1, side, side, 3), generator=generator).to(dtype).permute(0, 3, 1, 2)
+        for _ in range(3)
+    )
+    torch.testing.assert_close(rowwise._stacked(rows), torch.cat(rows), atol=0, rtol=0)

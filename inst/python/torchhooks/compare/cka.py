@@ -13,6 +13,7 @@ from .pairs import Centred
 from .representation import BLOCK_BYTES, Representation, slices, tracked
 
 _SUMS_BYTES = 128_000_000
+_TILES_BYTES = 310_000_000  # each tile reads its rows anew, so larger ones save time
 _WIDEST_STRIP = math.isqrt(_SUMS_BYTES // 8)
 
 Pair = tuple[int, int]
@@ -76,7 +77,7 @@ def _tiles(size: int, side: int) -> list[tuple[slice, slice]]:
 def _by_rows(layers: list[Centred], progress: bool) -> Tensor:
     """tr(KL) from the Gram matrices, a tile at a time. It is linear in the features."""
     size, traces = len(layers[0].layer), _zeros(len(layers), len(layers))
-    side = min(size, max(1, math.isqrt(_SUMS_BYTES // (8 * len(layers)))))
+    side = min(size, max(1, math.isqrt(_TILES_BYTES // (8 * len(layers)))))
     side = math.ceil(size / math.ceil(size / side))
     room = _zeros(len(layers), side * side)
     for rows, columns in tracked(_tiles(size, side), progress):

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from ..core.background import Ahead, ahead
 from ..core.errors import InputError
 from ..core.interrupts import checkpoint
+from ..core.memory import allocate
 from ..core.nested import set_at, tensor_paths, tensors
 from ..core.padding import is_padding
 from ..core.rows import Rows, join_rows
 from ..core.stack import Arguments
+from ..core.tensors import tensor_bytes
 from .batch import Source
 from .described import Described
 from .files import UnreadableError, check_exist
@@ -24,9 +26,18 @@ from .files import UnreadableError, check_exist
 _FEWEST_FOR_THREADS = 8
 
 
+def _end_to_end(rows: tuple[Tensor, ...]) -> Tensor:
+    """torch.cat() would wait, at each row, for cores that are busy preparing the next ones."""
+    if any(row.dtype != rows[0].dtype for row in rows):
+        return torch.cat(rows)
+    joined = allocate((sum(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+    np.concatenate(list(map(tensor_bytes, rows)), out=np.asarray(tensor_bytes(joined)))
+    return joined
+
+
 def _stacked(rows: tuple[Tensor, ...]) -> Tensor:
     if all(row.shape == rows[0].shape for row in rows):
-        return torch.cat(rows)
+        return _end_to_end(rows)
     joined = join_rows(rows)
     return joined.masked_fill(is_padding(joined), 0).to(rows[0].dtype)
 
