@@ -2,7 +2,7 @@
 setwd("vignettes")
 chosen <- paste(commandArgs(TRUE), collapse = "|")
 options(width = 90)
-for (source in list.files("sources", chosen, full.names = TRUE)) {
+for (source in list.files("../tools/vignettes", chosen, full.names = TRUE)) {
   unlink(Sys.glob(paste0("figures/", tools::file_path_sans_ext(basename(source)), "-*")))
   knitr::opts_chunk$set(
     collapse = TRUE, comment = "#>", error = FALSE, fig.width = 7, fig.height = 4.5, dpi = 90,
