@@ -111,7 +111,7 @@ def test_logits_are_made_in_slices_and_edits_apply(monkeypatch):
     with th.hook_steer(model, "transformer.h.1", torch.randn(32)):
         expected = bits(th.surprisal(model, TEXTS))
         monkeypatch.setattr(logits, "_MOST_NUMBERS", 3 * 64)
-        model.lm_head.register_forward_hook(lambda m, i, out: widths.append(out.shape[:2].numel()))
+        monkeypatch.setattr(logits, "widened", lambda part: widths.append(len(part)) or part)
         same(bits(th.surprisal(model, TEXTS)), expected)
         same(bits(th.surprisal(model, TEXTS, layer="transformer.h.1")), expected)
     assert max(widths) == 3 and not torch.allclose(bits(th.surprisal(model, TEXTS)), expected)
@@ -356,8 +356,8 @@ def test_what_would_mislead_is_mentioned():
     assert {line["recovered"] for line in found} == {None}
     with pytest.warns(th.TorchhooksWarning, match="has a mask"):
         th.logit_lens(th.load_model("distilbert/distilbert-base-uncased"), "A [MASK].")
-    steering = th.hook_steer(model, layer, torch.randn(2, 32))
-    with pytest.raises(th.ArgumentError, match="differs by row"), steering:
+    patch = th.hook_patch(model, layer, torch.randn(2, 1, 32), positions=0)
+    with pytest.raises(th.ArgumentError, match="several passes"), patch:
         th.surprisal(model, ["w1 w2", ""], context=1)
     with th.hook_edit(model, layer, lambda value: value):
         assert len(th.surprisal(model, "w1 w2 w3", context=1)) == 3

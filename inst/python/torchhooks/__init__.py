@@ -64,6 +64,7 @@ from .inputs.shown import model_input
 from .language.direct import logit_attribution
 from .language.generate import generate_text
 from .language.lens import logit_lens
+from .language.model_facts import model_facts, set_model_facts
 from .language.surprisal import surprisal
 from .language.sweep import patch_sweep
 from .moved import register_old_paths
@@ -98,6 +99,7 @@ from .summary.ops import find_ops
 from .summary.params import TotalParams, count_params, has_params, total_params
 from .summary.sizes import dummy_eval, model_sizes, num_features_model
 from .summary.table import LayerRow, LayerTable
+from .values.facts import Fact
 from .values.result import Activations
 from .values.selection import find_layers
 from .values.tokens import Token
@@ -112,6 +114,7 @@ __all__ = [
     "ByLayer",
     "CaptureError",
     "Change",
+    "Fact",
     "Finding",
     "Hook",
     "HookInfo",
@@ -171,6 +174,7 @@ __all__ = [
     "load_model",
     "logit_attribution",
     "logit_lens",
+    "model_facts",
     "model_graph",
     "model_input",
     "model_sizes",
@@ -191,6 +195,7 @@ __all__ = [
     "resume_hooks",
     "run_batches",
     "run_model",
+    "set_model_facts",
     "set_seed",
     "snapshot_add",
     "snapshot_diff",

@@ -1,16 +1,14 @@
 """`attention_maps`: every attention's weights, with what is needed to draw them."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core.errors import CaptureError, LayerError, check_count, listing
 from ..core.layers import ROOT, Layers, walk
 from ..core.models import as_module, type_name
-from ..core.nested import tensor_paths
 from ..hooks.call import Call
 from ..hooks.silence import NO_ATTENTION_HINT
 from ..hub.pictures import pixels_in
@@ -20,9 +18,12 @@ from ..record.extract import Extraction
 from ..record.rows import RowReader
 from ..record.survey import Survey
 from ..run.loop import Loop
-from ..summary.flowchart import Flowchart, flowchart_of
+from ..summary.flowchart import flowchart_of
 from ..values.address import Address, Key
 from ..values.by_row import RowValue
+from ..values.facts import remembered
+from ..values.layout import Layout
+from ..values.patches import patch_grid
 from ..values.result import Activations
 from ..values.selection import select_layers
 
@@ -43,28 +44,23 @@ class AttentionMaps(Activations):
 
 
 class _Seen(NamedTuple):
-    """What a trial showed."""
+    """What a dry run showed."""
 
     owners: dict[str, set[str]]  # the path of each that attends, with those that it runs under
-    grid: tuple[int, ...] | None
+    is_complete: bool  # so that no other input could reach more layers
 
 
-def _seen(model: nn.Module, batch: Batch) -> _Seen:
-    """It is kept for the next call, unless another input could reach layers that this did not."""
-    layout = batch.layout
-    sizes = [t.shape[1:] for path, t in tensor_paths(layout.inputs) if not layout.sequence_of(path)]
-    key = "attention", layout.kind, *sizes
-    seen: _Seen | None = layout.findings.get(key)
-    if seen is None:
-        chart = flowchart_of(model, batch)
-        seen = _Seen({}, _grid(chart))
-        for owner in filter(None, (each.attention_of for each in chart.operations)):
-            above = seen.owners.setdefault(owner.key.site.path, {ROOT})
-            above.update(call.key.site.path for call in owner.lineage)
-        called = {call.key.site.path for call in chart.calls}
-        if all(path in called for path, m in walk(model) if list(m.parameters(recurse=False))):
-            layout.findings[key] = seen
-    return seen
+def _attentions(layout: Layout) -> _Seen:
+    chart, owners = flowchart_of(layout.model, Batch.like(layout)), dict[str, set[str]]()
+    for owner in filter(None, (each.attention_of for each in chart.operations)):
+        above = owners.setdefault(owner.key.site.path, {ROOT})
+        above.update(call.key.site.path for call in owner.lineage)
+    called = {call.key.site.path for call in chart.calls}
+    weighted = (path for path, module in walk(layout.model) if list(module.parameters(False)))
+    return _Seen(owners, called.issuperset(weighted))
+
+
+_known_attentions = remembered()(_attentions)
 
 
 def _addresses(model: Any, seen: _Seen, layers: Layers) -> list[str]:
@@ -87,17 +83,6 @@ def _addresses(model: Any, seen: _Seen, layers: Layers) -> list[str]:
     return list(map(str, found))
 
 
-def _grid(chart: Flowchart) -> tuple[int, ...] | None:
-    """That of the last feature maps before the first attention: the patch embedding's."""
-    grid = None
-    for operation in chart.operations:
-        if operation.attention_of is not None:
-            break
-        if operation.name == "conv2d" and operation.shape is not None:
-            grid = operation.shape[2:]
-    return grid
-
-
 def _small(pixels: Tensor, source: Source) -> Tensor:
     image = source.viewable(pixels[None])[0]
     if (scale := _LONGEST_SIDE / max(image.shape[1:])) < 1:
@@ -106,17 +91,15 @@ def _small(pixels: Tensor, source: Source) -> Tensor:
 
 
 class _Patterns(Extraction):
-    def __init__(self, grid: tuple[int, ...] | None, *args: Any) -> None:
+    def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._grid = grid
         self.sides: dict[Key, tuple[str, str]] = {}
         self.patches: dict[str, int] | None = None
         self.images: dict[int, Tensor] = {}
         self._sizes: set[torch.Size] = set()
 
     def run(self, batch: Batch) -> None:
-        pixels = pixels_in((batch.args, batch.kwargs)) if self._grid else None
-        if pixels is not None:
+        if (pixels := pixels_in((batch.args, batch.kwargs))) is not None:
             self._sizes.add(pixels.shape[1:])
             shown = (
                 (r, own) for r, own in zip(batch.rows, pixels, strict=False) if r < _MOST_PICTURES
@@ -130,14 +113,9 @@ class _Patterns(Extraction):
             if axis.own or str(axis.sequence[-1]).startswith("decoder"):
                 return "decoder"
             return "text" if axis.sequence == layout.text and layout.labels.texts else "other"
-        spare = value.tensor.shape[place] - math.prod(self._grid or ())
-        if self._grid is None or spare != max(axis.before, 0) + axis.after:
+        if (grid := patch_grid(value, place)) is None:
             return "other"
-        self.patches = {
-            "height": self._grid[0],
-            "width": self._grid[1],
-            "before": spare - axis.after,
-        }
+        self.patches = {"height": grid.sides[0], "width": grid.sides[1], "before": grid.before}
         return "patches"
 
     def _describe(self, call: Call, value: RowValue) -> None:
@@ -167,10 +145,12 @@ def attention_maps(
     module, batch_size = as_module(model), check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
     with Loop(source, batch_size) as loop:
-        seen = _seen(module, next(source.batches(1 if source.can_be_split else None)))
+        layout = next(source.batches(1 if source.can_be_split else None)).layout
+        if not ((seen := _known_attentions(layout)) and seen.is_complete):
+            seen = _attentions(layout)
         selected = select_layers(module, _addresses(module, seen, layers))
         reader = RowReader(selected, None, None, None)
-        job = _Patterns(seen.grid, loop, selected, reader, "output", Survey(), max_bytes)
+        job = _Patterns(loop, selected, reader, "output", Survey(), max_bytes)
         with job, loop.progress(source.size, progress):
             results = job.collect(None)
     job.report_silent(results.tables)

@@ -22,6 +22,7 @@ from ..hooks.watcher import state_of
 from ..hub import config
 from ..inputs import described, files, shown
 from ..language import direct, generate, lens, sweep
+from ..language.model_facts import model_facts as facts_of
 from ..language.surprisal import Surprisal
 from ..language.surprisal import surprisal as surprisal_of
 from ..per_sample import grads
@@ -36,6 +37,7 @@ from ..summary.drawing import Box
 from ..summary.table import COUNTS
 from ..values import selection
 from ..values.address import parse
+from ..values.facts import Fact
 from ..values.result import Activations
 from . import arithmetic, comparing, factors, labels
 from .arrays import with_padding
@@ -142,7 +144,12 @@ def attention_rollout(patterns: dict[str, np.ndarray], sides: dict[str, Any] | N
 
 
 def surprisal(**options: Any) -> dict[str, Any]:
-    return columns(surprisal_of(**options), Surprisal._fields)
+    found = surprisal_of(**options)
+    return columns(found, Surprisal._fields) | {"scoring": found.scoring}
+
+
+def model_facts(**options: Any) -> dict[str, Any]:
+    return columns(facts_of(**options), Fact._fields)
 
 
 def logit_lens(**options: Any) -> dict[str, Any]:

@@ -47,6 +47,8 @@ def columns(rows: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
 def _scalar(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, str):
+        return value.replace("\0", "\u2400")  # R's strings cannot hold it, so they get its symbol
     if isinstance(value, datetime):
         return value.timestamp()
     if isinstance(value, Path | torch.device):

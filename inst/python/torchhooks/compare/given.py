@@ -86,7 +86,7 @@ def _in_memory(name: str, value: Any, result: Any, owner: str) -> Representation
         owner,
         len(value),
         partial(_rows_of, value),
-        list(names) if names and len(names) == len(value) else None,
+        list(map(str, names)) if names is not None and len(names) == len(value) else None,
         axes,
         getattr(result, "skipped", None) or (),
         lambda rows: columns and tokens.of_rows(columns, rows),

@@ -49,6 +49,10 @@ class SizeError(TorchhooksError, MemoryError):
     kind = "size"
 
 
+class DryRunError(SizeError):
+    """No dry run could be made, which says nothing about the model."""
+
+
 class StoreError(TorchhooksError, OSError):
     kind = "store"
 

@@ -3,15 +3,15 @@
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 
-from .private import has_compiler, own_buffers, unsaved_buffers
+from .model_state import ModelState
+from .switches import eagerly, switched
 
 _turns = threading.Condition()
 _in_use: list[tuple[int, set[int]]] = []  # a thread, and the ids of the modules that it runs
@@ -79,77 +79,18 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             parameter.requires_grad = flag
 
 
-def _has_values(buffer: Tensor | None) -> bool:
-    if buffer is None or is_lazy(buffer):
-        return False
-    return not (buffer.is_meta or hasattr(buffer, "fake_mode")) and buffer.layout == torch.strided
-
-
 @contextmanager
-def _kept_buffers(model: nn.Module) -> Iterator[None]:
-    saved = [
-        (module, name, buffer, buffer.detach().clone())
-        for module in model.modules()
-        for name, buffer in own_buffers(module).items()
-        if buffer is not None and _has_values(buffer)
-    ]
-    try:
-        yield
-    finally:
-        for module, name, buffer, value in saved:
-            if own_buffers(module).get(name) is not buffer and _is_resized_cache(
-                module, name, value
-            ):
-                continue
-            own_buffers(module)[name] = buffer
-            if buffer.shape != value.shape:
-                buffer.data = value
-            elif not torch.equal(buffer, value):
-                buffer.data.copy_(value)
-
-
-def _is_resized_cache(module: nn.Module, name: str, old: Tensor) -> bool:
-    """A cache keeps its length in a plain attribute, which an older buffer would contradict."""
-    new = own_buffers(module).get(name)
-    return name in unsaved_buffers(module) and new is not None and new.shape != old.shape
-
-
-@contextmanager
-def without(backend: Any) -> Iterator[None]:
-    was_enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = was_enabled
-
-
-@contextmanager
-def unfused_attention() -> Iterator[None]:
-    """torch's fused encoder hides its operations, and does not call its submodules."""
-    was_fast = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_fast)
-
-
-def eagerly() -> AbstractContextManager[object]:
-    """Bypass compiled code, which skips hooks."""
-    return torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext()
-
-
-@contextmanager
-def looking(model: nn.Module, grad: bool = False) -> Iterator[None]:
-    """Eval mode for the block; modes, buffers and random state are as before after it."""
+def looking(model: nn.Module, grad: bool = False, **state_options: bool) -> Iterator[None]:
+    """Eval mode for the block; the model and the random state are as before after it."""
     with ExitStack() as stack:
         stack.enter_context(kept_random_state())
-        stack.enter_context(_kept_buffers(model))
+        stack.enter_context(ModelState(model, **state_options))
         stack.enter_context(in_mode(model, training=False))
         stack.enter_context(eagerly())
         if grad:
             stack.enter_context(torch.inference_mode(False))
             if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-                stack.enter_context(without(torch.backends.cudnn))  # it has no backward in eval
+                # cuDNN has no backward pass in eval mode.
+                stack.enter_context(switched(torch.backends.cudnn, "enabled", False))
         stack.enter_context(torch.set_grad_enabled(grad))
         yield

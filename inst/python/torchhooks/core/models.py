@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .errors import ModelError
 from .offload import execution_device
-from .private import COMPILED_CHILD, own_modules
+from .private import COMPILED_CHILD, HOOK_TABLES, own_modules
 from .transit import sent
 
 MAX_MODULE_DEPTH = 200
@@ -100,7 +100,7 @@ def held_objects(model: nn.Module) -> set[int]:
     """The ids of what the model's layers hold as attributes, alone or in a collection."""
     held: set[int] = set()
     for module in model.modules():
-        for value in vars(module).values():
+        for value in (value for name, value in vars(module).items() if name not in HOOK_TABLES):
             members = list(value.values()) if isinstance(value, dict) else value
             is_group = isinstance(members, list | tuple) or hasattr(type(members), "_is_group")
             held.update(map(id, members if is_group else [members]))

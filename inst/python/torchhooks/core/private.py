@@ -21,8 +21,8 @@ from torch.utils import _python_dispatch
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
-unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 padding_of: Callable[[nn.Module], list[int]] = attrgetter("_reversed_padding_repeated_twice")
 FORWARD_HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -39,6 +39,8 @@ Convolution = nn.modules.conv._ConvNd
 # Marks on modules and states. Without them, a module counts as neither compiled nor a replica,
 # and a restored state carries no versions of its layers.
 COMPILED_CALL, COMPILED_CHILD, STATE_VERSIONS = "_compiled_call_impl", "_orig_mod", "_metadata"
+# transformers installs its recording hooks on first use, and again once this flag is gone.
+CAPTURING_FLAG = "_output_capturing_hooks_installed"
 
 
 def is_parallel_replica(module: nn.Module) -> bool:
@@ -138,7 +140,7 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 
 def outside_operator_modes() -> AbstractContextManager[object]:
-    """Without it, other libraries' modes also see our trial runs."""
+    """Without it, other libraries' modes also see our dry runs."""
     return getattr(_python_dispatch, "_disable_current_modes", nullcontext)()
 
 

@@ -1,4 +1,4 @@
-"""Structural copies of a model, for trial runs and snapshots."""
+"""Structural copies of a model, for dry runs and snapshots."""
 
 import copy
 import logging
@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from . import offload
+from .blame import hand_on
 from .guard import looking
+from .model_state import one_pass
 from .models import Placement, unwrap
 from .nested import map_tensors
 from .private import (
+    CAPTURING_FLAG,
     COMPILED_CALL,
     HOOK_FLAGS,
     HOOK_TABLES,
@@ -24,10 +27,10 @@ from .private import (
     own_modules,
     own_parameters,
 )
+from .switches import switched
 
 _ATOMS = (type(None), bool, int, float, str)
-# transformers installs its recording hooks on first use, and again once this flag is gone.
-_DROPPED = (COMPILED_CALL, "_output_capturing_hooks_installed")
+_DROPPED = (COMPILED_CALL, CAPTURING_FLAG)
 
 
 class Replica:
@@ -72,9 +75,14 @@ class Replica:
         """The inputs as the copy takes them."""
         return map_tensors(self._convert, inputs)
 
+    def call(self, args: Any, kwargs: Any) -> Any:
+        """The copy's output for inputs that are `given` to it."""
+        with one_pass(self.model):
+            return hand_on(self.model, args, kwargs)
+
     def running(self) -> AbstractContextManager[object]:
         """The context in which the copy is to run."""
-        return looking(self.model)
+        return looking(self.model, is_dry=True)
 
     def _reserve(self, module: nn.Module) -> None:
         state = vars(module)
@@ -119,7 +127,8 @@ class Replica:
     def _copy_hooks(self, module: nn.Module, foreign_hooks: bool) -> None:
         source, target = vars(module), vars(self.of(module))
         for name in HOOK_TABLES:
-            for key, hook in source[name].items():
+            for key, listed in source[name].items():
+                hook = getattr(listed, "plain_hook", listed)  # which a run may have wrapped
                 owner = getattr(hook, "__self__", hook)
                 home = str(getattr(owner, "__module__", ""))
                 if home.startswith(("torchhooks.", "transformers.utils.")):
@@ -172,16 +181,12 @@ class OnFakes(Replica):
     @contextmanager
     def running(self) -> Iterator[None]:
         errors = logging.getLogger(fake_tensors().__name__)
-        was_disabled, errors.disabled = errors.disabled, True
-        try:
-            with self._mode, looking(self.model):
-                yield
-        finally:
-            errors.disabled = was_disabled
+        with switched(errors, "disabled", True), self._mode, looking(self.model, is_dry=True):
+            yield
 
 
 def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
-    """A copy on the same weights, for a trial run that this package's hooks do not see."""
+    """A copy on the same weights, for a dry run that this package's hooks do not see."""
     weights = {id(p.untyped_storage()) for p in model.parameters() if _has_storage(p)}
 
     def share_weights(tensor: Tensor) -> Tensor:
@@ -192,7 +197,7 @@ def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
 
 
 def bare_copy(model: nn.Module) -> Replica:
-    """For a trial that nobody's hooks should see, also of a model that has no weights."""
+    """For a dry run that nobody's hooks should see, also of a model that has no weights."""
     return OnFakes(model) if Placement(model).device.type == "meta" else stand_in(model, False)
 
 

@@ -1,4 +1,4 @@
-"""`set_seed`."""
+"""Seeding random numbers."""
 
 import random
 
@@ -21,3 +21,12 @@ def set_seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed only what a run on that device draws from. A GPU that has not started keeps its seed."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)

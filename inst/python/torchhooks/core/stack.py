@@ -152,6 +152,10 @@ class Given(NamedTuple):
     def inputs(self) -> dict[Any, Any]:
         return named_inputs(unwrap(self.module), self.args, self.kwargs)
 
+    def with_inputs(self, inputs: dict[Any, Any]) -> "Given":
+        args = tuple(inputs.values())[: len(self.args)]
+        return Given(self.module, args, {name: inputs[name] for name in self.kwargs})
+
 
 def frame_call(frame: FrameType) -> Given:
     scope = frame.f_locals

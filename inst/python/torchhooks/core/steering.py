@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .blame import hand_on
 from .nested import tensors
 
 # How a tensor's values get into Python, or into a shape, where they can steer the model.
@@ -24,6 +25,7 @@ _HARMLESS_READERS = (
     "transformers.modeling_attn_mask_utils",
     "transformers.modeling_utils",
 )
+_HANDING_ON = ("torchhooks.operations.session", hand_on.__module__)  # the model's own calls
 
 
 class ValueReads(TorchFunctionMode):
@@ -38,10 +40,10 @@ class ValueReads(TorchFunctionMode):
             self.seen |= _is_models_own(sys._getframe(1))
         elif name in _READS_MEMORY:
             self.memory |= _is_models_own(sys._getframe(1))
-        return func(*args, **kwargs or {})
+        return hand_on(func, args, kwargs)
 
 
 def _is_models_own(frame: FrameType) -> bool:
-    while frame.f_back and frame.f_globals.get("__name__") == "torchhooks.operations.session":
-        frame = frame.f_back  # it hands on the model's own calls
+    while frame.f_back and frame.f_globals.get("__name__") in _HANDING_ON:
+        frame = frame.f_back
     return not frame.f_globals.get("__name__", "").startswith(_HARMLESS_READERS)

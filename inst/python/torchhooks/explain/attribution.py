@@ -261,15 +261,15 @@ def attribution(
     compares = method in ("integrated_gradients", "occlusion") or (
         method == "gradient_x_input" and baseline is not None
     )
-    start = Baseline(baseline, model, x, source) if compares else None
     needs_gradients = method != "occlusion"
+    loop = Loop(source, None, grad=needs_gradients)
+    start = Baseline(baseline, model, x, loop) if compares else None
     chooser = Chooser(source, selected, start, needs_gradients)
     wanted, columns = Target(target, model, source.size, positions), _learner_columns(model, x)
     job = _Attributing(source, chooser, wanted, settings, columns, max_bytes)
-    with Loop(source, None, grad=needs_gradients) as loop, unobserved(source.model):
+    with loop, unobserved(source.model):
         loop.batch_size = _rows_together(source)
-        with loop.progress(source.size, progress):
-            loop.run(job)
+        loop.run(job, progress=progress)
     job.report()
     names = columns.names if columns else list(map(str, getattr(x, "columns", ()))) or None
     found = {

@@ -10,28 +10,30 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ArgumentError, InputError, shape_text, warn
-from ..core.interrupts import checkpoint
+from ..core.means import Mean
 from ..core.nested import Path, tensor_paths
-from ..inputs.arrays import as_array
+from ..inputs.arrays import as_array, with_columns_of
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..inputs.described import Images, as_images, as_strings
+from ..run.changes import Changes
+from ..run.loop import Job, Loop
 from ..values.address import Address
 from ..values.selection import Selection
 from .arguments import sound_in, tokenizer_of
 from .lookups import Lookup
-from .scoring import Swap
+from .scoring import held_by
 
 _FEWEST_FOR_MEANS = 10
-_ROWS_AT_ONCE = 1024
 
 
 class Baseline:
     """`words` say which was used, once it has been."""
 
-    def __init__(self, given: Any, model: Any, x: Any, source: Source) -> None:
+    def __init__(self, given: Any, model: Any, x: Any, loop: Loop) -> None:
         self.words: dict[Path, str] = {}
-        self._given, self._model, self._x, self._source = given, model, x, source
+        self._given, self._model, self._x, self._source = given, model, x, loop.source
+        self._loop = loop
         self._means: dict[Path | Address, Tensor] = {}
         self._other: Source | None = None
         if isinstance(given, Real) and not np.isfinite(float(given)):
@@ -102,7 +104,9 @@ class Baseline:
             raise InputError(f"Argument '{path[-1]}' holds ids, with no mean. Give `baseline`.")
         if not self._means:
             layers = {each.address: each.module for own in lookups.values() for each in own}
-            self._means = _means(self._table, layers, batch)
+            job, table = _Means(layers, batch), self._table
+            self._loop.run(job, source=table)
+            self._means = {key: mean.value for key, mean in job.means.items()}
         if not own.is_floating_point():
             return own
         means = self._means[path].to(own).expand_as(own).clone()
@@ -145,7 +149,7 @@ class Baseline:
         if isinstance(self._x, Images) and as_strings(given, "baseline"):
             given = as_images(given, *self._x.settings)
         elif hasattr(given, "columns") and hasattr(self._x, "columns"):
-            given = given[list(self._x.columns)] if set(self._x) <= set(given) else given
+            given = with_columns_of(self._x, given, "baseline")
         elif getattr(as_array(given), "shape", None) == batch.argument(path).shape[1:]:
             given = as_array(given)[None]
         other = source_for(self._model, given)
@@ -173,24 +177,24 @@ def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
     return ids.where(torch.isin(ids, special), token), words
 
 
-def _means(table: Source, layers: Selection, like: Batch) -> dict[Path | Address, Tensor]:
+class _Means(Job):
     """Over the rows, of the layers, and of each argument that is a table of floats in `like`."""
-    totals: dict[Any, Any] = defaultdict(float)
-    count = 0
-    for batch in table.batches(_ROWS_AT_ONCE if table.can_be_split and not table.text else 32):
-        checkpoint()
-        found: dict[Any, Tensor] = {
-            path: batch.argument(path)
-            for path, own in tensor_paths(like.layout.inputs)
-            if own.ndim in (1, 2) and own.is_floating_point()
-        }
-        with Swap(layers) as swap, torch.no_grad():
-            if layers:
-                swap.forward(batch.model, batch.copy())
-        found |= {Address(*key.site, key.call): own.tensor for key, own in swap.held.items()}
-        for key, own in found.items():
-            if getattr(totals[key], "shape", own.shape[1:]) != own.shape[1:]:
+
+    keeps_rows = False
+
+    def __init__(self, layers: Selection, like: Batch) -> None:
+        self._layers, given = layers, tensor_paths(like.layout.inputs)
+        self._paths = [
+            path for path, own in given if own.ndim in (1, 2) and own.is_floating_point()
+        ]
+        self.means: dict[Path | Address, Mean] = defaultdict(Mean)
+
+    def run(self, batch: Batch) -> None:
+        found: dict[Any, Tensor] = {path: batch.argument(path) for path in self._paths}
+        with Changes(self._layers, keep=True, as_edit=True) as changes, torch.no_grad():
+            if self._layers:
+                changes.forward(batch.model, batch.copy())
+        for key, own in (found | {at: v.tensor for at, v in held_by(changes).items()}).items():
+            if key in self.means and self.means[key].counts.shape[1:] != own.shape[1:]:
                 raise InputError("Rows of unequal length have no column means. Give `baseline`.")
-            totals[key] = totals[key] + own.cpu().double().sum(0)
-        count += len(batch.rows)
-    return {key: total[None] / count for key, total in totals.items()}
+            self.means[key].add(own, [0])

@@ -13,6 +13,7 @@ from ..core.errors import (
     check_choice,
     check_count,
     listing,
+    shape_text,
     warn,
 )
 from ..core.layers import ROOT
@@ -23,10 +24,11 @@ from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..run.loop import Loop
 from ..values.declared import spatial_names
+from ..values.patches import Grid, Size
 from ..values.selection import Selection, select_layers
 from ..values.sinks import Table
 from .arguments import data_arguments
-from .onto_input import OntoInput, Size
+from .onto_input import OntoInput
 from .predicted import Predicted
 from .subject import real_places
 
@@ -68,7 +70,7 @@ class _Maps(TargetGradients):
     ) -> None:
         super().__init__(layer, target)
         self._source, self._weights = source, _WEIGHTS[method]
-        self._grids: dict[Size, list[Size]] = {}
+        self.guessed: Grid | None = None
         self.table: Table[str] = Table(source.size, max_bytes, "Explain fewer rows at a time.")
         self.responded = False
 
@@ -84,8 +86,9 @@ class _Maps(TargetGradients):
             raise ArgumentError("`layer` must be called, and bear on the target, in every batch.")
         gradient, value, _ = found[0]
         assert value is not None
-        onto = OntoInput(batch, path, self._grids)
+        onto = OntoInput(batch, path)
         maps, slopes = (onto.maps(gradient, tensor) for tensor in (value, gradient.tensor))
+        self.guessed = self.guessed or onto.guessed
         self.responded |= bool(slopes.any())
         given = onto.given(maps.ndim - 2)[0]
         heat = _heat(maps, self._weights(slopes), given.shape[2:])
@@ -124,6 +127,12 @@ def grad_cam(
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job)
     job.report_silent()
+    if job.guessed and len(set(job.guessed.sides)) > 1:
+        warn(
+            "grid",
+            f"No convolution shows where the patches of layer '{layer}' lie. They are taken to be "
+            f"squares, line by line on a grid of {shape_text(job.guessed.sides)}.",
+        )
     if not job.responded:
         warn(
             "blank_map",

@@ -9,19 +9,17 @@ from ..core.errors import ArgumentError, InputError, listing, position, warn
 from ..core.nested import Path
 from ..hooks import silence
 from ..inputs.batch import Batch, Source
+from ..run.changes import Changes
 from ..values.address import Address, Key, names_of
-from ..values.anatomy import watch_trial
+from ..values.anatomy import runs
 from ..values.by_row import RowValue
 from ..values.selection import Selection
+from ..values.value import Value
 from .arguments import data_arguments
 from .baselines import Baseline
 from .lookups import Lookup, find_lookups
-from .scoring import Peek, Swap
+from .scoring import held_by, putting_in
 from .subject import Part, Subject, argument_axes, real_places
-
-
-def _by_address(held: dict[Key, RowValue]) -> dict[Address, RowValue]:
-    return {Address(*key.site, key.call): value for key, value in held.items()}
 
 
 def _with_places(vectors: Tensor) -> Tensor:
@@ -67,7 +65,7 @@ class Chooser:
             if path not in self._takes_floats:
                 lookups = self._lookups_of(batch, path, kind)
                 ids = sum(width if each.columns is None else len(each.columns) for each in lookups)
-                self._takes_floats[path] = ids < width and watch_trial(other.layout.few_rows())
+                self._takes_floats[path] = ids < width and runs(other.layout.few_rows())
             batch = other if self._takes_floats[path] else batch
         return batch
 
@@ -76,16 +74,16 @@ class Chooser:
         kinds = data_arguments(self._source, batch)
         lookups = {path: self._lookups_of(batch, path, kind) for path, kind in kinds.items()}
         embeddings = {each.address: each.module for own in lookups.values() for each in own}
-        with Swap(self._layer or embeddings) as swap:
-            output = swap.forward(batch.model, batch.copy())
-        self.layers = embeddings if self._layer is None else self._one_call(swap.held)
-        values, other, theirs = _by_address(swap.held), None, {}
+        with Changes(self._layer or embeddings, keep=True, as_edit=True) as kept:
+            output = kept.forward(batch.model, batch.copy())
+        self.layers = embeddings if self._layer is None else self._one_call(kept.values)
+        values, other, theirs = held_by(kept), None, {}
         if self._baseline is not None:
             usable = {p: k for p, k in kinds.items() if self._is_usable(batch, p, lookups[p])}
             other, means = self._baseline.of(batch, usable, lookups)
             theirs = self._values_on(other, embeddings, means)
         if self._layer is not None:
-            return [self._of_layer(swap.held, theirs)], output
+            return [self._of_layer(kept.values, theirs)], output
         found = [
             self._of_argument(batch, other, path, kind, lookups[path], values, theirs)
             for path, kind in kinds.items()
@@ -102,14 +100,14 @@ class Chooser:
         is_varied_itself = self._layer is not None or not self._needs_gradients
         return bool(lookups) or is_varied_itself or batch.argument(path).is_floating_point()
 
-    def _one_call(self, held: dict[Key, RowValue]) -> Selection:
+    def _one_call(self, held: dict[Key, Value]) -> Selection:
         assert self._layer is not None
         if len(held) > 1:
             calls = listing(names_of(held, self._layer).values())
             raise ArgumentError(f"`layer` must name one call; it could be {calls}.")
         if not held:
             silence.report_silent(silence.unheard(self._layer, (), {}, silence.NOT_CALLED), True)
-        return {address: value.origin.module for address, value in _by_address(held).items()}
+        return {Address(*key.site, key.call): value.origin.module for key, value in held.items()}
 
     def _values_on(
         self, other: Batch, embeddings: Selection, means: dict[Address, Tensor]
@@ -119,12 +117,13 @@ class Chooser:
         new = {at: own.to(self._source.placement.device) for at, own in new.items()}
         if all(address in new for address in self.layers):
             return new
-        with Swap({at: embeddings[at] for at in new}, new), Peek(self.layers) as peek:
-            peek.forward(other.model, other.copy())
-        return {at: own.tensor for at, own in _by_address(peek.held).items()} | new
+        layers = {at: embeddings[at] for at in new} | self.layers
+        with Changes(layers, True, putting_in(new), stop=True, as_edit=True) as changes:
+            changes.forward(other.model, other.copy())
+        return {at: own.tensor for at, own in held_by(changes).items()} | new
 
-    def _of_layer(self, held: dict[Key, RowValue], theirs: dict[Address, Tensor]) -> Subject:
-        (address,), (value,) = self.layers, held.values()
+    def _of_layer(self, held: dict[Key, Value], theirs: dict[Address, Tensor]) -> Subject:
+        (address,), (value,) = self.layers, (each.by_row for each in held.values())
         name, own = next(iter(names_of(held, self._layer or {}).values())), value.tensor
         if not own.is_floating_point():
             raise ArgumentError(f"Layer '{name}' gives whole numbers. Choose a later one.")

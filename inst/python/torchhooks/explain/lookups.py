@@ -1,4 +1,4 @@
-"""Which embedding layers stand for an argument's columns. Trials with an altered id show it."""
+"""Which embedding layers stand for an argument's columns. Dry runs with an altered id show it."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from ..core.layers import walk
 from ..core.models import unwrap
 from ..core.nested import Path, first_tensor, get_at, set_at
 from ..values.address import Address
-from ..values.anatomy import watch_trial
+from ..values.anatomy import runs
+from ..values.facts import remembered
 from ..values.layout import Layout
 
 _MOST_TRIED_SINGLY = 64  # columns
@@ -31,7 +32,7 @@ class Lookup(NamedTuple):
         return columns.where((columns >= 0) & (columns < width), -1)
 
 
-class _Trials:
+class _DryRuns:
     def __init__(self, layout: Layout, path: Path) -> None:
         self._sample, self._path = layout.sample([0, 0]), path
         self.ids = get_at(self._sample.inputs, path)
@@ -52,7 +53,9 @@ class _Trials:
                 found[Address(self._paths[id(module)], "", call)] = index.clone()
 
         checkpoint()
-        watch_trial(self._sample.with_inputs(set_at(self._sample.inputs, self._path, ids)), note)
+        sample = self._sample.with_inputs(set_at(self._sample.inputs, self._path, ids))
+        if not runs(sample, note) and not found:
+            sample.inquiry.doubt("The model refused a dry run, so no embedding of ids was found.")
         return found
 
     def reached_by(self, columns: list[int]) -> dict[Address, list[int]]:
@@ -71,24 +74,30 @@ class _Trials:
         return self._plain[address].numel() // 2
 
 
-def _of_sequence(trials: _Trials) -> list[Lookup]:
+def _of_sequence(dry_runs: _DryRuns) -> list[Lookup]:
     """The largest id but the last is unlikely to be one that the model treats specially."""
-    ids = trials.ids.view(2, -1)[0]
+    ids = dry_runs.ids.view(2, -1)[0]
     column = int(ids[: max(len(ids) - 1, 1)].argmax())
     return [
-        Lookup(address, trials.modules[address.path], None, places[0] - column)
-        for address, places in trials.reached_by([column]).items()
-        if len(places) == 1 and trials.places(address) >= len(ids) - 1
+        Lookup(address, dry_runs.modules[address.path], None, places[0] - column)
+        for address, places in dry_runs.reached_by([column]).items()
+        if len(places) == 1 and dry_runs.places(address) >= len(ids) - 1
     ]
 
 
-def _by_column(trials: _Trials, columns: list[int]) -> list[Lookup]:
+@remembered()
+def _shifts(layout: Layout, path: Path) -> list[tuple[Address, int]] | None:
+    """They hold for texts of any length."""
+    return [(each.address, each.shift) for each in _of_sequence(_DryRuns(layout, path))] or None
+
+
+def _by_column(dry_runs: _DryRuns, columns: list[int]) -> list[Lookup]:
     found: dict[Address, dict[int, int]] = {}
-    for column in columns if trials.reached_by(columns) else ():
-        for address, places in trials.reached_by([column]).items():
+    for column in columns if dry_runs.reached_by(columns) else ():
+        for address, places in dry_runs.reached_by([column]).items():
             if len(places) == 1:
                 found.setdefault(address, {})[places[0]] = column
-    return [Lookup(address, trials.modules[address.path], own) for address, own in found.items()]
+    return [Lookup(address, dry_runs.modules[address.path], own) for address, own in found.items()]
 
 
 def find_lookups(layout: Layout, path: Path) -> list[Lookup]:
@@ -100,13 +109,10 @@ def find_lookups(layout: Layout, path: Path) -> list[Lookup]:
     if given.is_floating_point():
         whole = ((given.frac() == 0) & (given >= 0)).all(0).nonzero()[:, 0].tolist()
         embeds = any(isinstance(module, nn.Embedding) for module in layout.model.modules())
-        return _by_column(_Trials(layout, path), whole) if whole and embeds else []
-    key, modules = ("lookups", path, layout.kind), dict(walk(layout.model))
-    if key in layout.findings:
-        return [Lookup(at, unwrap(modules[at.path]), None, by) for at, by in layout.findings[key]]
-    trials, width = _Trials(layout, path), given.shape[1]
-    is_long = layout.sequence_of(path) is not None or width > _MOST_TRIED_SINGLY
-    found = _of_sequence(trials) if is_long else []
-    if found and layout.sequence_of(path) is not None:  # it holds for texts of any length
-        layout.findings[key] = [(each.address, each.shift) for each in found]
-    return found or _by_column(trials, list(range(width)))
+        return _by_column(_DryRuns(layout, path), whole) if whole and embeds else []
+    if layout.sequence_of(path) is not None and (shifts := _shifts(layout, path)):
+        modules = dict(walk(layout.model))
+        return [Lookup(at, unwrap(modules[at.path]), None, shift) for at, shift in shifts]
+    dry_runs, width = _DryRuns(layout, path), given.shape[1]
+    found = _of_sequence(dry_runs) if width > _MOST_TRIED_SINGLY else []
+    return found or _by_column(dry_runs, list(range(width)))

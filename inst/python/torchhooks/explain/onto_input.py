@@ -1,7 +1,6 @@
 """Laying a layer's values over the signal, picture or volume that they were made from."""
 
 import math
-from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -9,26 +8,13 @@ from ..core.errors import ShapeError, shape_text
 from ..core.nested import Path
 from ..core.tensors import widened
 from ..inputs.batch import Batch
-from ..summary.flowchart import flowchart_of
+from ..values.by_row import RowValue
 from ..values.declared import Names
-from ..values.form import Axis
+from ..values.patches import Grid, patch_grid
 from ..values.value import Value
 from .subject import argument_axes, channel_axis
 
-_MOST_PREFIX_TOKENS = 8  # class, distillation and register tokens
 _MOST_AXES = 3
-
-Size = tuple[int, ...]
-
-
-def _grids(batch: Batch, size: Size) -> Iterator[Size]:
-    """Those that the model's convolutions make, their merged forms, and those of square patches."""
-    chart = flowchart_of(batch.model, batch.copy(0, 1 if batch.layout.can_be_cut else None))
-    made = [op.shape[2:] for op in chart.operations if op.name == f"conv{len(size)}d" and op.shape]
-    for merged in (1, 2, 4, 8, 16):
-        yield from (tuple(math.ceil(n / merged) for n in own) for own in made)
-    for side in range(1, min(size) + 1):
-        yield tuple(n // side for n in size)
 
 
 def _channels_second(tensor: Tensor, axes: Names) -> tuple[Tensor, Names]:
@@ -39,11 +25,11 @@ def _channels_second(tensor: Tensor, axes: Names) -> tuple[Tensor, Names]:
 
 
 class OntoInput:
-    """For the argument at `path`. `grids` keeps what is found for later batches."""
+    """For the argument at `path`."""
 
-    def __init__(self, batch: Batch, path: Path, grids: dict[Size, list[Size]]) -> None:
-        self._batch, self._given, self._grids = batch, batch.argument(path), grids
-        self._axes = argument_axes(batch, path)
+    def __init__(self, batch: Batch, path: Path) -> None:
+        self._given, self._axes = batch.argument(path), argument_axes(batch, path)
+        self.guessed: Grid | None = None
 
     def given(self, rank: int) -> tuple[Tensor, Names]:
         """The input as [row, channel, ...] with `rank` further axes, and their names."""
@@ -60,7 +46,7 @@ class OntoInput:
             tensor, axes = tensor.movedim(1, 2).flatten(2), ("row", "token", "feature")
         found = None
         if len(axes) == 3:
-            found = self._from_tokens(tensor, axes, by_row.details[(by_row.token_axes or [1])[0]])
+            found = self._from_tokens(tensor, axes, by_row)
         elif 3 < len(axes) <= _MOST_AXES + 2:
             found = self._from_maps(tensor, axes)
         if found is None or "query" in axes or found.ndim - self._given.ndim not in (0, 1):
@@ -79,17 +65,15 @@ class OntoInput:
             return tensor.permute(0, 1, *(2 + own.index(name) for name in wanted))
         return tensor
 
-    def _from_tokens(self, tensor: Tensor, axes: Names, tokens: Axis) -> Tensor | None:
+    def _from_tokens(self, tensor: Tensor, axes: Names, value: RowValue) -> Tensor | None:
+        place = (value.token_axes or [2 if axes[1] == "channel" else 1])[0]
+        tokens = value.details[place]
         if self._given.ndim < 3 or (self._given.ndim == 3 and "height" not in self._axes):
             tensor = _channels_second(tensor, axes)[0]
             return tensor[:, :, max(tokens.before, 0) : tensor.shape[2] - tokens.after]
         tensor = tensor if axes[1] == "channel" or axes[2] == "token" else tensor.mT
-        size, end = self.given(max(self._given.ndim - 2, 2))[0].shape[2:], tensor.shape[2]
-        if size not in self._grids:
-            self._grids[size] = list(_grids(self._batch, size))
-        end -= tokens.after
-        befores = [tokens.before] if tokens.before > 0 else range(_MOST_PREFIX_TOKENS + 1)
-        for grid in self._grids[size]:
-            if (before := end - math.prod(grid)) in befores:
-                return tensor[:, :, before:end].unflatten(2, grid)
-        return None
+        grid = patch_grid(value, place, self.given(max(self._given.ndim - 2, 2))[0].shape[2:])
+        if grid is None:
+            return None
+        self.guessed = grid if grid.is_guessed else None
+        return tensor.narrow(2, grid.before, math.prod(grid.sides)).unflatten(2, grid.sides)

@@ -1,7 +1,7 @@
 """Passes in which parts have other values: any rows of a batch, each as often as is wanted."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,51 +9,32 @@ from torch import Tensor
 from ..core.errors import CaptureError
 from ..core.interrupts import checkpoint
 from ..core.nested import tensor_paths
-from ..core.stack import StopPass
 from ..core.tensors import dense, widened
-from ..hooks.call import Call
 from ..inputs.batch import Batch
 from ..language.passes import Passes
-from ..run.backward import slopes
-from ..run.loop import JobWatcher
+from ..run.changes import Changes, Replacement, slopes
 from ..run.targets import Target
-from ..values.address import Address, Key
+from ..values.address import Address
 from ..values.by_row import RowValue
 from ..values.selection import Selection
+from ..values.value import Value
 from .subject import Part
 
 _NUMBERS_PER_PASS = {"cpu": 2**20}, 2**23
 _NUMBERS_PER_TOKEN, _MOST_ROWS = 1024, 1024
 
 
-class Swap(JobWatcher):
-    """Gives some layers `new` values, and holds those of the others."""
+def putting_in(new: Mapping[Address, Tensor]) -> dict[Address, Replacement]:
+    """Replacements by tensors that have their rows first."""
 
-    _edits = True
+    def replacement(rows: Tensor, value: Value) -> Tensor:
+        return value.from_rows(rows.reshape(value.by_row.tensor.shape).clone())
 
-    def __init__(self, layers: Selection, new: Mapping[Address, Tensor] | None = None) -> None:
-        super().__init__()
-        self.held: dict[Key, RowValue] = {}
-        self._new = {str(address): value for address, value in (new or {}).items()}
-        self._attach(layers)
-
-    def _value(self, call: Call, whole: Any) -> Any:
-        value = call.value(whole)
-        if call.layer in self._new:
-            new = self._new[call.layer]
-            return value.replaced_in(whole, new.reshape(value.by_row.tensor.shape).clone())
-        self.held[call.key] = by_row = value.by_row
-        by_row.tensor = dense(by_row.tensor).clone()
-        return None
+    return {address: partial(replacement, rows) for address, rows in new.items()}
 
 
-class Peek(Swap):
-    """Holds one call of each layer, and ends the pass there."""
-
-    def _value(self, call: Call, whole: Any) -> None:
-        super()._value(call, whole)
-        if len(self.held) == len(self._selection):
-            raise StopPass
+def held_by(changes: Changes) -> dict[Address, RowValue]:
+    return {Address(*key.site, key.call): value.by_row for key, value in changes.values.items()}
 
 
 def as_scores(found: Tensor) -> Tensor:
@@ -99,10 +80,11 @@ class Scorer:
                 shape = (len(point), *batch.argument(part.argument).shape[1:])
                 batch = batch.with_argument(part.argument, point.reshape(shape).clone())
         new = {part.layer: point for part, point in zip(self.parts, points, strict=True)}
-        with Swap(self._layers, {at: point for at, point in new.items() if at}) as swap:
+        replace = putting_in({at: point for at, point in new.items() if at})
+        with Changes(self._layers, replace=replace, as_edit=True) as changes:
             if target.places is None:
-                return target.of_copies(swap.forward(batch.model, batch), batch, 1)[0]
-            logits = Passes(batch).run(target.places, through=swap.forward)
+                return target.of_copies(changes.forward(batch.model, batch), batch, 1)[0]
+            logits = Passes(batch).run(target.places, changes=changes)
             return target.of_logits(logits[0], batch)
 
     def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:

@@ -10,14 +10,11 @@ from torch.nn.utils.rnn import PackedSequence
 from ..core.errors import check_count
 from ..core.layers import Layers
 from ..core.models import as_module
-from ..core.nested import get_at
 from ..core.rows import join_rows
-from ..core.tensors import dense
 from ..hooks import silence
-from ..hooks.call import Call
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
-from ..run.backward import SiteGradients
+from ..run.changes import Changes
 from ..run.foresight import check_will_fit
 from ..run.loop import Job, Loop
 from ..run.targets import Target
@@ -36,24 +33,6 @@ class Explained(NamedTuple):
     gradient: Value
     value: Tensor | None  # if the job keeps it
     packing: PackedSequence | None  # of which the tensor is the data
-
-
-class _Located(SiteGradients):
-    """Also notes where each call stands, and with `keeps_values` its value."""
-
-    def __init__(self, layers: Selection, element: Any, keeps_values: bool) -> None:
-        super().__init__(layers, element)
-        self._keeps_values = keeps_values
-
-    def _value(self, call: Call, value: Any) -> Any:
-        replacement, path = super()._value(call, value), self.paths[call]
-        call.origin()
-        holder = get_at(value, path[:-1])
-        call.note = (
-            dense(get_at(value, path)).clone() if self._keeps_values else None,
-            holder if isinstance(holder, PackedSequence) else None,
-        )
-        return replacement
 
 
 def _differentiable(tensor: Tensor) -> Tensor:
@@ -77,15 +56,13 @@ class TargetGradients(Job):
     def explain(self, batch: Batch) -> Iterator[Explained]:
         """The gradient of each call that the target depends on."""
         batch = batch.mapped(_differentiable)
-        with _Located(self.layers, self._element, self.keeps_values) as watcher:
-            output = watcher.forward(batch.model, batch)
-            watcher.backward(self.target.total(output, batch))
-        for call in watcher.calls:
-            reached = call in watcher.gradients
-            self._called[call.key] = self._called.get(call.key, False) or reached
-            if reached:
-                gradient = dense(watcher.gradients[call])
-                yield Explained(Value(call.origin(), watcher.paths[call], gradient), *call.note)
+        with Changes(self.layers, self.keeps_values, grad=True, element=self._element) as found:
+            found.backward(self.target.total(found.forward(batch.model, batch), batch))
+        for key in (call.key for call in sorted(found.calls, key=lambda call: call.order)):
+            self._called[key] = self._called.get(key, False) or key in found.gradients
+            if key in found.gradients:
+                value = found.values[key].tensor if self.keeps_values else None
+                yield Explained(found.gradients[key], value, found.packings.get(key))
 
     def names(self) -> dict[Key, str]:
         return names_of(self._called, self.layers)

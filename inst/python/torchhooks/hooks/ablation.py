@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.errors import check_choice
 from ..core.layers import Layers
-from ..core.padding import corner, is_padding
-from ..core.rows import join_rows
+from ..core.means import Mean
+from ..core.padding import corner
 from ..core.stack import StopPass
-from ..core.tensors import widened
 from ..values.address import Key
 from ..values.value import Value
 from .conform import as_result
@@ -30,7 +28,7 @@ class MeanAblation(Edit):
     def __init__(self, model: Any, layers: Layers, region: Region, element: Any) -> None:
         self._region, self._settings = region, (region.settings, "mean")
         self._means: dict[Key, Tensor] | None = None
-        self._totals: dict[Key, list[Tensor]] = {}
+        self._totals: dict[Key, Mean] = {}
         self._rehearsing = False
         super().__init__(model, layers, "ablate", self._with_means, "output", element)
 
@@ -41,13 +39,12 @@ class MeanAblation(Edit):
         of_batch = self._means is not None and view.axes[axis] != "row" and value.serves_rows
         means = self._means.get(value.key) if self._means and of_batch else None
         if means is None:
-            totals = _totals(view.tensor, view.real(), axis)
+            others = [place for place in range(view.tensor.ndim) if place != axis]
             if of_batch and self._rehearsing:
-                self._totals.setdefault(value.key, []).append(totals.detach()[None])
+                self._totals.setdefault(value.key, Mean()).add(view.tensor, others, view.real())
                 raise StopPass
-            means = totals[0] / totals[1].clamp(min=1)
-        shape = [size if place == axis else 1 for place, size in enumerate(view.tensor.shape)]
-        new = means[corner(shape[axis : axis + 1])].reshape(shape)
+            means = Mean().add(view.tensor, others, view.real()).value
+        new = means[corner(view.tensor.shape)]
         return self._region.replace(value, new if view is value else value.spread(new))
 
     def _begin_parts(self) -> None:
@@ -65,25 +62,11 @@ class MeanAblation(Edit):
         """Whether the latest rehearsal found another mean."""
         assert self._means is not None
         found, self._totals = self._totals, {}
-        for key, parts in found.items():
-            joined = join_rows(parts)
-            sums, counts = joined.masked_fill(is_padding(joined), 0).sum(0)
-            self._means[key] = sums / counts.clamp(min=1)
+        self._means |= {key: mean.value for key, mean in found.items()}
         return bool(found)
 
     def _end_parts(self, complete: bool) -> None:
         self._means, self._totals = None, {}
-
-
-def _totals(tensor: Tensor, real: Tensor | None, axis: int) -> Tensor:
-    """Each unit's sum over the real positions, and their number."""
-    others, tensor = [place for place in range(tensor.ndim) if place != axis], widened(tensor)
-    if real is None:
-        sums = tensor.sum(others)
-        return torch.stack([sums, torch.full_like(sums, tensor.numel() // max(len(sums), 1))])
-    kept = torch.where(real, tensor, 0)
-    sums = kept.sum(others)
-    return torch.stack([sums, real.expand(kept.shape).sum(others).to(sums.dtype)])
 
 
 def hook_ablate(
@@ -104,11 +87,11 @@ def hook_ablate(
     `dim` is a number or an axis's name, and `positions` picks tokens. "mean" is each unit's mean
     over the real positions of all rows in the batch.
     """
-    region = Region(units, dim, positions)
     if isinstance(value, str):
         check_choice(value, "value", ("mean",))
-        return MeanAblation(model, layers, region, element)
+        return MeanAblation(model, layers, Region(units, dim, positions, by_unit=True), element)
     constants = as_result(value).detach().clone()
+    region = Region(units, dim, positions, by_unit=constants.numel() > 1)
 
     def change(old: Value) -> Tensor:
         single = constants.numel() == 1

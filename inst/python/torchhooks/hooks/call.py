@@ -46,8 +46,7 @@ class Call:
         return named_inputs(self.module, self.args, self.kwargs)
 
     def set_inputs(self, inputs: dict[Any, Any]) -> None:
-        self.args = tuple(inputs.values())[: len(self.args)]
-        self.kwargs = {name: inputs[name] for name in self.kwargs}
+        _, self.args, self.kwargs = Given(self.module, self.args, self.kwargs).with_inputs(inputs)
 
     def origin(self, model: nn.Module | None = None, surroundings: bool = True) -> Origin:
         """It is read from the stack, so the first request must come while the call runs.

@@ -1,6 +1,7 @@
 """Hooks that change what a layer gives or takes: their base, and `hook_edit`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from .call import Call, current_layer, takes_layer
 from .conform import tensor_like
 from .probe import with_attributes
 from .region import Region
+from .unpadded import by_length, has_our_padding, spliced
 from .watcher import Watcher
 
 Change = Callable[[Value], Tensor]
@@ -123,8 +125,8 @@ def hook_edit(
     region, named = Region(positions=positions), takes_layer(fn)
     warned: set[str] = set()
 
-    def change(value: Value) -> Tensor:
-        old, layer = value.tensor, value.layer
+    def call(value: Value, old: Tensor) -> Tensor:
+        layer = value.layer
         result = fn(old.clone(), **({"layer": current_layer.get()} if named else {}))
         if not isinstance(result, Tensor | np.ndarray | float | int):
             raise ShapeError(
@@ -144,6 +146,16 @@ def hook_edit(
                 f"The edit of layer '{layer}' returned an array, which is a constant: the "
                 "gradient to earlier layers is zero. Compute with the tensor to keep it.",
             )
+        return new
+
+    def change(value: Value) -> Tensor:
+        old, what = value.tensor, f"The edit of layer '{value.layer}'"
+        new = call(value, old)
+        if has_our_padding(value.layout) and not torch.equal(new, old):
+            merge = partial(spliced, value)
+            mended = by_length(what, old, {(): value}, lambda cut, _: call(value, cut), merge, new)
+            new = new if mended is None else mended
+        cuts = old.requires_grad and not new.requires_grad
         return region.replace(value, new) if cuts or region.positions else new
 
     edit = Edit(model, layers, "edit", change, what, element)

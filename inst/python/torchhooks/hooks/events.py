@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..core.dry_run import is_deaf
 from ..core.errors import ArgumentError, check_function, listing
 from ..core.models import as_module, is_learner, type_name
-from ..core.trial import is_deaf
 from .call import current_layer
 from .conform import conform
+from .plain import call_hook
 from .registry import Entry
 from .watcher import Watcher
 
@@ -32,7 +33,14 @@ class EventHook(Watcher):
         self._handles: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.paused or self._fn is None or is_deaf(self):
+        if self.paused or is_deaf(self):
+            return None
+        if self._edits and self._layer and self.event in ("forward", "forward_pre"):
+            return call_hook(self._call, self._layer, self.event == "forward_pre", *args)
+        return self._call(*args, **kwargs)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fn is None:
             return None
         token = current_layer.set(self._layer)
         try:

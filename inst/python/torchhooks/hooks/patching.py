@@ -216,8 +216,10 @@ def hook_patch(
 
     def change(value: Value) -> Tensor:
         patch = for_key(patches, value.key, None)
-        generation = value.layout.generation if value.layout else None
-        if patch is None or (generation is not None and any(generation.past)):
+        layout = value.layout
+        if patch is None or (
+            layout and layout.generation and layout.excerpts and layout.generation.is_cached
+        ):
             return value.tensor
         patched = region.replace(value, *_fitted(patch, value, region))
         if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():

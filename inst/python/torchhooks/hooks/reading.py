@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..core.errors import ArgumentError
+from ..values.patches import grid_label
 from ..values.result import Activations, PlainActivations, labelled
 from . import silence
 from .hook import Hook, Hooks, Result
@@ -38,9 +39,9 @@ def captured(hooks: Hook | Hooks) -> Activations:
 
 
 def patch_grids(hooks: Hooks) -> dict[str, list[int]]:
-    """Apart from `captured`, as it may take a trial run."""
+    """Apart from `captured`, as it may take a dry run."""
     by_row = {name: result.by_row() for name, result in latest_calls(hooks).items()}
-    return {name: own.patch_grid for name, own in by_row.items() if own and own.patch_grid}
+    return {name: grid for name, own in by_row.items() if own and (grid := grid_label(own))}
 
 
 def activations(x: Any) -> Any:

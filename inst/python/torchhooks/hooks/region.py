@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ShapeError, check_choice, check_count, listing, position, shape_text, warn
-from ..core.rows import take_rows
 from ..core.tensors import moved
 from ..values.by_row import RowValue
 from ..values.form import AXIS_NAMES, TOKEN_AXES
-from ..values.masks import Positions, as_mask
+from ..values.masks import Positions, as_mask, columns_by_place
 from ..values.value import Value
 
 
@@ -28,8 +27,16 @@ def _axes_text(value: Value) -> str:
 
 
 class Region:
-    def __init__(self, units: Any = None, dim: Any = DEFAULT_DIM, positions: Any = None) -> None:
-        self._doubts_dim = isinstance(dim, _Unstated) and units is not None
+    """With `by_unit`, each unit gets a number of its own, so `dim` matters even without `units`."""
+
+    def __init__(
+        self,
+        units: Any = None,
+        dim: Any = DEFAULT_DIM,
+        positions: Any = None,
+        by_unit: bool = False,
+    ) -> None:
+        self._doubts_dim = isinstance(dim, _Unstated) and (units is not None or by_unit)
         self._warned: set[str] = set()
         named = isinstance(dim, str)
         self.dim = check_choice(dim, "dim", AXIS_NAMES) if named else check_count(dim, "dim", -64)
@@ -44,13 +51,16 @@ class Region:
     def axis(self, value: Value) -> tuple[Value | RowValue, int]:
         """Where `dim` is: in the tensor as it is, or unfolded if it has no axis of its own."""
         if isinstance(self.dim, int):
-            if not -value.tensor.ndim <= self.dim < value.tensor.ndim:
+            is_alone = value.layout is None or value.layout.is_whole_input
+            fits = -value.tensor.ndim <= self.dim < value.tensor.ndim
+            view = value.by_row if not (is_alone and fits) and value.is_squeezed else value
+            if not -view.tensor.ndim <= self.dim < view.tensor.ndim:
                 raise ShapeError(
                     f"Layer '{value.layer}' gave shape {shape_text(value.tensor.shape)}, which has "
                     f"no dimension {position(self.dim)}.",
                     value.layer,
                 )
-            return value, self.dim % value.tensor.ndim
+            return view, self.dim % view.tensor.ndim
         if self.dim in value.axes:
             return value, value.axes.index(self.dim)
         if value.serves_rows and self.dim in value.by_row.axes:
@@ -64,8 +74,7 @@ class Region:
     def along(self, value: Value, entries: Tensor) -> Tensor:
         """One entry per unit, zero for the others, shaped to broadcast against the tensor."""
         view, axis = self.axis(value)
-        size = view.tensor.shape[axis]
-        here, total = self._among_all(value, view, axis)
+        numbers, total = self._numbers(value, view, axis)
         units = list(range(total)) if self.units is None else self.units
         if outside := [position(unit) for unit in units if unit >= total]:
             raise ShapeError(
@@ -81,20 +90,32 @@ class Region:
             )
         spread = entries.new_zeros(total)
         spread[units] = entries.reshape(-1)
-        shape = [size if place == axis else 1 for place in range(view.tensor.ndim)]
-        shaped = moved(take_rows(spread, here).reshape(shape), value.tensor.device)
-        return shaped if view is value else value.spread(shaped)
+        return moved(spread[numbers], value.tensor.device)
 
-    def _among_all(self, value: Value, view: Value | RowValue, axis: int) -> tuple[Any, int]:
-        """Rows and tokens are numbered as in the whole input, of which a pass may have some."""
+    def _numbers(self, value: Value, view: Value | RowValue, axis: int) -> tuple[Tensor, int]:
+        """Each place's unit, shaped to broadcast, and how many units there are.
+
+        Rows and tokens are numbered as in the whole input, of which a pass may have some.
+        """
         layout, size = value.layout, view.tensor.shape[axis]
-        if layout is None or layout.is_whole_input or layout.labels.size is None:
-            return range(size), size
-        if size == layout.size and view.axes[axis] == "row":
-            return layout.rows, layout.labels.size
-        if layout.shortfall and view.axes[axis] in TOKEN_AXES:
-            return range(size), size + layout.shortfall
-        return range(size), size
+        numbers, total = torch.arange(size), size
+        if layout is not None and layout.is_announced and layout.labels.size is not None:
+            is_by_token = view.axes[axis] in TOKEN_AXES and value.serves_rows
+            if size == layout.size and view.axes[axis] == "row":
+                numbers, total = torch.tensor(layout.input_rows), layout.labels.size
+            elif is_by_token and self.units and (excerpts := layout.excerpts):
+                place = value.by_row.axes.index(view.axes[axis])
+                given = value.by_row.tokens_on(place).given_columns()
+                beyond = max(self.units) + 1  # any token that is not chosen
+                numbers = torch.full((len(given), size), beyond)
+                for row, columns in enumerate(map(columns_by_place, given, excerpts)):
+                    numbers[row, list(columns.values())] = torch.tensor(list(columns))
+                by_row = value.by_row.along(place, numbers.clamp(max=beyond))
+                return value.spread(by_row).cpu(), beyond + 1
+            elif is_by_token:
+                total += layout.shortfall
+        shaped = numbers.reshape([size if n == axis else 1 for n in range(view.tensor.ndim)])
+        return shaped if view is value else value.spread(shaped), total
 
     def picks_places(self, value: Value) -> bool:
         """Whether `units` are some of the rows or tokens, rather than features of all of them."""
@@ -121,12 +142,14 @@ class Region:
             return
         if (name := value.axes[DEFAULT_DIM]) in (*TOKEN_AXES, "row"):
             self._warned.add(value.layer)
-            held = "rows" if name == "row" else "tokens"
+            held = "row" if name == "row" else "token"
+            said = "`units` counts" if self.units is not None else "`value` goes"
+            advice = "; to pick tokens, use `positions`" * (self.units is not None)
             warn(
                 "units",
-                f"`units` counts along dimension {position(DEFAULT_DIM)}, which in layer "
-                f"'{value.layer}' {_axes_text(value)} holds the {held}. For its features, set "
-                '`dim` to "feature"; to pick tokens, use `positions`.',
+                f"{said} along dimension {position(DEFAULT_DIM)}, which in layer '{value.layer}' "
+                f"{_axes_text(value)} holds the {held}s, so each {held} gets one number. For its "
+                f'features, set `dim` to "feature"{advice}.',
             )
 
     def replace(self, value: Value, new: Tensor, where: Tensor | None = None) -> Tensor:
@@ -139,6 +162,8 @@ class Region:
             chosen = chosen & self.along(value, torch.tensor(True))
         if self.positions is not None:
             chosen = chosen & self._at_positions(value, self.positions)
+        if value.key.site.part == "pattern" and (real := value.real()) is not None:
+            chosen = chosen & real  # a weight on padding would reach the real tokens
         replaced = torch.where(chosen, new.to(old.dtype).to(old.device), old)
         if replaced.stride() == old.stride() or replaced.shape != old.shape:
             return replaced  # a value that all rows shared may have become one for each

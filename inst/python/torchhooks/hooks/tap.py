@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from ..core import private
+from ..core.dry_run import is_deaf, needed_hooks
 from ..core.errors import CaptureError, index_origin
 from ..core.stack import Pass, current_pass
-from ..core.trial import is_deaf, needed_hooks
 from ..operations.session import drop_stale_scopes
 from ..values.address import Address, Key
 from . import inside

@@ -1,7 +1,7 @@
 """Where a pretrained model's files are, so that all its parts come from one place and revision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,6 +11,7 @@ from torch import nn
 from ..core.errors import InputError, MissingPackageError
 from ..core.interrupts import interruptible
 from ..core.packages import require
+from ..core.switches import process_wide, switched
 from .config import transformers_config
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
@@ -20,16 +21,21 @@ _ATTRIBUTE = "torchhooks_files"  # a plain dictionary, so that a copy or a pickl
 _tokens: dict[str, Any] = {}  # by model name, since no pickle may hold a secret
 
 
+@process_wide
+def _errors_only(logging: ModuleType) -> Iterator[None]:
+    with switched(logging, "_tqdm_active", False), ExitStack() as stack:
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        yield
+
+
 @contextmanager
 def quiet_transformers() -> Iterator[ModuleType]:
     """transformers without its log lines and its bar for weights, which would flood a report."""
     transformers = require("transformers")
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    own_bars, logging._tqdm_active = logging._tqdm_active, False
     try:
-        yield transformers
+        with _errors_only(transformers.utils.logging):
+            yield transformers
     except MissingPackageError:
         raise
     except ImportError as error:
@@ -37,9 +43,6 @@ def quiet_transformers() -> Iterator[ModuleType]:
             f"{' '.join(str(error).split())} transformers looks for packages only when it is "
             "first imported, so start a new session once they are there."
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        logging._tqdm_active = own_bars
 
 
 @contextmanager

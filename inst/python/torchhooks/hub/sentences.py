@@ -37,20 +37,30 @@ def _positions(model: nn.Module, side: str) -> int:
 class Sentences:
     """`limit` is the length that the model was made for, and `most` the one that it can take."""
 
-    def __init__(self, model: nn.Module, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles) -> None:
         self._files = files
         self.tokenizer = tokenizer = files.preprocessing("AutoTokenizer")
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"'{files.name}' has no tokenizer files. {WAY_OUT}")
+        self._labels: dict[int, str] = {}
+        self._turn, self._settings = threading.Lock(), [object()]
+
+    def follow_configuration(self, model: nn.Module) -> "Sentences":
+        """The user may have changed it since the last call."""
+        config, tokenizer = transformers_config(model), self.tokenizer
+        settings = [getattr(config, name, None) for name in (*_POSITIONS, "pad_token_id")]
+        if settings == self._settings:
+            return self
         self.most = _positions(model, "encoder")
         self.limit = min(tokenizer.model_max_length, self.most)
         self.decoder_limit = min(tokenizer.model_max_length, _positions(model, "decoder"))
-        ids = (tokenizer.pad_token_id, getattr(transformers_config(model), "pad_token_id", None))
+        ids = (tokenizer.pad_token_id, getattr(config, "pad_token_id", None))
         self.pad_id = next((i for i in (*ids, tokenizer.eos_token_id) if i is not None), 0)
         starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, self.pad_id)
         self.lone_id = next(i for i in starts if i is not None)  # stands for an empty sentence
-        self._labels: dict[int, str] = {}
-        self._turn = threading.Lock()
+        self._settings = settings
+        vars(self).pop("stated_limit", None)
+        return self
 
     @cached_property
     def stated_limit(self) -> int:
@@ -94,8 +104,8 @@ def sentences_of(model: nn.Module) -> Sentences:
         files = ModelFiles.of(module) if takes_ids or module is unwrap(model) else None
         if files is not None:
             if module not in _known:
-                _known[module] = Sentences(module, files)
-            return _known[module]
+                _known[module] = Sentences(files)
+            return _known[module].follow_configuration(module)
     raise InputError(
         f"{type_name(model)} has no tokenizer; a text model from load_model() does. {WAY_OUT}"
     )

@@ -2,11 +2,13 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..core.interrupts import checkpoint
+from ..core.rows import Rows
 from ..values.tokens import NUMBERS, TokenColumns
 from .sentences import Sentences
 
@@ -17,6 +19,7 @@ _MOST_BYTES = 4  # of one character
 _NOWHERE = (-1, -1)
 
 Span = tuple[int, int]
+Encoded = tuple[str, list[int], list[Span]]
 
 
 def _is_readable(label: str) -> bool:
@@ -43,7 +46,7 @@ def _searched_spans(tokenizer: Any, text: str, ids: list[int], special: list[int
 
 def encoded_rows(
     prepare: Sentences, texts: list[str], pairs: list[str] | None, limit: int
-) -> list[tuple[str, list[int], list[Span]]]:
+) -> list[Encoded]:
     """Each row's text, its ids as the model gets them, and their spans. A pair follows a space."""
     tokenizer = prepare.tokenizer
     has_offsets = bool(getattr(tokenizer, "is_fast", False))
@@ -78,17 +81,27 @@ def readable_label(prepare: Sentences, id: int, text: str, start: int, end: int)
     return " " if is_space else text[start:end] or " "
 
 
+def decoded_row(prepare: Sentences, ids: list[int]) -> Encoded:
+    """For ids that were never a text, such as generated ones."""
+    special = set(prepare.tokenizer.all_special_ids)
+    texts = [
+        prepare.tokenizer.decode(ids[:n], skip_special_tokens=True) for n in range(len(ids) + 1)
+    ]
+    starts = (len(text.rstrip(_BROKEN)) for text in texts)
+    spans = zip(ids, starts, map(len, texts[1:]), strict=False)
+    return texts[-1], ids, [_NOWHERE if id in special else (start, end) for id, start, end in spans]
+
+
 def token_columns(
-    prepare: Sentences, texts: list[str], pairs: list[str] | None, limit: int
+    prepare: Sentences, rows: Rows, encode: Callable[[Rows], list[Encoded]]
 ) -> TokenColumns:
     """Words are split at spaces. A token that is only a part of a character shows all of it."""
     labels: list[str] = []
     tables = []
-    for first in range(0, len(texts), _AT_ONCE):
+    for first in range(0, len(rows), _AT_ONCE):
         checkpoint()
-        chunk, numbers = slice(first, first + _AT_ONCE), []
-        encoded = encoded_rows(prepare, texts[chunk], pairs and pairs[chunk], limit)
-        for row, (text, ids, spans) in enumerate(encoded, first):
+        numbers = []
+        for row, (text, ids, spans) in enumerate(encode(rows[first : first + _AT_ONCE]), first):
             ends = [word.end() for word in _WORD.finditer(text)]
             for place, (id, (start, end)) in enumerate(zip(ids, spans, strict=True)):
                 label = readable_label(prepare, id, text, start, end)

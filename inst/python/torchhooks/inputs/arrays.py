@@ -46,6 +46,16 @@ def as_array(value: Any) -> Any:
     return value
 
 
+def with_columns_of(x: Any, other: Any, name: str) -> Any:
+    """A table that goes with `x`, with its columns matched by name if both have names."""
+    wanted, given = (list(getattr(table, "columns", ())) for table in (x, other))
+    if wanted == given or not all(any(isinstance(n, str) for n in own) for own in (wanted, given)):
+        return other
+    if absent := [column for column in wanted if column not in given]:
+        raise InputError(f"`{name}` has no column {listing(absent)}.")
+    return other[wanted]
+
+
 class ArraySource(Source):
     """NumPy arrays are plain numbers, whose type we choose. A tensor's integer type is kept."""
 

@@ -41,6 +41,10 @@ class Batch:
     def of(cls, model: nn.Module, args: Any, kwargs: Any, rows: Rows, **more: Any) -> "Batch":
         return cls(model, args, kwargs | decoder_start(Given(model, args, kwargs)), rows, **more)
 
+    @classmethod
+    def like(cls, layout: Layout) -> "Batch":
+        return cls(layout.model, layout.args, layout.kwargs, layout.rows)
+
     @cached_property
     def layout(self) -> Layout:
         return Layout(Given(self.model, self.args, self.kwargs), self.rows, self.among, self.labels)
@@ -66,9 +70,9 @@ class Batch:
         return found
 
     def with_argument(self, path: nested.Path, tensor: Tensor) -> "Batch":
-        inputs = nested.set_at(Given(self.model, self.args, self.kwargs).inputs, path, tensor)
-        args = tuple(inputs.values())[: len(self.args)]
-        return replace(self, args=args, kwargs={name: inputs[name] for name in self.kwargs})
+        given = Given(self.model, self.args, self.kwargs)
+        _, args, kwargs = given.with_inputs(nested.set_at(given.inputs, path, tensor))
+        return replace(self, args=args, kwargs=kwargs)
 
 
 class Source(ABC):

@@ -95,7 +95,7 @@ def _choose(model: Any, x: Any, names: list[str] | None) -> Source:
 
 def source_for(model: Any, x: Any, names: list[str] | None = None, skips: bool = False) -> Source:
     """One that `skips` leaves out the rows whose files it cannot read."""
-    names = names_of_rows(x) if names is None or not len(names) else list(map(str, names))
+    names = names_of_rows(x, names)
     source = _choose(model, x, names)
     if source.size == 0:
         raise InputError("`x` has no rows.")

@@ -4,35 +4,46 @@ import torch
 from torch import Tensor
 
 from ..core.models import unwrap
-from ..core.nested import first_tensor
+from ..core.nested import tensors
 from ..core.stack import Given, forward_parameters
 from ..hub.config import start_token, transformers_config
-from ..values.anatomy import watch_trial
+from ..values.anatomy import runs
+from ..values.facts import Fact, found_fact, remembered, stated_fact
 from ..values.layout import Layout
 
 _SUPPLIED = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
 
-def _runs(given: Given) -> bool:
-    return watch_trial(Layout(given).sample([0]))
+@remembered()
+def _fails_without_start(layout: Layout) -> bool | None:
+    sample = layout.few_rows()
+    if runs(sample):
+        return False
+    if runs(Layout(Given(sample.model, sample.args, sample.kwargs | _start(sample)))):
+        return True
+    layout.inquiry.doubt("The model refused a dry run, so its decoder got a start token.")
+    return None
+
+
+def _start(layout: Layout) -> dict[str, Tensor]:
+    first = tensors(layout.inputs)[0]
+    ids = torch.full((len(first), 1), start_token(layout.model), device=first.device)
+    return {"decoder_input_ids": ids}
+
+
+def needs_decoder_start(given: Given) -> Fact:
+    """Whether the model has a decoder that is given no input and builds none itself."""
+    name, model, inputs = "needs_decoder_start", unwrap(given.module), given.inputs
+    has_decoder = getattr(transformers_config(model), "is_encoder_decoder", False)
+    if not has_decoder or "decoder_input_ids" not in forward_parameters(model):
+        return Fact(name, False, "It is no encoder-decoder.")
+    if not tensors(inputs) or any(inputs.get(argument) is not None for argument in _SUPPLIED):
+        return Fact(name, False, "The decoder is given its input.")
+    evidence = "Without a start token, it", "fails.", "builds its decoder's input itself."
+    return stated_fact(model, name) or found_fact(
+        name, _fails_without_start(Layout(given)), *evidence
+    )
 
 
 def decoder_start(given: Given) -> dict[str, Tensor]:
-    """The start token, unless a trial shows that the model builds its decoder's input itself."""
-    config = transformers_config(given.module)
-    if not getattr(config, "is_encoder_decoder", False):
-        return {}
-    inputs = given.inputs
-    first = first_tensor(inputs)
-    takes = "decoder_input_ids" in forward_parameters(unwrap(given.module))
-    if not takes or first is None or any(inputs.get(name) is not None for name in _SUPPLIED):
-        return {}
-    token = start_token(given.module)
-    start = {"decoder_input_ids": torch.full((len(first), 1), token, device=first.device)}
-    known, kind = Layout(given).findings, ("builds its decoder's input", *inputs)
-    if kind not in known:
-        if _runs(given):
-            known[kind] = True
-        elif _runs(given._replace(kwargs=given.kwargs | start)):  # or else the input is at fault
-            known[kind] = False
-    return {} if known.get(kind) else start
+    return {} if needs_decoder_start(given).value is False else _start(Layout(given))

@@ -34,7 +34,10 @@ def as_strings(x: Any, name: str = "x") -> list[Any] | None:
     return list(x)
 
 
-def names_of_rows(x: Any) -> list[str] | None:
+def names_of_rows(x: Any, given: Any = None) -> list[str] | None:
+    """Those that are `given`, or else those of a table's index."""
+    if given is not None and len(given):
+        return list(map(str, given))
     index = getattr(x, "index", None)
     named = hasattr(index, "dtype") and np.asarray(index).dtype.kind in "OUT"
     return [str(name) for name in np.asarray(index)] if named else None

@@ -14,6 +14,7 @@ from ..core.stack import named_inputs
 from ..core.tensors import dense, shape_of
 from ..hub.framing import WHOLE
 from ..hub.pictures import pixels_in
+from ..values.facts import one_call
 from ..values.result import Activations, labelled
 from ..values.sinks import Table
 from .batch import Source
@@ -104,7 +105,7 @@ def model_input(
     tensor([[ 464, 3797, 3332,   13]])
     """
     source = source_for(model, x, row_names)
-    with kept_random_state():
+    with kept_random_state(), one_call():
         result = ModelInput({str(name): v for name, v in _arguments(source, max_bytes).items()})
         result.steps, result.previews = tuple(source.steps()), _previews(source)
     return labelled(result, [(source.labels, source.all_rows())])
@@ -115,7 +116,7 @@ def first_rows(model: Any, x: Any, rows: int) -> dict[str, Any]:
     source = source_for(model, x)
     kinds = {"sounds": isinstance(source, SoundSource), "texts": source.text is source}
     kinds["images"] = source.pictures is not None and not hasattr(source, "members")
-    with kept_random_state():
+    with kept_random_state(), one_call():
         batch, steps = next(source.batches(rows if source.can_be_split else None)), source.steps()
     given = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
     return {

@@ -13,7 +13,7 @@ from ..core.interrupts import checkpoint
 from ..core.models import type_name
 from ..core.stack import Arguments, Given
 from ..hub.speech import speech_of
-from ..values.anatomy import watch_trial
+from ..values.anatomy import runs
 from ..values.layout import Layout
 from .described import Sounds
 from .files import UnreadableError
@@ -54,7 +54,9 @@ class SoundSource(RowwiseSource):
 
     def _takes_matrix(self) -> bool:
         two_rows = self.arguments([self.example_row] * 2)[0][0]
-        return watch_trial(Layout(Given(self.model, (two_rows,), {})))
+        forms = (Layout(Given(self.model, (rows,), {})) for rows in (two_rows, two_rows[:, None]))
+        # Only a model that takes the second form has shown that it needs it.
+        return runs(next(forms)) or not runs(next(forms))
 
     def _mention_long(self, seconds: float) -> None:
         count = 0

@@ -15,7 +15,7 @@ from ..core.rows import Rows
 from ..core.stack import Arguments, accepts
 from ..hub.config import start_token, transformers_config
 from ..hub.sentences import NO_LIMIT, Sentences, sentences_of
-from ..hub.tokens import token_columns
+from ..hub.tokens import Encoded, encoded_rows, token_columns
 from ..values.tokens import TokenColumns
 from .batch import Source, split
 from .described import Texts
@@ -31,10 +31,13 @@ class _Tokens:
     def __init__(self, texts: Texts, sentences: Sentences, limit: int, longest: int) -> None:
         self._texts, self._sentences, self._limit, self.longest = texts, sentences, limit, longest
 
-    def token_columns(self, rows: Rows) -> TokenColumns:
+    def _encoded(self, rows: Rows) -> list[Encoded]:
         first, second = self._texts.items, self._texts.pair
         pairs = second and [second[row] for row in rows]
-        return token_columns(self._sentences, [first[row] for row in rows], pairs, self._limit)
+        return encoded_rows(self._sentences, [first[row] for row in rows], pairs, self._limit)
+
+    def token_columns(self, rows: Rows) -> TokenColumns:
+        return token_columns(self._sentences, rows, self._encoded)
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
@@ -190,3 +193,9 @@ class IdSource(TextSource):
         self.text, self._sentences = self, sentences_of(model)
         self._columns = {_IDS: [array("i", ids) for ids in rows]}
         self._choose_arguments(model)
+
+
+def made_up_texts(model: nn.Module, sentences: Sentences) -> IdSource:
+    """A long and a short one, of ordinary tokens."""
+    one, other = (sentences.tokenizer.vocab_size // share for share in (2, 3))
+    return IdSource(model, [[one, other] * 3, [other, one]])

@@ -1,5 +1,6 @@
 """Whether whole numbers are ids or measurements. The first layer that they reach can tell."""
 
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..core.blame import hand_on
+from ..core.dry_run import attempt
 from ..core.models import Placement
 from ..core.nested import map_tensors, tensors
-from ..core.replica import Replica, bare_copy
-from ..core.stack import announcing
-from ..core.trial import attempt, trial
+from ..core.replica import Replica
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LOOKUPS = ("embedding", "embedding_bag")
@@ -39,14 +40,14 @@ class _Follower(TorchFunctionMode):
         sources = self._sources_of(given)
         if getattr(func, "__name__", "") in _LOOKUPS:
             self.ids |= self._sources_of(args[:1])
-            return func(*given[0], **given[1])
+            return hand_on(func, *given)
         try:
-            result = func(*given[0], **given[1])
+            result = hand_on(func, *given)
         except RuntimeError:
             if not sources:
                 raise
             given = self.as_floats(given)
-            return func(*given[0], **given[1])
+            return hand_on(func, *given)
         for tensor in tensors(result) if sources else ():
             if tensor.dtype == torch.int64:
                 self._sources[tensor] = sources
@@ -60,20 +61,18 @@ def measurements(model: nn.Module, inputs: Any, undecided: list[Tensor]) -> set[
     def run(copy: Replica) -> set[int]:
         (args, kwargs), followed = copy.given((inputs, undecided))
         follower = _Follower(followed, floating)
-        # These check their input's type before any operation does.
-        checkers = [m for m in copy.model.modules() if isinstance(m, nn.RNNBase)]
-        handles = [
-            m.register_forward_pre_hook(lambda _, a: follower.as_floats(a)) for m in checkers
-        ]
-        try:
-            with copy.running(), announcing(None), attempt("whole numbers") as outcome, follower:
-                copy.model(*args, **kwargs)
-        finally:
-            for handle in handles:
-                handle.remove()
-        # An id that is out of range is for the real run to report.
-        if outcome.error is None or isinstance(outcome.error, IndexError):
-            return follower.measurements
-        return follower.measurements | (set(range(len(followed))) - follower.ids)
+        with ExitStack() as stack:
+            # These check their input's type before any operation does.
+            for module in (m for m in copy.model.modules() if isinstance(m, nn.RNNBase)):
+                hook = module.register_forward_pre_hook(lambda _, a: follower.as_floats(a))
+                stack.enter_context(hook)
+            followers.append(follower)
+            # An id that is out of range is for the real run to report.
+            with follower, suppress(IndexError):
+                copy.call(args, kwargs)
+        return follower.measurements
 
-    return trial(model, run, bare_copy)
+    followers: list[_Follower] = []
+    if (found := attempt(model, run)) is not None:
+        return found
+    return followers[-1].measurements | (set(range(len(undecided))) - followers[-1].ids)

@@ -31,8 +31,7 @@ def _numbers(value: RowValue, axis: int) -> Tensor:
     """Each place's number on the axis, shaped to broadcast. Padding has -1."""
     tokens = value.tokens_on(axis)
     numbers = torch.full(tokens.real.shape, -1)
-    for row, real in enumerate(tokens.columns()):
-        given = real[tokens.before : len(real) - tokens.after]
+    for row, given in enumerate(tokens.given_columns()):
         numbers[row, given] = torch.arange(len(given))
     return value.along(axis, numbers)
 

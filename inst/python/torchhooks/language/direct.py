@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..attention.blocks import parts_in
+from ..core.blame import hand_on
 from ..core.errors import ArgumentError, ModelError, check_count, listing
 from ..core.models import type_name
-from ..core.nested import element_path, get_at, set_at
 from ..core.tensors import agree, widened
-from ..hooks.call import Call
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..operations.names import name_of
-from ..run.loop import Job, JobWatcher, Loop
+from ..run.changes import Changes
+from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..summary.flowchart import flowchart_of
 from ..values.selection import select_layers
+from ..values.value import Value
 from .passes import without_cache
-from .stack import blocks_of, few_rows, stack_of
+from .stack import blocks_of, stack_of
 
 REST = "(rest)"
 _SCALES = ("rsqrt", "sqrt", "std", "var", "norm", "linalg_vector_norm")
@@ -58,25 +59,13 @@ class _FixedScales(TorchFunctionMode):
         name = name_of(func)
         if name in ("layer_norm", "rms_norm"):
             return _norm(name == "layer_norm", *args, **kwargs or {})
-        result = func(*args, **kwargs or {})
+        result = hand_on(func, args, kwargs)
         is_root = name == "pow" and isinstance(args[-1], float) and abs(args[-1]) == 0.5
         return result.detach() if name in _SCALES or is_root else result
 
 
-class _Cuts(JobWatcher):
-    _grad_of_output = True  # so that the model goes on with what it is given back
-
-    def __init__(self, batch: Batch, layers: list[str], end: str) -> None:
-        super().__init__()
-        self.values: dict[str, Tensor] = {}
-        self._end = end
-        self._attach(select_layers(batch.model, [*layers, end]))
-
-    def _value(self, call: Call, value: Any) -> Any:
-        path = element_path(value, None, call.layer)
-        own = get_at(value, path)
-        self.values[call.layer] = own if call.layer == self._end else own.detach().requires_grad_()
-        return set_at(value, path, self.values[call.layer].clone())
+def _cut_off(value: Value) -> Tensor:
+    return value.tensor.detach()
 
 
 class _Attribution(Job):
@@ -95,8 +84,8 @@ class _Attribution(Job):
         )
 
     def _find_parts(self, batch: Batch) -> None:
-        chart = flowchart_of(batch.model, few_rows(batch))
-        blocks, stack = blocks_of(chart), stack_of(batch)
+        chart = flowchart_of(batch.model, Batch.like(batch.layout.few_rows()))
+        blocks, stack = blocks_of(chart), stack_of(batch.layout)
         if not blocks:
             raise self._refusal("it has no list of blocks")
         if bends := sorted(stack.after_blocks & _BENDS):
@@ -111,17 +100,24 @@ class _Attribution(Job):
         batch = without_cache(batch)
         if not self._parts:
             self._find_parts(batch)
-        with _Cuts(batch, list(self._parts), self._end) as cuts:
+        layers = select_layers(batch.model, [*self._parts, self._end])
+        cuts = {at: _cut_off for at in layers if str(at) in self._parts}
+        with Changes(layers, keep=True, replace=cuts, grad=True) as changes:
             with _FixedScales():
-                output = cuts.forward(batch.model, batch)
+                output = changes.forward(batch.model, batch)
             scores = self._target.per_row(output, batch)
-            values = [cuts.values[layer] for layer in (*self._parts, self._end)]
-            *slopes, last = torch.autograd.grad(scores.sum(), values, materialize_grads=True)
+            changes.backward(scores.sum())
+        keys = {call.layer: call.key for call in changes.calls}
+        values = [changes.values[keys[layer]].tensor for layer in (*self._parts, self._end)]
+        found = [changes.gradients.get(keys[layer]) for layer in (*self._parts, self._end)]
+        *slopes, last = (
+            g.tensor if g else torch.zeros_like(v) for g, v in zip(found, values, strict=True)
+        )
         if not agree(last, slopes[0]):
             raise self._refusal("its blocks do more to the residual stream than add to it")
         columns = []
         for (layer, part), value, slope in zip(self._parts.items(), values, slopes, strict=False):
-            product = (widened(value.detach()) * slope).cpu().double()
+            product = (widened(value) * slope).cpu().double()
             sums = (
                 product.sum((2, 3))
                 if part == "head"
@@ -158,7 +154,6 @@ def logit_attribution(
         raise ArgumentError("Only logits add up, so `target` must be tokens, or versus() of them.")
     source = source_for(model, x, row_names)
     job = _Attribution(source, Target(target, model, source.size, positions))
-    loop = Loop(source, check_count(batch_size, "batch_size"), grad=True)
-    with loop, loop.progress(source.size, progress):
-        loop.run(job)
+    with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
+        loop.run(job, progress=progress)
     return [line for row in sorted(job.lines) for line in job.lines[row]]

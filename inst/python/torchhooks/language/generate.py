@@ -1,28 +1,37 @@
 """`generate_text`: the model's own generation, with each step's layout made known to its hooks."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..core.dry_run import attempt
 from ..core.errors import ArgumentError, InputError, ModelError, check_count
 from ..core.interrupts import interruptible
+from ..core.model_state import one_pass
 from ..core.models import hookable_module, type_name, unwrap
-from ..core.stack import Given, current_pass, forward_parameters
+from ..core.replica import Replica
+from ..core.rows import Rows
+from ..core.seed import seed_device
+from ..core.stack import Given, forward_parameters
 from ..core.tensors import agree
-from ..core.trial import attempt, findings
-from ..hooks.lifetime import unobserved
 from ..hub.files import quiet_transformers
 from ..hub.sentences import Sentences, sentences_of
+from ..hub.tokens import Encoded, decoded_row, token_columns
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..inputs.described import Texts, as_strings, names_of_rows
-from ..inputs.text import IdSource, is_encoder_decoder
+from ..inputs.text import IdSource, is_encoder_decoder, made_up_texts
 from ..record.recorder import Recorder
 from ..run.loop import Job, Loop
-from ..values.layout import Generation, Layout
+from ..values.carried import read_among
+from ..values.facts import remembered
+from ..values.layout import Layout
+from ..values.tokens import TokenColumns
+from .generation_options import needs_single_rows, options_for
+from .generation_steps import Steps
 
 
 class Generated(list[str]):
@@ -47,75 +56,107 @@ def _generate(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> An
             raise ArgumentError(f"generate() does not take these options. {error}") from error
 
 
+@remembered(by_weights=True)
+def _generates_with_padding(layout: Layout, use_cache: bool, pad_id: int) -> bool | None:
+    """Whether a short prompt beside a long one gets the scores that it gets alone."""
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
+    options |= {"use_cache": use_cache, "pad_token_id": pad_id, "num_return_sequences": 1}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    real = layout.kwargs["attention_mask"][-1].bool()
+    alone = {name: tensor[-1:, real] for name, tensor in layout.kwargs.items()}
+
+    def logits(inputs: dict[str, Any], copy: Replica) -> Tensor:
+        return torch.stack(_generate(copy.model, inputs, options).logits)[:, -1]
+
+    one, other = (attempt(layout.model, partial(logits, own)) for own in (alone, layout.kwargs))
+    return None if one is None else other is not None and agree(one, other)
+
+
+class _GeneratedTokens:
+    """Each row's prompt and new tokens, as far as they entered the model."""
+
+    def __init__(self, sentences: Sentences, longest: int) -> None:
+        self._sentences, self.longest = sentences, longest
+        self.ids: dict[int, list[int]] = {}
+
+    def _encoded(self, rows: Rows) -> list[Encoded]:
+        return [decoded_row(self._sentences, self.ids[row]) for row in rows]
+
+    def token_columns(self, rows: Rows) -> TokenColumns:
+        return token_columns(self._sentences, rows, self._encoded)
+
+
 class _Generating(Job):
     keeps_rows = False
 
     def __init__(self, source: Source, sentences: Sentences, options: dict[str, Any]) -> None:
         self._source, self._sentences, self._options = source, sentences, options
         self._model: Any = unwrap(source.model)
-        self._continues = not is_encoder_decoder(self._model)
+        self._continues = source.text is not None and not is_encoder_decoder(self._model)
         config: Any = self._model.generation_config
         ends = options.get("eos_token_id", config.eos_token_id)
         self._ends = set(ends) if isinstance(ends, list | tuple) else {ends}
+        self._tokens = _GeneratedTokens(sentences, source.texts.longest if source.texts else 0)
+        self._labels = replace(source.labels, texts=self._tokens)
         self.texts: dict[int, str] = {}
 
-    def _inputs(self, rows: Any) -> dict[str, Any]:
-        args, inputs = self._source.arguments(rows)
+    def _inputs(self, source: Source, rows: Rows) -> dict[str, Any]:
+        args, inputs = source.arguments(rows)
         inputs = dict(zip([self._model.main_input_name], args, strict=False)) | inputs
-        return _padded_left(inputs) if self._continues and self._source.text else inputs
+        return _padded_left(inputs) if self._continues else inputs
 
     def _can_pad(self) -> bool:
-        """Whether a short prompt beside a long one gets the scores that it gets alone."""
-        key = "generates with padding", repr(self._options)
-        if key not in findings(self._model):
-            one, other = (self._sentences.tokenizer.vocab_size // share for share in (2, 3))
-            source = IdSource(self._model, [[one, other] * 3, [other, one]])
-            options = self._options | {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
-            options |= {"output_scores": True, "return_dict_in_generate": True, "num_beams": 1}
-            findings(self._model)[key] = False
-            with unobserved(self._model, edits_too=True), attempt("padded generation"):
-                given = (source.arguments(rows)[1] for rows in ([0, 1], [1]))
-                turned = (_padded_left(own) if self._continues else own for own in given)
-                scores = [
-                    torch.stack(_generate(self._model, own, options).scores) for own in turned
-                ]
-                findings(self._model)[key] = agree(scores[1][:, -1], scores[0][:, -1])
-        return bool(findings(self._model)[key])
+        if not (self._source.text and self._source.text.takes_mask):
+            return False
+        inputs = self._inputs(made_up_texts(self._model, self._sentences), range(2))
+        details = self._options["use_cache"], self._options["pad_token_id"]
+        return bool(_generates_with_padding(Layout(Given(self._model, (), inputs)), *details))
 
     def step(self, batch: Batch, loop: Loop) -> None:
         text, rows = self._source.text, batch.rows
-        lengths = {text.lengths(row) for row in rows} if text else set()
-        is_uneven = len(lengths) > 1 and not (text and text.takes_mask and self._can_pad())
-        apart = is_uneven or len(self._source.groups(rows)) > 1
-        for own in [[row] for row in rows] if apart else [rows]:
-            self._run(own, loop)
+        is_padded = text is not None and len({text.lengths(row) for row in rows}) > 1
+        apart = needs_single_rows(self._model, self._options, is_padded) or loop.splits(batch)
+        for own in (
+            [[row] for row in rows] if apart or (is_padded and not self._can_pad()) else [rows]
+        ):
+            self._run(own, loop, batch.layout)
 
-    def _run(self, rows: Any, loop: Loop) -> None:
-        inputs, options = self._inputs(rows), self._options
+    def _run(self, rows: Rows, loop: Loop, layout: Layout) -> None:
+        inputs, options = self._inputs(self._source, rows), self._options
         if loop.watchers and "logits_to_keep" in forward_parameters(self._model):
             options = {"logits_to_keep": 0} | options  # so that the head has the prompt too
-        ids = inputs["input_ids"] if self._continues else torch.ones(len(rows), 1)
-        mask = inputs.get("attention_mask") if self._continues else None
-        prompts = [ids.shape[1]] * len(rows) if mask is None else mask.sum(1).tolist()
-        counts = None
-        try:
-            is_recorded = any(isinstance(watcher, Recorder) for watcher in loop.watchers)
-            with self._announcing(rows, prompts, is_recorded):
-                made = _generate(self._model, inputs, options)
-            new = made[:, ids.shape[1] * self._continues :].tolist()
-            new = [own[: self._length(own)] for own in new]
-            counts = [len(own) - (not self._continues) for own in new]
-        finally:
+        if options["num_beams"] > 1 and any(isinstance(w, Recorder) for w in loop.watchers):
+            raise ArgumentError(
+                "Beam search tries several texts for each row, so a Recorder cannot follow it. "
+                "Generate first, and extract from the finished texts."
+            )
+        continues = "input_ids" in inputs and not is_encoder_decoder(self._model)
+        prompts = inputs["input_ids"] if continues else None
+        mask = inputs.get("attention_mask") if continues else None
+        steps, counts = Steps(rows, prompts, None if mask is None else mask.sum(1).tolist()), None
+
+        def end(counts: list[int] | None = None) -> None:
             for watcher in loop.watchers:
                 watcher._end_generation(counts)
-        for place, (row, own) in enumerate(zip(rows, new, strict=True)):
-            before = ids[place, -prompts[place] :].tolist() if self._continues else []
-            self.texts[row] = self._decoded(before, own)
 
-    def _length(self, tokens: list[int]) -> int:
-        """Up to the end token, which a decoder may also begin with."""
-        ends = (n for n, t in enumerate(tokens) if t in self._ends and (n or self._continues))
-        return next(ends, len(tokens))
+        try:
+            announced = steps.announced(self._model, self._source.labels, self._labels, end)
+            with announced, one_pass(self._source.model, partial(read_among, layout)):
+                made = _generate(self._model, inputs, options).tolist()
+            shown = steps.texts(self._ends)
+            counts = [count for _, count in shown] or None
+        finally:
+            end(counts)
+        for place, row in enumerate(rows):
+            prompt = [] if prompts is None else prompts[place].tolist()
+            new = made[place][len(prompt) :]
+            # A decoder may also begin with its end token.
+            ends = (n for n, token in enumerate(new) if token in self._ends and (n or continues))
+            prompt = prompt if mask is None else prompt[-int(mask[place].sum()) :]
+            new = new[: next(ends, len(new))]
+            self.texts[row] = self._decoded(prompt, new)
+            is_followed = shown and options["num_beams"] == 1
+            self._tokens.ids[row] = shown[place][0] if is_followed else prompt + new
 
     def _decoded(self, prompt: list[int], new: list[int]) -> str:
         """With the prompt, since a tokenizer may drop a first space."""
@@ -125,38 +166,6 @@ class _Generating(Job):
                 decode(own, skip_special_tokens=True) for own in (prompt, prompt + new, new)
             )
         return str(whole.removeprefix(start) if whole.startswith(start) else alone)
-
-    @contextmanager
-    def _announcing(self, rows: Any, prompts: list[int], is_recorded: bool) -> Iterator[None]:
-        steps = 0
-
-        def announce(module: nn.Module, args: Any, kwargs: Any) -> None:
-            nonlocal steps
-            run = current_pass()
-            if run is None or run.root != id(module):
-                return
-            name = "input_ids" if self._continues else "decoder_input_ids"
-            given: Tensor | None = kwargs.get(name) if module is self._model else None
-            beams = 1 if given is None else max(len(given) // len(rows), 1)
-            if beams > 1 and is_recorded:
-                raise ArgumentError(
-                    "Beam search tries several texts for each row, so a Recorder cannot follow it. "
-                    "Generate first, and extract from the finished texts."
-                )
-            own, lengths = ([n for n in each for _ in range(beams)] for each in (rows, prompts))
-            layout = Layout(Given(module, args, kwargs), own, None, self._source.labels)
-            run.layout = layout
-            if given is not None and layout.is_announced:
-                is_cached = steps > 0 and given.shape[1] == 1
-                past = [length + steps - 1 if is_cached else 0 for length in lengths]
-                layout.generation = Generation(lengths, past, steps)
-                steps += 1
-
-        with ExitStack() as stack:
-            for module in [self._model] + ([] if self._continues else [self._model.get_encoder()]):
-                hook = module.register_forward_pre_hook(announce, prepend=True, with_kwargs=True)
-                stack.enter_context(hook)
-            yield
 
 
 def _as_chats(model: nn.Module, x: Any, sentences: Sentences) -> Source:
@@ -189,29 +198,27 @@ def generate_text(
     module = hookable_module(model)
     if not getattr(unwrap(module), "can_generate", lambda: False)():
         raise ModelError(f"{type_name(module)} cannot generate. Load a model with a language head.")
-    if not isinstance(temperature, int | float) or not temperature >= 0:
-        raise ArgumentError(f"`temperature` must be a number of at least 0, not {temperature!r}.")
-    if options.keys() & {"num_return_sequences", "return_dict_in_generate", "trust_remote_code"}:
-        raise ArgumentError("generate_text() gives one text for each row. Repeat a row for more.")
-    sentences, max_tokens = sentences_of(module), check_count(max_tokens, "max_tokens")
+    sentences = sentences_of(module)
+    settings = options_for(sentences, max_tokens, temperature, options)
     source = _as_chats(module, x, sentences) if chat else source_for(model, x, row_names)
-    source.names = row_names or source.names
+    source.names = names_of_rows(None, row_names) or source.names
     longest = max(map(source.text.length, source.all_rows())) if source.text else 0
-    if not is_encoder_decoder(module) and longest + max_tokens - 1 > sentences.most:
+    name, wanted = (
+        "max_new_tokens" if "max_new_tokens" in options else "max_tokens",
+        settings["max_new_tokens"],
+    )
+    if not is_encoder_decoder(module) and longest + wanted - 1 > sentences.most:
         raise InputError(
             f"The model has {sentences.most} positions, and a prompt has {longest} tokens, which "
-            f"leaves no room for {max_tokens} more."
+            f"leaves no room for {wanted} more (`{name}`)."
         )
-    own: dict[str, Any] = {"max_new_tokens": max_tokens, "use_cache": True}
-    own |= {"do_sample": temperature > 0}
-    own |= {"temperature": float(temperature)} if temperature else {}
-    job = _Generating(source, sentences, own | {"pad_token_id": sentences.pad_id} | options)
+    job = _Generating(source, sentences, settings)
     # The loop restores the random state, so the draw that moves it on is made here.
-    seed = int(torch.randint(2**62, ())) if (own | options)["do_sample"] else 0
+    seed = int(torch.randint(2**62, ())) if settings["do_sample"] else None
     with Loop(source, check_count(batch_size, "batch_size")) as loop:
-        torch.manual_seed(seed)
-        with loop.progress(source.size, progress):
-            loop.run(job)
+        if seed is not None:
+            seed_device(source.placement.device, seed)
+        loop.run(job, progress=progress)
     texts = Generated(job.texts[row] for row in source.all_rows())
     texts.row_names = source.names
     return texts

@@ -1,15 +1,16 @@
 """`logit_lens`: what each block would predict, through the model's own final norm and head."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from ..core.errors import ArgumentError, InputError, check_count, warn
 from ..core.memory import check_fits
-from ..core.nested import tensors
 from ..hub.sentences import sentences_of
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
+from ..run.causality import predicting_ids
 from ..run.loop import Job, Loop
 from ..run.targets import Target, token_labeller
 from ..values.masks import Positions, Tokens
@@ -23,24 +24,12 @@ class Prediction(NamedTuple):
     row: int
     layer: str
     position: int
-    token: str
+    token: str | None
     probability: float
-    rank: int  # from 1
-    id: int
+    rank: int | None  # from 1; None if the scores are not numbers
+    id: int | None
     given: str  # the token at that position
     name: str | None
-
-
-def _tokens(batch: Batch) -> tuple[torch.Tensor, Tokens]:
-    """The ids that are predicted from: a decoder's, if it is given any."""
-    layout = batch.layout
-    ids = [t for t in tensors(layout.inputs) if t.ndim == 2 and not t.is_floating_point()]
-    sequence = next((s for s in reversed(layout.sequences.values()) if s.ids), None)
-    if sequence is not None and sequence.ids is not None:
-        return layout.inputs[sequence.ids[0]], Tokens(sequence.current, sequence.length)
-    if not ids:
-        raise InputError("The lens needs texts or token ids.")
-    return ids[0], Tokens(torch.ones_like(ids[0], dtype=torch.bool), ids[0].shape[1])
 
 
 class _Lens(Job):
@@ -63,7 +52,10 @@ class _Lens(Job):
             warn("positions", "A text has a mask that is not among the `positions` that are read.")
 
     def run(self, batch: Batch) -> None:
-        passes, (ids, tokens) = Passes(batch), _tokens(batch)
+        if (predicting := predicting_ids(batch.layout)) is None:
+            raise InputError("The lens needs texts or token ids.")
+        passes, ids = Passes(batch), batch.argument(predicting[0])
+        tokens = Tokens(predicting[1], ids.shape[1])
         real = tokens.columns()
         chosen = (
             self._positions.columns(tokens, batch.layout, "in the text")
@@ -91,10 +83,12 @@ class _Lens(Job):
                 row, given = batch.rows[place], self._label(int(ids[place, column]))
                 name = self._source.names[row] if self._source.names else None
                 at = row, str(layer), real[place].index(column)
-                self.lines.setdefault(row, []).extend(
-                    Prediction(*at, self._label(token), chance, rank, token, given, name)
-                    for token, chance, rank in zip(*own, strict=True)
-                )
+                for token, chance, rank in zip(*own, strict=True):
+                    line = Prediction(*at, self._label(token), chance, rank, token, given, name)
+                    if math.isnan(chance):  # scores that are no numbers have no order
+                        line = line._replace(rank=None)
+                        line = line if self._target else line._replace(token=None, id=None)
+                    self.lines.setdefault(row, []).append(line)
 
 
 def logit_lens(
@@ -121,7 +115,6 @@ def logit_lens(
     if wanted is not None and not wanted.is_one_class:
         raise ArgumentError("The lens gives probabilities, so its `target` must be tokens.")
     job = _Lens(source, wanted, 1 if wanted else check_count(k, "k"), positions, max_bytes)
-    loop = Loop(source, check_count(batch_size, "batch_size"))
-    with loop, loop.progress(source.size, progress):
-        loop.run(job)
+    with Loop(source, check_count(batch_size, "batch_size")) as loop:
+        loop.run(job, progress=progress)
     return [line for row in sorted(job.lines) for line in job.lines[row]]

@@ -1,17 +1,15 @@
 """A language model's logits at some tokens, in slices, as it gives them or through the lens."""
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import takewhile
 
 from torch import Tensor
 
 from ..core.errors import ModelError, ShapeError, shape_text
 from ..core.models import type_name, unwrap
-from ..core.nested import element_path, get_at, set_at
 from ..core.tensors import widened
-from ..hooks.call import Call
 from ..hooks.lifetime import unobserved
-from ..run.loop import JobWatcher
+from ..run.changes import Changes
 from ..values.selection import select_layers
 from .passes import Passes, Places
 
@@ -28,27 +26,6 @@ def vocabulary_size(passes: Passes) -> int:
     return max(max(p.shape) for p in model.get_submodule(passes.stack.head).parameters())
 
 
-class _States(JobWatcher):
-    """Keeps layers' values in one pass, and in later ones puts one in after the last block."""
-
-    def __init__(self, passes: Passes, layers: list[str]) -> None:
-        super().__init__()
-        self._passes, self._last = passes, passes.stack.blocks[-1]
-        self.kept: dict[str, Tensor] = {}
-        self.substitute: Tensor | None = None
-        self.before_tail: int | None = None
-        self._attach(select_layers(passes.batch.model, [*layers, self._last]))
-
-    def _value(self, call: Call, value: Any) -> Any:
-        path = element_path(value, None, call.layer)
-        if self.before_tail is None:
-            self.kept[call.layer] = get_at(value, path).clone()
-            self.before_tail = self._passes.done if call.layer == self._last else None
-        elif call.layer == self._last and self.substitute is not None:
-            return set_at(value, path, self.substitute.clone())
-        return None
-
-
 def logits_at(
     passes: Passes, places: Places, layers: list[str] | None = None
 ) -> Iterator[tuple[str | None, slice, Tensor]]:
@@ -61,22 +38,28 @@ def logits_at(
         return
     if not passes.stack.blocks:
         raise ModelError(f"No list of blocks was found in {type_name(passes.batch.model)}.")
-    with _States(passes, layers or []) as states:
-        first = passes.run(([0], [0]) if layers else cut[0], keep=True, through=states.forward)
-        shape = states.kept[passes.stack.blocks[-1]].shape
-        wanted: list[str | None] = [*layers] if layers else [None]
-        for layer in wanted:
-            states.substitute = None if layer is None else states.kept.get(layer)
-            if layer is not None and getattr(states.substitute, "shape", None) != shape:
-                raise ShapeError(
-                    f"The lens needs a value of the residual stream's shape, {shape_text(shape)}, "
-                    f"from before the last block ends. '{layer}' gives none.",
-                    layer,
-                )
-            for own, some in zip(slices, cut, strict=True):
-                if layer is not None or own.start:
-                    with unobserved(passes.batch.model):
-                        first = passes.run(
-                            some, skip=states.before_tail or 0, through=states.forward
-                        )
-                yield layer, own, widened(first[0])
+    model, last = passes.batch.model, passes.stack.blocks[-1]
+    end = select_layers(model, last)
+    with Changes(select_layers(model, [*(layers or ()), last]), keep=True) as states:
+        logits = passes.run(([0], [0]) if layers else cut[0], keep=True, changes=states)
+    calls = list(takewhile(lambda call: call.layer != last, states.calls))
+    calls.append(states.calls[len(calls)])
+    kept = {call.layer: states.values[call.key].tensor for call in calls}
+    wanted: list[str | None] = [*layers] if layers else [None]
+    for layer in wanted:
+        state = kept.get(layer or last)
+        if state is None or state.shape != kept[last].shape:
+            raise ShapeError(
+                "The lens needs a value of the residual stream's shape, "
+                f"{shape_text(kept[last].shape)}, from before the last block ends. '{layer}' gives "
+                "none.",
+                layer,
+            )
+        for own, some in zip(slices, cut, strict=True):
+            if layer is not None or own.start:
+                replace = dict.fromkeys(end, lambda _, state=state: state.clone())
+                with Changes(end, replace=replace) as changes, unobserved(model):
+                    logits = passes.run(
+                        some, skip=passes.pieces_before(calls[-1].key), changes=changes
+                    )
+            yield layer, own, widened(logits[0])

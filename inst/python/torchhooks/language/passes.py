@@ -2,42 +2,45 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ShapeError
+from ..core.blame import hand_on
+from ..core.dry_run import attempt
 from ..core.layers import walk
 from ..core.models import unwrap
-from ..core.nested import map_tensors
+from ..core.nested import get_at, map_tensors
+from ..core.private import forward_hooks
 from ..core.stack import forward_parameters
 from ..core.tensors import agree
-from ..hooks.lifetime import active_watchers, unobserved
+from ..hooks.lifetime import active_watchers
+from ..hooks.plain import may_be_users
 from ..inputs.batch import Batch
+from ..run.changes import Changes
 from ..run.loop import forward
-from ..run.losses import scores_of
-from .stack import few_rows, stack_of
+from ..run.losses import scores_of, scores_path
+from ..run.output import output_origin
+from ..values.address import Key
+from ..values.anatomy import runs
+from ..values.facts import remembered
+from ..values.layout import Layout
+from ..values.value import Value
+from .stack import Stack, stack_of
 
 Places = tuple[list[int], list[int]]  # rows of the pass, and a column in each
-Forward = Callable[[nn.Module, Batch], Any]
 
 
 def without_cache(batch: Batch) -> Batch:
     """Skipped layers would not write to it."""
     takes = "use_cache" in forward_parameters(unwrap(batch.model))
     return replace(batch, kwargs=batch.kwargs | {"use_cache": False}) if takes else batch
-
-
-def tiled(batch: Batch, times: int) -> Batch:
-    if times == 1:
-        return batch.copy()
-    many = batch.layout.sample(list(range(len(batch.rows))) * times)
-    return Batch(batch.model, many.args, many.kwargs, many.rows)
 
 
 @contextmanager
@@ -48,7 +51,7 @@ def _wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
 
     def either(*args: Any, **kwargs: Any) -> Any:
         is_ours = threading.get_ident() == thread
-        return wrapper(own, args, kwargs) if is_ours else own(*args, **kwargs)
+        return wrapper(own, args, kwargs) if is_ours else hand_on(own, args, kwargs)
 
     state["forward"] = _Wrapper(either, module, before)
     try:
@@ -66,62 +69,64 @@ class _Wrapper:
         return self._call(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A trial's copy of the model must run its own layers."""
+        """A dry run's copy of the model must run its own layers."""
         if self._before is not None:
             return copy.deepcopy(self._before, memo)
         return partial(type(self._module).forward, memo[id(self._module)])
 
 
 class Passes:
-    """Over one batch. Each shortcut is taken only if a trial shows that it changes nothing."""
+    """Over one batch. Each shortcut is taken only if a dry run shows that it changes nothing."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, stack: Stack | None = None) -> None:
+        """With a `stack`, it is that dry run, and takes the shortcuts untried."""
         self.batch = batch = without_cache(batch)
-        self.stack, modules = stack_of(batch), dict(walk(batch.model))
+        self.stack, modules = stack or stack_of(batch.layout), dict(walk(batch.model))
         self._pieces = list(dict.fromkeys(unwrap(modules[path]) for path in self.stack.pieces))
         self._head = None if self.stack.head is None else unwrap(modules[self.stack.head])
-        self.done = 0  # pieces so far, in the pass that is under way
+        self._skips, self._trims = (
+            (True, True) if stack else _shortcuts(batch.layout) or (False, False)
+        )
         self._outputs: list[Any] = []
-        self._is_inside = False
-        self._skips, self._trims = self._what_works()
+        self._done, self._is_inside = 0, False  # pieces so far, in the pass that is under way
+        self._before: dict[Key, int] = {}
 
-    def _what_works(self) -> tuple[bool, bool]:
-        layout = self.batch.layout
-        if ("shortcuts", layout.kind) not in layout.findings:
-            with unobserved(self.batch.model, edits_too=True), torch.no_grad():
-                layout.findings["shortcuts", layout.kind] = self._try_shortcuts()
-        skips, trims = layout.findings["shortcuts", layout.kind]
-        watched = (m for w in active_watchers(self.batch.model) for m in w._selection.values())
-        return skips, trims and not any(self._head in set(module.modules()) for module in watched)
+    def pieces_before(self, key: Key) -> int:
+        """How many can be skipped on the way to a value that was kept along with them."""
+        return self._before.get(key, len(self._outputs)) if key.call == 0 else 0
 
-    def _try_shortcuts(self) -> tuple[bool, bool]:
-        whole, self.batch = self.batch, few_rows(self.batch)
-        self._skips, self._trims = True, self._head is not None
-        try:
-            plain = scores_of(self.run(keep=True))
-            count, last = len(self._outputs), plain.shape[min(1, plain.ndim - 1)] - 1
-            twice = torch.cat([plain, plain])
-            skips = all(
-                _gives(twice, partial(self.run, times=2, skip=skip)) for skip in {count // 2, count}
-            )
-            places = [0, len(plain) - 1], [0, last]
-            return skips, self._trims and _gives(plain[places][None], partial(self.run, places))
-        finally:
-            self.batch, self._outputs = whole, []
+    def _head_is_watched(self, changes: Changes | None) -> bool:
+        """Then it must have every token, as whoever watches it counts them."""
+        watchers = [*active_watchers(self.batch.model), *filter(None, [changes])]
+        watched = {module for watcher in watchers for module in watcher._selection.values()}
+        for module in self.batch.model.modules():
+            if any(map(may_be_users, forward_hooks(module).values())):
+                watched.add(module)
+        return any(self._head in set(module.modules()) for module in watched)
 
-    def _piece(self, keep: bool, skip: int, times: int, own: Any, args: Any, kwargs: Any) -> Any:
+    def _piece(
+        self,
+        kept: Mapping[Key, Any] | None,
+        skip: int,
+        times: int,
+        own: Any,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
         if self._is_inside:
-            return own(*args, **kwargs)
-        if self.done < skip:
-            output = map_tensors(partial(self._repeated, times), self._outputs[self.done])
+            return hand_on(own, args, kwargs)
+        if self._done < skip:
+            output = map_tensors(partial(self._repeated, times), self._outputs[self._done])
         else:
             self._is_inside = True
             try:
-                output = own(*args, **kwargs)
+                output = hand_on(own, args, kwargs)
             finally:
                 self._is_inside = False
-            self._outputs += [map_tensors(torch.clone, output)] if keep else []
-        self.done += 1
+        if kept is not None:
+            self._outputs.append(map_tensors(torch.clone, output))
+            self._before = dict.fromkeys(kept, self._done) | self._before
+        self._done += 1
         return output
 
     def _repeated(self, times: int, tensor: Tensor) -> Tensor:
@@ -135,28 +140,55 @@ class Passes:
         keep: bool = False,
         skip: int = 0,
         times: int = 1,
-        through: Forward = forward,
+        changes: Changes | None = None,
     ) -> Any:
         """The output for `times` copies of the batch; with `places`, its scores [1, place, token].
 
         A pass that does `keep` its pieces' outputs lets later ones `skip` their first pieces.
         """
-        self.done, self._outputs = 0, [] if keep else self._outputs
-        trims = places is not None and self._trims
+        self._done, batch = 0, self.batch
+        if keep:
+            self._outputs, self._before = [], {}
+        head = self._head if places and self._trims and not self._head_is_watched(changes) else None
+        kept = (changes.values if changes else {}) if keep else None
         with ExitStack() as stack:
-            piece = partial(self._piece, keep, skip, times)
             for module in self._pieces if self._skips and (keep or skip) else ():
-                stack.enter_context(_wrapped(module, piece))
-            if trims and self._head is not None:
-                stack.enter_context(_wrapped(self._head, lambda own, a, _: own(a[0][places][None])))
-            output = through(self.batch.model, tiled(self.batch, times))
+                stack.enter_context(_wrapped(module, partial(self._piece, kept, skip, times)))
+            if head is not None:
+                stack.enter_context(_wrapped(head, partial(_at_places, places)))
+            batch = batch.repeated([*range(len(batch.rows))] * times) if times > 1 else batch.copy()
+            output = (changes.forward if changes else forward)(batch.model, batch)
         if places is None:
             return output
-        return scores_of(output) if trims else scores_of(output)[places][None]
+        scores = Value(output_origin(batch), path := scores_path(output), get_at(output, path))
+        tensor = scores.by_row.tensor if scores.is_squeezed else scores.tensor
+        return tensor if head is not None else tensor[places][None]
 
 
-def _gives(expected: Tensor, run: Callable[[], Any]) -> bool:
-    try:
-        return agree(expected, scores_of(run()))
-    except (ShapeError, LookupError, AttributeError):  # the model's objection to the shortcut
+def _at_places(places: Any, head: Any, args: Any, kwargs: Any) -> Any:
+    return hand_on(head, [hand_on(getitem, (args[0], tuple(places)))[None]] if args else (), kwargs)
+
+
+def _skipping_works(passes: Passes) -> bool:
+    plain = scores_of(passes.run(keep=True))
+    count, twice = len(passes._outputs), torch.cat([torch.atleast_1d(plain)] * 2)
+    return all(agree(twice, scores_of(passes.run(times=2, skip=n))) for n in {count // 2, count})
+
+
+def _trimming_works(passes: Passes) -> bool:
+    if passes.stack.head is None:
         return False
+    plain = scores_of(passes.run())
+    places = [0, len(plain) - 1], [0, plain.shape[1] - 1]
+    return agree(plain[places][None], passes.run(places))
+
+
+@remembered(by_weights=True)
+def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
+    few, stack = Batch.like(layout.few_rows()), stack_of(layout)
+
+    def works(test: Callable[[Passes], bool]) -> bool | None:
+        return attempt(few.model, lambda copy: test(Passes(replace(few, model=copy.model), stack)))
+
+    skips, trims = works(_skipping_works), works(_trimming_works)
+    return (bool(skips), bool(trims)) if None not in (skips, trims) or runs(few.layout) else None

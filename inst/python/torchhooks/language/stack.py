@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..inputs.batch import Batch
 from ..summary.flowchart import Flowchart, ModuleCall, flowchart_of
+from ..values.facts import remembered
+from ..values.layout import Layout
 
 
 class Stack(NamedTuple):
@@ -49,24 +51,19 @@ def _head(chart: Flowchart, pieces: list[ModuleCall]) -> ModuleCall | None:
     return last if by_token and math.prod(last.shape or ()) >= math.prod(shape or ()) else None
 
 
-def few_rows(batch: Batch) -> Batch:
-    few = batch.layout.few_rows()
-    return Batch(batch.model, few.args, few.kwargs, few.rows)
+@remembered()
+def _stack(layout: Layout) -> Stack:
+    chart = flowchart_of(layout.model, Batch.like(layout.few_rows()))
+    pieces, blocks = _pieces(chart.calls[0]), blocks_of(chart)
+    head = _head(chart, pieces)
+    end = chart.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
+    return Stack(
+        list(dict.fromkeys(piece.key.site.path for piece in pieces if piece is not head)),
+        [chart.names[block.key] for block in blocks],
+        head.key.site.path if head else None,
+        {operation.name for operation in chart.operations[end:]},
+    )
 
 
-def stack_of(batch: Batch) -> Stack:
-    layout = batch.layout
-    key = "stack", layout.kind
-    if key not in layout.findings:
-        chart = flowchart_of(batch.model, few_rows(batch))
-        pieces, blocks = _pieces(chart.calls[0]), blocks_of(chart)
-        head = _head(chart, pieces)
-        end = chart.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
-        layout.findings[key] = Stack(
-            list(dict.fromkeys(piece.key.site.path for piece in pieces if piece is not head)),
-            [chart.names[block.key] for block in blocks],
-            head.key.site.path if head else None,
-            {operation.name for operation in chart.operations[end:]},
-        )
-    stack: Stack = layout.findings[key]
-    return stack
+def stack_of(layout: Layout) -> Stack:
+    return _stack(layout) or Stack([], [], None, set())

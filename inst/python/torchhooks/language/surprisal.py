@@ -19,13 +19,15 @@ from ..core.errors import (
 )
 from ..core.interrupts import checkpoint
 from ..core.models import hookable_module, type_name
-from ..core.tensors import agree
-from ..core.trial import findings
-from ..hooks.lifetime import active_edits, unobserved
+from ..hooks.ablation import MeanAblation
+from ..hooks.lifetime import active_edits
 from ..hub.sentences import Sentences, sentences_of
 from ..inputs.batch import Batch
-from ..inputs.text import IdSource, is_encoder_decoder
+from ..inputs.described import names_of_rows
+from ..inputs.text import IdSource, is_encoder_decoder, made_up_texts
+from ..run.causality import causality
 from ..run.loop import Job, Loop
+from ..values.layout import Excerpt, Labels
 from ..values.selection import select_layers
 from .logits import logits_at, vocabulary_size
 from .passes import Passes
@@ -45,24 +47,33 @@ class Surprisal(NamedTuple):
     name: str | None
 
 
-def _is_masked(model: nn.Module, sentences: Sentences) -> bool:
-    """Whether what it says of a first token depends on the second."""
-    if "is masked" not in findings(model):
-        one, other = (sentences.tokenizer.vocab_size // share for share in (2, 3))
-        source = IdSource(model, [[one, one], [one, other]])
-        with Loop(source, 2), unobserved(model, edits_too=True):
-            passes = Passes(source.take(range(2)))
-            if (
-                passes.stack.head is None
-                or vocabulary_size(passes) < sentences.tokenizer.vocab_size
-            ):
-                raise ModelError(
-                    f"{type_name(model)} predicts no tokens. Load a model that has its "
-                    "language-model head."
-                )
-            first, second = passes.run(([0, 1], [0, 0]))[0]
-        findings(model)["is masked"] = not agree(first - first.mean(), second - second.mean())
-    return bool(findings(model)["is masked"])
+class Surprisals(list[Surprisal]):
+    """`scoring` is "causal", or "masked" for pseudo-log-likelihood."""
+
+    scoring = "causal"
+
+
+def _is_masked(batch: Batch, sentences: Sentences) -> bool:
+    name, passes = type_name(batch.model), Passes(batch)
+    if passes.stack.head is None or vocabulary_size(passes) < sentences.tokenizer.vocab_size:
+        raise ModelError(
+            f"{name} predicts no tokens. Load a model that has its language-model head."
+        )
+    if (is_causal := causality(batch.layout).value) is None:
+        raise ModelError(
+            f"No dry run could show whether {name} is causal or masked. Check that its outputs are "
+            "finite, or state the fact 'causal'; see model_facts()."
+        )
+    return not is_causal
+
+
+def _check_edits(model: nn.Module, excerpts: list[Excerpt]) -> None:
+    whole = (e for e in active_edits(model) if e._kind == "patch" or isinstance(e, MeanAblation))
+    if len({excerpt.row for excerpt in excerpts}) < len(excerpts) and any(whole):
+        raise ArgumentError(
+            "A patch or a mean ablation needs one pass for each text, and these take several "
+            "passes: the model is masked, there is a `context`, or a text is very long."
+        )
 
 
 def _word_starts(sentences: Sentences) -> Tensor:
@@ -162,7 +173,7 @@ def surprisal(
     batch_size: int = 32,
     progress: bool = False,
     row_names: list[str] | None = None,
-) -> list[Surprisal]:
+) -> Surprisals:
     """A line for each word or token of each text, in bits. None is for what has no prediction.
 
     >>> words = surprisal(gpt2, "I drink my tea with elephants")
@@ -186,49 +197,44 @@ def surprisal(
     if is_encoder_decoder(module):
         raise ModelError("Surprisal needs a causal or a masked model, not an encoder-decoder.")
     texts, words, names = texts_and_words(x)
-    names = row_names or names
+    names = names_of_rows(None, row_names) or names
     if names and len(names) != len(texts):
         raise InputError(f"`x` has {len(texts)} rows, but there are {len(names)} names.")
     sentences = sentences_of(module)
-    tokenizer, is_masked = sentences.tokenizer, _is_masked(module, sentences)
-    if is_masked and (is_after or tokenizer.mask_token_id is None):
-        lacking = "`space` must be 'before'" if is_after else "it needs a mask token"
-        raise ModelError(f"{type_name(module)} sees the later tokens too, so {lacking}.")
-    starts = _word_starts(sentences) if is_after else None
-    spaced = set() if starts is None else set(starts.tolist())
-
-    if by == "word" and words is None and not is_masked:
-        _mention_odd_spaces(texts)
-    kinds = {getattr(edit, "_kind", None) for edit in active_edits(module) if edit._minds_batches}
-    is_edited_by_row = bool(kinds - {"edit", None})  # a function treats all rows alike
-
-    def views_of(text: Tokenized) -> Iterator[View]:
-        if is_masked:
-            return masked_views(text, tokenizer.mask_token_id, sentences.limit, context)
-        start = (text.before or [sentences.lone_id]) if start_token else []
-        return causal_views(text, start, sentences.limit, context, is_after)
-
-    def score(views: list[Any]) -> None:
-        if is_edited_by_row and not len(views) == len({id(v[0]) for v in views}) == len(texts):
-            raise ArgumentError(
-                "An edit that differs by row needs one pass for each text: a causal model, no "
-                "`context`, and no empty or very long text. Score the texts one at a time."
+    tokenizer, scored, waiting = sentences.tokenizer, [], []
+    with Loop(made_up_texts(module, sentences), batch_size) as loop:
+        is_masked = _is_masked(loop.source.take(range(2)), sentences)
+        if is_masked and (is_after or tokenizer.mask_token_id is None):
+            lacking = "`space` must be 'before'" if is_after else "it needs a mask token"
+            raise ModelError(f"{type_name(module)} sees the later tokens too, so {lacking}.")
+        starts = _word_starts(sentences) if is_after else None
+        if by == "word" and words is None and not is_masked:
+            _mention_odd_spaces(texts)
+        excerpts: list[Excerpt] = []
+        for row, own in enumerate(texts):
+            checkpoint()
+            text = tokenized(sentences, own, words[row] if words else None)
+            scored.append((text, torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)))
+            start = (text.before or [sentences.lone_id]) if start_token else []
+            views = list(
+                masked_views(text, tokenizer.mask_token_id, sentences.limit, context)
+                if is_masked
+                else causal_views(text, start, sentences.limit, context, is_after)
+                if text.ids
+                else ()
             )
-        loop = Loop(IdSource(module, [view.ids for *_, view in views]), batch_size)
-        with loop, loop.progress(len(views), progress):
-            loop.run(_Scoring(views, layer, starts, tokenizer.eos_token_id))
-
-    scored: list[tuple[Tokenized, Tensor]] = []
-    waiting: list[Any] = []
-    for row, own in enumerate(texts):
-        checkpoint()
-        text = tokenized(sentences, own, words[row] if words else None)
-        scored.append((text, torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)))
-        waiting += [(*scored[-1], view) for view in views_of(text)] if text.ids else []
-        if waiting and (len(waiting) >= _VIEWS_AT_ONCE or row == len(texts) - 1):
-            score(waiting)
-            waiting = []
-    found = []
+            waiting += [(*scored[-1], view) for view in views]
+            excerpts += [Excerpt(row, view.places, views[-1].places[-1] + 1) for view in views]
+            if waiting and (len(waiting) >= _VIEWS_AT_ONCE or row == len(texts) - 1):
+                _check_edits(module, excerpts)
+                source = IdSource(module, [view.ids for *_, view in waiting])
+                source.labels = Labels(len(texts), has_our_padding=True, excerpts=excerpts)
+                job = _Scoring(waiting, layer, starts, tokenizer.eos_token_id)
+                loop.run(job, source=source, progress=progress)
+                waiting, excerpts = [], []
+    spaced = set() if starts is None else set(starts.tolist())
+    found = Surprisals()
+    found.scoring = "masked" if is_masked else "causal"
     for row, (text, table) in enumerate(scored):
         values = _with_spaces_after(text, table, spaced) if is_after and text.ids else table[:-1, 0]
         columns = (

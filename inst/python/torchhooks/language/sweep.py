@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,22 +19,25 @@ from ..core.errors import (
 )
 from ..core.interrupts import checkpoint
 from ..core.layers import Layers
+from ..core.means import Mean
 from ..core.models import as_module
+from ..core.padding import corner
 from ..core.tensors import widened
 from ..hooks import silence
-from ..hooks.call import Call
 from ..hooks.lifetime import active_edits, unobserved
+from ..inputs.arrays import with_columns_of
 from ..inputs.batch import Batch, Source, split
 from ..inputs.choose import source_for
-from ..run.backward import slopes
-from ..run.loop import Job, JobWatcher, Loop
+from ..run.changes import Changes
+from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..values.address import Address, Key, names_of
 from ..values.by_row import RowValue
 from ..values.form import AXIS_NAMES
 from ..values.selection import Selection, select_layers
+from ..values.value import Value
 from .cells import Cell, Cells
-from .passes import Passes
+from .passes import Passes, without_cache
 
 _ROUNDING = 1e-4  # of a score
 _KEPT_IN_A_MEAN = ("head", "channel", "feature")
@@ -47,50 +51,15 @@ class Sweep(list[dict[str, Any]]):
     tokens: list[str] | None = None  # of the first text
 
 
-class _Held(NamedTuple):
-    value: RowValue
-    done: int  # pieces of the pass before it
+def _for_each_row(value: Value) -> Tensor:
+    """So that a value which all rows share gets a gradient for each."""
+    return value.from_rows(value.by_row.tensor.clone())
 
 
-class _Keeper(JobWatcher):
-    """With `slopes`, each value has a zero added, whose gradient is the value's."""
-
-    def __init__(self, layers: Selection, passes: Passes, slopes: bool = False) -> None:
-        super().__init__()
-        self.held: dict[Key, _Held] = {}
-        self.zeros: dict[Key, Tensor] = {}
-        self._passes, self._grad_of_output = passes, slopes
-        self._attach(layers)
-
-    def _value(self, call: Call, whole: Any) -> Any:
-        value = call.value(whole)
-        by_row = value.by_row
-        own, by_row.tensor = by_row.tensor, by_row.tensor.detach().clone()
-        self.held[call.key] = _Held(by_row, self._passes.done if call.key.call == 0 else 0)
-        if not self._grad_of_output:
-            return None
-        self.zeros[call.key] = zero = torch.zeros_like(by_row.tensor, requires_grad=True)
-        return value.replaced_in(whole, own + zero)
-
-
-class _Patcher(JobWatcher):
+def _patched(new: Tensor, masks: list[Tensor], value: Value) -> Tensor:
     """Each copy of the batch gets another cell."""
-
-    _edits = True
-
-    def __init__(self, layer: Selection, new: Tensor, masks: list[Tensor]) -> None:
-        super().__init__()
-        self._new, self._masks = new, masks
-        self._attach(layer)
-
-    def _value(self, call: Call, whole: Any) -> Any:
-        value = call.value(whole)
-        copies = value.by_row.tensor.chunk(len(self._masks))
-        new = self._new.to(value.tensor.dtype)
-        patched = [
-            torch.where(mask, new, old) for mask, old in zip(self._masks, copies, strict=True)
-        ]
-        return value.replaced_in(whole, torch.cat(patched))
+    copies = zip(masks, value.by_row.tensor.chunk(len(masks)), strict=True)
+    return value.from_rows(torch.cat([new.to(old.dtype).where(mask, old) for mask, old in copies]))
 
 
 class _Means(Job):
@@ -101,37 +70,19 @@ class _Means(Job):
 
     def __init__(self, layers: Selection) -> None:
         self._layers, self.addresses = layers, list(layers)
-        self._totals: dict[Key, tuple[Any, Any]] = defaultdict(lambda: (0, 0))
+        self.of: dict[Key, Mean] = defaultdict(Mean)
 
     def run(self, batch: Batch) -> None:
-        passes = Passes(batch)
-        with _Keeper(self._layers, passes) as keeper:
-            passes.run(through=keeper.forward)
-        for key, (value, _) in keeper.held.items():
-            kept = [n for n, name in enumerate(value.axes) if name in _KEPT_IN_A_MEAN]
-            others = [
-                n
-                for n in range(value.tensor.ndim)
-                if n not in (kept or [value.tensor.ndim - 1]) or not n
-            ]
-            real = value.real()
-            real = (
-                torch.ones_like(value.tensor, dtype=torch.bool)
-                if real is None
-                else real.expand_as(value.tensor)
-            )
-            total, count = self._totals[key]
-            total = total + widened(value.tensor).where(real, 0).sum(others, keepdim=True)
-            self._totals[key] = total, count + real.sum(others, keepdim=True)
-
-    def of(self, key: Key) -> Tensor:
-        total, count = self._totals[key]
-        mean: Tensor = total / count
-        return mean
+        with Changes(self._layers, keep=True, as_edit=True) as changes:
+            changes.forward(batch.model, without_cache(batch))
+        for key, value in changes.values.items():
+            axes, by_row = value.by_row.axes, value.by_row
+            kept = [n for n, name in enumerate(axes) if name in _KEPT_IN_A_MEAN] or [len(axes) - 1]
+            others = [n for n in range(len(axes)) if n not in kept or not n]
+            self.of[key].add(by_row.tensor, others, by_row.real())
 
 
 class _Sweeping(Job):
-    any_order = True
     keeps_rows = False
 
     def __init__(
@@ -145,20 +96,24 @@ class _Sweeping(Job):
     ) -> None:
         self.addresses, self._layers, self._target, self._by = list(layers), layers, target, by
         self._other, self._rows_at_once, self._by_gradient = other, rows_at_once, by_gradient
+        self.any_order = not target.is_function  # which may have data of its own for each row
         self.changes: dict[Key, dict[Cell, float]] = {}  # summed over the rows, as the scores are
         self.score = self.source_score = self.magnitude = 0.0
 
-    def _replacements(self, batch: Batch, held: dict[Key, _Held]) -> dict[Key, Tensor]:
+    def _replacements(self, batch: Batch, held: dict[Key, RowValue]) -> dict[Key, Tensor]:
         if isinstance(self._other, _Means):
-            return {key: self._other.of(key) for key in held}
+            return {
+                key: self._other.of[key].value[corner(own.tensor.shape)]
+                for key, own in held.items()
+            }
         if self._other is None:
-            return {key: own.value.tensor.new_zeros(()) for key, own in held.items()}
+            return {key: own.tensor.new_zeros(()) for key, own in held.items()}
         rows = [0] * len(batch.rows) if self._other.size == 1 else batch.rows
         passes = Passes(replace(self._other.take(rows), rows=batch.rows, labels=batch.labels))
-        with _Keeper(self._layers, passes) as keeper, torch.no_grad():
-            self.source_score += float(self._scores(passes, through=keeper.forward).sum())
-        for key, (own, _) in held.items():
-            theirs = keeper.held[key].value if key in keeper.held else None
+        with Changes(self._layers, keep=True, as_edit=True) as changes, torch.no_grad():
+            self.source_score += float(self._scores(passes, changes=changes).sum())
+        for key, own in held.items():
+            theirs = changes.values[key].by_row if key in changes.values else None
             if (
                 theirs is None
                 or theirs.tensor.shape != own.tensor.shape
@@ -168,7 +123,7 @@ class _Sweeping(Job):
                     f"At layer '{own.layer}', rows {listing(map(position, batch.rows), quote='')} "
                     "of `x` and `source` differ in size or in their number of tokens."
                 )
-        return {key: keeper.held[key].value.tensor for key in held}
+        return {key: changes.values[key].by_row.tensor for key in held}
 
     def _scores(self, passes: Passes, times: int = 1, **options: Any) -> Tensor:
         """[copy, row]."""
@@ -182,40 +137,41 @@ class _Sweeping(Job):
         return torch.stack([target.of_logits(own, batch) for own in logits.chunk(times)])
 
     def run(self, batch: Batch) -> None:
-        passes = Passes(batch)
-        with _Keeper(self._layers, passes, self._by_gradient) as keeper:
-            output = passes.run(keep=not self._by_gradient, through=keeper.forward)
-            scores = self._target.per_row(output, passes.batch)
-        del output
+        passes, grad = Passes(batch), self._by_gradient
+        replace = dict.fromkeys(self._layers, _for_each_row) if grad else None
+        with Changes(self._layers, True, replace, grad, as_edit=True) as found:
+            scores = self._target.per_row(passes.run(keep=not grad, changes=found), passes.batch)
+            found.backward(scores.sum())
         self.score += float(scores.detach().sum())
         self.magnitude += float(scores.detach().abs().sum())
-        new = self._replacements(batch, keeper.held)
-        if self._by_gradient and keeper.zeros:
-            zeros = list(keeper.zeros.values())
-            found = zip(slopes(scores.sum(), zeros), zeros, strict=True)
-            gradients = [zero.detach() if own is None else own for own, zero in found]
-        for number, (key, held) in enumerate(keeper.held.items()):
-            cells = Cells(held.value, self._by)
-            if self._by_gradient:
-                changes = cells.sums(widened(gradients[number]) * (new[key] - held.value.tensor))
+        new = self._replacements(batch, {key: own.by_row for key, own in found.values.items()})
+        for key, value in found.values.items():
+            cells, old = Cells(value.by_row, self._by), value.by_row.tensor
+            if not grad:
+                changes = self._tried(passes, value, cells, new[key], scores)
+            elif key in found.gradients:
+                slope = found.gradients[key].tensor
+                slope = slope if value.is_shared else value.arrange(slope, len(old))
+                changes = cells.sums(widened(slope) * (new[key] - old))
             else:
-                changes = self._tried(passes, key, held, cells, new[key], scores)
+                changes = [0.0] * len(cells.all)
             known = self.changes.setdefault(key, defaultdict(float))
             for cell, change in zip(cells.all, changes, strict=True):
                 known[cell] += change
 
     def _tried(
-        self, passes: Passes, key: Key, held: _Held, cells: Cells, new: Tensor, scores: Tensor
+        self, passes: Passes, value: Value, cells: Cells, new: Tensor, scores: Tensor
     ) -> list[float]:
-        layer = {Address(*key.site, key.call): held.value.origin.module}
+        address, skip = Address(*value.key.site, value.key.call), passes.pieces_before(value.key)
         can_tile = not any(edit._minds_batches for edit in active_edits(passes.batch.model))
         changes: list[float] = []
         for some in split(
             range(len(cells.all)), max(self._rows_at_once // len(scores), 1) if can_tile else 1
         ):
             checkpoint()
-            with _Patcher(layer, new, [cells.mask(cells.all[n]) for n in some]) as patcher:
-                found = self._scores(passes, len(some), skip=held.done, through=patcher.forward)
+            patch = {address: partial(_patched, new, [cells.mask(cells.all[n]) for n in some])}
+            with Changes({address: value.origin.module}, replace=patch, as_edit=True) as patching:
+                found = self._scores(passes, len(some), skip=skip, changes=patching)
             changes += (found - scores).cpu().double().sum(1).tolist()
         return changes
 
@@ -257,7 +213,8 @@ def patch_sweep(
         select_layers(as_module(model), layers),
         check_count(batch_size, "batch_size"),
     )
-    given, other = source_for(model, x), None if source is None else source_for(model, source)
+    given = source_for(model, x)
+    other = None if source is None else source_for(model, with_columns_of(x, source, "source"))
     if given.size is None or len(set(axes)) < len(axes):
         raise ArgumentError("`x` must have a known length, and `by` must name each axis once.")
     if other is not None:
@@ -273,8 +230,7 @@ def patch_sweep(
         with torch.no_grad():
             for first in [means] if means else ():
                 loop.run(first)
-        with loop.progress(given.size, progress):
-            loop.run(job)
+        loop.run(job, progress=progress)
     silent = silence.unheard(selected, job.changes, {}, silence.NOT_CALLED)
     silence.report_silent(silent, fatal=not job.changes)
     return _table(job, given, axes, names_of(job.changes, selected), other is not None)

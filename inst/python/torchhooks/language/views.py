@@ -30,6 +30,7 @@ class Tokenized(NamedTuple):
 class View(NamedTuple):
     ids: list[int]
     reads: list[tuple[int, int]]  # a column, and the token of the text that it predicts
+    places: list[int]  # of its ids, among all that the model is shown of the text
 
 
 def texts_and_words(x: Any) -> tuple[list[str], list[list[str]] | None, list[str] | None]:
@@ -78,7 +79,8 @@ def causal_views(
     while done < wanted:
         first = max(end - room, 0)
         reads = [(len(start) + token - first - 1, token) for token in range(done, end + 1)]
-        yield View(start + text.ids[first:end], reads)
+        places = [*range(len(start)), *range(len(start) + first, len(start) + end)]
+        yield View(start + text.ids[first:end], reads, places)
         done, end = end + 1, min(end + step, wanted - 1)
 
 
@@ -94,4 +96,6 @@ def masked_views(text: Tokenized, mask: int, window: int, context: int | None) -
             else text.ids[at]
             for at in range(first, stop)
         ]
-        yield View(text.before + shown + text.after, [(len(text.before) + token - first, token)])
+        ahead, total = len(text.before), len(text.before) + count + len(text.after)
+        places = [*range(ahead), *range(ahead + first, ahead + stop), *range(ahead + count, total)]
+        yield View(text.before + shown + text.after, [(ahead + token - first, token)], places)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import private
+from ..core.blame import hand_on
 from ..core.tensors import agree, widened
 from .names import ATTENTION_PARTS
 
@@ -125,12 +126,12 @@ def fused(
     own = _ungrouped(given, is_packed)
     leading = torch.broadcast_shapes(*(own[part].shape[:-2] for part in _FUSED_ARGUMENTS[:3]))
     if refuse_chunks(audience, tuple(leading), own["value"]):
-        return function(*args, **kwargs)
+        return hand_on(function, args, kwargs)
     shaped = Heads.of(tuple(leading), heads, audience.rows)
     told = {part: shaped.pass_on(audience, part, own[part]) for part in _FUSED_ARGUMENTS[:3]}
     changed = {part: new for part, new in told.items() if new is not None}
     own |= changed
-    original = function(**own) if changed else function(*args, **kwargs)
+    original = hand_on(function, (), own) if changed else hand_on(function, args, kwargs)
     result = original = original.reshape(*leading, -1, original.shape[-1])
     if audience.wants("pattern"):
         pattern, dropout = _pattern(own), own.get("dropout_p", 0.0)

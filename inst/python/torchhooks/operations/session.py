@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core import private
+from ..core.blame import hand_on
 from ..core.stack import MODULE_CALL
 from .by_hand import Finder, Step, as_product, by_hand
 from .names import ATTENTION_PARTS, FUSED, is_in_place, name_of
@@ -41,7 +42,7 @@ class Port(Protocol):
 
 
 class Observer(Protocol):
-    """Of a trial, which is told of everything. Modules are listed from the innermost."""
+    """Of a dry run, which is told of everything. Modules are listed from the innermost."""
 
     def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None: ...
 
@@ -126,7 +127,7 @@ class _Session(TorchFunctionMode):
         if name == _MULTI_HEAD:
             return self._inside(func, args, kwargs)
         if not (name in self.wanted or (name and follows) or self.observer):
-            return func(*args, **kwargs)
+            return hand_on(func, args, kwargs)
         self.is_busy = True
         try:
             return self._operation(name, func, args, kwargs, follows)
@@ -137,7 +138,7 @@ class _Session(TorchFunctionMode):
         self._heads = args[_ITS_HEADS]
         try:
             with self:
-                return private.without_dispatch(func)(*args, **kwargs)
+                return hand_on(private.without_dispatch(func), args, kwargs)
         finally:
             self._heads = None
 
@@ -150,7 +151,7 @@ class _Session(TorchFunctionMode):
         for port in ports:
             own, kwargs = port.begin(own, kwargs)
         result, attended = self._attention(name, func, own, kwargs) if follows else (None, False)
-        result = result if attended else func(*own, **kwargs)
+        result = result if attended else hand_on(func, own, kwargs)
         for port in ports:
             result = port.end(result)
         result = result if target is None else target.copy_(result)
@@ -178,7 +179,7 @@ class _Session(TorchFunctionMode):
         if weights is None or weights.softmax is None:
             return None, False
         frames = [frame for frame in _forward_frames() if frame in weights.softmax.calls]
-        last = Step(name, func, args, kwargs, func(*args, **kwargs), product=product)
+        last = Step(name, func, args, kwargs, hand_on(func, args, kwargs), product=product)
         if audience := self._audience(frames):
             self.finder.clear()
         return by_hand(last, weights, audience, self._heads) if audience else last.result, True

@@ -19,7 +19,7 @@ from ..hooks.call import Call
 from ..hooks.conform import tensor_like
 from ..hooks.tap import Tap
 from ..inputs.batch import Batch
-from ..run.backward import SiteGradients
+from ..run.changes import Changes
 from ..run.losses import Loss
 from ..values.selection import as_selection
 from .rowwise import Parameters, row_losses
@@ -36,11 +36,10 @@ class _Use(NamedTuple):
     last_node: int = -1
 
 
-class _Uses(SiteGradients):
+class _Uses(Changes):
     """Also notes each call's input, and which autograd nodes it made."""
 
     def _start(self, call: Call) -> None:
-        super()._start(call)
         given = first_tensor(call.inputs)
         version = -1 if given is None else private.version_of(given)
         call.note = _Use(given, version, private.next_node_number())
@@ -106,7 +105,7 @@ class LayerPath:
         """Gradients or norms of the parameters it can do; `reasons` gains those it cannot."""
         if self.reasons.keys() == self._wanted.keys():
             return {}
-        with _Uses(as_selection(self._layers)) as uses:
+        with _Uses(as_selection(self._layers), grad=True) as uses:
             inputs = batch.copy()
             with ValueReads() as reads:
                 output = uses.forward(self._model, inputs)
@@ -130,7 +129,8 @@ class LayerPath:
         for call in uses.calls:
             for own, name in self._owned[call.layer].items():
                 owners[name].append((call, own))
-        faults = {call: _fault(call, gradient, rows) for call, gradient in uses.gradients.items()}
+        reached = (call for call in uses.calls if call.key in uses.gradients)
+        faults = {call: _fault(call, uses.gradients[call.key].tensor, rows) for call in reached}
         for name, parameter in self._wanted.items():
             calls = [call for call, _ in owners[name]]
             if _used_outside(calls, users[id(parameter)]):
@@ -138,7 +138,7 @@ class LayerPath:
             elif fault := next(filter(None, map(faults.get, calls)), None):
                 self.reasons.setdefault(name, fault)
         return {
-            name: [owner for owner in owners[name] if owner[0] in uses.gradients]
+            name: [owner for owner in owners[name] if owner[0] in faults]
             for name in self._wanted
             if name not in self.reasons
         }
@@ -153,9 +153,9 @@ class LayerPath:
         sums: Parameters = {}
         for call in uses.calls:
             owned = {own: n for own, n in self._owned[call.layer].items() if n in reached}
-            if not owned or call not in uses.gradients:
+            if not owned or call.key not in uses.gradients:
                 continue
-            given, gradient = dense(call.note.given), dense(uses.gradients[call])
+            given, gradient = dense(call.note.given), uses.gradients[call.key].tensor
             parts = RULES[type(call.module)](call.module, given, gradient)
             for own, name in owned.items():
                 part = _gradient_in(parts, call, own, rows)
@@ -211,7 +211,7 @@ def _linear_norms(reached: dict[str, Owners], uses: _Uses) -> Parameters:
     for name, owners in reached.items():
         if not owners or not all(is_plain_linear(call.module) for call, _ in owners):
             continue
-        gradient = steps([uses.gradients[call] for call, _ in owners])
+        gradient = steps([uses.gradients[call.key].tensor for call, _ in owners])
         if owners[0][1] == "bias":
             norms[name] = row_norms(gradient if gradient.shape[1] == 1 else gradient.sum(1))
         else:

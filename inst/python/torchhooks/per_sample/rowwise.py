@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ArgumentError
+from ..core.model_state import one_pass
 from ..core.nested import map_leaves, map_tensors, tensors
 from ..inputs.batch import Batch
 from ..run.loop import forward
@@ -53,7 +54,7 @@ def by_vmap(model: nn.Module, wanted: Parameters, batch: Batch, loss: Loss) -> P
         return as_number(loss.of_fitted(output, target))
 
     detached = {name: parameter.detach() for name, parameter in wanted.items()}
-    with torch.no_grad():
+    with torch.no_grad(), one_pass(model):
         return dict(torch.func.vmap(torch.func.grad(row_loss), (None, 0))(detached, varying))
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..core.rows import join_rows
 from ..hooks.call import Call
 from ..values.by_row import RowValue
+from ..values.form import TOKEN_AXES
 from ..values.masks import Tokens
 
 
@@ -42,7 +43,12 @@ class Steps:
         rows = [self._row(own[: count + 1]) for own, count in zip(self._rows, counts, strict=True)]
         first = self._first
         bare = first.origin._replace(layout=None, inner=None)
-        value = RowValue(bare, join_rows([row[None] for row in rows]), tuple(first.details))
+        # Only tokens that did not grow are other than the generated ones.
+        own = [
+            a._replace(sequence=None, own=a.name in TOKEN_AXES and not self._grows)
+            for a in first.details
+        ]
+        value = RowValue(bare, join_rows([row[None] for row in rows]), tuple(own))
         for axis in first.token_axes:
             width = value.tensor.shape[axis]
             real = torch.arange(width) < torch.tensor([[row.shape[axis - 1]] for row in rows])

@@ -64,9 +64,8 @@ def word_means(value: RowValue) -> Tensor:
         )
     table, tokens = texts.token_columns(layout.rows), value.tokens_on(1)
     rows = []
-    for row, real in enumerate(tokens.columns()):
+    for row, given in enumerate(tokens.given_columns()):
         words = table["word"][table["row"] == row].long()
-        given = real[tokens.before : len(real) - tokens.after]
         if len(given) != len(words):
             raise CaptureError(
                 f"Layer '{value.layer}' has other tokens than the text.", value.layer

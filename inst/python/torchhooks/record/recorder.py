@@ -127,12 +127,18 @@ class Recorder(Watcher):
         recorded = {name: self._recorded[key] for key, name in names.items()}
         result = Activations({name: accumulator.result() for name, accumulator in recorded.items()})
         spans = {name: each.spans() for name, each in recorded.items() if isinstance(each, AllRows)}
+        self._descriptions.apply(result, names)
         if spans:
-            fullest = spans[max(spans, key=lambda name: recorded[name].rows)]
-            labelled(result, fullest)
-            others = {name: row_names_of(own) for name, own in spans.items() if own != fullest}
+            # In a generation, an encoder's layers have other tokens than a decoder's.
+            texts = {name: [labels.texts for labels, _ in own] for name, own in spans.items()}
+            fullest = max(spans, key=lambda name: (recorded[name].rows, any(texts[name])))
+            labelled(result, spans[fullest]).label_tokens()
+            row_names = {name: row_names_of(own) for name, own in spans.items()}
+            others = {name: own for name, own in row_names.items() if own != row_names[fullest]}
             result.other_row_names = others or None
-        return self._descriptions.apply(result, names)
+            apart = [name for name in spans if set(texts[name]).isdisjoint(texts[fullest])]
+            result.own_tokens = [*dict.fromkeys([*result.own_tokens, *apart * any(texts[fullest])])]
+        return result
 
     def _start(self, call: Call) -> None:
         trains = (call.module if self._model is None else self._model).training
@@ -147,7 +153,7 @@ class Recorder(Watcher):
     def _keeps_step(self, call: Call, value: Any) -> bool:
         """In a generation, the steps are read together once it ends."""
         layout = call.origin().layout
-        if layout is None or layout.generation is None or self._reader is None:
+        if layout is None or not (layout.generation and layout.excerpts) or self._reader is None:
             return False
         found = self._reader.by_row(call, value, None)
         if call.key in self._steps:

@@ -1,5 +1,6 @@
 """Ways to accumulate rows: keep them all, or reduce them in constant memory."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import check_choice
+from ..core.means import Mean, grown
 from ..core.memory import Ledger
 from ..core.padding import corner, is_padding, padding_value, widest_float
 from ..core.rows import Rows, join_rows
@@ -135,51 +137,44 @@ class Reduced(Accumulator):
     def __init__(self, kind: str) -> None:
         super().__init__()
         self._kind = kind
-        self._blank = {"min": torch.inf, "max": -torch.inf}.get(kind, 0.0)
-        self._state: Tensor | None = None  # counts, running values, sums of squared deviations
+        self._mean = Mean()
+        self._other = torch.zeros(())  # the extremes, or the sums of squared deviations
 
     def axes(self, of_rows: Names) -> Names:
         return of_rows[1:]
 
-    def _state_for(self, batch: Tensor) -> Tensor:
-        old, shape = self._state, batch.shape[1:]
-        widest = shape if old is None else tuple(map(max, shape, old.shape[1:]))
-        if old is None or widest != old.shape[1:]:
-            self._state = batch.new_zeros((3, *widest))
-            self._state[1] = self._blank
-            if old is not None:
-                self._state[corner(old.shape)] = old
-            old = self._state
-        return old[corner((3, *shape))]
-
     def add(self, batch: Tensor, origin: Origin) -> None:
-        super().add(batch, origin)
         batch = batch if widest_float(batch.device) == torch.float64 else batch.cpu()
-        absent = is_padding(batch)
-        batch = batch.double().masked_fill(absent, self._blank)
-        count, value, squares = self._state_for(batch)
-        added = (~absent).sum(0)
+        real, blank = ~is_padding(batch), {"min": torch.inf, "max": -torch.inf}.get(self._kind, 0)
+        batch, before = batch.double().where(real, blank), copy.copy(self._mean)
+        shape = self._mean.add(batch, [0], real).counts.shape
+        other = grown(self._other, shape, blank) if self.rows else batch.new_full(shape, blank)
+        held = other[corner((1, *batch.shape[1:]))]
         if self._kind == "var":
-            mean = batch.sum(0) / added.clamp(min=1)
-            shift, share = mean - value, added / (count + added).clamp(min=1)
-            squares += (batch - mean).masked_fill_(absent, 0).square_().sum(0)
-            squares += shift.square() * count * share
-            value += shift * share
-        elif self._kind in ("sum", "mean"):
-            value += batch.sum(0)
-        elif self._kind == "min":
-            value.copy_(torch.minimum(value, batch.amin(0)))
-        else:
-            value.copy_(torch.maximum(value, batch.amax(0)))
-        count += added
+            own = Mean().add(batch, [0], real)
+            held += (batch - own.value).where(real, 0).square_().sum(0)
+            if self.rows:
+                old, count = (
+                    grown(t, shape)[corner(held.shape)] for t in (before.value, before.counts)
+                )
+                held += (
+                    (own.value - old).square()
+                    * count
+                    * own.counts
+                    / (count + own.counts).clamp(min=1)
+                )
+        elif self._kind in ("min", "max"):
+            held.copy_(
+                held.minimum(batch.amin(0)) if self._kind == "min" else held.maximum(batch.amax(0))
+            )
+        self._other = other
+        super().add(batch, origin)
 
     def result(self) -> Tensor:
-        assert self._state is not None
-        count, value, squares = self._state.cpu()
-        if self._kind == "var":
-            return torch.where(count > 1, squares / (count - 1), padding_value(value.dtype))
-        value = value / count if self._kind == "mean" else value
-        return torch.where(count > 0, value, padding_value(value.dtype))
+        mean, count = self._mean, self._mean.counts
+        found: Any = {"sum": mean.sums, "mean": mean.value, "var": self._other / (count - 1)}
+        value = found.get(self._kind, self._other)
+        return value.cpu().where(count.cpu() > (self._kind == "var"), padding_value(value.dtype))[0]
 
 
 def accumulator_for(reduction: Any) -> Accumulator:

@@ -1,6 +1,7 @@
-"""A trial run that finds out which shortcuts an extraction may take."""
+"""A dry run that finds out which shortcuts an extraction may take."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.dry_run import attempt
+from ..core.errors import DryRunError
 from ..core.nested import tensors
-from ..core.replica import Replica
+from ..core.replica import Replica, stand_in
 from ..core.steering import ValueReads
 from ..core.tensors import dense
-from ..core.trial import attempt, trial
 from ..hooks.call import Call
 from ..hooks.lifetime import list_hooks
 from ..inputs.arrays import ArraySource
@@ -20,11 +22,11 @@ from ..inputs.batch import Batch, Source
 from ..run.loop import JobWatcher
 from ..values.selection import Selection
 
-_FEWEST_ROWS = 8  # below this a trial costs more than it saves
+_FEWEST_ROWS = 8  # below this a dry run costs more than it saves
 _FEWEST_ROWS_FOR_LAYOUT = 64
 
 
-class _Trial(JobWatcher):
+class _Counting(JobWatcher):
     """One pass: how often each address ran, and with `keep` what they and the model gave."""
 
     def __init__(self, model: nn.Module, layers: Selection, batch: Batch, keep: bool) -> None:
@@ -33,9 +35,8 @@ class _Trial(JobWatcher):
         self.values: list[Tensor] = []
         self._keep = keep
         self._attach(layers)
-        with self, attempt("a trial") as outcome:  # the real run reports what is real
+        with self:
             self._value(None, self.forward(model, batch))
-        self.finished = outcome.error is None
 
     def _start(self, call: Call) -> None:
         self.counts[call.layer] += 1
@@ -79,7 +80,8 @@ def _with_noise(tensor: Tensor) -> Tensor:
     """A blank picture looks the same in any layout."""
     if tensor.ndim != 4 or not tensor.is_floating_point():
         return tensor
-    return tensor + torch.randn_like(tensor) * (1 + tensor.abs().max())
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+    return tensor + noise.to(tensor) * (1 + tensor.abs().max())
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -87,26 +89,28 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=layout)
 
 
-def _survey(source: Source, layers: Selection, copy: Replica) -> Survey:
+def _survey(source: Source, layers: Selection) -> Survey:
     text = source.text
     longest = source.readable([max(source.all_rows(), key=text.length)]) if text else None
     if longest == []:
         return Survey()
-    rows = longest or source.groups(source.first_rows(2))[0]
-    copies = {address: copy.of(module) for address, module in layers.items()}
-    try_layout = _may_change_layout(source)
-    batch = source.take(rows)
-    with copy.running():
-        batch = batch.mapped(_with_noise) if try_layout else batch
-        with ValueReads() as reads:
-            first = _Trial(copy.model, copies, batch.copy(), keep=try_layout)
-        if reads.seen or not first.finished:
-            return Survey()
-        # CPU convolutions are faster on channels-last input, but some models cannot take it.
-        if try_layout and not reads.memory and isinstance(source, ArraySource):
-            again = _Trial(copy.model, copies, batch.mapped(_channels_last), keep=True)
-            if again.finished and _agree(first.values, again.values):
-                source.memory_format = torch.channels_last
+    batch = source.take(longest or source.groups(source.first_rows(2))[0])
+    try_layout, reads = _may_change_layout(source), ValueReads()
+    batch = batch.mapped(_with_noise) if try_layout else batch
+
+    def run(given: Batch, copy: Replica) -> _Counting:
+        copies = {address: copy.of(module) for address, module in layers.items()}
+        with reads:
+            return _Counting(copy.model, copies, given, keep=try_layout)
+
+    first = attempt(source.model, partial(run, batch.copy()), stand_in, tries=1)
+    if first is None or reads.seen:  # the real run reports what is real
+        return Survey()
+    # CPU convolutions are faster on channels-last input, but some models cannot take it.
+    if try_layout and not reads.memory and isinstance(source, ArraySource):
+        again = attempt(source.model, partial(run, batch.mapped(_channels_last)), stand_in, tries=1)
+        if again is not None and _agree(first.values, again.values):
+            source.memory_format = torch.channels_last
     counts = [first.counts[str(address)] for address in layers]
     if min(counts) == 0 or (text and max(counts) > 1):
         return Survey()
@@ -120,6 +124,7 @@ def survey(source: Source, layers: Selection) -> Survey:
     of the same shape. Sentences differ in length, so for them the longest must call each layer
     once.
     """
-    if (source.size or 0) < _FEWEST_ROWS:
-        return Survey()
-    return trial(source.model, partial(_survey, source, layers))
+    with suppress(DryRunError):
+        if (source.size or 0) >= _FEWEST_ROWS:
+            return _survey(source, layers)
+    return Survey()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from ..core.rows import Rows
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
 from ..operations.names import ATTENTION_PARTS
+from ..values.facts import stated_fact
 from ..values.leaks import Leaks, leaks_of
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Batching:
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
             self._pads &= self._texts.takes_mask and not self._reads_operations()
             self._most_rows = 1 if leaks.needs_solitude else None
+        if (stated := stated_fact(unwrap(source.model), "mixes_rows")) and source.can_be_split:
+            self._most_rows = 1 if stated.value else None
 
     def _layers(self, for_elements: bool = False) -> set[int]:
         """Those whose padding somebody needs to know, if `for_elements` in a later tensor."""
@@ -53,7 +55,7 @@ class Batching:
         )
 
     def _reads_operations(self) -> bool:
-        """The trial for leaks does not show whether their padding can be located."""
+        """The dry run for leaks does not show whether their padding can be located."""
         watched = (a for w in self._watchers() if w._reads_padding for a in w._selection)
         sites = [address.site for address in (*self._job.addresses, *watched)]
         return any(site.is_inside and site.part not in ATTENTION_PARTS for site in sites)
@@ -80,9 +82,10 @@ class Batching:
 
     def parts(self, batch: Batch) -> list[Batch]:
         groups = self._source.groups(batch.rows)
-        if self._texts is not None and (self._most_rows or not self._pads):
-            split = partial(self._texts.by_length, batch_size=self._most_rows, padded=False)
-            groups = [part for group in groups for part in split(group)]
+        if self._most_rows:
+            groups = [[row] for row in batch.rows]
+        elif self._texts is not None and not self._pads:
+            groups = [part for rows in groups for part in self._texts.by_length(rows, None, False)]
         if len(groups) == 1:
             return [batch]
         return [replace(self._source.take(group), among=batch.rows) for group in groups]

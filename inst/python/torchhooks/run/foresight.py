@@ -2,30 +2,43 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from ..core.dry_run import attempt
 from ..core.memory import check_fits
 from ..core.models import unwrap
 from ..core.nested import tensors
+from ..core.replica import Replica
 from ..core.tensors import shape_of
 from ..inputs.batch import Source
-from ..values.anatomy import watch_trial
+from ..values.anatomy import watch
+from ..values.facts import remembered
 from ..values.layout import Layout
 
 _MOST_ROWS_UNTRIED = 64  # a smaller batch tells the size soon enough by itself
 
 
-def _bytes(layout: Layout, layers: set[int] | None) -> int | None:
+def _bytes(sample: Layout, layers: frozenset[int] | None, copy: Replica) -> int:
     sizes: list[int] = []
 
     def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:
-        if id(module) in (layers or {id(layout.model)}):
+        if id(module) in (layers or {id(sample.model)}):
             kept = tensors(output)[: 1 if layers else None]
             sizes.extend(math.prod(shape_of(tensor)) * tensor.itemsize for tensor in kept)
 
-    return sum(sizes) if watch_trial(layout, note) else None
+    watch(sample, copy, note)
+    return sum(sizes)
+
+
+@remembered()
+def _bytes_of_a_row(layout: Layout, layers: frozenset[int] | None, *lengths: int) -> int | None:
+    one, two = (
+        attempt(layout.model, partial(_bytes, layout.sample([0] * n), layers)) for n in (1, 2)
+    )
+    return None if one is None or two is None else two - one
 
 
 def check_will_fit(
@@ -35,17 +48,12 @@ def check_will_fit(
     max_bytes: float | None,
     way_out: str,
 ) -> None:
-    """The outputs of `layers`, or else the model's, by what a second row adds to a trial."""
+    """The outputs of `layers`, or else the model's, by what a second row adds to a dry run."""
     rows = source.size or 0
     if min(batch_size or rows, rows) <= _MOST_ROWS_UNTRIED or not source.can_be_split:
         return
     layout = source.take(source.first_rows(1)).layout
-    if layout.size != 1 or not (layout.is_dense and layout.can_be_cut):
-        return
-    ids = None if layers is None else {id(unwrap(layer)) for layer in layers}
-    shapes = tuple(tensor.shape for tensor in tensors(layout.inputs))
-    question = "bytes of a row", ids and frozenset(ids), shapes
-    if question not in layout.findings:
-        one, two = (_bytes(layout.sample([0] * count), ids) for count in (1, 2))
-        layout.findings[question] = 0 if one is None or two is None else two - one
-    check_fits(rows * layout.findings[question], max_bytes, way_out)
+    if layout.size == 1 and layout.can_be_cut:
+        ids = None if layers is None else frozenset(id(unwrap(layer)) for layer in layers)
+        size = _bytes_of_a_row(layout, ids, *(each.length for each in layout.sequences.values()))
+        check_fits(rows * (size or 0), max_bytes, way_out)

@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from ..core.blame import naming_the_layer
 from ..core.errors import listing, warn
-from ..core.explain import naming_the_layer
-from ..core.guard import eagerly, exclusive, in_mode, looking, random_state
+from ..core.guard import exclusive, in_mode, looking, random_state
 from ..core.interrupts import checkpoint, interruptible
+from ..core.model_state import one_pass
 from ..core.models import type_name
 from ..core.rows import Rows
 from ..core.stack import Pass, StopPass, announcing, next_step
+from ..core.switches import eagerly
 from ..hooks import silence
 from ..hooks.ablation import MeanAblation
 from ..hooks.lifetime import (
@@ -24,12 +27,15 @@ from ..hooks.lifetime import (
     list_hooks,
     unobserved,
 )
+from ..hooks.plain import unpadded_hooks
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
 from ..operations.session import drop_stale_scopes
 from ..values.address import Address
+from ..values.carried import read_among
+from ..values.facts import one_call, stated_fact
 from ..values.layout import Layout
-from ..values.leaks import is_random
+from ..values.leaks import randomness
 from .batching import Batching
 
 
@@ -37,7 +43,8 @@ from .batching import Batching
 def forward(model: nn.Module, batch: Batch) -> Any:
     """The model's output, or None if a hook stopped the pass."""
     try:
-        with announcing(Pass(model, batch.layout, batch.step)), naming_the_layer(model):
+        run, is_read = Pass(model, batch.layout, batch.step), partial(read_among, batch.layout)
+        with one_pass(model, is_read), announcing(run), naming_the_layer(model):
             return model(*batch.args, **batch.kwargs)
     except StopPass:
         return None
@@ -92,7 +99,10 @@ def _training(model: nn.Module) -> Iterator[None]:
 
 
 class Loop:
-    """A context in which jobs run. Unless it `trains`, the model is as it was afterwards."""
+    """A context in which jobs run. Unless it `trains`, the model is as it was afterwards.
+
+    Each pass starts from the same state of the model, unless the loop `carries_state`.
+    """
 
     def __init__(
         self,
@@ -100,11 +110,12 @@ class Loop:
         batch_size: int | None,
         grad: bool = False,
         trains: nn.Module | None = None,
+        carries_state: bool = False,
     ) -> None:
         self.source, self.batch_size = source, batch_size
         self.model = source.model if trains is None else trains
         self.steps, self.found_random = 0, False
-        self._grad, self._trains = grad, trains is not None
+        self._grad, self._trains, self._carries_state = grad, trains is not None, carries_state
         self._bar: Any = None
         self._batching: Batching | None = None
         self._watchers: list[Watcher] | None = None
@@ -114,14 +125,19 @@ class Loop:
     def __enter__(self) -> "Loop":
         with ExitStack() as stack:
             stack.enter_context(exclusive(self.model))
-            stack.enter_context(
-                _training(self.model) if self._trains else looking(self.model, self._grad)
-            )
+            stack.enter_context(one_call(not self._trains))
+            if self._trains:
+                stack.enter_context(_training(self.model))
+            else:
+                stack.enter_context(
+                    looking(self.model, self._grad, carries_over=self._carries_state)
+                )
+            if self.source.text is not None:
+                stack.enter_context(unpadded_hooks(self.model))
             self._context = stack.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._batching = None  # it holds the job, and so the results
         self._context.__exit__(*exception)
         for edit in active_edits(self.model) if self.steps and not any(exception) else ():
             edit.report_unfired(silence.NOT_CALLED)
@@ -140,12 +156,20 @@ class Loop:
         self._bar = None
 
     def run(
-        self, job: Job, rows: Rows | None = None, batches: Iterable[Batch] | None = None
+        self,
+        job: Job,
+        rows: Rows | None = None,
+        batches: Iterable[Batch] | None = None,
+        source: Source | None = None,
+        progress: bool = False,
     ) -> None:
-        """On some rows, or on `batches` that are the user's own."""
-        self._watchers = None
-        self._batching = batching = Batching(self.source, job, lambda: self.watchers)
+        """On some rows, on `batches` that are the user's own, or on another `source`."""
+        source, self._watchers = source or self.source, None
         with ExitStack() as stack:
+            stack.callback(setattr, self, "_batching", self._batching)  # a job may run another
+            self._batching = batching = Batching(source, job, lambda: self.watchers)
+            if progress:
+                stack.enter_context(self.progress(source.size, True))
             if batches is None:
                 batches = stack.enter_context(batching.batches(self.batch_size, rows))
             for batch in batches:
@@ -168,6 +192,10 @@ class Loop:
                 f"The model ran in several batches, and the hooks on {listing(layers)} hold only "
                 "the last. Use a Recorder to keep every row.",
             )
+
+    def splits(self, batch: Batch) -> bool:
+        """Whether the batch's rows cannot share a pass."""
+        return self._batching is not None and len(self._batching.parts(batch)) > 1
 
     def passes(self, batch: Batch) -> AbstractContextManager[list[Batch]]:
         """The batch in as many parts as it takes. To watchers they are one batch."""
@@ -199,12 +227,15 @@ class Loop:
 
     @contextmanager
     def _noticing_randomness(self, batch: Batch) -> Iterator[None]:
-        """Only a model that draws random numbers in its first batch is put to a trial."""
+        """Only a model that draws random numbers in its first batch gets a dry run."""
         device, doubts = self.source.placement.device, self._doubts_randomness
         self._doubts_randomness = False
         before = random_state(device) if doubts else None
         yield
-        if doubts and random_state(device) != before and is_random(batch.layout):
+        suspect = doubts and (
+            random_state(device) != before or stated_fact(batch.layout.model, "random")
+        )
+        if suspect and randomness(batch.layout).value:
             self.found_random = True
             warn(
                 "random",

@@ -61,7 +61,7 @@ def model_output(
         loop.run(job)
     result = PlainActivations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:
-        result.axis_names = {ROOT: axes_in(*job.first[:2])}
+        result.axis_names = {ROOT: axes_in(*job.first[:2], joined=source.size != 1)}
     return labelled(result, [(source.labels, source.all_rows())])
 
 

@@ -195,7 +195,7 @@ def run_batches(
     # With any wrapper on, as DistributedDataParallel averages the gradients.
     trained = None if runner.optimizer is None else given_module(runner.model)
     with (
-        Loop(source, batch_size, trains=trained) as loop,
+        Loop(source, batch_size, trains=trained, carries_state=True) as loop,
         loop.progress(source.size and source.size * epochs, progress),
     ):
         for _ in range(epochs):

@@ -1,19 +1,14 @@
 """Where a score is read when the model gives one for each token, and the user did not say."""
 
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 
 from ..core.errors import InputError
-from ..core.nested import Path, get_at, set_at, tensor_paths
-from ..core.tensors import agree
+from ..core.nested import get_at
 from ..hub.config import transformers_config
 from ..hub.sentences import sentences_of
-from ..values.anatomy import watch_trial
-from ..values.layout import Layout
 from ..values.masks import Positions, row_number
 from ..values.value import Value
+from .causality import causality, predicting_ids
 
 _LAST = Positions(-1)
 
@@ -36,39 +31,6 @@ def _mask_id(model: nn.Module) -> int | None:
     return None
 
 
-def _ids_path(scores: Value, layout: Layout) -> Path | None:
-    sequence = layout.sequences.get(scores.by_row.details[1].sequence or ())
-    if sequence is not None:
-        return sequence.ids
-    return next(
-        (path for path, t in tensor_paths(layout.inputs) if not t.is_floating_point()), None
-    )
-
-
-def _reads_ahead(scores: Value, layout: Layout, path: Path) -> bool:
-    """Whether a row's first score changes with its later tokens. A causal model's does not."""
-    tokens = scores.by_row.tokens_on(1)
-    row = int(tokens.real.sum(1).argmax())
-    sample, first = layout.sample([row, row]), tokens.columns()[row][tokens.before]
-    ids = get_at(sample.inputs, path).clone()
-    later = ids[1, first - tokens.before + 1 :]
-    later.copy_(torch.where(later == 1, 2, 1))
-    outputs: list[Any] = []
-
-    def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:
-        if module is layout.model:
-            outputs.append(scores.arrange(get_at(output, scores.path), 2)[:, first])
-
-    watch_trial(sample.with_inputs(set_at(sample.inputs, path, ids)), note)
-    return bool(outputs) and not agree(*outputs[-1])
-
-
-def _is_causal(scores: Value, layout: Layout, path: Path | None) -> bool:
-    if path is None or not layout.is_dense:
-        return True
-    return not layout.finding("does it read ahead", lambda: _reads_ahead(scores, layout, path))
-
-
 def _masks(ids: Tensor, real: Tensor | None, mask_id: int | None) -> list[list[int]]:
     """Each row's positions that hold the mask token."""
     rows = [row if real is None else row[real[place]] for place, row in enumerate(ids)]
@@ -84,12 +46,13 @@ def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
         return last, None
     if not _is_language_model(layout.model, scores.by_row.tensor.shape[-1]):
         return last, "The model gives scores for each token, and the last token's are used"
-    path = _ids_path(scores, layout)
-    if _is_causal(scores, layout, path):
+    path, real = predicting_ids(layout) or ((), None)
+    is_causal = causality(layout).value if real is not None and layout.is_dense else True
+    if is_causal is None:
+        doubt = "It is not known whether the model is causal, which `model_facts<-` can state"
+        return last, f"{doubt}, so the last token's scores are used"
+    if is_causal:
         return last, None
-    assert path is not None
-    sequence = layout.sequences.get(layout.sequence_of(path) or ())
-    real = None if sequence is None else sequence.current
     masks = _masks(get_at(layout.inputs, path), real, _mask_id(layout.model))
     columns = [
         [given[tokens.before + found[0]]] if len(found) == 1 else end

@@ -21,9 +21,10 @@ from ..core.errors import (
     warn,
 )
 from ..core.models import as_module
-from ..core.nested import get_at, map_tensors
+from ..core.nested import get_at, map_tensors, set_at, tensor_paths
 from ..core.rows import take_rows
 from ..hooks.conform import as_result
+from ..hooks.unpadded import by_length, has_our_padding
 from ..hub.config import class_names
 from ..hub.sentences import sentences_of
 from ..inputs.batch import Batch
@@ -51,7 +52,11 @@ def _index_of(label: str, labels: list[str]) -> int:
 
 
 def _has_tokens(scores: Value) -> bool:
-    if scores.tensor.ndim != 3 or not scores.has_rows or scores.by_row.hides_padding:
+    if (
+        scores.tensor.ndim + scores.is_squeezed != 3
+        or not scores.has_rows
+        or scores.by_row.hides_padding
+    ):
         return False
     return scores.by_row.axes[1] == "token" or (
         scores.by_row.axes[1] is None and scores.origin.has_sequences
@@ -133,6 +138,7 @@ class Target:
         self._against = _classes(target.b, model, rows) if isinstance(target, Versus) else None
         target = target.a if isinstance(target, Versus) else target
         self._classes = None if target is None or self._fn else _classes(target, model, rows)
+        self.is_function = self._fn is not None
         self.is_one_class = self._fn is None and self._against is None
         self._settled: tuple[list[int], list[int] | None, Tensor] | None = None
 
@@ -160,6 +166,7 @@ class Target:
             rows = [row for row, own in enumerate(columns) for _ in own]
             flat = [column for own in columns for column in own]
             return scores.by_row.tensor[rows, flat], rows, flat
+        scores = Value(scores.origin, path, scores.by_row.tensor) if scores.is_squeezed else scores
         shape = shape_text(scores.tensor.shape)
         if scores.tensor.ndim not in (1, 2) or len(scores.tensor) != len(batch.rows):
             raise ArgumentError(
@@ -241,6 +248,32 @@ class Target:
         assert self._settled is not None
         return self._summed(scores, self._settled[0], self._settled[2], batch)
 
+    def _of_function(self, output: Any, batch: Batch) -> Any:
+        """What the function gives, if for each row or as their sum, then as if each were alone."""
+        fn, layout, size = self._fn, batch.layout, len(batch.rows)
+        assert fn is not None
+        values = {p: Value(output_origin(batch), p, tensor) for p, tensor in tensor_paths(output)}
+        for path, value in values.items() if not layout.is_whole_input else ():
+            output = set_at(output, path, value.by_row.tensor) if value.is_squeezed else output
+        result = fn(output)
+        if not has_our_padding(layout) or not isinstance(result, Tensor | np.ndarray):
+            return result
+
+        def of_rows(cut: Any, rows: list[int]) -> Tensor:
+            if as_result(result).numel() == size:
+                return as_result(fn(cut)).reshape(size)[rows]
+            return fn(map_tensors(lambda t: t[rows] if t.shape[:1] == (size,) else t, cut))
+
+        def merge(scores: Tensor, part: Tensor, rows: list[int]) -> Tensor:
+            return scores + part if is_sum else scores.index_put((torch.tensor(rows),), part)
+
+        is_sum = result.ndim == 0 and "Sum" in type(getattr(result, "grad_fn", None)).__name__
+        if not (is_sum or as_result(result).numel() == size):
+            return result
+        start = 0 if is_sum else as_result(result).reshape(size)
+        mended = by_length("`target`", output, values, of_rows, merge, start)
+        return result if mended is None else mended.sum() if is_sum else mended
+
     def of_copies(self, output: Any, batch: Batch, times: int) -> Tensor:
         """[copy, row], from an output without tokens, or through the function."""
         size = len(batch.rows)
@@ -256,7 +289,7 @@ class Target:
             if times == 1
             else [map_tensors(partial(part, n), output) for n in range(times)]
         )
-        values = [as_result(self._fn(own)) for own in parts]
+        values = [as_result(self._of_function(own, batch)) for own in parts]
         if any(own.numel() != size for own in values):
             raise ArgumentError("`target` must give one number for each row.")
         return torch.stack([own.reshape(size) for own in values])
@@ -264,7 +297,7 @@ class Target:
     def total(self, output: Any, batch: Batch) -> Tensor:
         """The sum over rows, whose gradient at each row is that row's own."""
         if self._fn is not None:
-            values = self._fn(output)
+            values = self._of_function(output, batch)
             if not isinstance(values, Tensor) or not values.requires_grad:
                 raise ArgumentError("`target` must compute a tensor from the output it is given.")
             if any(

@@ -12,6 +12,7 @@ from ..core.errors import ArgumentError, StoreError, listing, position
 from ..core.files import as_path
 from ..core.layers import Layers
 from ..core.tensors import borrow, dense, tensor_bytes, widened
+from ..inputs.described import names_of_rows
 from ..values import tokens
 from ..values.address import parse
 from ..values.declared import rows_first
@@ -141,7 +142,7 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
     sizes = {len(value) for value in values.values()}
     if len(sizes) > 1:
         raise ArgumentError(f"All layers must have the same rows, not {listing(sizes, quote='')}.")
-    rows, names = sizes.pop(), row_names or getattr(x, "row_names", None)
+    rows, names = sizes.pop(), names_of_rows(None, row_names) or getattr(x, "row_names", None)
     if names and len(names) != rows:
         raise ArgumentError(f"`x` has {rows} rows, but there are {len(names)} names.")
     row_bytes = sum(value[0].nbytes for value in values.values())

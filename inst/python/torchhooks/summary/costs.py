@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from ..core.blame import hand_on
+from ..core.errors import ModelError
 from ..core.private import OperatorMode, schema_of
 
 # An operator with such a name does work that belongs in the count.
@@ -58,7 +60,7 @@ class CostCounter(OperatorMode):
         self.current = Cost()
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return operator(*args, **kwargs)
+        return hand_on(operator, args, kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -93,13 +95,13 @@ class MetaCostCounter(CostCounter):
         if schema.is_mutable or any(result.alias_info for result in schema.returns):
             if key in self._results:
                 return args[0]
-            output = operator(*args, **kwargs)
+            output = hand_on(operator, args, kwargs)
             if output is args[0] and torch.Tag.pointwise in operator.tags:
                 self._results[key] = None
             return output
         if key in self._results:
             return _empty_like(self._results[key])
-        output = operator(*args, **kwargs)
+        output = hand_on(operator, args, kwargs)
         outputs = output if isinstance(output, tuple) else (output,)
         if all(isinstance(each, Tensor) and each.is_meta for each in outputs):
             self._results[key] = _empty_like(output)
@@ -110,7 +112,7 @@ def _signature(value: Any) -> Any:
     if torch.nn.parameter.is_lazy(value):
         return object()
     if isinstance(value, torch.nn.Parameter) and not value.is_meta:
-        raise RuntimeError("The model reaches a parameter by a way that its copy does not have.")
+        raise ModelError("The model reaches a parameter by a way that its copy does not have.")
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta or object()
     if isinstance(value, list | tuple):

@@ -9,15 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.guard import unfused_attention
+from ..core.dry_run import attempt, dry_run
 from ..core.layers import distinct, is_container, is_parametrization, walk
 from ..core.models import Placement, type_name
 from ..core.nested import first_tensor, tensor_paths, tensors
 from ..core.private import base_of
-from ..core.replica import OnFakes, Replica, bare_copy
+from ..core.replica import Replica
 from ..core.stack import named_inputs
 from ..core.tensors import shape_of
-from ..core.trial import attempt, trial
 from ..inputs.batch import Batch
 from ..operations.session import observed_by
 from ..run.loop import forward
@@ -65,7 +64,7 @@ class Operation:
 
 
 class Flowchart:
-    """The observer of its own trial, and the audience of no attention."""
+    """The observer of its own dry run, and the audience of no attention."""
 
     def __init__(self, copy: Replica, batch: Batch) -> None:
         self.calls: list[ModuleCall] = []
@@ -87,7 +86,7 @@ class Flowchart:
                     begin = partial(self._begin, name)
                     stack.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._end))
-            with copy.running(), unfused_attention(), observed_by(self):
+            with observed_by(self):
                 forward(copy.model, replace(batch, model=copy.model, args=args, kwargs=kwargs))
         self._makers.clear()
         self._writers.clear()
@@ -185,8 +184,6 @@ def _about(tensor: Tensor) -> tuple[Shape, bool]:
 
 def flowchart_of(model: nn.Module, batch: Batch) -> Flowchart:
     """On the weights if there are any, since a model may take another way for want of values."""
-    if Placement(model).device.type != "meta":
-        return trial(model, lambda copy: Flowchart(copy, batch.copy()), bare_copy)
-    with attempt("meta tensors"):
-        return trial(model, lambda copy: Flowchart(copy, batch), on_meta)
-    return trial(model, lambda copy: Flowchart(copy, batch), OnFakes)
+    run = partial(Flowchart, batch=batch.copy())
+    is_meta = Placement(model).device.type == "meta"
+    return (attempt(model, run, on_meta, tries=1) if is_meta else None) or dry_run(model, run)

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..core.dry_run import log
 from ..core.errors import ArgumentError, warn
 from ..core.guard import kept_random_state
 from ..core.layers import is_leaf, named_tensors
 from ..core.models import as_module, is_learner, type_name, unwrap
 from ..core.private import own_modules
 from ..core.stack import forward_parameters
-from ..core.trial import log
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
 from ..inputs.loaders import LoaderSource

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.dry_run import dry_run
 from ..core.errors import CaptureError, ShapeError
 from ..core.guard import exclusive, looking
 from ..core.layers import ByLayer, walk
 from ..core.models import hookable_module
 from ..core.nested import first_tensor
 from ..core.private import Convolution
-from ..core.replica import Replica
+from ..core.replica import Replica, stand_in
 from ..core.tensors import shape_of
-from ..core.trial import trial
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.watcher import Watcher
@@ -39,7 +39,7 @@ def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
     """
     model = hookable_module(m)
     if any(map(nn.parameter.is_lazy, model.parameters())):
-        return trial(model, lambda copy: _run(copy.model, size))
+        return dry_run(model, lambda copy: _run(copy.model, size), stand_in)
     with exclusive(model):
         return _run(model, size)
 
@@ -89,7 +89,7 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
             _run(copy.model, size)
         return shapes
 
-    shapes = trial(hookable_module(m), watch)
+    shapes = dry_run(hookable_module(m), watch, stand_in)
     names = shapes._names(call.key for call in shapes.calls)
     silence.report_silent(shapes._unheard(names, silence.SKIPPED), fatal=not names)
     return ByLayer({names[call.key]: call.note for call in shapes.calls})
@@ -101,7 +101,7 @@ def num_features_model(m: Any) -> int:
     >>> num_features_model(model)
     3
     """
-    return trial(hookable_module(m), lambda copy: _features(copy.model))
+    return dry_run(hookable_module(m), lambda copy: _features(copy.model), stand_in)
 
 
 def _features(model: nn.Module) -> int:

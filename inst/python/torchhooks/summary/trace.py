@@ -2,27 +2,27 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.guard import unfused_attention, without
+from ..core.dry_run import attempt, dry_run
 from ..core.layers import distinct, is_container, is_leaf, is_parametrization, walk
 from ..core.models import Placement, type_name
 from ..core.nested import first_tensor, tensors
-from ..core.replica import Itself, OnFakes, Replica
+from ..core.replica import Itself, OnFakes, Replica, stand_in
+from ..core.switches import switched
 from ..core.tensors import shape_of
-from ..core.trial import attempt, trial
 from ..hooks.call import Call
 from ..inputs.batch import Batch
 from ..run.loop import JobWatcher
 from ..values.selection import as_selection
 from .costs import Cost, CostCounter, MetaCostCounter
 from .table import LayerRow, Shape
+
+_FUSING = ("mkldnn", "cudnn")
 
 
 def _shape(value: Any) -> Shape:
@@ -48,7 +48,9 @@ class Trace(JobWatcher):
         called = {name: m for name, m in self.modules.items() if not is_container(m)}
         args, kwargs = copy.given((batch.args, batch.kwargs))
         self._attach(as_selection(called))
-        with self, copy.running(), _unfused(), counter:
+        # Fused recurrent kernels hide their matrix products.
+        mkldnn, cudnn = (switched(getattr(torch.backends, n), "enabled", False) for n in _FUSING)
+        with self, mkldnn, cudnn, counter:
             self.forward(model, replace(batch, model=model, args=args, kwargs=kwargs))
 
     def _start(self, call: Call) -> None:
@@ -82,13 +84,6 @@ class Trace(JobWatcher):
             self._counter.current = self._open[-1][1]
 
 
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """Fused attention and recurrent kernels hide their matrix products, and their submodules."""
-    with unfused_attention(), without(torch.backends.mkldnn), without(torch.backends.cudnn):
-        yield
-
-
 def _meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
@@ -104,17 +99,12 @@ def trace(model: nn.Module, batch: Batch) -> Trace:
     def without_values(copy: Replica) -> Trace | None:
         if copy.has_foreign_hooks and has_weights:
             return None  # they may change the computation, and they expect real values
-        return Trace(copy, batch, CostCounter() if isinstance(copy, Itself) else MetaCostCounter())
+        is_meta = not isinstance(copy, Itself | OnFakes)
+        return Trace(copy, batch, MetaCostCounter() if is_meta else CostCounter())
 
-    def as_it_is(copy: Replica) -> Trace:
-        return Trace(copy, batch, CostCounter())
-
-    traced = None
-    with attempt("meta tensors") as outcome:
-        traced = trial(model, without_values, on_meta)
-    if outcome.error is not None:
-        if not has_weights:
-            return trial(model, as_it_is, OnFakes)
-        with attempt("fake tensors"):  # if the input is at fault, the real run says so best
-            traced = trial(model, as_it_is, OnFakes)
-    return traced or trial(model, as_it_is)
+    traced = attempt(model, without_values, on_meta, tries=1)
+    if traced is None and has_weights:
+        traced = attempt(model, without_values, OnFakes, tries=1)
+    # If the input is at fault, this last run says so.
+    last = stand_in if has_weights else OnFakes
+    return traced or dry_run(model, lambda copy: Trace(copy, batch, CostCounter()), last)

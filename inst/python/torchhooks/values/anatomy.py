@@ -1,6 +1,5 @@
 """The forms of a model's values, found once by following a small batch through a copy of it."""
 
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,15 +10,15 @@ import torch
 from torch import nn
 
 from ..core import private
-from ..core.guard import unfused_attention
+from ..core.dry_run import attempt
 from ..core.layers import walk
 from ..core.models import unwrap
 from ..core.nested import Path, map_tensors, tensor_paths
-from ..core.replica import Replica, bare_copy
-from ..core.stack import announcing, named_inputs
-from ..core.trial import attempt, log, quietly, trial
+from ..core.replica import Replica
+from ..core.stack import named_inputs
 from ..operations.session import observed_by
 from .declared import names_by_type
+from .facts import remembered
 from .flow import Flow, input_axis, is_followable, name_strands
 from .form import Axis, Form, Sizes, traced_form
 from .inner import InnerListener, Numbering
@@ -29,7 +28,6 @@ from .strands import Geometry, Memory, is_lost, names_in
 
 # Sizes that few layers have. The lengths of several sequences differ, to tell them apart.
 _ROWS, _LENGTHS = 3, (7, 5, 11, 13)
-_MOST_TRIES = 3
 
 # A module by its id, whether it is the input or else the part inside it, the number of the call,
 # and the place in the value.
@@ -63,41 +61,29 @@ def _observing(sample: Layout, copy: Replica, inner: InnerListener) -> AbstractC
     return observed_by(Numbering(sample.size, tell))
 
 
-def watch_trial(
+def watch(
     sample: Layout,
+    copy: Replica,
     listener: Listener | None = None,
     flow: Callable[..., Any] | None = None,
     inner: InnerListener | None = None,
-) -> bool:
-    """Run a sample, and tell `listener` of each call. Returns whether the model got through it.
+) -> Any:
+    """Run a sample through a dry run's copy, tell `listener` of each call, and give the output.
 
     `flow` gets the inputs, and returns a context for the pass. `inner` is told of operations.
     """
+    args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
+    with (
+        _listening(sample.model, copy, listener) if listener else nullcontext(),
+        flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext(),
+        _observing(sample, copy, inner) if inner else nullcontext(),
+    ):
+        return copy.call(args, kwargs)
 
-    def run(copy: Replica) -> bool:
-        with (
-            torch.inference_mode(False),  # in which operators would come undecomposed
-            copy.running(),
-            unfused_attention(),
-            announcing(None),
-            _listening(sample.model, copy, listener) if listener else nullcontext(),
-            attempt("a trial") as outcome,
-            quietly(),
-        ):
-            args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
-            with (
-                flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext(),
-                _observing(sample, copy, inner) if inner else nullcontext(),
-            ):
-                copy.model(*args, **kwargs)
-        return outcome.error is None
 
-    try:
-        with private.outside_operator_modes():
-            return trial(sample.model, run, bare_copy)
-    except RuntimeError as error:  # sharded weights have no storage to share, or memory is short
-        log.debug("No trial could be made: %r", error)
-        return False
+def runs(sample: Layout, listener: Listener | None = None) -> bool:
+    """Whether the model gets through a dry run on the sample."""
+    return attempt(sample.model, lambda copy: [watch(sample, copy, listener)]) is not None
 
 
 def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
@@ -120,19 +106,23 @@ def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
     return flow
 
 
-class _Tracing:
-    """One trial. What a tensor's labels mean is read afterwards, when all evidence is in."""
+class Anatomy:
+    """One dry run. What a tensor's labels mean is read afterwards, when all evidence is in.
 
-    def __init__(self, sample: Layout, inside: bool) -> None:
-        # It outlives the trial, so it keeps neither the model nor any tensor.
+    Only one that looks `inside` has the operations. It `is_short` if its texts were cut down.
+    """
+
+    def __init__(self, sample: Layout, inside: bool, is_short: bool, copy: Replica) -> None:
+        # It outlives the dry run, so it keeps neither the model nor any tensor.
         self._sizes = Sizes(sample.size, {n: s.length for n, s in sample.sequences.items()})
         self._seen: dict[Spot, tuple[Memory, Geometry]] = {}
-        self._misread = False
+        self._forms: dict[Spot, Form | None] = {}
+        self._misread, self._inside, self._is_short = False, inside, is_short
+        self.input_sizes = sample.sizes
+        self.map_sizes: list[tuple[int, ...]] = []  # of what each convolution gave
         flow = Flow()
         inner = partial(self._note_inner, flow) if inside else None
-        self.finished = watch_trial(
-            sample, partial(self._note, flow), partial(_begin, flow, sample), inner
-        )
+        watch(sample, copy, partial(self._note, flow), partial(_begin, flow, sample), inner)
 
     def _note_inner(
         self, flow: Flow, module: nn.Module, part: str, number: int, value: Any
@@ -147,6 +137,8 @@ class _Tracing:
     def _note(
         self, flow: Flow, module: nn.Module, number: int, inputs: dict[Any, Any], output: Any
     ) -> None:
+        if isinstance(module, private.Convolution) and isinstance(output, torch.Tensor):
+            self.map_sizes.append(tuple(output.shape[2:]))
         for on_input, value in ((True, inputs), (False, output)):
             for path, tensor in tensor_paths(value):
                 if not is_followable(tensor):
@@ -169,13 +161,27 @@ class _Tracing:
     def saw(self, spot: Spot) -> bool:
         return spot in self._seen and not self._misread
 
-    def form(self, spot: Spot) -> Form | None:
-        """A call that the trial did not make is taken to be like the first."""
+    def _traced_form(self, spot: Spot) -> Form | None:
+        """A call that the dry run did not make is taken to be like the first."""
         seen = self._seen.get(spot) or self._seen.get((*spot[:2], 0, spot[3]))
         if seen is None or self._misread:
             return None
         memory, geometry = seen
         return traced_form(memory.read(geometry), geometry.shape, memory.derived, self._sizes)
+
+    def form(self, spot: Spot, layout: Layout) -> Form | None:
+        if spot not in self._forms:
+            form = self._traced_form(spot)
+            followed = [a for a in form.axes if a.sequence and not a.thinned] if form else []
+            if form and self._is_short and any(a.extra or a.after for a in followed):
+                anatomy = _one_token_longer(layout, self._inside)
+                if anatomy is None:
+                    return form
+                longer = anatomy._traced_form(spot)
+                if longer is not None and len(longer.axes) == len(form.axes):
+                    form = form._replace(axes=tuple(map(_confirmed, form.axes, longer.axes)))
+            self._forms[spot] = form
+        return self._forms[spot]
 
 
 def _short_sample(layout: Layout, more: int) -> Layout:
@@ -189,47 +195,6 @@ def _short_sample(layout: Layout, more: int) -> Layout:
         length = _LENGTHS[place % len(_LENGTHS)] + more
         columns[name] = real[torch.linspace(0, len(real) - 1, length).round().long()][None]
     return layout.sample([row] * _ROWS, columns)
-
-
-class Anatomy:
-    """Of one model, for one kind of input. Only one that looks `inside` has the operations."""
-
-    def __init__(self, layout: Layout, inside: bool) -> None:
-        self._tries, self._inside = 0, inside
-        self._trace(layout)
-
-    def _trace(self, layout: Layout) -> None:
-        self._forms: dict[Spot, Form | None] = {}
-        self._longer: _Tracing | None = None
-        self._is_short, self._tries, self._tried = False, self._tries + 1, weakref.ref(layout)
-        if layout.can_be_cut and layout.sequences and _has_values(layout):
-            self._tracing = _Tracing(_short_sample(layout, 0), self._inside)
-            self._is_short = self._tracing.finished
-        if not self._is_short:
-            self._tracing = _Tracing(layout.few_rows(), self._inside)
-
-    def form(self, spot: Spot, layout: Layout) -> Form | None:
-        # A trial that broke off may have been given a faulty input, so the next ones get a turn.
-        retry = not self._tracing.finished and self._tries < _MOST_TRIES
-        if retry and self._tried() is not layout and not private.in_transform():
-            self._trace(layout)
-        if spot not in self._forms:
-            self._forms[spot] = self._confirmed_form(spot, layout)
-        return self._forms[spot]
-
-    def saw(self, spot: Spot) -> bool:
-        return self._tracing.saw(spot)
-
-    def _confirmed_form(self, spot: Spot, layout: Layout) -> Form | None:
-        form = self._tracing.form(spot)
-        followed = [a for a in form.axes if a.sequence and not a.thinned] if form else []
-        if not (form and self._is_short and any(a.extra or a.after for a in followed)):
-            return form
-        self._longer = self._longer or _Tracing(_short_sample(layout, 1), self._inside)
-        longer = self._longer.form(spot)
-        if longer is None or len(longer.axes) != len(form.axes):
-            return form
-        return form._replace(axes=tuple(map(_confirmed, form.axes, longer.axes)))
 
 
 def _has_values(layout: Layout) -> bool:
@@ -249,13 +214,20 @@ def _confirmed(axis: Axis, longer: Axis) -> Axis:
     return axis._replace(aligned=False, before=0, after=0)
 
 
-def anatomy_of(layout: Layout, inside: bool = False) -> Anatomy | None:
-    """None where no trial can be made."""
-    if not layout.is_dense:
-        return None
-    kind = ("anatomy", inside, layout.kind)
-    if kind not in layout.findings:
-        if private.in_transform():
-            return None
-        layout.findings[kind] = Anatomy(layout, inside)
-    return layout.findings[kind]
+@remembered()
+def _one_token_longer(layout: Layout, inside: bool) -> Anatomy | None:
+    return attempt(layout.model, partial(Anatomy, _short_sample(layout, 1), inside, True))
+
+
+@remembered()
+def anatomy_of(layout: Layout, inside: bool, *sizes: torch.Size) -> Anatomy | None:
+    """On the least that the model takes. With `sizes`, it serves inputs of those sizes alone."""
+    few = layout.few_rows()
+    samples = [(few, False)] + [(layout, False)] * (few.size != layout.size)
+    if layout.can_be_cut and layout.sequences and _has_values(layout):
+        samples.insert(0, (_short_sample(layout, 0), True))
+    for sample, is_short in samples:
+        if anatomy := attempt(layout.model, partial(Anatomy, sample, inside, is_short)):
+            return anatomy
+    layout.inquiry.doubt("The model refused a dry run, so its rows are taken to come first.")
+    return None

@@ -1,7 +1,6 @@
 """`RowValue`: a value with its rows first, and its padding located."""
 
 import copy
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.nested import first_tensor
 from ..core.padding import is_padding, padding_value
 from ..core.rows import Rows, take_rows, unpack
 from ..core.tensors import dense
@@ -75,7 +73,7 @@ class RowValue:
                 self.tokens[place] = tokens
             self.hides_padding |= tokens is None and sequence.is_padded
         if not any(axis.sequence is not None for axis in self.details) and self.tensor.ndim > 2:
-            # A trial would have followed an input's tokens here, unless only their mask was given.
+            # A dry run would have followed an input's tokens here, unless it had only their mask.
             unfollowed = [s for s in sequences.values() if not traced or len(s.carriers) < 2]
             self._fit_tokens(unfollowed if inner is None else list(inner))
 
@@ -110,20 +108,6 @@ class RowValue:
         text = layout.text if layout else None
         axes = [self.details[place] for place in self.token_axes[:1]]
         return any(axis.own or axis.sequence not in (text, None) for axis in axes)
-
-    @property
-    def patch_grid(self) -> list[int] | None:
-        """Of [row, token, feature]: its height and width, and how many tokens come before it."""
-        axis = self.details[1] if self.axes[1:2] == ("token",) and self.tensor.ndim == 3 else Axis()
-        if axis.grid is None or axis.before < 0:
-            return None
-        fits = axis.before + math.prod(axis.grid) + axis.after == self.tensor.shape[1]
-        given = first_tensor(self.origin.layout.inputs) if self.origin.layout else None
-        if not fits or given is None or given.ndim != 4:
-            return None
-        # The trial may have had a picture of as many patches that lay the other way.
-        is_turned = (axis.grid[0] - axis.grid[1]) * (given.shape[2] - given.shape[3]) < 0
-        return None if is_turned else [*axis.grid, axis.before]
 
     def tokens_second(self) -> "RowValue":
         """From [row, channel, token], as a convolution over a sequence has it."""
@@ -161,11 +145,16 @@ class RowValue:
 
     def of_rows(self, rows: Rows) -> Tensor:
         """Some rows that have the same padding, without it."""
-        tensor = take_rows(self.tensor, rows)
+        return self.at_tokens_of(rows[0], take_rows(self.tensor, rows))
+
+    def at_tokens_of(self, row: int, tensor: Tensor) -> Tensor:
+        """A tensor with these axes, at the real positions of one row. It may be a view."""
         for place, tokens in self.tokens.items():
-            tensor = tensor.index_select(
-                place, tokens.real[rows[0]].nonzero()[:, 0].to(tensor.device)
-            )
+            columns = tokens.real[row].nonzero()[:, 0].to(tensor.device)
+            if len(columns) and columns[-1] - columns[0] < len(columns):
+                tensor = tensor.narrow(place, int(columns[0]), len(columns))
+            else:
+                tensor = tensor.index_select(place, columns)
         return tensor
 
     def unpadded(self) -> Iterator[tuple[Rows, Tensor]]:

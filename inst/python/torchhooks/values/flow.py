@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.blame import hand_on
 from ..core.nested import Path, tensors
 from ..core.private import OperatorMode, is_transformed, schema_of
 from .declared import Names, spatial_names
@@ -75,7 +76,7 @@ class Flow(OperatorMode):
         return memory is not None and memory.derived
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = hand_on(func, args, kwargs)
         operands = [tensor for tensor in tensors((args, kwargs)) if is_followable(tensor)]
         if not func.is_view and any(map(self._is_derived, operands)):
             names = (argument.name for argument in schema_of(func).arguments)

@@ -32,6 +32,7 @@ class Form(NamedTuple):
     fold: int | None = None
     shared: bool = False  # it does not depend on the input
     traced: bool = False
+    squeezed: bool = False  # the model dropped the axis of the rows, as it had just one
 
     @staticmethod
     @cache
@@ -40,7 +41,7 @@ class Form(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return len(self.axes) - (self.fold is not None)
+        return len(self.axes) - (self.fold is not None) - self.squeezed
 
     @property
     def row_axis(self) -> int | None:
@@ -49,7 +50,7 @@ class Form(NamedTuple):
     @property
     def names(self) -> Names:
         """Of the tensor's own axes."""
-        names = tuple(axis.name for axis in self.axes)
+        names = tuple(a.name for a in self.axes if not (self.squeezed and a.name == "row"))
         if self.fold is None:
             return names
         return (*names[: self.fold], None, *names[self.fold + 2 :])

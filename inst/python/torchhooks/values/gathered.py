@@ -30,8 +30,8 @@ def _is_listed_by_row(origin: Origin, value: Any, path: Path) -> bool:
     return not path and type(value) is list and detector_transform(origin.module) is not None
 
 
-def axes_in(origin: Origin, value: Any, path: Path = ()) -> Any:
-    """The names of a tensor's axes; for a nested value, a list or dictionary of those."""
+def axes_in(origin: Origin, value: Any, path: Path = (), joined: bool = False) -> Any:
+    """The names of a tensor's axes, by itself or once `joined`; for a nested value, nested ones."""
     if _is_listed_by_row(origin, value, path):
         return ("row",)
     if isinstance(value, PackedSequence):
@@ -39,13 +39,14 @@ def axes_in(origin: Origin, value: Any, path: Path = ()) -> Any:
     if isinstance(value, Tensor):
         found = Value(origin, path, value)
         plain = found.has_rows and found.form.row_axis == 0 and found.form.fold is None
-        names: Names = found.by_row.axes if plain and not value.is_nested else found.axes
+        plain = plain and not value.is_nested and (joined or not found.form.squeezed)
+        names: Names = found.by_row.axes if plain else found.axes
         return names
     check_depth(len(path))
     members = children(value)
     if members is None:
         return None
-    axes = {key: axes_in(origin, member, (*path, key)) for key, member in members.items()}
+    axes = {key: axes_in(origin, member, (*path, key), joined) for key, member in members.items()}
     return list(axes.values()) if all(isinstance(key, int) for key in axes) else axes
 
 
@@ -88,7 +89,9 @@ class Gathered:
         else:
             plain = type(member) is Tensor and member.requires_grad and not member.is_nested
             value = Value(origin, path, member if plain else dense(member))
-            if member.ndim and (value.has_rows or (self._needs_rows and value.is_shared)):
+            if (member.ndim or value.is_squeezed) and (
+                value.has_rows or (self._needs_rows and value.is_shared)
+            ):
                 value.check_has_all_rows()
                 rows[path] = value.by_row.tensor
                 self._arranged.setdefault(path, value)

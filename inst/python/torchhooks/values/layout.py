@@ -1,27 +1,26 @@
 """`Layout`: which rows a pass holds, and where their real tokens are."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from numbers import Number
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ..core.errors import ArgumentError
 from ..core.models import unwrap
 from ..core.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_paths
 from ..core.private import as_plain_tensors
 from ..core.rows import Rows
 from ..core.stack import Given, named_inputs
 from ..core.tensors import shape_of
-from ..core.trial import findings, weights_version
 from . import declared
+from .facts import Inquiry, current_inquiry
 from .sequences import Sequence, sequences_in
 from .tokens import TokenColumns
-
-T = TypeVar("T")
 
 
 class Texts(Protocol):
@@ -30,26 +29,34 @@ class Texts(Protocol):
     def token_columns(self, rows: Rows) -> TokenColumns: ...
 
 
+class Excerpt(NamedTuple):
+    """The tokens that a pass has of one row of the user's input: a window, or a step."""
+
+    row: int
+    places: list[int]  # of those tokens in the whole text
+    length: int  # from which negative positions count back
+
+
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """What is known of the user's whole input."""
+    """What is known of the user's whole input, of which the rows that are run may be `excerpts`."""
 
     size: int | None = None
     names: list[str] | None = None
     texts: Texts | None = None
     has_our_padding: bool = False
+    excerpts: list[Excerpt] | None = None
 
 
 class Generation(NamedTuple):
-    """Where a pass stands in a generation, with a count of tokens for each row."""
+    """Where a pass stands in a generation."""
 
-    prompts: list[int]
-    past: list[int]  # in a cache, and not in this pass
-    step: int
+    excerpts: list[Excerpt] | None  # None if the passes so far do not add up to one text
+    is_cached: bool  # the prompt is in a cache, and not in this pass
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """Without the graph, and without objects such as caches, which a trial would write to."""
+    """Without the graph, and without objects such as caches, which a dry run would write to."""
     if isinstance(value, Tensor):
         with as_plain_tensors():
             return value.detach()
@@ -57,7 +64,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if members is None:
         return value if isinstance(value, Number | str) else None
     plain = {key: _plain(member, depth + 1) for key, member in members.items()}
-    return plain if isinstance(value, Mapping) else rebuild(value, plain)
+    return (
+        plain if isinstance(value, Mapping) and not is_dataclass(value) else rebuild(value, plain)
+    )
 
 
 def _count_rows(model: nn.Module, inputs: dict[Any, Any]) -> int | None:
@@ -94,6 +103,7 @@ class Layout:
         self.rows = rows
         self.batch = rows if batch is None else batch
         self.labels = labels or Labels(self.size)
+        self.inquiry = current_inquiry.get() or Inquiry()
 
     @cached_property
     def sequences(self) -> dict[Path, Sequence]:
@@ -103,10 +113,6 @@ class Layout:
     def text(self) -> Path | None:
         """Which of the sequences is the input's text, rather than a decoder's."""
         return next(iter(self.sequences), None)
-
-    @cached_property
-    def findings(self) -> dict[Any, Any]:
-        return findings(self.model)
 
     @cached_property
     def places(self) -> Rows:
@@ -123,7 +129,7 @@ class Layout:
     @cached_property
     def is_whole_input(self) -> bool:
         size = len(self.rows)
-        return size == self.labels.size and list(self.rows) == list(range(size))
+        return size == self.labels.size and list(self.input_rows) == list(range(size))
 
     @cached_property
     def shortfall(self) -> int:
@@ -131,11 +137,31 @@ class Layout:
         texts, text = self.labels.texts, self.text
         return 0 if texts is None or text is None else texts.longest - self.sequences[text].length
 
+    @property
+    def excerpts(self) -> list[Excerpt] | None:
+        """For each row of the pass, if it need not be a whole text."""
+        if self.generation is None:
+            return self.labels.excerpts and [self.labels.excerpts[row] for row in self.rows]
+        if self.generation.excerpts is None:
+            raise ArgumentError(
+                "With these options, the passes of the generation do not add up to one text for "
+                "each row, so a Recorder, a patch or `positions` cannot follow it. Leave out "
+                "options such as `prompt_lookup_num_tokens` and `guidance_scale`, or generate "
+                "first and then run the finished texts."
+            )
+        return self.generation.excerpts
+
+    @property
+    def input_rows(self) -> Rows:
+        """The rows' places in the user's input. Windows of one text have the same."""
+        windows = self.labels.excerpts
+        return self.rows if windows is None else [windows[row].row for row in self.rows]
+
     def rows_among(self, count: int) -> Rows | None:
         """Our rows, among `count` that stand for the whole input, or for the batch, or for all."""
         if count == self.labels.size:
-            return self.rows
-        if count == len(self.batch):
+            return self.input_rows
+        if count == len(self.batch) and self.labels.excerpts is None:
             return self.places
         return [0] * len(self.rows) if count == 1 else None
 
@@ -150,7 +176,7 @@ class Layout:
 
     @cached_property
     def is_dense(self) -> bool:
-        """Whether the arguments are ordinary tensors, from which a trial can be made."""
+        """Whether the arguments are ordinary tensors, from which a dry run can be made."""
         given = [tensor for _, tensor in tensor_paths(self.inputs)]
         special = any(tensor.is_nested or tensor.layout != torch.strided for tensor in given)
         packed = any(isinstance(value, PackedSequence) for value in self.inputs.values())
@@ -166,7 +192,7 @@ class Layout:
         )
 
     def sample(self, rows: Rows, columns: Mapping[Path, Tensor] | None = None) -> "Layout":
-        """Of a trial on some rows, with the [row, token] `columns` of each sequence.
+        """Of a dry run on some rows, with the [row, token] `columns` of each sequence.
 
         A spectrogram stays whole, as its model takes one length only.
         """
@@ -184,21 +210,20 @@ class Layout:
         return self.with_inputs(inputs)
 
     def few_rows(self) -> "Layout":
-        """Of a trial on two whole rows, or on all if none can be left out."""
+        """Of a dry run on two whole rows, or on all if none can be left out."""
         size = self.size or 0
         return self.sample(range(min(size, 2) if self.can_be_cut else size))
 
     def with_inputs(self, inputs: dict[Any, Any]) -> "Layout":
-        args = tuple(inputs.values())[: len(self.args)]
-        return Layout(Given(self.model, args, {name: inputs[name] for name in self.kwargs}))
+        other = Layout(Given(self.model, self.args, self.kwargs).with_inputs(inputs))
+        other.inquiry = self.inquiry
+        return other
 
-    def finding(self, question: str, answer: Callable[[], T]) -> T:
-        """What a trial says of this kind of input. It is asked again once the weights change."""
-        key, version = (question, self.kind), weights_version(self.model)
-        if self.findings.get(key, (None,))[0] != version:
-            self.findings[key] = version, answer()
-        found: T = self.findings[key][1]
-        return found
+    @cached_property
+    def sizes(self) -> tuple[torch.Size, ...]:
+        """Of one row of each argument that is no run of tokens."""
+        given = tensor_paths(self.inputs) if self.is_dense else ()
+        return tuple(tensor.shape[1:] for path, tensor in given if not self.sequence_of(path))
 
     @cached_property
     def kind(self) -> tuple[Any, ...]:

@@ -1,19 +1,21 @@
-"""Trials of whether a row's values are those of the row alone."""
+"""Dry runs that show whether a row's values are those of the row alone."""
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..core.dry_run import attempt
 from ..core.layers import ROOT
-from ..core.nested import Path, tensor_paths, tensors
-from ..core.replica import Replica, bare_copy
-from ..core.stack import announcing
+from ..core.nested import Path, tensor_paths
+from ..core.replica import Replica
 from ..core.tensors import agree, dense
-from ..core.trial import attempt, quietly, trial
 from .address import Key, Site
-from .anatomy import anatomy_of, watch_trial
+from .anatomy import anatomy_of, runs, watch
+from .facts import Fact, found_fact, remembered, stated_fact
 from .flow import is_followable
 from .layout import Layout
 from .origin import Origin
@@ -56,15 +58,15 @@ class _Comparison:
                         main = not place or module is layout.model
                         self._note(Value(origin, path, tensor), main, found)
 
-        anatomy_of(layout)  # now, rather than in the middle of another trial
-        return watch_trial(layout, note)
+        anatomy_of(layout, False)  # now, rather than in the middle of another dry run
+        return runs(layout, note)
 
     def _note(self, value: Value, main: bool, found: Leaks | None) -> None:
         if not value.serves_rows or value.pairs_rows:
             return
         module, by_row = id(value.origin.module), value.by_row
         spot = module, value.origin.on_input, value.key.call, value.path
-        row = by_row.of_rows([len(by_row.tensor) - 1])
+        row = by_row.of_rows([len(by_row.tensor) - 1]).clone()
         sure_of_rows = value.form.traced or module == self._model
         if found is None:
             self._alone[spot] = row
@@ -101,7 +103,8 @@ def _samples(layout: Layout) -> tuple[Layout, Layout, Layout]:
     return layout.sample(rows[1:], alone), layout.sample(rows, padded), layout.sample(rows, equal)
 
 
-def _try(layout: Layout) -> Leaks | None:
+@remembered(by_weights=True, by_width=True)
+def _leaks(layout: Layout, *padding: Hashable) -> Leaks | None:
     alone, padded, equal = _samples(layout)
     comparison = _Comparison(alone)
     if not comparison.runs_alone:
@@ -120,29 +123,64 @@ def leaks_of(layout: Layout) -> Leaks | None:
     sequences = layout.sequences.values()
     if any(sequence.real.is_meta or not sequence.current.any(1).all() for sequence in sequences):
         return None
-    sides = tuple((each.is_padded, bool(each.real[:, 0].all())) for each in sequences)
-    known: dict[Any, tuple[int, Leaks]] = layout.finding("what leaks", dict)
-    width = sum(each.length for each in sequences)
-    if sides not in known or known[sides][0] < width:
-        if (leaks := _try(layout)) is None:
-            return None
-        known[sides] = width, leaks
-    return known[sides][1]
+    padding = (
+        (
+            each.is_padded,
+            bool(each.real[:, 0].all()),
+            min(int(each.current.sum(1).min()), _MOST_TOKENS),
+        )
+        for each in sequences
+    )
+    leaks = _leaks(layout, *padding)
+    if (stated := stated_fact(layout.model, "padding_leaks")) is None:
+        return leaks
+    changed = set(map(id, layout.model.modules())) if stated.value else set()
+    return replace(leaks or Leaks(), changed=changed, refuses=False)
 
 
-def is_random(layout: Layout) -> bool:
+def padding_leakage(layout: Layout) -> Fact:
+    """Whether padding changes the values of a row's real tokens, in any layer."""
+    name = "padding_leaks"
+    if not any(sequence.is_padded for sequence in layout.sequences.values()):
+        return stated_fact(layout.model, name) or Fact(name, None, "These rows need no padding.")
+    leaks = leaks_of(layout)
+    value = None if leaks is None else bool(leaks.changed or leaks.refuses)
+    evidence = "With padding, a short row", "changed or failed.", "kept its values in every layer."
+    return stated_fact(layout.model, name) or found_fact(name, value, *evidence)
+
+
+def _outputs(samples: list[Layout], copy: Replica) -> list[list[Value]]:
+    """Of one pass after the other, so that each draws other random numbers."""
+    origins = (Origin(Key(Site(ROOT), 0), sample.model, sample) for sample in samples)
+    return [
+        [Value(origin, path, dense(t)) for path, t in tensor_paths(watch(sample, copy))]
+        for sample, origin in zip(samples, origins, strict=True)
+    ]
+
+
+@remembered(by_weights=True)
+def _draws_differ(layout: Layout) -> bool | None:
+    draws = attempt(layout.model, partial(_outputs, [layout.few_rows()] * _DRAWS))
+    if draws is None:
+        return None
+    pairs = (pair for draw in draws[1:] for pair in zip(draws[0], draw, strict=False))
+    return not all(agree(one.tensor, other.tensor) for one, other in pairs)
+
+
+def randomness(layout: Layout) -> Fact:
     """Whether the model gives one input different outputs, in eval mode."""
-    if not layout.is_dense:
-        return False
+    evidence = f"{_DRAWS} passes over the same rows gave", "other outputs.", "the same output."
+    return stated_fact(layout.model, "random") or found_fact(
+        "random", _draws_differ(layout), *evidence
+    )
 
-    def draws_differ(copy: Replica) -> bool:
-        draws: list[list[Tensor]] = []
-        sample = layout.few_rows()
-        with copy.running(), announcing(None), attempt("a trial"), quietly():
-            for _ in range(_DRAWS):
-                args, kwargs = copy.given((sample.args, sample.kwargs))
-                draws.append([dense(tensor) for tensor in tensors(copy.model(*args, **kwargs))])
-        pairs = (pair for draw in draws[1:] for pair in zip(draws[0], draw, strict=False))
-        return not all(agree(*pair) for pair in pairs)
 
-    return layout.finding("is it random", lambda: trial(layout.model, draws_differ, bare_copy))
+def row_mixing(layout: Layout) -> Fact:
+    """Whether a row's output changes with the row beside it."""
+    tries = (attempt(layout.model, partial(_outputs, [layout.sample([0, n])])) for n in (0, 1))
+    one, other = tries if layout.can_be_cut and (layout.size or 0) > 1 else (None, None)
+    pairs = zip(one[0], other[0], strict=True) if one and other else ()
+    firsts = [(a.by_row.of_rows([0]), b.by_row.of_rows([0])) for a, b in pairs if a.has_rows]
+    mixes = not all(agree(*pair) for pair in firsts) if firsts else None
+    evidence = "Beside another row, the first gave", "another output.", "the same output."
+    return stated_fact(layout.model, "mixes_rows") or found_fact("mixes_rows", mixes, *evidence)

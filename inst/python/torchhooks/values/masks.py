@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, ShapeError, check_count, position
+from ..core.errors import ArgumentError, ShapeError, check_count, counted, position
 from ..core.rows import Rows
 from .form import Axis
-from .layout import Layout
+from .layout import Excerpt, Layout
 from .sequences import Sequence
 
 
@@ -29,6 +29,10 @@ class Tokens(NamedTuple):
         """Of each row's real positions."""
         return [np.flatnonzero(row).tolist() for row in self.real.cpu().numpy()]
 
+    def given_columns(self) -> list[list[int]]:
+        """The same, without those that the model added."""
+        return [real[self.before : len(real) - self.after] for real in self.columns()]
+
 
 def _past(sequence: Sequence) -> list[int] | None:
     cached = sequence.real.shape[1] - sequence.length
@@ -36,7 +40,7 @@ def _past(sequence: Sequence) -> list[int] | None:
 
 
 def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
-    """For an axis that a trial traced back to the sequence."""
+    """For an axis that a dry run traced back to the sequence."""
     if axis.thinned and sequence.spectrogram:  # the frames that begin within the sound
         starts = torch.arange(size, device=sequence.real.device) * sequence.length // size
         return Tokens(sequence.current[:, starts], size)
@@ -101,36 +105,39 @@ class Positions:
     ) -> list[list[int]]:
         """Each row's chosen columns. `where` says in a message whose tokens these are.
 
-        In a generation they count through the whole text, unless they must be `in_prompt`.
+        In windows and generations they count through the whole text, unless `in_prompt`.
         """
-        chosen, generation = [], layout.generation if layout and not in_prompt else None
-        for row, (real, wanted) in enumerate(
-            zip(tokens.columns(), self._for_rows(layout, len(tokens.real)), strict=True)
+        chosen, excerpts = [], layout.excerpts if layout and not in_prompt else None
+        for row, (given, wanted) in enumerate(
+            zip(tokens.given_columns(), self._for_rows(layout, len(tokens.real)), strict=True)
         ):
-            given = real[tokens.before : len(real) - tokens.after]
-            if generation is not None:
-                prompt, past = generation.prompts[row], generation.past[row]
-                past = max(prompt + generation.step - len(given), 0) if past else 0
-                wanted = [(p + prompt if -prompt <= p < 0 else p) for p in wanted]
-                wanted = [
-                    p - past * (p >= 0) for p in wanted if p < 0 or 0 <= p - past < len(given)
-                ]
-            elif tokens.past is not None:  # those of other passes are not ours to choose
+            count = excerpts[row].length if excerpts else len(given)
+            if not excerpts and tokens.past is not None:  # those of other passes are not ours
                 past = tokens.past[row]
                 wanted = [p if p < 0 else p - past for p in wanted if not 0 <= p < past]
-                wanted = [p for p in wanted if -len(given) <= p < len(given)]
-            if outside := [p for p in wanted if not -len(given) <= p < len(given)]:
+                wanted = [p for p in wanted if -count <= p < count]
+            is_growing = excerpts and layout and layout.generation
+            if outside := [p for p in wanted if p < -count or (p >= count and not is_growing)]:
                 raise ShapeError(
                     f"Row {row_number(layout, row)} has no position {position(outside[0])} "
-                    f"{where}, as it has {len(given)} token{'s' * (len(given) != 1)}."
+                    f"{where}, as it has {counted(count, 'token')}."
                 )
-            chosen.append([given[p] for p in wanted])
+            columns = columns_by_place(given, excerpts[row] if excerpts else None)
+            places = (p + count if p < 0 else p for p in wanted)
+            chosen.append([columns[place] for place in places if place in columns])
         return chosen
+
+
+def columns_by_place(given: list[int], excerpt: Excerpt | None) -> dict[int, int]:
+    """The columns of a row's tokens, by their places in its whole text."""
+    if excerpt is None or len(excerpt.places) == len(given):
+        return dict(zip(excerpt.places if excerpt else range(len(given)), given, strict=True))
+    return dict(enumerate(given, max(excerpt.places[-1] + 1 - len(given), 0)))  # keys of a cache
 
 
 def row_number(layout: Layout | None, row: int) -> int:
     """A row of the pass as the user knows it."""
-    return position(layout.rows[row] if layout and row < len(layout.rows) else row)
+    return position(layout.input_rows[row] if layout and row < len(layout.rows) else row)
 
 
 def as_mask(columns: list[list[int]], size: int) -> Tensor:

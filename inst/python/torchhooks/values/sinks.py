@@ -13,6 +13,7 @@ from .by_row import RowValue
 from .declared import Names
 from .form import TOKEN_AXES
 from .layout import Labels
+from .patches import grid_label
 from .result import Activations, labelled
 
 K = TypeVar("K", bound=Hashable)
@@ -71,7 +72,7 @@ class Descriptions:
 
     def describe(self, key: Key, value: RowValue, axes: Names) -> None:
         """`axes` are those that are left of the value's."""
-        grid = value.patch_grid if axes == value.axes else None
+        grid = grid_label(value) if axes == value.axes else None
         self._grids[key] = grid if self._grids.get(key, grid) == grid else None
         if key not in self._axes or (None in self._axes[key] and len(axes) == len(self._axes[key])):
             known = self._axes.get(key, axes)

@@ -1,12 +1,10 @@
 """`Value`: a layer's tensor with its key, the names of its axes, and the layout of its batch."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ..core.errors import CaptureError, position, shape_text
 from ..core.models import unwrap
-from ..core.nested import Path, set_at
+from ..core.nested import Path
 from ..operations.names import ATTENTION_PARTS
 from ..operations.parts import laid_out_like
 from . import declared
@@ -14,6 +12,7 @@ from .anatomy import Spot, anatomy_of
 from .by_row import RowValue
 from .declared import Names
 from .form import Axis, Form
+from .layout import Layout
 from .origin import Origin
 
 
@@ -27,7 +26,7 @@ class Value:
         self.key, self.layout = origin.key, origin.layout
         self.layer = str(origin.key.site)
         self._told = row_axis
-        # Not cached properties: before Python 3.12 those share a lock, and a trial may wait.
+        # Not cached properties: before Python 3.12 those share a lock, and a dry run may wait.
         self._form: Form | None = None
         self._by_row: RowValue | None = None
 
@@ -42,7 +41,7 @@ class Value:
         return self._form
 
     def _find_form(self) -> Form:
-        """By the module's type if that settles it, else by a trial, else by the usual order."""
+        """By the module's type if that settles it, else by a dry run, else by the usual order."""
         origin, rank = self.origin, self.tensor.ndim
         if self.key.site.part in ATTENTION_PARTS:
             return self._attention_form()
@@ -61,7 +60,7 @@ class Value:
         return Form.named(tuple(names))
 
     def _attention_form(self) -> Form:
-        """The names are certain. A trial says whose tokens they are, and if the rows are first."""
+        """The names are certain. A dry run says whose tokens they are, and where the rows are."""
         last = ("query", "key") if self.key.site.part == "pattern" else ("token", "feature")
         traced, anatomy = (
             self._traced_form(),
@@ -90,7 +89,7 @@ class Value:
         return id(unwrap(origin.module)), part, self.key.call, self.path
 
     def _admits(self, traced: Form) -> bool:
-        """The user's word and the module's come before a trial's."""
+        """The user's word and the module's come before a dry run's."""
         axis = self._expected_row_axis
         if self._told is not None:
             return traced.row_axis == axis and traced.fold is None
@@ -118,11 +117,25 @@ class Value:
         rows = self.layout and self.layout.size
         return self.tensor.is_nested or rows is None or self.tensor.shape[:1] == (rows,)
 
+    def _form_in(self, layout: Layout) -> Form | None:
+        inside = self.key.site.is_inside
+        anatomy = anatomy_of(layout, inside)
+        form = anatomy.form(self._spot, layout) if anatomy else None
+        has_grid = form is not None and any(axis.grid for axis in form.axes)
+        if has_grid and anatomy and anatomy.input_sizes != layout.sizes:
+            anatomy = anatomy_of(layout, inside, *layout.sizes)
+            return anatomy.form(self._spot, layout) if anatomy else None
+        return form
+
     def _traced_form(self) -> Form | None:
-        layout, inside = self.layout, self.key.site.is_inside
-        if layout is None or self.tensor.is_nested or not (anatomy := anatomy_of(layout, inside)):
+        layout = self.layout
+        if layout is None or self.tensor.is_nested:
             return None
-        form = anatomy.form(self._spot, layout)
+        form = self._form_in(layout)
+        if layout.size == 1 and not self._has_batch_first and layout.can_be_cut:
+            of_two = self._form_in(layout.sample([0, 0]))
+            if of_two and of_two.row_axis == 0 and of_two.rank == self.tensor.ndim + 1:
+                return of_two._replace(squeezed=of_two.fold is None)
         if form is None or form.rank != self.tensor.ndim:
             return None
         rows, axis = layout.size or 1, form.row_axis
@@ -138,6 +151,12 @@ class Value:
         """One row that serves all, as the embeddings of positions are."""
         form = self.form
         return form.shared and form.row_axis is None and self.tensor.shape[:1] == (1,)
+
+    @property
+    def is_squeezed(self) -> bool:
+        """Whether it is a single row that has lost its axis."""
+        has_one_row = self.layout is not None and self.layout.size == 1
+        return has_one_row and not self._has_batch_first and self.form.squeezed
 
     @property
     def has_rows(self) -> bool:
@@ -180,6 +199,8 @@ class Value:
         form, axis = self.form, self.form.row_axis
         if axis is None:
             raise self.no_rows()
+        if form.squeezed and tensor.ndim == form.rank:
+            return tensor[None]
         if form.fold is not None:
             tensor = tensor.unflatten(form.fold, (rows, -1) if axis == form.fold else (-1, rows))
         return tensor.movedim(axis, 0) if axis else tensor
@@ -187,14 +208,15 @@ class Value:
     def restore(self, tensor: Tensor) -> Tensor:
         """The reverse of `arrange`."""
         form = self.form
+        tensor = tensor.squeeze(0) if form.squeezed else tensor
         tensor = tensor.movedim(0, form.row_axis) if form.row_axis else tensor
         return tensor if form.fold is None else tensor.flatten(form.fold, form.fold + 1)
 
-    def replaced_in(self, whole: Any, by_row: Tensor) -> Any:
-        """What the site has, with a tensor that is laid out as `by_row` in place of this one."""
+    def from_rows(self, by_row: Tensor) -> Tensor:
+        """A replacement for this tensor, from one that is laid out as `by_row`."""
         new = self.restore(by_row).to(self.tensor.dtype)
         fits = new.shape == self.tensor.shape  # or else all rows shared it
-        return set_at(whole, self.path, laid_out_like(self.tensor, new) if fits else new)
+        return laid_out_like(self.tensor, new) if fits else new
 
     @property
     def by_row(self) -> RowValue:

@@ -1,13 +1,15 @@
-"""Naming the layer at which a forward pass failed."""
+"""Whose fault an error is, and at which layer a forward pass failed."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .errors import ShapeError, SizeError, TorchhooksError, shape_text
+from .interrupts import waiting_code
 from .layers import layer_names
 from .models import type_name
 from .nested import first_tensor, tensors
@@ -47,9 +49,22 @@ def _hint(module: nn.Module, given: Tensor | None) -> str:
     return ""
 
 
-def _raised_in_hook(error: BaseException) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__") == "torchhooks.hooks.tap" for frame, _ in frames)
+def hand_on(function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
+    """Make a call on the model's behalf, so that an error in it counts as the model's."""
+    return function(*args, **kwargs or {})
+
+
+def is_models_fault(error: BaseException) -> bool:
+    """False for a fault in this package's own code, even if the model had called that code."""
+    if isinstance(error, TorchhooksError):
+        return error.__cause__ is None or is_models_fault(error.__cause__)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    ours = [f for f in frames if f.f_globals.get("__name__", "").startswith("torchhooks.")]
+    return ours[-1].f_code in (hand_on.__code__, *waiting_code)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY in str(error)
 
 
 @contextmanager
@@ -68,7 +83,7 @@ def naming_the_layer(model: nn.Module) -> Iterator[None]:
         frames = traceback.walk_tb(error.__traceback__)
         calls = [frame_call(frame) for frame, _ in frames if frame.f_code is MODULE_CALL]
         calls = [call for call in calls if id(call.module) in names]
-        if not calls or _raised_in_hook(error):
+        if not calls or not is_models_fault(error):
             raise
         module, inputs = calls[-1].module, calls[-1].inputs
         name, first = names[id(module)], first_tensor(inputs)

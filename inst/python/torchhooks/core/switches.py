@@ -1,0 +1,87 @@
+"""Settings of the whole process that are changed for the length of a run."""
+
+import logging
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from .errors import TorchhooksWarning
+from .private import has_compiler
+
+_lock = threading.RLock()
+
+
+def process_wide(switch: Callable[..., Iterator[None]]) -> Callable[..., AbstractContextManager]:
+    """Like `contextmanager`, but where threads overlap, the first enters and the last leaves."""
+    users: Counter[Any] = Counter()
+    entered: dict[Any, ExitStack] = {}
+
+    @contextmanager
+    def shared(*args: Any) -> Iterator[None]:
+        with _lock:
+            if not users[args]:
+                entered[args] = ExitStack()
+                entered[args].enter_context(contextmanager(switch)(*args))
+            users[args] += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                users[args] -= 1
+                if not users[args]:
+                    entered.pop(args).close()
+
+    return shared
+
+
+@process_wide
+def switched(owner: Any, setting: str, value: Any) -> Iterator[None]:
+    former = getattr(owner, setting)
+    setattr(owner, setting, value)
+    try:
+        yield
+    finally:
+        setattr(owner, setting, former)
+
+
+@process_wide
+def unfused_attention() -> Iterator[None]:
+    """torch's fused encoder hides its operations, and does not call its submodules."""
+    with ExitStack() as stack:
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        yield
+
+
+@process_wide
+def _forced_eager() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Bypass compiled code, which skips hooks."""
+    return _forced_eager() if has_compiler() else nullcontext()
+
+
+@process_wide
+def quietly() -> Iterator[None]:
+    """Hide what a model says of a made-up input. Another thread may still need our warnings."""
+    actions = (
+        action
+        for action, text, category, *_ in warnings.filters
+        if text is None and issubclass(TorchhooksWarning, category)
+    )
+    ours: Any = next(actions, "default")
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter(ours, TorchhooksWarning)
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        yield

@@ -1,0 +1,118 @@
+"""Plain torch hooks in this package's padded batches, which must treat each row as if alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.blame import hand_on
+from ..core.errors import warn
+from ..core.layers import layer_names
+from ..core.models import held_objects
+from ..core.nested import get_at, map_tensors, set_at, tensor_paths, tensors
+from ..core.private import forward_hooks, forward_pre_hooks
+from ..core.stack import Given, current_pass, enclosing_calls
+from ..values.address import Key, Site
+from ..values.origin import Origin
+from ..values.value import Value
+from .unpadded import by_length, has_our_padding, spliced
+from .watcher import Watcher
+
+_NOT_THE_USERS = ("torchhooks.", "transformers.utils.", "torch.nn.utils")
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(getattr(hook, "__self__", hook), "__module__", ""))
+
+
+def may_be_users(hook: Any) -> bool:
+    """Whether an entry in a hook table is a plain hook, or one from `register_hook`."""
+    is_listed = isinstance(hook, _StandIn | Watcher)
+    return is_listed or not _home(hook).startswith(_NOT_THE_USERS)
+
+
+def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: Any) -> Any:
+    """Call a forward hook or pre-hook as torch does. One that changes nothing is called once."""
+    run, (module, args, *rest) = current_pass(), call
+    if run is None or not has_our_padding(run.layout):
+        return hand_on(hook, call)
+    kwargs = rest[:-1] if not is_pre_hook else rest  # a list, which is empty if it takes none
+    given = Given(module, args, kwargs[0] if kwargs else {})
+    site = "input" if is_pre_hook else "output"
+    seen = {"input": given.inputs} | ({} if is_pre_hook else {"output": rest[-1]})
+    before = map_tensors(torch.clone, seen)
+
+    def outcome(seen: dict[str, Any]) -> tuple[Any, Any]:
+        """What the hook returns, and what the site then has."""
+        own = given.with_inputs(seen["input"])
+        outputs = [] if is_pre_hook else [seen["output"]]
+        result = hand_on(hook, (module, own.args, *[own.kwargs] * len(kwargs), *outputs))
+        if result is None or not is_pre_hook:
+            return result, seen[site] if result is None else result
+        if kwargs:
+            return result, Given(module, *result).inputs
+        return result, Given(module, result if isinstance(result, tuple) else (result,), {}).inputs
+
+    result, new = outcome(seen)
+    old = tensors(before[site])
+    if len(old) == len(tensors(new)) and all(map(torch.equal, old, tensors(new))):
+        return result
+    number = run.counts[hook] = run.counts.get(hook, -1) + 1
+    origin = Origin(Key(Site(layer), number), module, run.layout).within(enclosing_calls())
+    values = {
+        path: Value(origin._replace(on_input=path[0] == "input"), path[1:], tensor)
+        for path, tensor in tensor_paths(before)
+    }
+    changed = {path: value for path, value in values.items() if path[0] == site}
+    if any(value.serves_rows and value.by_row.hides_padding for value in changed.values()):
+        warn("padding", f"The hook on '{layer}' meets padding. Use `batch_size = 1`.")
+
+    def merge(whole: Any, part: Any, rows: list[int]) -> Any:
+        for value in changed.values():
+            new = spliced(value, get_at(whole, value.path), get_at(part, value.path), rows)
+            whole = set_at(whole, value.path, new)
+        return whole
+
+    def again(cut: Any, rows: list[int]) -> Any:
+        return outcome(map_tensors(torch.clone, cut))[1]
+
+    mended = by_length(f"The hook on '{layer}'", before, values, again, merge, new)
+    if mended is None or not is_pre_hook:
+        return result if mended is None else mended
+    own = given.with_inputs(mended)
+    return (own.args, own.kwargs) if kwargs else own.args
+
+
+class _StandIn:
+    def __init__(self, hook: Callable[..., Any], layer: str, is_pre_hook: bool) -> None:
+        self.plain_hook, self._layer, self._is_pre_hook = hook, layer, is_pre_hook
+
+    def __call__(self, *call: Any) -> Any:
+        return call_hook(self.plain_hook, self._layer, self._is_pre_hook, *call)
+
+
+@contextmanager
+def unpadded_hooks(model: nn.Module) -> Iterator[None]:
+    """In the block, the user's plain hooks go through `call_hook`. The model's own do not."""
+    found = [
+        (module, table, key, hook)
+        for module in model.modules()
+        for table in (forward_pre_hooks(module), forward_hooks(module))
+        for key, hook in table.items()
+        if not _home(hook).startswith(_NOT_THE_USERS)
+    ]
+    own = {*held_objects(model), *map(id, model.modules())} if found else set()
+    names = layer_names(model) if found else {}
+    try:
+        for module, table, key, hook in found:
+            if id(getattr(hook, "__self__", hook)) not in own:
+                table[key] = _StandIn(
+                    hook, names.get(id(module), ""), table is not forward_hooks(module)
+                )
+        yield
+    finally:
+        for _, table, key, hook in found:
+            if key in table:
+                table[key] = hook

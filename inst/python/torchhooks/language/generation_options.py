@@ -1,0 +1,62 @@
+"""The options that `generate_text` hands to transformers, and which of them padding would upset."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import ArgumentError, check_count
+from ..hub.sentences import Sentences
+
+_ID_LISTS = ("suppress_tokens", "begin_suppress_tokens")
+_WORD_LISTS = ("bad_words_ids", "force_words_ids")
+# These make the rows of a batch wait for each other, or take only one.
+_FOR_ONE_ROW = ("prompt_lookup_num_tokens", "assistant_model", "stop_strings", "stopping_criteria")
+# Any other option may count the prompt's padding, as `min_length` and `repetition_penalty` do.
+_BLIND_TO_PADDING = {
+    *("max_new_tokens", "min_new_tokens", "max_length", "use_cache", "cache_implementation"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "suppress_tokens"),
+    *("num_beams", "num_return_sequences", "early_stopping", "length_penalty"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
+    *("transformers_version", "_from_model_config", "output_attentions", "output_hidden_states"),
+}
+
+
+def _ids(given: Any, name: str) -> list[int]:
+    return [check_count(token, name, 0) for token in np.ravel(given).tolist()]
+
+
+def options_for(
+    sentences: Sentences, max_tokens: int, temperature: float, given: dict[str, Any]
+) -> dict[str, Any]:
+    """A model's own configuration may ask for beams, which only the user is to choose."""
+    if not isinstance(temperature, int | float) or not temperature >= 0:
+        raise ArgumentError(f"`temperature` must be a number of at least 0, not {temperature!r}.")
+    if given.keys() & {"num_return_sequences", "return_dict_in_generate", "trust_remote_code"}:
+        raise ArgumentError("generate_text() gives one text for each row. Repeat a row for more.")
+    options: dict[str, Any] = {
+        "max_new_tokens": check_count(max_tokens, "max_tokens"),
+        "use_cache": True,
+    }
+    options |= {"num_beams": 1, "num_return_sequences": 1, "pad_token_id": sentences.pad_id}
+    options |= {"do_sample": temperature > 0} | given
+    options |= {"temperature": float(temperature)} if temperature else {}
+    options |= {"tokenizer": sentences.tokenizer} if "stop_strings" in given else {}
+    for name, value in given.items():
+        if value is not None and name in (*_ID_LISTS, "eos_token_id"):
+            options[name] = _ids(value, name)
+        elif value is not None and name in _WORD_LISTS:
+            words = value if np.iterable(value) else [value]
+            options[name] = [_ids(word, name) for word in words]
+    options["max_new_tokens"] = check_count(options["max_new_tokens"], "max_new_tokens")
+    return options
+
+
+def needs_single_rows(model: Any, options: dict[str, Any], is_padded: bool) -> bool:
+    """Whether these options, or the model's own, would make a row depend on its batch."""
+    settings = model.generation_config.to_diff_dict() | options
+    names = {name for name, value in settings.items() if value is not None}
+    if model.config.is_encoder_decoder:  # whose padding is the encoder's
+        upset = {name for name in names if name.startswith("encoder_")}
+    else:
+        upset = names - _BLIND_TO_PADDING
+    return bool(names.intersection(_FOR_ONE_ROW) or (is_padded and upset))

@@ -1,0 +1,131 @@
+"""The one record of what dry runs have found about a model, and of what its user has stated."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from ..core import private
+from ..core.errors import DryRunError, warn
+from ..core.fingerprint import Fingerprint
+
+if TYPE_CHECKING:
+    from .layout import Layout
+
+Finder = TypeVar("Finder", bound=Callable[..., Any])  # it takes a layout, and hashable details
+
+
+class Fact(NamedTuple):
+    """Something about a model that is true, false or, with a `value` of None, unknown."""
+
+    fact: str
+    value: bool | None
+    evidence: str
+
+
+class _Finding(NamedTuple):
+    stamp: tuple[Hashable, ...]  # of the model and the input that it was found on
+    width: int
+    answer: Any
+
+
+_MOST_FINDINGS = 64  # for each model
+
+_findings: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Finding]]
+_findings = weakref.WeakKeyDictionary()
+stated: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
+
+
+def stated_fact(model: nn.Module, name: str) -> Fact | None:
+    value = stated.get(model, {}).get(name)
+    return None if value is None else Fact(name, value, "You stated it.")
+
+
+def found_fact(name: str, value: bool | None, test: str, if_true: str, if_false: str) -> Fact:
+    evidence = f"{test} {if_true if value else if_false}"
+    return Fact(name, value, "No dry run could show it." if value is None else evidence)
+
+
+class Inquiry:
+    """The answers of one call of this package, or of one pass that the user made.
+
+    During a call the model is taken not to change, so it is checked once.
+    """
+
+    def __init__(self, is_call: bool = False) -> None:
+        self.is_call = is_call
+        self.answers: dict[Hashable, Any] = {}
+        self.doubts: dict[str, None] = {}  # what had to be assumed for want of a dry run
+        self._fingerprints: dict[nn.Module, Fingerprint] = {}
+
+    def stamp(self, layout: "Layout", by_weights: bool) -> tuple[Hashable, ...]:
+        model = self._fingerprints.setdefault(layout.model, Fingerprint(layout.model))
+        return model.structure, by_weights and model.weights, model.numbers, layout.sizes
+
+    def doubt(self, message: str) -> None:
+        self.doubts[message] = None
+
+
+current_inquiry: ContextVar[Inquiry | None] = ContextVar("current_inquiry", default=None)
+
+
+@contextmanager
+def one_call(is_call: bool = True) -> Iterator[None]:
+    """Doubts are told at the end, since a dry run also fails where the real run is about to."""
+    inquiry = Inquiry(is_call)
+    token = current_inquiry.set(inquiry if is_call else None)
+    try:
+        yield
+    finally:
+        current_inquiry.reset(token)
+    if inquiry.doubts:
+        warn("dry_run", " ".join([*inquiry.doubts, "model_facts() shows what is known."]))
+
+
+def _recall(
+    layout: "Layout", key: Hashable, by_weights: bool, width: int, find: Callable[[], Any]
+) -> Any:
+    inquiry, findings = layout.inquiry, _findings.setdefault(layout.model, {})
+    stamp, known = inquiry.stamp(layout, by_weights), findings.pop(key, None)
+    # In a user's own loop, a counter or a new size must not cost a dry run at each pass.
+    checked = len(stamp) if inquiry.is_call else 2
+    if known is None or known.stamp[:checked] != stamp[:checked] or known.width < width:
+        try:
+            can_run = layout.is_dense and not private.in_transform()
+            known = _Finding(stamp, width, find() if can_run else None)
+        except DryRunError as error:
+            inquiry.doubt(f"{error}.") if inquiry.is_call else warn("dry_run", str(error))
+            return None
+        if known.answer is None or inquiry.doubts:
+            return known.answer
+    findings[key] = known
+    if len(findings) > _MOST_FINDINGS:
+        del findings[next(iter(findings))]
+    return known.answer
+
+
+def remembered(by_weights: bool = False, by_width: bool = False) -> Callable[[Finder], Finder]:
+    """Keep a function's answer for each kind of input, for as long as the model stays the same.
+
+    Only with `by_weights` do the values of its weights count, and with `by_width` an answer does
+    not serve longer texts. None means unknown. It is also the answer where no dry run can be made,
+    and lasts only for the inquiry that got it.
+    """
+
+    def decorate(find: Any) -> Any:
+        @wraps(find)
+        def recall(layout: "Layout", *details: Hashable) -> Any:
+            key, answers = (find, layout.kind, details), layout.inquiry.answers
+            width = sum(each.length for each in layout.sequences.values()) if by_width else 0
+            if (layout.model, key, width) not in answers:
+                found = _recall(layout, key, by_weights, width, lambda: find(layout, *details))
+                answers[layout.model, key, width] = found
+            return answers[layout.model, key, width]
+
+        return recall
+
+    return decorate
