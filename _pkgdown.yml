@@ -5,7 +5,8 @@ template:
 
 reference:
   - title: Load a model and give it input
-    contents: [torchhooks-package, load_model, as_images, model_input, run_model, set_seed]
+    contents:
+      [torchhooks-package, load_model, as_images, model_input, run_model, model_facts, set_seed]
   - title: Describe a model
     contents: [model_report, model_overview, layer_info, model_graph, find_layers, find_ops, model_sizes, count_params]
   - title: Get what its layers compute

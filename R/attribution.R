@@ -105,24 +105,7 @@ as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
   if (is.numeric(baseline) && is.null(dim(baseline)) && length(dim(x)) == 2) {
     baseline <- if (is_learner(model)) as.data.frame(t(baseline)) else t(baseline)
   }
-  if (!is_python(x) && !is_python(baseline) && !is_learner(model)) {
-    baseline <- with_columns_of(x, baseline, call)
-  }
-  as_input(baseline, model, "baseline", call)
-}
-
-with_columns_of <- function(x, baseline, call) {
-  wanted <- if (length(dim(x)) == 2 && length(dim(baseline)) == 2) colnames(x)
-  if (is.null(wanted) || is.null(colnames(baseline)) || identical(wanted, colnames(baseline))) {
-    return(baseline)
-  }
-  absent <- setdiff(wanted, colnames(baseline))
-  if (length(absent) > 0 || anyDuplicated(wanted)) {
-    cause <- if (length(absent) > 0) "`baseline` has no column" else "`x` repeats the column"
-    name <- c(absent, wanted[duplicated(wanted)])[[1]]
-    abort_torchhooks("input", paste0(cause, " '", name, "'."), call = call)
-  }
-  baseline[, wanted, drop = FALSE]
+  as_partner(baseline, x, model, "baseline", call)
 }
 
 as_attribution <- function(found, x) {

@@ -4,21 +4,27 @@
 #' own `generate`. `hook_steer()` adds a vector to what layers give, in any run or generation.
 #'
 #' When greedy, a batch gives what each prompt gives alone. During a generation:
-#' * A [Recorder()] gives `[row, token, feature]` for the prompt and then the new tokens. The last
-#'   new token is left out if it never entered the model. Beam search cannot be recorded.
+#' * A [Recorder()] gives `[row, token, feature]` for the prompt and then the new tokens, which
+#'   [token_table()] lists. The last new token is left out if it never entered the model. Whisper's
+#'   prompt is its four special tokens. Beam search cannot be recorded.
 #' * An edit's `positions` count through the whole text. Negative ones count back from the end of
 #'   the prompt.
 #' * [hook_patch()] acts on the prompt alone.
+#'
+#' With options such as `prompt_lookup_num_tokens` or `guidance_scale`, the model's passes do not
+#' add up to one text for each row. Recorders, patches and `positions` are then refused. Options
+#' that would count a prompt's padding, such as `min_length`, make the rows run one at a time.
 #'
 #' @inheritParams extract_activations
 #' @inheritParams hook_edit
 #' @param x Prompts, or another input that the model takes, such as sounds for Whisper.
 #' @param max_tokens The most new tokens for each row.
-#' @param temperature At 0 the likeliest token is taken. Above that, tokens are drawn with the
-#'   model's own settings for `top_k` and the like, and [set_seed()] makes that repeatable.
+#' @param temperature At 0 the likeliest token is taken, unless you give `num_beams`. Above that,
+#'   tokens are drawn with the model's own settings for `top_k` and the like, and [set_seed()] makes
+#'   that repeatable.
 #' @param chat Whether each prompt is a user's message, to be put into the model's chat template.
 #' @param ... Options for transformers' `generate`, such as `top_p = 0.9` or `num_beams = 4`. Token
-#'   ids among them are the tokenizer's own, from 0.
+#'   ids among them are the tokenizer's own, from 0. A text keeps the `stop_strings` that ended it.
 #' @param vector A number for each feature or channel, or a matrix with a row for each row of the
 #'   input. For `:heads` it is `[head, feature]`. A list named by layer gives each its own.
 #' @param scale What to multiply `vector` by.

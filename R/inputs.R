@@ -221,3 +221,19 @@ readable_names <- function(names) {
   }
   enc2utf8(names)
 }
+
+# An input that goes with `x`. Its columns are matched by name, if both have names.
+as_partner <- function(other, x, model, arg, call = rlang::caller_env()) {
+  are_tables <- !is_python(x) && !is_python(other) && length(dim(x)) == 2 && length(dim(other)) == 2
+  wanted <- if (are_tables && !is_learner(model) && !is.null(colnames(other))) colnames(x)
+  if (!is.null(wanted) && !identical(wanted, colnames(other))) {
+    absent <- setdiff(wanted, colnames(other))
+    if (length(absent) > 0 || anyDuplicated(wanted)) {
+      cause <- if (length(absent) > 0) sprintf("`%s` has no", arg) else "`x` repeats the"
+      name <- c(absent, wanted[duplicated(wanted)])[[1]]
+      abort_torchhooks("input", paste0(cause, " column '", name, "'."), call = call)
+    }
+    other <- other[, wanted, drop = FALSE]
+  }
+  as_input(other, model, arg, call)
+}

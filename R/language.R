@@ -6,13 +6,14 @@
 #' A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
 #' first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
 #' tokens too, and count towards the next word, or the last; that gives a warning. An edit's
-#' `positions` count the start token as 1.
+#' `positions` count through the whole text, also in windows, with the start token as 1.
 #'
 #' A text longer than the model's window is scored in windows that overlap by half, so every later
 #' token has at least half a window before it.
 #'
 #' A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the
-#' rest of its word (Kauf and Ivanova, 2023). That takes a pass for each token.
+#' rest of its word (Kauf and Ivanova, 2023). That takes a pass for each token. The printed result
+#' and its attribute `scoring` say which kind of model it was found to be; see [model_facts()].
 #'
 #' @inheritParams extract_activations
 #' @param model A causal or masked language model, with its head.
@@ -59,7 +60,14 @@ surprisal <- function(model, x, by = "word", context = NULL, base = 2, start_tok
   found[[by]] <- found$text
   types <- c(position = "integer", text = "character", surprisal = "double", entropy = "double")
   names(types)[[2]] <- by
-  new_result(table_by_row(found, types), "torchhooks_surprisal", base = base)
+  table <- table_by_row(found, types)
+  new_result(table, "torchhooks_surprisal", base = base, scoring = found$scoring)
+}
+
+#' @exportS3Method pillar::tbl_sum
+tbl_sum.torchhooks_surprisal <- function(x, ...) {
+  words <- c(causal = "causal, from the tokens before", masked = "masked (pseudo-log-likelihood)")
+  c(NextMethod(), Scoring = unname(words[attr(x, "scoring", exact = TRUE)]))
 }
 
 # Python counts rows, positions and heads from 0.
@@ -93,7 +101,7 @@ table_by_row <- function(found, types) {
 #' @returns Tibbles that begin with `row`, and `name` if the rows have names.
 #'
 #'   The lens has `layer`, `position`, `token`, its `probability` and `rank`, and the token that is
-#'   `given` at that position.
+#'   `given` at that position. Where the scores are not numbers, `rank` is `NA`.
 #'
 #'   The attribution has `layer`, `head` (`NA` but for heads), `contribution` and `part`. The part
 #'   `"rest"` holds the biases, so that each row's contributions add up to its score.

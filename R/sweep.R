@@ -13,7 +13,7 @@
 #' @param layers Addresses or globs of the layers to sweep, such as `"transformer.h.*"`. For heads
 #'   they end in `:heads`; [transformer_parts()] lists them.
 #' @param source The input whose values are patched in: a row for each row of `x`, or a single one.
-#'   Each text must have as many tokens as its partner.
+#'   Each text must have as many tokens as its partner. A table's columns are matched by name.
 #' @param by Names of [axes()] to go along one place at a time, such as `"head"`, `"token"` or
 #'   `"channel"`. By default each layer is patched whole. Tokens count from each text's start, and a
 #'   text that is too short for a cell keeps its score.
@@ -38,7 +38,8 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
   found <- call_python(
     "patch_sweep",
     model = as_model(model), x = as_input(x, model), target = as_target(target, x = x),
-    layers = as_strings(layers), source = if (!is.null(source)) as_input(source, model),
+    layers = as_strings(layers),
+    source = if (!is.null(source)) as_partner(source, x, model, "source"),
     by = as_strings(by), ablate = as_string(ablate, null = TRUE),
     positions = as_token_positions(positions), method = as_string(method),
     batch_size = as_count(batch_size), progress = as_progress(progress)

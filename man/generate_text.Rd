@@ -25,13 +25,14 @@ hook_steer(model, layers, vector, scale = 1, positions = NULL, element = NULL)
 
 \item{max_tokens}{The most new tokens for each row.}
 
-\item{temperature}{At 0 the likeliest token is taken. Above that, tokens are drawn with the
-model's own settings for \code{top_k} and the like, and \code{\link[=set_seed]{set_seed()}} makes that repeatable.}
+\item{temperature}{At 0 the likeliest token is taken, unless you give \code{num_beams}. Above that,
+tokens are drawn with the model's own settings for \code{top_k} and the like, and \code{\link[=set_seed]{set_seed()}} makes
+that repeatable.}
 
 \item{chat}{Whether each prompt is a user's message, to be put into the model's chat template.}
 
 \item{...}{Options for transformers' \code{generate}, such as \code{top_p = 0.9} or \code{num_beams = 4}. Token
-ids among them are the tokenizer's own, from 0.}
+ids among them are the tokenizer's own, from 0. A text keeps the \code{stop_strings} that ended it.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -64,12 +65,17 @@ own \code{generate}. \code{hook_steer()} adds a vector to what layers give, in a
 \details{
 When greedy, a batch gives what each prompt gives alone. During a generation:
 \itemize{
-\item A \code{\link[=Recorder]{Recorder()}} gives \verb{[row, token, feature]} for the prompt and then the new tokens. The last
-new token is left out if it never entered the model. Beam search cannot be recorded.
+\item A \code{\link[=Recorder]{Recorder()}} gives \verb{[row, token, feature]} for the prompt and then the new tokens, which
+\code{\link[=token_table]{token_table()}} lists. The last new token is left out if it never entered the model. Whisper's
+prompt is its four special tokens. Beam search cannot be recorded.
 \item An edit's \code{positions} count through the whole text. Negative ones count back from the end of
 the prompt.
 \item \code{\link[=hook_patch]{hook_patch()}} acts on the prompt alone.
 }
+
+With options such as \code{prompt_lookup_num_tokens} or \code{guidance_scale}, the model's passes do not
+add up to one text for each row. Recorders, patches and \code{positions} are then refused. Options
+that would count a prompt's padding, such as \code{min_length}, make the rows run one at a time.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -54,7 +54,7 @@ memory of the machine or container (4 GB on Windows), as R's doubles take twice 
 Tibbles that begin with \code{row}, and \code{name} if the rows have names.
 
 The lens has \code{layer}, \code{position}, \code{token}, its \code{probability} and \code{rank}, and the token that is
-\code{given} at that position.
+\code{given} at that position. Where the scores are not numbers, \code{rank} is \code{NA}.
 
 The attribution has \code{layer}, \code{head} (\code{NA} but for heads), \code{contribution} and \code{part}. The part
 \code{"rest"} holds the biases, so that each row's contributions add up to its score.

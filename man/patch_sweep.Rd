@@ -36,7 +36,7 @@ or by their id plus 1. \code{\link[=versus]{versus()}} gives the difference of t
 they end in \verb{:heads}; \code{\link[=transformer_parts]{transformer_parts()}} lists them.}
 
 \item{source}{The input whose values are patched in: a row for each row of \code{x}, or a single one.
-Each text must have as many tokens as its partner.}
+Each text must have as many tokens as its partner. A table's columns are matched by name.}
 
 \item{by}{Names of \code{\link[=axes]{axes()}} to go along one place at a time, such as \code{"head"}, \code{"token"} or
 \code{"channel"}. By default each layer is patched whole. Tokens count from each text's start, and a

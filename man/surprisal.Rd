@@ -55,13 +55,14 @@ model's prediction at that point, as a table that joins onto reading times.
 A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
 first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
 tokens too, and count towards the next word, or the last; that gives a warning. An edit's
-\code{positions} count the start token as 1.
+\code{positions} count through the whole text, also in windows, with the start token as 1.
 
 A text longer than the model's window is scored in windows that overlap by half, so every later
 token has at least half a window before it.
 
 A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the
-rest of its word (Kauf and Ivanova, 2023). That takes a pass for each token.
+rest of its word (Kauf and Ivanova, 2023). That takes a pass for each token. The printed result
+and its attribute \code{scoring} say which kind of model it was found to be; see \code{\link[=model_facts]{model_facts()}}.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -3,7 +3,7 @@ import torch
 import transformers as hf
 
 import torchhooks as th
-from tiny import ids_of, tiny
+from tiny import ids_of, tiny, tiny_config
 from toys import same
 
 PROMPTS = ["The cat", "Once upon a time there was a", "I"]
@@ -136,3 +136,99 @@ def test_each_rows_beams_get_its_own_edit_and_cannot_be_recorded(gpt2):
         assert steered(prompts, vectors, [[1, 3], [2, 3]], batch_size=size) == alone
     with th.Recorder(gpt2, LAYER), pytest.raises(th.ArgumentError, match="Beam search"):
         th.generate_text(gpt2, prompts, 2, num_beams=2)
+
+
+def test_whispers_own_prompt_is_recorded_whole():
+    model, layer = th.load_model("openai/whisper-tiny"), "model.decoder.embed_tokens"
+    sound = th.as_sounds([torch.sin(torch.arange(16_000) / 6) / 2], rate=16_000)
+    with th.Recorder(model, layer) as recorder:
+        (text,) = th.generate_text(model, sound, 3)
+    tokens = th.token_table(recorder)
+    assert (tokens[0].token, tokens[3].token) == ("<|startoftranscript|>", "<|notimestamps|>")
+    assert text.startswith(tokens[4].token)
+    same(recorder.data[layer][0], model.get_submodule(layer).weight[[t.id for t in tokens]])
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"guidance_scale": 1.5}])
+def test_passes_that_do_not_add_up_are_refused_to_those_who_count_them(gpt2, options):
+    prompts = ["one two three one two three one two", "I"]
+    plain = th.generate_text(gpt2, prompts, 4, **options)
+    assert plain == [th.generate_text(gpt2, prompt, 4, **options)[0] for prompt in prompts]
+    for make in (
+        lambda: th.Recorder(gpt2, LAYER),
+        lambda: th.hook_steer(gpt2, LAYER, torch.ones(768), positions=3),
+    ):
+        with pytest.raises(th.ArgumentError, match="do not add up"), make():
+            th.generate_text(gpt2, prompts, 4, **options)
+    with th.hook_steer(gpt2, LAYER, torch.zeros(768)):
+        assert th.generate_text(gpt2, prompts, 4, **options) == plain
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mamba", "openai-gpt"])
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_any_kind_of_cache_is_followed(name, use_cache):
+    model = tiny(name, "AutoModelForCausalLM")
+    with th.Recorder(model, "lm_head") as recorder:
+        th.generate_text(model, "w1 w2", 3, use_cache=use_cache, min_new_tokens=3)
+    ids = torch.tensor([[token.id for token in th.token_table(recorder)]])
+    assert ids.shape == (1, 6)
+    same(recorder.data["lm_head"], model(ids).logits, **CLOSE)
+
+
+def test_only_the_user_asks_for_beams(gpt2, monkeypatch):
+    greedy, beams = (th.generate_text(gpt2, "The cat", 6, num_beams=n) for n in (1, 4))
+    monkeypatch.setattr(gpt2.generation_config, "num_beams", 4)
+    assert th.generate_text(gpt2, "The cat", 6) == greedy != beams
+
+
+@pytest.mark.parametrize("options", [{"min_length": 12}, {"repetition_penalty": 5.0}])
+def test_options_do_not_count_the_padding(gpt2, options):
+    prompts = [
+        "Follow me on Twitter @john.",
+        "It was a dark and stormy night, and the rain fell in",
+    ]
+    alone = th.generate_text(gpt2, prompts[0], 6, **options)[0]
+    assert th.generate_text(gpt2, prompts, 6, **options)[0] == alone
+    assert alone or "min_length" not in options
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_gpu_that_has_not_started_keeps_its_seed(temperature, monkeypatch):
+    model, seeds = tiny("gpt2", "AutoModelForCausalLM"), []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    th.set_seed(2)
+    th.generate_text(model, "w1", 2, temperature)
+    assert seeds == [2]
+
+
+def test_options_in_the_forms_that_users_give(gpt2):
+    first = th.logit_lens(gpt2, "The cat")[-1]
+    assert th.generate_text(gpt2, "The cat", 1) == [first.token]
+    for options in ({"suppress_tokens": float(first.id)}, {"bad_words_ids": [[float(first.id)]]}):
+        assert th.generate_text(gpt2, "The cat", 1, **options) != [first.token]
+    whole = th.generate_text(gpt2, PROMPTS[:2], 25)
+    cut = ["".join(text.partition(".")[:2]) for text in whole]
+    assert th.generate_text(gpt2, PROMPTS[:2], 25, stop_strings=".") == cut != whole
+    with pytest.raises(th.InputError, match="max_new_tokens"):
+        th.generate_text(gpt2, "The", max_new_tokens=2000)
+
+
+def test_a_caption_from_a_model_that_is_no_encoder_decoder():
+    config = tiny_config("blip")
+    model, pixels = hf.BlipForConditionalGeneration(config).eval(), torch.randn(2, 3, 32, 32)
+    layer = "text_decoder.bert.embeddings.word_embeddings"
+    with th.Recorder(model, layer) as recorder:
+        found = th.generate_text(model, {"pixel_values": pixels}, 3)
+    tokenizer = hf.AutoTokenizer.from_pretrained(config.name_or_path)
+    ids = model.generate(pixels, max_new_tokens=3)
+    assert found == tokenizer.batch_decode(ids, skip_special_tokens=True)
+    same(recorder.data[layer], model.get_submodule(layer)(ids[:, :-1]))
+
+
+def test_a_recorder_has_the_tokens_of_the_prompt_and_the_new_ones(gpt2):
+    with th.Recorder(gpt2, LAYER) as recorder:
+        found = th.generate_text(gpt2, PROMPTS, 3)
+    shorter = th.generate_text(gpt2, PROMPTS, 2)
+    assert found != shorter and not recorder.data.own_tokens
+    texts = [prompt + new for prompt, new in zip(PROMPTS, shorter, strict=True)]
+    assert th.token_table(recorder) == th.token_table(th.extract_activations(gpt2, texts, LAYER))

@@ -61,7 +61,9 @@ class Centred:
         total = torch.zeros_like(first)
         for rows, block in layer.blocks():
             layer.check_block(rows, block)
-            total += sum((own - first).sum(0) for own in block.flatten(1).split(blocks[0].stop))
+            total += sum(
+                (own.double() - first).sum(0) for own in block.flatten(1).split(blocks[0].stop)
+            )
         self.mean = first + total / len(layer)
         self.squares = torch.cat([self.features(rows).square_().sum(1) for rows in blocks])
 

@@ -75,9 +75,6 @@ class ModelState:
         before = [(m, vars(m).copy(), dict(own_modules(m).items())) for m in self._modules]
         try:
             yield
-        except (Exception, KeyboardInterrupt):
-            read_among = list  # this is no time for a dry run, so all is undone
-            raise
         finally:
             self._note_changes(before, list if self._is_dry else read_among)
 
@@ -90,8 +87,11 @@ class ModelState:
             if names and not is_lazy_layer:
                 written |= {(module, name): attributes.get(name, _ABSENT) for name in names}
                 self._replaced += [(now, name, children[name]) for name in _changed(children, now)]
-        for module, name in read_among(list(written)) if written else ():
-            self._replaced.append((vars(module), name, written[module, name]))
+        read = list(written)
+        try:
+            read = read and read_among(read)
+        finally:
+            self._replaced += [(vars(module), name, written[module, name]) for module, name in read]
 
 
 def one_pass(model: nn.Module, read_among: Reader = list) -> AbstractContextManager[None]:

@@ -57,10 +57,10 @@ def _generate(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> An
 
 
 @remembered(by_weights=True)
-def _generates_with_padding(layout: Layout, use_cache: bool, pad_id: int) -> bool | None:
+def _generates_with_padding(layout: Layout, use_cache: bool) -> bool | None:
     """Whether a short prompt beside a long one gets the scores that it gets alone."""
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
-    options |= {"use_cache": use_cache, "pad_token_id": pad_id, "num_return_sequences": 1}
+    options |= {"use_cache": use_cache, "num_return_sequences": 1}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     real = layout.kwargs["attention_mask"][-1].bool()
     alone = {name: tensor[-1:, real] for name, tensor in layout.kwargs.items()}
@@ -96,6 +96,8 @@ class _Generating(Job):
         config: Any = self._model.generation_config
         ends = options.get("eos_token_id", config.eos_token_id)
         self._ends = set(ends) if isinstance(ends, list | tuple) else {ends}
+        if not (self._continues or is_encoder_decoder(self._model)):  # as BLIP ends a caption
+            self._ends.add(sentences.tokenizer.sep_token_id)
         self._tokens = _GeneratedTokens(sentences, source.texts.longest if source.texts else 0)
         self._labels = replace(source.labels, texts=self._tokens)
         self.texts: dict[int, str] = {}
@@ -109,8 +111,8 @@ class _Generating(Job):
         if not (self._source.text and self._source.text.takes_mask):
             return False
         inputs = self._inputs(made_up_texts(self._model, self._sentences), range(2))
-        details = self._options["use_cache"], self._options["pad_token_id"]
-        return bool(_generates_with_padding(Layout(Given(self._model, (), inputs)), *details))
+        layout = Layout(Given(self._model, (), inputs))
+        return bool(_generates_with_padding(layout, self._options["use_cache"]))
 
     def step(self, batch: Batch, loop: Loop) -> None:
         text, rows = self._source.text, batch.rows
@@ -149,7 +151,8 @@ class _Generating(Job):
             end(counts)
         for place, row in enumerate(rows):
             prompt = [] if prompts is None else prompts[place].tolist()
-            new = made[place][len(prompt) :]
+            is_as_given = made[place][: len(prompt)] == prompt  # BLIP rewrites its prompt
+            new = made[place][len(prompt) if is_as_given else steps.prompt_width :]
             # A decoder may also begin with its end token.
             ends = (n for n, token in enumerate(new) if token in self._ends and (n or continues))
             prompt = prompt if mask is None else prompt[-int(mask[place].sum()) :]

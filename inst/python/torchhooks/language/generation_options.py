@@ -37,7 +37,7 @@ def options_for(
         "max_new_tokens": check_count(max_tokens, "max_tokens"),
         "use_cache": True,
     }
-    options |= {"num_beams": 1, "num_return_sequences": 1, "pad_token_id": sentences.pad_id}
+    options |= {"num_beams": 1, "num_return_sequences": 1}
     options |= {"do_sample": temperature > 0} | given
     options |= {"temperature": float(temperature)} if temperature else {}
     options |= {"tokenizer": sentences.tokenizer} if "stop_strings" in given else {}

@@ -27,7 +27,7 @@ class Steps:
         if prompts is not None and lengths is not None:
             self._padding = [prompts.shape[1] - length for length in lengths]
         self.ids: Tensor | None = None
-        self._passes = self._prompt_width = 0
+        self._passes = self.prompt_width = 0
 
     def _follow(self, inputs: dict[Any, Any], restart: Callable[[], None]) -> bool:
         """Add a pass's tokens to `ids`, and tell whether the earlier ones are in a cache."""
@@ -41,7 +41,8 @@ class Steps:
         if self._passes == 1 or begins_again:
             beams = len(given) // len(self._rows)
             if self._prompts is None or given[::beams].equal(self._prompts):
-                self.ids, self._prompt_width = given, given.shape[1]
+                self.ids = given
+            self.prompt_width = given.shape[1]
             if begins_again:
                 restart()
         elif known is not None and len(known) == len(given):
@@ -59,7 +60,7 @@ class Steps:
         width = self.ids.shape[1]
         excerpts = [
             Excerpt(
-                row, [*range((width - gap - 1) * is_cached, width - gap)], self._prompt_width - gap
+                row, [*range((width - gap - 1) * is_cached, width - gap)], self.prompt_width - gap
             )
             for row, gap in zip(self._rows, self._padding, strict=True)
             for _ in range(beams)
@@ -72,9 +73,9 @@ class Steps:
         for ids, gap in zip(
             [] if self.ids is None else self.ids.tolist(), self._padding, strict=False
         ):
-            new = ids[self._prompt_width :]
+            new = ids[self.prompt_width :]
             count = next((place for place, token in enumerate(new) if token in ends), len(new))
-            found.append((ids[gap : self._prompt_width + count], count))
+            found.append((ids[gap : self.prompt_width + count], count))
         return found
 
     @contextmanager

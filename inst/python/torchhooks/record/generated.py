@@ -19,7 +19,8 @@ class Steps:
         self._axis = (first.token_axes or [0])[0]
         self._rows = [[first.of_rows([row])[0].clone()] for row in range(len(first.tensor))]
         layout, details = first.origin.layout, first.details[self._axis]
-        generated = next(reversed(layout.sequences), None) if layout else None
+        sequences = layout.sequences.items() if layout else ()
+        generated = next((name for name, each in reversed(sequences) if each.ids), None)
         self._grows = bool(self._axis) and details.sequence in (generated, None)
         keys = first.details[-1]
         self._is_self_attention = keys.name == "key" and keys.sequence == details.sequence

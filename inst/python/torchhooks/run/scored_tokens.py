@@ -48,9 +48,6 @@ def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
         return last, "The model gives scores for each token, and the last token's are used"
     path, real = predicting_ids(layout) or ((), None)
     is_causal = causality(layout).value if real is not None and layout.is_dense else True
-    if is_causal is None:
-        doubt = "It is not known whether the model is causal, which `model_facts<-` can state"
-        return last, f"{doubt}, so the last token's scores are used"
     if is_causal:
         return last, None
     masks = _masks(get_at(layout.inputs, path), real, _mask_id(layout.model))
@@ -59,6 +56,8 @@ def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
         for given, found, end in zip(tokens.columns(), masks, last, strict=True)
     ]
     unclear = [row_number(layout, row) for row, found in enumerate(masks) if len(found) != 1]
+    if is_causal is None:
+        return columns, "It is not known whether the model is causal, so a mask is scored if any"
     if not unclear:
         return columns, None
     return columns, f"Row {unclear[0]} has no mask, or several, so it is scored at its last token"

@@ -191,10 +191,11 @@ class Target:
         return classes
 
     def _summed(self, scores: Tensor, places: list[int], classes: Tensor, batch: Batch) -> Tensor:
-        own = scores.gather(1, classes.to(scores.device)[:, None])[:, 0]
+        # The copies make ordinary tensors of those that were made in inference mode.
+        own = scores.gather(1, classes.to(scores.device, copy=True)[:, None])[:, 0]
         if self._against is not None:
             others = self.classes_for(scores, [batch.rows[n] for n in places], self._against)
-            own = own - scores.gather(1, others.to(scores.device)[:, None])[:, 0]
+            own = own - scores.gather(1, others.to(scores.device, copy=True)[:, None])[:, 0]
         return own.new_zeros(len(batch.rows)).index_add(
             0, own.new_tensor(places, dtype=torch.int64), own
         )

@@ -6,6 +6,7 @@ from functools import partial
 from torch import nn
 
 from ..core.dry_run import attempt
+from ..core.nested import tensors
 from ..core.replica import Replica
 from .anatomy import runs, watch
 from .facts import remembered
@@ -13,9 +14,12 @@ from .layout import Layout
 
 
 class _Unusable:
-    """It stands in for an attribute, and any use of it is an error."""
+    """It stands in for an attribute, and any use of it but counting up is an error."""
 
     __bool__ = __eq__ = __ne__ = None  # type: ignore[assignment]
+
+    def __add__(self, other: object) -> "_Unusable":
+        return self
 
 
 def _run_without(sample: Layout, kind: type, name: str, copy: Replica) -> bool:
@@ -24,8 +28,8 @@ def _run_without(sample: Layout, kind: type, name: str, copy: Replica) -> bool:
         for table in tables:
             stack.callback(table.update, {name: table[name]})  # the copy may be the model itself
             table[name] = _Unusable()
-        watch(sample, copy)
-    return True
+        output = watch(sample, copy)
+    return bool(tensors(output))
 
 
 @remembered()

@@ -1,0 +1,198 @@
+"""Small cases at which two features meet: edits, windows, padding, sweeps and the lens."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import torchhooks as th
+from tiny import WORDS, ids_of, tiny
+from toys import Net, linear, same
+
+TEXTS = ["w1 w2", "w3 w4 w5 w6 w7"]
+NAMES = ["When Mary and John went to the store, John gave a drink to"]
+NAMES.append("Then Mary and John met, and John said to")
+LAST, CLOSE = "transformer.h.1", {"atol": 1e-4, "rtol": 1e-4}
+
+
+def causal(**options):
+    return tiny("gpt2", "AutoModelForCausalLM", initializer_range=0.2, **options)
+
+
+def bits(model, texts, **options):
+    return torch.tensor([word.surprisal for word in th.surprisal(model, texts, **options)])
+
+
+def test_a_function_target_reads_each_rows_own_last_token(gpt2):
+    def difference(output):
+        return output.logits[:, -1, 5335] - output.logits[:, -1, 1757]
+
+    assert th.patch_sweep(gpt2, NAMES, difference, LAST, ablate="zero").score == pytest.approx(
+        0.528, abs=1e-3
+    )
+    expected = th.layer_gradients(gpt2, NAMES, LAST, th.versus(" Mary", " John"))[LAST]
+    for target in (difference, lambda output: difference(output).sum()):
+        same(th.layer_gradients(gpt2, NAMES, LAST, target)[LAST], expected, **CLOSE)
+
+
+def test_a_function_with_data_for_each_row_keeps_its_rows():
+    model, answers, ends = causal(), torch.tensor([7, 9]), torch.tensor([3, 6])
+    expected = th.layer_gradients(model, TEXTS, LAST, answers)[LAST]
+    score = th.patch_sweep(model, TEXTS, answers, LAST, ablate="zero").score
+    for column in (-1, ends):
+
+        def target(output, column=column):
+            return output.logits[torch.arange(2), column, answers]
+
+        same(th.layer_gradients(model, TEXTS, LAST, target)[LAST], expected)
+        found = th.patch_sweep(model, TEXTS, target, LAST, ablate="zero", batch_size=2)
+        assert found.score == pytest.approx(score)
+
+
+def test_a_function_that_needs_the_padding_and_reads_it_is_warned_of():
+    model = causal()
+    with pytest.warns(th.TorchhooksWarning, match="reads the padding"):
+        th.layer_gradients(model, TEXTS, LAST, lambda output: output.logits[:, 6, 7])
+    shift = torch.randn(2, 7, 32)
+    with th.hook_edit(model, LAST, lambda value: value + shift):
+        found = th.extract_activations(model, TEXTS, LAST)[LAST]
+    same(found, th.extract_activations(model, TEXTS, LAST)[LAST] + shift, equal_nan=True)
+
+
+def test_a_plain_hook_that_mixes_tokens_and_one_that_only_looks():
+    model, seen = causal(), []
+    model.transformer.h[0].register_forward_hook(lambda m, args, out: out - out.mean(1, True))
+    model.transformer.h[1].register_forward_hook(lambda m, args, out: seen.append(out.shape))
+    hooks = dict(model.transformer.h[0]._forward_hooks)
+    found = th.run_model(model, TEXTS).logits
+    assert seen == [(2, 7, 32)] and model.transformer.h[0]._forward_hooks == hooks
+    for row, text in zip(found, TEXTS, strict=True):
+        expected = model(ids_of(text)).logits[0]
+        same(row[: len(expected)], expected, **CLOSE)
+
+
+def test_a_plain_hook_on_the_head_gets_every_token():
+    model = causal()
+    model.lm_head.register_forward_hook(lambda m, args, out: out - out.mean(1, True))
+    expected = model(ids_of(TEXTS[0])).logits[0, -1].softmax(0)[7]
+    assert th.logit_lens(model, TEXTS, 7)[1].probability == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_an_ablated_pattern_gives_padding_no_weight():
+    model = causal()
+    with th.hook_ablate(model, "transformer.h.0.attn:pattern", value=0.1):
+        same(
+            th.run_model(model, TEXTS).logits[:1, :4], th.run_model(model, TEXTS[0]).logits, **CLOSE
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"context": 5}])
+def test_positions_count_through_a_text_that_is_run_in_windows(options):
+    model, text = causal(n_positions=32), " ".join(WORDS * 2)
+    plain = bits(model, text, **options)
+    for edit, token in (
+        (th.hook_steer(model, LAST, torch.randn(32), positions=19), 19),
+        (th.hook_steer(model, LAST, torch.randn(32), positions=-1), 79),
+        (th.hook_ablate(model, LAST, units=50, dim="token"), 50),
+    ):
+        th.pause_hooks(model), edit.resume()
+        with edit:
+            changed = (bits(model, text, **options) - plain).abs() > 1e-4
+        assert changed.nonzero().tolist() == [[token]]
+
+
+def test_rows_are_the_users_also_beside_an_empty_text():
+    model, texts = causal(), ["", "w1", "w2", "w3"]
+    plain = bits(model, texts)
+    with th.hook_ablate(model, LAST, units=1, dim=0):
+        assert ((bits(model, texts) - plain).abs() > 1e-4).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("value", ["mean", [1, 2, 3, 4]])
+def test_a_value_for_each_token_by_default_is_warned_of(value):
+    model = causal()
+    ablation = th.hook_ablate(model, "transformer.h.0.mlp", value=value)
+    with pytest.warns(th.TorchhooksWarning, match="each token gets one number"), ablation:
+        found = th.extract_activations(model, "w1 w2", "transformer.h.0.mlp")["transformer.h.0.mlp"]
+    same(found, found[:, :, :1].expand_as(found))
+
+
+def test_only_the_last_token_matters_at_the_head():
+    found = th.patch_sweep(causal(), "w1 w2", 7, "lm_head", by="token", ablate="zero")
+    assert [cell["score"] for cell in found] == pytest.approx([found.score] * 3 + [0])
+
+
+def test_the_columns_of_a_source_are_matched_by_name():
+    model = nn.Sequential(linear([[1, 10, 100]]))
+    x, source = (
+        pd.DataFrame({"a": [0], "b": [0], "c": [0]}),
+        pd.DataFrame({"c": [3], "a": 1, "b": 2}),
+    )
+    assert th.patch_sweep(model, x, 0, "0", source).source_score == 321
+    with pytest.raises(th.InputError, match="no column 'b'"):
+        th.patch_sweep(model, x, 0, "0", source.rename(columns={"b": "d"}))
+
+
+def test_scores_that_are_no_numbers_have_no_rank():
+    model = causal()
+    model.transformer.ln_f.weight.data[0] = torch.nan
+    assert {line.rank for line in th.logit_lens(model, "w1", 7)} == {None}
+    assert {(line.rank, line.token) for line in th.logit_lens(model, "w1")} == {(None, None)}
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda model, x: th.grad_cam(model, x, "0"),
+        lambda model, x: th.attribution(model, x, steps=16, baseline=x.flip(0)),
+        lambda model, x: th.layer_gradients(model, x, "0", [0, 1])["0"],
+        lambda model, x: th.per_sample_norms(model, x, torch.tensor([0, 1]), "cross_entropy"),
+        lambda model, x: th.patch_sweep(model, x, 0, "0", -x, method="gradient")[0]["score"],
+    ],
+)
+def test_gradients_inside_inference_mode(analysis):
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Flatten(), nn.Linear(8, 2))
+    x = torch.randn(2, 1, 3, 3)
+    with torch.inference_mode():
+        found = analysis(model, x.clone())
+    torch.testing.assert_close(found, analysis(model, x))
+
+
+def test_booleans_and_numpy_names(tmp_path):
+    flags, names = torch.rand(9, 4) > 0.5, np.array(list("abcdefghi"))
+    same(torch.as_tensor(th.compare_layers({"a": flags}, {"a": flags.float()})), [[1.0]])
+    model = causal()
+    assert th.surprisal(model, TEXTS, row_names=names[:2])[-1].name == "b"
+    assert th.generate_text(model, TEXTS, 1, row_names=names[:2]).row_names == ["a", "b"]
+    th.write_activations({"a": flags.float()}, tmp_path / "store", row_names=names)
+    assert th.read_activations(tmp_path / "store").row_names == list(names)
+
+
+def test_a_forward_that_ends_in_squeeze():
+    model, x = Net(lambda m, x: m.f(x).squeeze(), f=linear([[2, 3]])), torch.randn(33, 2)
+    expected, weights = model(x), torch.tensor([2.0, 3]).expand(33, 2)
+    same(th.run_model(model, x, 32), expected)
+    same(th.extract_activations(model, x, "(model)")["(model)"], expected)
+    same(th.layer_gradients(model, x, "f:input", batch_size=32)["f:input"], weights)
+    same(th.attribution(model, x, method="gradient", batch_size=32), weights)
+    same(th.attribution(model, x, method="occlusion", baseline=0, batch_size=5), weights * x)
+    found = th.patch_sweep(model, x, 0, "f", ablate="zero")
+    assert found.score == pytest.approx(expected.mean().item())
+    assert th.run_model(model, x[:1]).shape == ()
+
+
+def test_a_squeeze_within_the_model():
+    parts = {"pool": Net(lambda m, x: x.mean((2, 3), True).squeeze()), "f": nn.Linear(3, 2)}
+    model, x = Net(lambda m, x: m.f(m.pool(x)), **parts), torch.randn(3, 3, 4, 4)
+    with th.hook_ablate(model, "pool", units=1):
+        found = th.extract_activations(model, x, ["pool", "f"], batch_size=2)
+        same(found["f"], model(x))
+    same(found["pool"], x.mean((2, 3)) * torch.tensor([1, 0, 1]))
+
+
+def test_a_hook_from_register_hook_is_removed_with_the_models_others():
+    model = nn.Linear(1, 1)
+    hook = th.register_hook(model, "forward", lambda *call: None)
+    th.remove_hooks(model)
+    assert hook.removed
