@@ -1,17 +1,20 @@
 RUN := tools/with-env
 PYTHON := $(RUN) env PYTHONPATH=inst/python
 
-.PHONY: demo test test-python test-r install lint check check-managed bench sweep docs vignettes site
+.PHONY: demo test test-python test-battery test-r install lint check check-managed bench sweep docs vignettes site
 
 demo: install
 	$(RUN) Rscript tools/demo.R
 
-# The two suites run side by side, on a core each.
+# The suites share two cores. The longest starts first.
 test: install
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --assume-old install test-python test-r
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --assume-old install test-python test-r test-battery
 
 test-python:
-	$(RUN) pytest
+	$(RUN) pytest --ignore tests/python/test_battery.py
+
+test-battery:
+	$(RUN) pytest tests/python/test_battery.py
 
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')

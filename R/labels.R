@@ -5,7 +5,7 @@
 #'
 #' @section Axes:
 #' The names are `row`, `channel`, `height`, `width`, `token`, `feature`, `head`, `query` and
-#' `key`. They come from a layer's type, or from following the input through one trial run on a
+#' `key`. They come from a layer's type, or from following the input through one dry run on a
 #' copy of the model. An axis for which there is no evidence is `NA`. A plain array, such as
 #' [run_model()] gives for numbers or pictures, has no such record: its first axis is taken to be
 #' the rows, and the others are `NA`. The same goes for one layer's

@@ -150,7 +150,7 @@ def test_labels_survive_saving_and_results_that_were_plain_still_load_without_tr
         assert (type(twin), th.axes(twin)) == (th.Activations, th.axes(found))
 
 
-def test_what_a_trial_found_goes_with_the_layers_it_was_about():
+def test_what_a_dry_run_found_goes_with_the_layers_it_was_about():
     model, x = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Identity(), nn.ReLU()), torch.ones(2, 3, 3, 3)
     assert th.axes(th.extract_activations(model, x, "2"))["2"] == MAPS
     model[1] = Net(lambda m, maps: maps.movedim(1, 3))

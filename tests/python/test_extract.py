@@ -58,7 +58,7 @@ def test_passes_stop_after_the_last_wanted_call():
     found = th.extract_activations(model, x, "f", batch_size=4)
     same(found["f#1"], x * 2)
     same(found["f#2"], x * 20)
-    assert ends == [2]  # the trial alone
+    assert ends == [2]  # the dry run alone
     th.extract_activations(model, x, "f", batch_size=10, stop_early=False)
     assert ends == [2, 10, 10]
 

@@ -52,7 +52,7 @@ def leaves_no_thread():
 def brightness(on_batch=lambda first: None):
     def forward(model, x):
         levels = x.mean((1, 2, 3)) * 255
-        if len(x) > 2:  # not a trial
+        if len(x) > 2:  # not a dry run
             on_batch(round(levels[0].item()))
         return model.out(levels[:, None])
 

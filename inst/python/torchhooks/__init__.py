@@ -104,7 +104,7 @@ from .values.result import Activations
 from .values.selection import find_layers
 from .values.tokens import Token
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 register_old_paths()
 

@@ -81,7 +81,7 @@ class Subject:
 def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
     """Of [row, ...], the axis that a window takes whole and a map sums over.
 
-    A lone channel has no name, as a trial cannot follow an axis of size one.
+    A lone channel has no name, as a dry run cannot follow an axis of size one.
     """
     named = (place for place, name in enumerate(axes) if name in _WHOLE_AXES)
     lone = (place for place, name in enumerate(axes) if name is None and shape[place] == 1)

@@ -55,7 +55,7 @@ class Tap:
         self.order = next(_tap_order)
         self._on_input = (address.part or watcher._part) == "input"
         self._inside = address.site.is_inside
-        self._trial = needed_hooks.get()
+        self._made_in = needed_hooks.get()
         self._kept_alive = None if watcher._only_stores else watcher
         self._entries: list[Entry] = []
         self._install(tables)
@@ -96,7 +96,7 @@ class Tap:
         watcher = self.watcher() if self._entries else None
         if watcher is None or (watcher.paused and self._recomputing is None):
             return None
-        return None if is_deaf(watcher, self._trial) else watcher
+        return None if is_deaf(watcher, self._made_in) else watcher
 
     def _tell(self, watcher: "Watcher", method: Callable[..., Any], *args: Any) -> Any:
         layer, origin = current_layer.set(self.layer), index_origin.set(watcher._index_origin)

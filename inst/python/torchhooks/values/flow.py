@@ -1,4 +1,4 @@
-"""Following the input's axes through the operators of a trial run."""
+"""Following the input's axes through the operators of a dry run."""
 
 import weakref
 from collections.abc import Callable

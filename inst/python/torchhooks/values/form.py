@@ -20,9 +20,9 @@ class Axis(NamedTuple):
     before: int = 0  # positions that the model added: prompts, class and register tokens
     after: int = 0
     extra: int = 0  # how much longer than the sequence it is, without any filling
-    guessed: bool = False  # by its size in the trial, so each batch must confirm it
+    guessed: bool = False  # by its size in the dry run, so each batch must confirm it
     thinned: bool = False  # not aligned, but its positions are spread evenly over the sequence
-    grid: tuple[int, int] | None = None  # of a picture's patches in the trial
+    grid: tuple[int, int] | None = None  # of a picture's patches in the dry run
 
 
 class Form(NamedTuple):
@@ -57,23 +57,23 @@ class Form(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Of a trial's input."""
+    """Of a dry run's input."""
 
     rows: int | None
     lengths: dict[Path, int]
 
 
-def _axis(parts: Parts, size: int, trial: Sizes) -> Axis:
+def _axis(parts: Parts, size: int, sample: Sizes) -> Axis:
     if not parts:
         return Axis()
     part = as_one(parts, size)
     strand = part.strand
     if strand.name == "row":
-        return Axis("row" if size == trial.rows else None)
+        return Axis("row" if size == sample.rows else None)
     if is_lost(parts):
-        fitting = [name for name, length in trial.lengths.items() if length == size]
+        fitting = [name for name, length in sample.lengths.items() if length == size]
         return Axis("token", fitting[0], guessed=True) if fitting else Axis()
-    extra = 0 if strand.sequence is None else size - trial.lengths[strand.sequence]
+    extra = 0 if strand.sequence is None else size - sample.lengths[strand.sequence]
     added = (part.before, part.after) if strand.name == "token" else (0, 0)
     axis = Axis(strand.name, strand.sequence, strand.aligned, strand.own, *added, extra)
     return axis._replace(thinned=strand.thinned and not any(added), grid=strand.grid)
@@ -112,9 +112,9 @@ def _in_context(names: list[str | None], single: list[bool]) -> list[str | None]
 
 
 def traced_form(
-    axes: list[Parts], shape: tuple[int, ...], derived: bool, trial: Sizes
+    axes: list[Parts], shape: tuple[int, ...], derived: bool, sample: Sizes
 ) -> Form | None:
-    """From the labels that a tensor had in a trial."""
+    """From the labels that a tensor had in a dry run."""
     found: list[Axis] = []
     single: list[bool] = []
     fold = None
@@ -123,10 +123,10 @@ def traced_form(
         if fold is None and _is_fold(parts):
             fold, rest = len(found), size // parts[0].size
             pieces = [(parts[:1], parts[0].size), (parts[1:], rest)]
-        found += [_axis(*piece, trial) for piece in pieces]
+        found += [_axis(*piece, sample) for piece in pieces]
         single += [length == 1 for _, length in pieces]
     names = [axis.name for axis in found]
-    if "row" not in names and shape[:1] == (trial.rows,):
+    if "row" not in names and shape[:1] == (sample.rows,):
         if not is_lost(axes[0]):
             return None  # the labels and the sizes disagree, so neither is evidence
         names[0], found[0] = "row", Axis(guessed=any(part.strand.whole for part in axes[0]))

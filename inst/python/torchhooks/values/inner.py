@@ -1,4 +1,4 @@
-"""Telling a trial of the operations and attention in a model, numbered as addresses are."""
+"""Telling a dry run of the operations and attention in a model, numbered as addresses are."""
 
 from collections import Counter
 from collections.abc import Callable

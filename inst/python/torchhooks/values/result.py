@@ -29,7 +29,7 @@ class Activations(dict[str, Any]):
 
     @property
     def axis_names(self) -> dict[str, Any] | None:
-        """Found when first asked for, since that may take a trial run."""
+        """Found when first asked for, since that may take a dry run."""
         self._axes = self._axes() if callable(self._axes) else self._axes
         return self._axes
 

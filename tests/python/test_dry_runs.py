@@ -1,4 +1,4 @@
-"""Trial runs leave no trace, and runs on several threads keep their own rows."""
+"""Dry runs leave no trace, and runs on several threads keep their own rows."""
 
 import gc
 import threading
@@ -47,7 +47,7 @@ def test_a_closures_hooks_see_the_real_rows_alone():
     same(found["norm"], model.eval()(x))
 
 
-def test_what_trials_found_does_not_keep_the_model_alive():
+def test_what_dry_run_found_does_not_keep_the_model_alive():
     model = tiny("bert")
     th.extract_activations(model, ["w1", "w2 w3"], "encoder")
     reference = weakref.ref(model)
@@ -81,7 +81,7 @@ def test_a_direct_call_on_another_thread_stays_out_of_an_extraction():
     same(th.extract_activations(model, x, "f", meddle, 2)["f"], x * 2)
 
 
-def test_one_trial_tells_ids_from_measurements():
+def test_one_dry_run_tells_ids_from_measurements():
     runs = []
 
     def run(m, a, b, ids, c):
