@@ -57,15 +57,16 @@ class ModelState:
         self._restore(compares_values=True)
 
     def _restore(self, compares_values: bool) -> None:
-        """Between passes, a buffer's version stands for its values, so that no device waits."""
+        """Between passes, a GPU buffer's version stands for its values, to spare a wait."""
         while self._replaced:
             table, name, former = self._replaced.pop()
             table.pop(name, None) if former is _ABSENT else table.update({name: former})
         for table, name, buffer, value, version in self._buffers:
             table[name] = buffer
+            is_compared = compares_values or (buffer.is_cpu and buffer.is_floating_point())
             if buffer.shape != value.shape:
                 buffer.data = value.clone()
-            elif version_of(buffer) != version or (compares_values and not buffer.equal(value)):
+            elif version_of(buffer) != version or (is_compared and not buffer.equal(value)):
                 buffer.data.copy_(value)
 
     @contextmanager
