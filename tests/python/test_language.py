@@ -358,7 +358,7 @@ def test_what_would_mislead_is_mentioned():
         th.logit_lens(th.load_model("distilbert/distilbert-base-uncased"), "A [MASK].")
     patch = th.hook_patch(model, layer, torch.randn(2, 1, 32), positions=0)
     with pytest.raises(th.ArgumentError, match="several passes"), patch:
-        th.surprisal(model, ["w1 w2", ""], context=1)
+        th.surprisal(model, ["w1 w2 w3", ""], context=1)
     with th.hook_edit(model, layer, lambda value: value):
         assert len(th.surprisal(model, "w1 w2 w3", context=1)) == 3
 

@@ -19,18 +19,17 @@ from ..core.errors import (
 )
 from ..core.layers import ROOT
 from ..core.models import as_module, is_learner
-from ..core.nested import tensor_paths
 from ..hooks.ablation import MeanAblation
 from ..hooks.lifetime import active_edits, unobserved
 from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..run.loop import Job, Loop
-from ..run.output import output_origin
+from ..run.output import outputs_of
 from ..run.targets import Target
+from ..values.infer import infer_axes
 from ..values.result import labelled
 from ..values.selection import select_layers
 from ..values.sinks import Table
-from ..values.value import Value
 from . import methods
 from .arguments import data_arguments, sound_in
 from .baselines import Baseline
@@ -76,9 +75,10 @@ def _check_rows_are_apart(output: Any, batch: Batch) -> None:
     """Only a model with several inputs, as CLIP is, is asked."""
     if len(batch.layout.inputs) < 2:
         return
-    path, scores = next(tensor_paths(output), ((), None))
-    is_square = scores is not None and scores.shape == (len(batch.rows),) * 2
-    if scores is not None and is_square and Value(output_origin(batch), path, scores).pairs_rows:
+    first = outputs_of(output, batch)[:1]
+    if any(
+        raw.tensor.shape == (len(batch.rows),) * 2 and infer_axes(raw).pairs_rows for raw in first
+    ):
         raise ArgumentError(
             "The model compares the rows of its inputs with each other, so a row has no score of "
             "its own. Explain a module that takes one input and holds the other fixed."

@@ -14,7 +14,6 @@ from ..values.address import Address, Key, names_of
 from ..values.anatomy import runs
 from ..values.by_row import RowValue
 from ..values.selection import Selection
-from ..values.value import Value
 from .arguments import data_arguments
 from .baselines import Baseline
 from .lookups import Lookup, find_lookups
@@ -76,14 +75,14 @@ class Chooser:
         embeddings = {each.address: each.module for own in lookups.values() for each in own}
         with Changes(self._layer or embeddings, keep=True, as_edit=True) as kept:
             output = kept.forward(batch.model, batch.copy())
-        self.layers = embeddings if self._layer is None else self._one_call(kept.values)
+        self.layers = embeddings if self._layer is None else self._one_call(kept.by_row())
         values, other, theirs = held_by(kept), None, {}
         if self._baseline is not None:
             usable = {p: k for p, k in kinds.items() if self._is_usable(batch, p, lookups[p])}
             other, means = self._baseline.of(batch, usable, lookups)
             theirs = self._values_on(other, embeddings, means)
         if self._layer is not None:
-            return [self._of_layer(kept.values, theirs)], output
+            return [self._of_layer(kept.by_row(), theirs)], output
         found = [
             self._of_argument(batch, other, path, kind, lookups[path], values, theirs)
             for path, kind in kinds.items()
@@ -100,7 +99,7 @@ class Chooser:
         is_varied_itself = self._layer is not None or not self._needs_gradients
         return bool(lookups) or is_varied_itself or batch.argument(path).is_floating_point()
 
-    def _one_call(self, held: dict[Key, Value]) -> Selection:
+    def _one_call(self, held: dict[Key, RowValue]) -> Selection:
         assert self._layer is not None
         if len(held) > 1:
             calls = listing(names_of(held, self._layer).values())
@@ -122,8 +121,8 @@ class Chooser:
             changes.forward(other.model, other.copy())
         return {at: own.tensor for at, own in held_by(changes).items()} | new
 
-    def _of_layer(self, held: dict[Key, Value], theirs: dict[Address, Tensor]) -> Subject:
-        (address,), (value,) = self.layers, (each.by_row for each in held.values())
+    def _of_layer(self, held: dict[Key, RowValue], theirs: dict[Address, Tensor]) -> Subject:
+        (address,), (value,) = self.layers, held.values()
         name, own = next(iter(names_of(held, self._layer or {}).values())), value.tensor
         if not own.is_floating_point():
             raise ArgumentError(f"Layer '{name}' gives whole numbers. Choose a later one.")

@@ -16,8 +16,9 @@ from ..run.changes import Changes, Replacement, slopes
 from ..run.targets import Target
 from ..values.address import Address
 from ..values.by_row import RowValue
+from ..values.infer import infer_axes
 from ..values.selection import Selection
-from ..values.value import Value
+from ..values.value import LayerTensor
 from .subject import Part
 
 _NUMBERS_PER_PASS = {"cpu": 2**20}, 2**23
@@ -27,14 +28,15 @@ _NUMBERS_PER_TOKEN, _MOST_ROWS = 1024, 1024
 def putting_in(new: Mapping[Address, Tensor]) -> dict[Address, Replacement]:
     """Replacements by tensors that have their rows first."""
 
-    def replacement(rows: Tensor, value: Value) -> Tensor:
+    def replacement(rows: Tensor, raw: LayerTensor) -> Tensor:
+        value = infer_axes(raw)
         return value.from_rows(rows.reshape(value.by_row.tensor.shape).clone())
 
     return {address: partial(replacement, rows) for address, rows in new.items()}
 
 
 def held_by(changes: Changes) -> dict[Address, RowValue]:
-    return {Address(*key.site, key.call): value.by_row for key, value in changes.values.items()}
+    return {Address(*key.site, key.call): value for key, value in changes.by_row().items()}
 
 
 def as_scores(found: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from ..core.nested import Path, get_at
 from ..inputs.batch import Batch
 from ..values.address import Address, Key, Site
 from ..values.declared import Names
+from ..values.infer import infer_axes
 from ..values.layout import Layout
 from ..values.origin import Origin
-from ..values.value import Value
+from ..values.value import LayerTensor
 
 _WHOLE_AXES = ("channel", "feature")
 
@@ -92,7 +93,7 @@ def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
 def argument_axes(batch: Batch, path: Path) -> Names:
     """By the layers that it reaches."""
     origin = Origin(Key(Site(ROOT), 0), batch.model, batch.layout, on_input=True)
-    return Value(origin, path, batch.argument(path), row_axis=0).axes
+    return infer_axes(LayerTensor(origin, path, batch.argument(path)), row_axis=0).axes
 
 
 def real_places(layout: Layout, path: Path) -> Tensor | None:

@@ -20,6 +20,7 @@ from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..values.address import Key, names_of
 from ..values.by_row import RowValue
+from ..values.infer import infer_axes
 from ..values.result import Activations, PlainActivations
 from ..values.selection import Selection, select_layers
 from ..values.sinks import Results
@@ -62,7 +63,7 @@ class TargetGradients(Job):
             self._called[key] = self._called.get(key, False) or key in found.gradients
             if key in found.gradients:
                 value = found.values[key].tensor if self.keeps_values else None
-                yield Explained(found.gradients[key], value, found.packings.get(key))
+                yield Explained(infer_axes(found.gradients[key]), value, found.packings.get(key))
 
     def names(self) -> dict[Key, str]:
         return names_of(self._called, self.layers)

@@ -12,7 +12,8 @@ from ..core.means import Mean
 from ..core.padding import corner
 from ..core.stack import StopPass
 from ..values.address import Key
-from ..values.value import Value
+from ..values.infer import infer_axes
+from ..values.value import LayerTensor
 from .conform import as_result
 from .edits import Edit
 from .region import DEFAULT_DIM, Region
@@ -32,7 +33,8 @@ class MeanAblation(Edit):
         self._rehearsing = False
         super().__init__(model, layers, "ablate", self._with_means, "output", element)
 
-    def _with_means(self, value: Value) -> Tensor:
+    def _with_means(self, raw: LayerTensor) -> Tensor:
+        value = infer_axes(raw)
         view, axis = self._region.axis(value)
         if view.tensor.ndim == 1:
             return self._region.replace(value, value.tensor)
@@ -93,11 +95,11 @@ def hook_ablate(
     constants = as_result(value).detach().clone()
     region = Region(units, dim, positions, by_unit=constants.numel() > 1)
 
-    def change(old: Value) -> Tensor:
-        single = constants.numel() == 1
-        return region.replace(
-            old, constants.reshape(()) if single else region.along(old, constants)
-        )
+    def change(raw: LayerTensor) -> Tensor:
+        if constants.numel() == 1:
+            return region.replace(raw, constants.reshape(()))
+        value = infer_axes(raw)
+        return region.replace(value, region.along(value, constants))
 
     edit = Edit(model, layers, "ablate", change, "output", element)
     edit._settings = region.settings, constants

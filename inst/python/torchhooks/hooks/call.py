@@ -14,7 +14,7 @@ from ..core.stack import Given, Pass, enclosing_calls, named_inputs
 from ..values.address import Key
 from ..values.layout import Layout
 from ..values.origin import Origin
-from ..values.value import Value
+from ..values.value import LayerTensor
 
 # The layer on whose behalf a user's function is running.
 current_layer: ContextVar[str | None] = ContextVar("current_layer", default=None)
@@ -62,10 +62,10 @@ class Call:
             self._origin = origin.within(calls) if surroundings else origin
         return self._origin
 
-    def value(self, whole: Any, element: Any = None) -> Value:
+    def value(self, whole: Any, element: Any = None) -> LayerTensor:
         """The wanted tensor of what the site has."""
         path: Path = element_path(whole, element, self.layer)
-        return Value(self.origin(), path, get_at(whole, path))
+        return LayerTensor(self.origin(), path, get_at(whole, path))
 
 
 def _layout(run: Pass, calls: list[Given], model: nn.Module | None) -> Layout | None:

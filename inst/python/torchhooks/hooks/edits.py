@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import ShapeError, check_choice, check_function, shape_text, warn
 from ..core.layers import Layers
-from ..core.nested import map_tensors, set_at, tensors
+from ..core.nested import Path, map_tensors, set_at, tensors
 from ..core.tensors import tensor_bytes
 from ..values.address import PARTS, Key
+from ..values.infer import infer_axes
 from ..values.selection import select_layers
-from ..values.value import Value
+from ..values.value import LayerTensor, Value
 from . import silence
 from .call import Call, current_layer, takes_layer
 from .conform import tensor_like
@@ -24,7 +25,7 @@ from .region import Region
 from .unpadded import by_length, has_our_padding, spliced
 from .watcher import Watcher
 
-Change = Callable[[Value], Tensor]
+Change = Callable[[LayerTensor], Tensor]
 
 
 class Edit(Watcher):
@@ -87,16 +88,16 @@ class Edit(Watcher):
         self.remove(quietly=any(exception))
 
 
-def _of_nested(change: Change, value: Value) -> Tensor:
+def _of_nested(change: Change, value: LayerTensor) -> Tensor:
     """torch's encoder drops its padding in eval mode, so the change is made on a padded copy."""
     rows = value.tensor.unbind()
-    new = change(Value(value.origin, value.path, pad_sequence(list(rows), batch_first=True)))
+    new = change(value.with_tensor(pad_sequence(list(rows), batch_first=True)))
     return torch.nested.as_nested_tensor(
         [own[: len(row)] for own, row in zip(new, rows, strict=True)]
     )
 
 
-def wrong_shape(value: Value, got: Tensor, hint: str = "") -> ShapeError:
+def wrong_shape(value: LayerTensor, got: Tensor, hint: str = "") -> ShapeError:
     return ShapeError(
         f"The replacement for layer '{value.layer}' has shape {shape_text(got.shape)}, "
         f"but the layer's value has shape {shape_text(value.tensor.shape)}.{hint}",
@@ -125,7 +126,7 @@ def hook_edit(
     region, named = Region(positions=positions), takes_layer(fn)
     warned: set[str] = set()
 
-    def call(value: Value, old: Tensor) -> Tensor:
+    def call(value: LayerTensor, old: Tensor) -> Tensor:
         layer = value.layer
         result = fn(old.clone(), **({"layer": current_layer.get()} if named else {}))
         if not isinstance(result, Tensor | np.ndarray | float | int):
@@ -148,12 +149,13 @@ def hook_edit(
             )
         return new
 
-    def change(value: Value) -> Tensor:
+    def change(value: LayerTensor) -> Tensor:
         old, what = value.tensor, f"The edit of layer '{value.layer}'"
         new = call(value, old)
         if has_our_padding(value.layout) and not torch.equal(new, old):
-            merge = partial(spliced, value)
-            mended = by_length(what, old, {(): value}, lambda cut, _: call(value, cut), merge, new)
+            values: dict[Path, Value] = {(): infer_axes(value)}
+            merge = partial(spliced, values[()])
+            mended = by_length(what, old, values, lambda cut, _: call(value, cut), merge, new)
             new = new if mended is None else mended
         cuts = old.requires_grad and not new.requires_grad
         return region.replace(value, new) if cuts or region.positions else new

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from ..core.nested import Path, tensor_paths
 from ..values.by_row import RowValue
 from ..values.gathered import Gathered, axes_in
+from ..values.infer import infer_axes
 from ..values.origin import Origin
-from ..values.value import Value
+from ..values.value import LayerTensor
 
 
 class Seen(NamedTuple):
@@ -31,7 +32,7 @@ class Result(NamedTuple):
     def by_row(self) -> RowValue | None:
         """Of its first tensor."""
         for path, tensor in tensor_paths(self.like.value, self.like.path) if self.like else ():
-            value = Value(self.origin, path, tensor)
+            value = infer_axes(LayerTensor(self.origin, path, tensor))
             return value.by_row if value.has_rows and not tensor.is_nested else None
         return None
 

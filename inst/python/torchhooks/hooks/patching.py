@@ -15,11 +15,12 @@ from ..core.rows import take_rows
 from ..core.tensors import to_tensor
 from ..values import tokens
 from ..values.address import Address, for_key, parse
+from ..values.infer import infer_axes
 from ..values.masks import Tokens, as_mask, followed, row_number
 from ..values.result import Activations
 from ..values.selection import select_layers
 from ..values.sequences import Sequence
-from ..values.value import Value
+from ..values.value import LayerTensor, Value
 from .edits import Edit, wrong_shape
 from .hook import Hook, Hooks
 from .reading import activations, captured, latest_calls
@@ -214,7 +215,8 @@ def hook_patch(
     region = Region(units, dim, positions)
     patches = _patches(values, select_layers(model, layers), element)
 
-    def change(value: Value) -> Tensor:
+    def change(raw: LayerTensor) -> Tensor:
+        value = infer_axes(raw)
         patch = for_key(patches, value.key, None)
         layout = value.layout
         if patch is None or (

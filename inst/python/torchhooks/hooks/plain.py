@@ -15,8 +15,9 @@ from ..core.nested import get_at, map_tensors, set_at, tensor_paths, tensors
 from ..core.private import forward_hooks, forward_pre_hooks
 from ..core.stack import Given, current_pass, enclosing_calls
 from ..values.address import Key, Site
+from ..values.infer import infer_axes
 from ..values.origin import Origin
-from ..values.value import Value
+from ..values.value import LayerTensor
 from .unpadded import by_length, has_our_padding, spliced
 from .watcher import Watcher
 
@@ -62,7 +63,9 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     number = run.counts[hook] = run.counts.get(hook, -1) + 1
     origin = Origin(Key(Site(layer), number), module, run.layout).within(enclosing_calls())
     values = {
-        path: Value(origin._replace(on_input=path[0] == "input"), path[1:], tensor)
+        path: infer_axes(
+            LayerTensor(origin._replace(on_input=path[0] == "input"), path[1:], tensor)
+        )
         for path, tensor in tensor_paths(before)
     }
     changed = {path: value for path, value in values.items() if path[0] == site}

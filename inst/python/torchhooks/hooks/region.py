@@ -10,8 +10,9 @@ from ..core.errors import ShapeError, check_choice, check_count, listing, positi
 from ..core.tensors import moved
 from ..values.by_row import RowValue
 from ..values.form import AXIS_NAMES, TOKEN_AXES
+from ..values.infer import infer_axes
 from ..values.masks import Positions, as_mask, columns_by_place
-from ..values.value import Value
+from ..values.value import LayerTensor, Value
 
 
 class _Unstated(int):
@@ -53,7 +54,7 @@ class Region:
         if isinstance(self.dim, int):
             is_alone = value.layout is None or value.layout.is_whole_input
             fits = -value.tensor.ndim <= self.dim < value.tensor.ndim
-            view = value.by_row if not (is_alone and fits) and value.is_squeezed else value
+            view = value.by_row if value.form.squeezed and not (is_alone and fits) else value
             if not -view.tensor.ndim <= self.dim < view.tensor.ndim:
                 raise ShapeError(
                     f"Layer '{value.layer}' gave shape {shape_text(value.tensor.shape)}, which has "
@@ -152,18 +153,27 @@ class Region:
                 f'features, set `dim` to "feature"{advice}.',
             )
 
-    def replace(self, value: Value, new: Tensor, where: Tensor | None = None) -> Tensor:
-        """By `torch.where`, so the graph stays whole and replaced units get a gradient of zero."""
-        old = value.tensor
-        chosen = torch.tensor(True, device=old.device) if where is None else where
+    def _chosen(self, raw: LayerTensor, everywhere: Tensor) -> Tensor:
+        is_pattern = raw.key.site.part == "pattern"
+        if self.units is None and self.positions is None and not (self._doubts_dim or is_pattern):
+            return everywhere  # which needs no dry run
+        value, chosen = raw if isinstance(raw, Value) else infer_axes(raw), everywhere
         if self._doubts_dim:
             self._mention_tokens(value)
         if self.units is not None:
             chosen = chosen & self.along(value, torch.tensor(True))
         if self.positions is not None:
             chosen = chosen & self._at_positions(value, self.positions)
-        if value.key.site.part == "pattern" and (real := value.real()) is not None:
+        if is_pattern and (real := value.real()) is not None:
             chosen = chosen & real  # a weight on padding would reach the real tokens
+        return chosen
+
+    def replace(self, value: LayerTensor, new: Tensor, where: Tensor | None = None) -> Tensor:
+        """Use `torch.where`, so the graph stays whole and replaced units get a gradient of zero."""
+        old = value.tensor
+        chosen = self._chosen(
+            value, torch.tensor(True, device=old.device) if where is None else where
+        )
         replaced = torch.where(chosen, new.to(old.dtype).to(old.device), old)
         if replaced.stride() == old.stride() or replaced.shape != old.shape:
             return replaced  # a value that all rows shared may have become one for each

@@ -9,8 +9,9 @@ from ..core.errors import ArgumentError, ShapeError, listing, shape_text
 from ..core.layers import Layers
 from ..core.rows import take_rows
 from ..values.address import for_key
+from ..values.infer import infer_axes
 from ..values.selection import select_layers
-from ..values.value import Value
+from ..values.value import LayerTensor, Value
 from .conform import as_result
 from .edits import Edit
 from .region import Region
@@ -62,13 +63,11 @@ def hook_steer(
     if not all(own.isfinite().all() for own in vectors.values()):
         raise ArgumentError("`vector` has values that are missing or infinite.")
 
-    def change(value: Value) -> Tensor:
-        own = for_key(vectors, value.key, None)
-        return (
-            value.tensor
-            if own is None
-            else region.replace(value, value.tensor + _spread(own, value))
-        )
+    def change(raw: LayerTensor) -> Tensor:
+        if (direction := for_key(vectors, raw.key, None)) is None:
+            return raw.tensor
+        value = infer_axes(raw)
+        return region.replace(value, value.tensor + _spread(direction, value))
 
     edit = Edit(model, layers, "steer", change, "output", element)
     edit._settings = region.settings, vectors

@@ -23,7 +23,7 @@ from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..summary.flowchart import flowchart_of
 from ..values.selection import select_layers
-from ..values.value import Value
+from ..values.value import LayerTensor
 from .passes import without_cache
 from .stack import blocks_of, stack_of
 
@@ -64,7 +64,7 @@ class _FixedScales(TorchFunctionMode):
         return result.detach() if name in _SCALES or is_root else result
 
 
-def _cut_off(value: Value) -> Tensor:
+def _cut_off(value: LayerTensor) -> Tensor:
     return value.tensor.detach()
 
 

@@ -16,7 +16,7 @@ from ..core.blame import hand_on
 from ..core.dry_run import attempt
 from ..core.layers import walk
 from ..core.models import unwrap
-from ..core.nested import get_at, map_tensors
+from ..core.nested import map_tensors
 from ..core.private import forward_hooks
 from ..core.stack import forward_parameters
 from ..core.tensors import agree
@@ -25,13 +25,13 @@ from ..hooks.plain import may_be_users
 from ..inputs.batch import Batch
 from ..run.changes import Changes
 from ..run.loop import forward
-from ..run.losses import scores_of, scores_path
-from ..run.output import output_origin
+from ..run.losses import scores_of
+from ..run.output import raw_scores
 from ..values.address import Key
 from ..values.anatomy import runs
 from ..values.facts import remembered
+from ..values.infer import unsqueezed
 from ..values.layout import Layout
-from ..values.value import Value
 from .stack import Stack, stack_of
 
 Places = tuple[list[int], list[int]]  # rows of the pass, and a column in each
@@ -160,8 +160,7 @@ class Passes:
             output = (changes.forward if changes else forward)(batch.model, batch)
         if places is None:
             return output
-        scores = Value(output_origin(batch), path := scores_path(output), get_at(output, path))
-        tensor = scores.by_row.tensor if scores.is_squeezed else scores.tensor
+        tensor = unsqueezed(raw_scores(output, batch))
         return tensor if head is not None else tensor[places][None]
 
 

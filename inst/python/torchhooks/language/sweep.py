@@ -34,8 +34,9 @@ from ..run.targets import Target
 from ..values.address import Address, Key, names_of
 from ..values.by_row import RowValue
 from ..values.form import AXIS_NAMES
+from ..values.infer import infer_axes
 from ..values.selection import Selection, select_layers
-from ..values.value import Value
+from ..values.value import LayerTensor, Value
 from .cells import Cell, Cells
 from .passes import Passes, without_cache
 
@@ -51,13 +52,15 @@ class Sweep(list[dict[str, Any]]):
     tokens: list[str] | None = None  # of the first text
 
 
-def _for_each_row(value: Value) -> Tensor:
+def _for_each_row(raw: LayerTensor) -> Tensor:
     """So that a value which all rows share gets a gradient for each."""
+    value = infer_axes(raw)
     return value.from_rows(value.by_row.tensor.clone())
 
 
-def _patched(new: Tensor, masks: list[Tensor], value: Value) -> Tensor:
+def _patched(new: Tensor, masks: list[Tensor], raw: LayerTensor) -> Tensor:
     """Each copy of the batch gets another cell."""
+    value = infer_axes(raw)
     copies = zip(masks, value.by_row.tensor.chunk(len(masks)), strict=True)
     return value.from_rows(torch.cat([new.to(old.dtype).where(mask, old) for mask, old in copies]))
 
@@ -75,8 +78,8 @@ class _Means(Job):
     def run(self, batch: Batch) -> None:
         with Changes(self._layers, keep=True, as_edit=True) as changes:
             changes.forward(batch.model, without_cache(batch))
-        for key, value in changes.values.items():
-            axes, by_row = value.by_row.axes, value.by_row
+        for key, by_row in changes.by_row().items():
+            axes = by_row.axes
             kept = [n for n, name in enumerate(axes) if name in _KEPT_IN_A_MEAN] or [len(axes) - 1]
             others = [n for n in range(len(axes)) if n not in kept or not n]
             self.of[key].add(by_row.tensor, others, by_row.real())
@@ -112,8 +115,9 @@ class _Sweeping(Job):
         passes = Passes(replace(self._other.take(rows), rows=batch.rows, labels=batch.labels))
         with Changes(self._layers, keep=True, as_edit=True) as changes, torch.no_grad():
             self.source_score += float(self._scores(passes, changes=changes).sum())
+        sources = changes.by_row()
         for key, own in held.items():
-            theirs = changes.values[key].by_row if key in changes.values else None
+            theirs = sources.get(key)
             if (
                 theirs is None
                 or theirs.tensor.shape != own.tensor.shape
@@ -123,7 +127,7 @@ class _Sweeping(Job):
                     f"At layer '{own.layer}', rows {listing(map(position, batch.rows), quote='')} "
                     "of `x` and `source` differ in size or in their number of tokens."
                 )
-        return {key: changes.values[key].by_row.tensor for key in held}
+        return {key: sources[key].tensor for key in held}
 
     def _scores(self, passes: Passes, times: int = 1, **options: Any) -> Tensor:
         """[copy, row]."""
@@ -144,8 +148,9 @@ class _Sweeping(Job):
             found.backward(scores.sum())
         self.score += float(scores.detach().sum())
         self.magnitude += float(scores.detach().abs().sum())
-        new = self._replacements(batch, {key: own.by_row for key, own in found.values.items()})
-        for key, value in found.values.items():
+        values = {key: infer_axes(raw) for key, raw in found.values.items()}
+        new = self._replacements(batch, {key: value.by_row for key, value in values.items()})
+        for key, value in values.items():
             cells, old = Cells(value.by_row, self._by), value.by_row.tensor
             if not grad:
                 changes = self._tried(passes, value, cells, new[key], scores)

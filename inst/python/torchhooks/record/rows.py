@@ -17,9 +17,10 @@ from ..hooks.conform import as_result
 from ..values.address import Address, for_key
 from ..values.by_row import RowValue
 from ..values.declared import Names, rows_first
+from ..values.infer import infer_axes
 from ..values.selection import per_layer
 from ..values.sequences import unread_masks
-from ..values.value import Value
+from ..values.value import LayerTensor
 from . import pooling
 from .pooling import POOLS, TOKEN_POOLS
 
@@ -89,7 +90,8 @@ class RowReader:
         holder, tensor = get_at(whole, path[:-1]), get_at(whole, path)
         if isinstance(holder, PackedSequence) or tensor.is_nested:
             return RowValue.ragged(call.origin(), tensor if tensor.is_nested else holder)
-        value = Value(call.origin(), path, dense(tensor), self._option(self.batch_dims, call))
+        raw = LayerTensor(call.origin(), path, dense(tensor))
+        value = infer_axes(raw, self._option(self.batch_dims, call))
         if value.is_in_doubt or rows not in (None, len(value.by_row.tensor)):
             raise value.no_rows(rows)
         value.check_has_all_rows()

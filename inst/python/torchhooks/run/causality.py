@@ -15,9 +15,10 @@ from ..values.address import Key, Site
 from ..values.anatomy import anatomy_of, watch
 from ..values.facts import Fact, remembered, stated_fact
 from ..values.flow import is_followable
+from ..values.infer import infer_axes
 from ..values.layout import Layout
 from ..values.origin import Origin
-from ..values.value import Value
+from ..values.value import LayerTensor
 from .losses import scores_path
 
 _Firsts = dict[tuple[nn.Module, int], Tensor]
@@ -43,7 +44,8 @@ def _at_first_token(sample: Layout, column: int, everywhere: bool, copy: Replica
         if not ((everywhere or is_model) and any(True for _ in tensor_paths(output))):
             return
         path = scores_path(output)
-        value = Value(Origin(Key(Site(ROOT), number), module, sample), path, get_at(output, path))
+        origin = Origin(Key(Site(ROOT), number), module, sample)
+        value = infer_axes(LayerTensor(origin, path, get_at(output, path)))
         if is_followable(value.tensor) and value.has_rows and value.by_row.tensor.ndim == 3:
             axis = value.by_row.details[1]
             if axis.aligned and (axis.name == "token" or (is_model and axis.name is None)):

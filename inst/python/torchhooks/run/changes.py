@@ -16,11 +16,13 @@ from ..core.tensors import dense
 from ..hooks.call import Call
 from ..hooks.probe import with_attributes
 from ..values.address import Address, Key
+from ..values.by_row import RowValue
+from ..values.infer import infer_axes
 from ..values.selection import Selection
-from ..values.value import Value
+from ..values.value import LayerTensor
 from .loop import JobWatcher
 
-Replacement = Callable[[Value], Tensor]
+Replacement = Callable[[LayerTensor], Tensor]
 
 
 @interruptible
@@ -57,8 +59,8 @@ class Changes(JobWatcher):
     ) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.values: dict[Key, Value] = {}
-        self.gradients: dict[Key, Value] = {}
+        self.values: dict[Key, LayerTensor] = {}
+        self.gradients: dict[Key, LayerTensor] = {}
         self.packings: dict[Key, PackedSequence] = {}  # of which a value is the data
         self._keep, self._grad_of_output, self._stop, self._edits = keep, grad, stop, as_edit
         self._replace = {str(address): function for address, function in (replace or {}).items()}
@@ -82,11 +84,11 @@ class Changes(JobWatcher):
             return None
         return set_at(whole, value.path, with_attributes(tensor, value.tensor))
 
-    def _note(self, call: Call, value: Value, holder: Any) -> None:
+    def _note(self, call: Call, value: LayerTensor, holder: Any) -> None:
         self.calls.append(call)
         self._paths[call.key] = value.path
         if self._keep:
-            self.values[call.key] = Value(value.origin, value.path, dense(value.tensor).clone())
+            self.values[call.key] = value.with_tensor(dense(value.tensor).clone())
         if isinstance(holder, PackedSequence):
             self.packings[call.key] = holder
         if self._stop and len(self._paths) == len(self._selection):
@@ -103,7 +105,11 @@ class Changes(JobWatcher):
     def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
         path = self._paths[call.key]
         if (gradient := get_at(inputs if call.on_input else output, path)) is not None:
-            self.gradients[call.key] = Value(call.origin(), path, dense(gradient))
+            self.gradients[call.key] = LayerTensor(call.origin(), path, dense(gradient))
+
+    def by_row(self) -> dict[Key, RowValue]:
+        """The kept values, with their rows first."""
+        return {key: infer_axes(raw).by_row for key, raw in self.values.items()}
 
     def backward(self, total: Tensor) -> None:
         edges, self._edges = self._edges, []

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core.errors import InputError, check_count
 from ..core.layers import ROOT
+from ..core.nested import tensor_paths
 from ..core.rows import Rows
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
@@ -11,12 +12,23 @@ from ..values.address import Key, Site
 from ..values.gathered import WAY_OUT, Gathered, axes_in, check_output_fits
 from ..values.origin import Origin
 from ..values.result import PlainActivations, labelled
+from ..values.value import LayerTensor
 from .foresight import check_will_fit
 from .loop import Job, Loop, forward
+from .losses import scores_of, scores_path
 
 
 def output_origin(batch: Batch) -> Origin:
     return Origin(Key(Site(ROOT), 0), batch.model, batch.layout)
+
+
+def outputs_of(output: Any, batch: Batch) -> list[LayerTensor]:
+    return [LayerTensor(output_origin(batch), *each) for each in tensor_paths(output)]
+
+
+def raw_scores(output: Any, batch: Batch) -> LayerTensor:
+    """The tensor that stands for the model's prediction."""
+    return LayerTensor(output_origin(batch), scores_path(output), scores_of(output))
 
 
 class _Outputs(Job):

@@ -21,17 +21,18 @@ from ..core.errors import (
     warn,
 )
 from ..core.models import as_module
-from ..core.nested import get_at, map_tensors, set_at, tensor_paths
+from ..core.nested import map_tensors, set_at
 from ..core.rows import take_rows
 from ..hooks.conform import as_result
 from ..hooks.unpadded import by_length, has_our_padding
 from ..hub.config import class_names
 from ..hub.sentences import sentences_of
 from ..inputs.batch import Batch
+from ..values.infer import infer_axes, is_squeezed, unsqueezed
 from ..values.masks import Positions
 from ..values.value import Value
-from .losses import scores_of, scores_path
-from .output import output_origin
+from .losses import scores_of
+from .output import outputs_of, raw_scores
 from .scored_tokens import default_columns
 
 
@@ -52,11 +53,7 @@ def _index_of(label: str, labels: list[str]) -> int:
 
 
 def _has_tokens(scores: Value) -> bool:
-    if (
-        scores.tensor.ndim + scores.is_squeezed != 3
-        or not scores.has_rows
-        or scores.by_row.hides_padding
-    ):
+    if not scores.has_rows or scores.by_row.hides_padding:
         return False
     return scores.by_row.axes[1] == "token" or (
         scores.by_row.axes[1] is None and scores.origin.has_sequences
@@ -159,23 +156,22 @@ class Target:
 
     def _per_class(self, output: Any, batch: Batch) -> tuple[Tensor, list[int], list[int] | None]:
         """The scores at each place where they are read, and those places' rows and any columns."""
-        path = scores_path(output)
-        scores = Value(output_origin(batch), path, get_at(output, path))
-        if _has_tokens(scores):
+        raw = raw_scores(output, batch)
+        tensor = unsqueezed(raw)
+        if tensor.ndim == 3 and _has_tokens(scores := infer_axes(raw)):
             columns = [list(dict.fromkeys(own)) for own in self._columns(scores)]
             rows = [row for row, own in enumerate(columns) for _ in own]
             flat = [column for own in columns for column in own]
             return scores.by_row.tensor[rows, flat], rows, flat
-        scores = Value(scores.origin, path, scores.by_row.tensor) if scores.is_squeezed else scores
-        shape = shape_text(scores.tensor.shape)
-        if scores.tensor.ndim not in (1, 2) or len(scores.tensor) != len(batch.rows):
+        shape = shape_text(tensor.shape)
+        if tensor.ndim not in (1, 2) or len(tensor) != len(batch.rows):
             raise ArgumentError(
                 f"The output has shape {shape}, not one score per row and class. "
                 "Give `target` as a function that returns one number per row."
             )
         if self._positions is not None:
             raise ArgumentError(f"The output has shape {shape}, with no tokens for `positions`.")
-        return scores.tensor.reshape(len(batch.rows), -1), list(range(len(batch.rows))), None
+        return tensor.reshape(len(batch.rows), -1), list(range(len(batch.rows))), None
 
     def classes_for(self, scores: Tensor, rows: list[int], given: Tensor | None = None) -> Tensor:
         """For scores [place, class] that are of these rows of the input."""
@@ -253,9 +249,8 @@ class Target:
         """What the function gives, if for each row or as their sum, then as if each were alone."""
         fn, layout, size = self._fn, batch.layout, len(batch.rows)
         assert fn is not None
-        values = {p: Value(output_origin(batch), p, tensor) for p, tensor in tensor_paths(output)}
-        for path, value in values.items() if not layout.is_whole_input else ():
-            output = set_at(output, path, value.by_row.tensor) if value.is_squeezed else output
+        for raw in outputs_of(output, batch) if not layout.is_whole_input else ():
+            output = set_at(output, raw.path, raw.tensor[None]) if is_squeezed(raw) else output
         result = fn(output)
         if not has_our_padding(layout) or not isinstance(result, Tensor | np.ndarray):
             return result
@@ -272,6 +267,7 @@ class Target:
         if not (is_sum or as_result(result).numel() == size):
             return result
         start = 0 if is_sum else as_result(result).reshape(size)
+        values = {raw.path: infer_axes(raw) for raw in outputs_of(output, batch)}
         mended = by_length("`target`", output, values, of_rows, merge, start)
         return result if mended is None else mended.sum() if is_sum else mended
 

@@ -13,9 +13,10 @@ from ..core.nested import Path, check_depth, children, rebuild, tensors
 from ..core.rows import Rows, join_rows, unpack
 from ..core.tensors import dense, shape_of
 from .declared import Names, detector_transform
+from .infer import infer_axes, is_squeezed
 from .origin import Origin
 from .sinks import Table
-from .value import Value
+from .value import LayerTensor, Value
 
 WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
 
@@ -37,7 +38,7 @@ def axes_in(origin: Origin, value: Any, path: Path = (), joined: bool = False) -
     if isinstance(value, PackedSequence):
         return ("row", "token", *[None] * (value.data.ndim - 1))
     if isinstance(value, Tensor):
-        found = Value(origin, path, value)
+        found = infer_axes(LayerTensor(origin, path, value))
         plain = found.has_rows and found.form.row_axis == 0 and found.form.fold is None
         plain = plain and not value.is_nested and (joined or not found.form.squeezed)
         names: Names = found.by_row.axes if plain else found.axes
@@ -88,18 +89,17 @@ class Gathered:
                 self._sort(origin, inner, (*path, key), rows)
         else:
             plain = type(member) is Tensor and member.requires_grad and not member.is_nested
-            value = Value(origin, path, member if plain else dense(member))
-            if (member.ndim or value.is_squeezed) and (
-                value.has_rows or (self._needs_rows and value.is_shared)
-            ):
+            raw = LayerTensor(origin, path, member if plain else dense(member))
+            value = infer_axes(raw) if member.ndim or is_squeezed(raw) else None
+            if value and (value.has_rows or (self._needs_rows and value.is_shared)):
                 value.check_has_all_rows()
                 rows[path] = value.by_row.tensor
                 self._arranged.setdefault(path, value)
-            elif member.ndim and self._needs_rows:
+            elif value and self._needs_rows:
                 raise _not_by_row()
-            elif not (member.ndim and value.form.shared and path in self._rowless):
-                self._table.count_others(value.tensor.nbytes)
-                self._rowless.setdefault(path, []).append(torch.atleast_1d(value.tensor))
+            elif not (value and value.form.shared and path in self._rowless):
+                self._table.count_others(raw.tensor.nbytes)
+                self._rowless.setdefault(path, []).append(torch.atleast_1d(raw.tensor))
 
     def result(self) -> Any:
         if self._listed:

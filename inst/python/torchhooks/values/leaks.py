@@ -17,9 +17,10 @@ from .address import Key, Site
 from .anatomy import anatomy_of, runs, watch
 from .facts import Fact, found_fact, remembered, stated_fact
 from .flow import is_followable
+from .infer import infer_axes
 from .layout import Layout
 from .origin import Origin
-from .value import Value
+from .value import LayerTensor, Value
 
 _MOST_TOKENS = 8  # of the row that is compared, all of whose values are held at once
 _DRAWS = 4
@@ -56,7 +57,7 @@ class _Comparison:
                 for place, (path, tensor) in enumerate(tensor_paths(whole)):
                     if is_followable(tensor) and not (on_input and place):
                         main = not place or module is layout.model
-                        self._note(Value(origin, path, tensor), main, found)
+                        self._note(infer_axes(LayerTensor(origin, path, tensor)), main, found)
 
         anatomy_of(layout, False)  # now, rather than in the middle of another dry run
         return runs(layout, note)
@@ -149,11 +150,11 @@ def padding_leakage(layout: Layout) -> Fact:
     return stated_fact(layout.model, name) or found_fact(name, value, *evidence)
 
 
-def _outputs(samples: list[Layout], copy: Replica) -> list[list[Value]]:
+def _outputs(samples: list[Layout], copy: Replica) -> list[list[LayerTensor]]:
     """Of one pass after the other, so that each draws other random numbers."""
     origins = (Origin(Key(Site(ROOT), 0), sample.model, sample) for sample in samples)
     return [
-        [Value(origin, path, dense(t)) for path, t in tensor_paths(watch(sample, copy))]
+        [LayerTensor(origin, path, dense(t)) for path, t in tensor_paths(watch(sample, copy))]
         for sample, origin in zip(samples, origins, strict=True)
     ]
 
@@ -179,7 +180,11 @@ def row_mixing(layout: Layout) -> Fact:
     """Whether a row's output changes with the row beside it."""
     tries = (attempt(layout.model, partial(_outputs, [layout.sample([0, n])])) for n in (0, 1))
     one, other = tries if layout.can_be_cut and (layout.size or 0) > 1 else (None, None)
-    pairs = zip(one[0], other[0], strict=True) if one and other else ()
+    pairs = (
+        zip(*(map(infer_axes, each[0]) for each in (one, other)), strict=True)
+        if one and other
+        else ()
+    )
     firsts = [(a.by_row.of_rows([0]), b.by_row.of_rows([0])) for a, b in pairs if a.has_rows]
     mixes = not all(agree(*pair) for pair in firsts) if firsts else None
     evidence = "Beside another row, the first gave", "another output.", "the same output."
