@@ -13,7 +13,7 @@
 #'
 #' With options such as `prompt_lookup_num_tokens` or `guidance_scale`, the model's passes do not
 #' add up to one text for each row. Recorders, patches and `positions` are then refused. Options
-#' that would count a prompt's padding, such as `min_length`, make the rows run one at a time.
+#' that would count a prompt's padding, such as `min_length`, keep prompts of unequal length apart.
 #'
 #' @inheritParams extract_activations
 #' @inheritParams hook_edit

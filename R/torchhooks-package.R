@@ -58,9 +58,9 @@
 #' yourself is run as it is, with a warning if its padding leaks. A model that is random even in
 #' eval mode gives a warning too. [model_facts()] shows what was found.
 #'
-#' Your own functions need not know of our padding. A function `target`, the function of
-#' [hook_edit()] and a plain torch hook that changes a value are called on the padded batch, and
-#' then once for each length with the padding cut off. Each row gets the result for its own length.
+#' Your own functions need not know of our padding. If a `target`, the function of [hook_edit()] or
+#' a plain torch hook looks across tokens, it is called again for each length with the padding cut
+#' off, and each row gets the result for its own length.
 #'
 #' [extract_activations()] and a [Recorder()] give `NA` for the padding. [run_model()], hooks and
 #' gradients give what the model computed there, and `NA` where it computed nothing.

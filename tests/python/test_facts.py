@@ -44,12 +44,15 @@ def test_dynamic_rope_is_left_as_it_was():
 
 def test_what_a_pass_only_leaves_behind_stays_and_what_it_reads_is_restored():
     def run(m, x):
-        m.latest, m.total, m.calls = x, m.total + 1, m.calls + 1
+        m.total, m.calls = m.total + 1, m.calls + 1
         return m.f(x) + m.total
 
     model, x = Net(run, f=linear([[2]]), total=0, calls=0, latest=None), torch.ones(3, 1)
     same(th.run_model(model, x, batch_size=1), [[3.0]] * 3)
-    assert (model.total, model.calls, model.latest.tolist()) == (0, 3, [[1.0]])
+    assert (model.total, model.calls) == (0, 3)
+    model.run = lambda m, x: m.f(setattr(m, "latest", x) or x)
+    th.run_model(model, x)
+    assert model.latest.equal(x)
 
 
 def test_a_layer_that_a_pass_makes_stays():
@@ -59,6 +62,84 @@ def test_a_layer_that_a_pass_makes_stays():
 
     model, x = Net(run, f=None), torch.ones(4, 3)
     same(th.run_model(model, x, batch_size=2), model.f(x))
+
+
+def building(m, x):
+    if not m.is_built:
+        m.weight, m.is_built = nn.Parameter(torch.randn(1)), True
+    return x * m.weight
+
+
+def growing(m, x):
+    if not m.is_built:
+        m.body.append(nn.Linear(1, 1))
+        m.is_built = True
+    return m.body(x)
+
+
+def centring(m, x):
+    if not m.is_built:
+        m.shift.data, m.is_built = -x.mean(0), True
+    return x + m.shift
+
+
+def moving(m, x):
+    if m.place is None:
+        m.table, m.place = torch.ones(1), x.device
+    return x + m.table
+
+
+def recurrent(m, x):
+    m.place = x + m.place if torch.is_tensor(m.place) else x
+    return m.place
+
+
+def caching(m, x):
+    if m.about["size"] < 3:
+        m.table, m.about["size"] = torch.ones(3), 3
+    return x + m.table[2]
+
+
+def counting_in_place(m, x):
+    m.table.data += 1
+    return x + m.table
+
+
+@pytest.mark.parametrize(
+    "run", [building, growing, centring, moving, recurrent, caching, counting_in_place]
+)
+def test_batches_of_a_model_that_changes_itself_agree_with_its_next_call(run):
+    parts = {"body": nn.Sequential(), "shift": nn.Parameter(torch.zeros(1)), "about": {"size": 1}}
+    model, x = Net(run, is_built=False, place=None, **parts), torch.arange(6.0)[:, None]
+    model.register_buffer("table", torch.zeros(1), persistent=False)
+    same(th.run_model(model, x, batch_size=2), model(x))
+
+
+def test_a_counter_costs_no_dry_runs_and_a_new_mask_is_noticed():
+    def run(m, ids):
+        m.calls, states = m.calls + 1, m.embed(ids)
+        runs.append(m is model)
+        return nn.functional.scaled_dot_product_attention(states, states, states, m.mask)
+
+    model, runs, x = Net(run, embed=nn.Embedding(9, 9), calls=0), [], torch.randint(3, 9, (2, 4))
+    model.register_buffer("mask", torch.ones(4, 4).tril().bool())
+    for _ in range(3):
+        runs.clear()
+        th.layer_gradients(model, x, "embed")
+    assert runs == [True]
+    model.mask.fill_(True)
+    assert facts(model, x)["causal"] is False
+
+
+def test_a_sweep_and_attributions_heed_that_rows_are_mixed():
+    model = Net(lambda m, x: m.f(x) * x.sum(), f=nn.Linear(3, 3))
+    th.set_model_facts(model, {"mixes_rows": True})
+    x = torch.randn(4, 3)
+    for analysis in (
+        lambda size: th.patch_sweep(model, x, 0, "f", by="feature", ablate="zero", batch_size=size),
+        lambda size: th.attribution(model, x, 0, baseline=0, batch_size=size).tolist(),
+    ):
+        assert analysis(32) == analysis(1)
 
 
 def test_big_bird_keeps_its_sparse_attention_after_a_short_text():

@@ -50,6 +50,79 @@ def test_a_function_with_data_for_each_row_keeps_its_rows():
         assert found.score == pytest.approx(score)
 
 
+def test_a_sum_with_weights_for_each_row():
+    model, weights = causal(), torch.randn(2, 64)
+    found = th.layer_gradients(model, TEXTS, LAST, lambda out: (out.logits[:, -1] * weights).sum())
+    for row, text in enumerate(TEXTS):
+        alone = th.layer_gradients(
+            model, text, LAST, lambda out, n=row: out.logits[:, -1] @ weights[n]
+        )
+        same(found[LAST][row, : alone[LAST].shape[1]], alone[LAST][0], **CLOSE)
+
+
+@pytest.mark.parametrize("as_plain_hook", [False, True])
+def test_a_function_that_treats_each_token_by_itself_is_called_once(as_plain_hook):
+    model, shapes, projection = causal(), [], nn.Linear(32, 32)
+
+    def change(value):
+        shapes.append(value)
+        value[..., :2] = 0
+        return projection(value).relu() / value.norm(dim=-1, keepdim=True) + torch.ones(32)
+
+    if as_plain_hook:
+        model.get_submodule(LAST).register_forward_hook(lambda m, args, out: change(out))
+    else:
+        th.hook_edit(model, LAST, change)
+    th.run_model(model, TEXTS)
+    assert [value.shape for value in shapes] == [(2, 7, 32)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda value: value.cumsum(1),
+        lambda value: value / value.shape[1],
+        lambda value: value - value[:, -1:],
+        lambda value: value.mT.softmax(-1).mT,
+        lambda value: value + torch.tensor(value.detach().numpy().mean(1, keepdims=True)),
+        lambda value: torch.cat([value[:, :-1], value[:, -1:].detach()], 1),
+    ],
+)
+def test_any_way_of_mixing_tokens_is_noticed(function):
+    model = causal()
+    with th.hook_edit(model, "transformer.h.0", function):
+        together, alone = (
+            th.layer_gradients(model, texts, "transformer.wte", 7)["transformer.wte"][0, :4]
+            for texts in ([TEXTS[0], TEXTS[0] + " w3"], [TEXTS[0], TEXTS[0]])
+        )
+    same(together, alone, **CLOSE)
+
+
+def test_a_function_that_mixes_tokens_and_has_a_state_is_warned_of():
+    model, scales = causal(), iter(range(1, 9))
+    edit = th.hook_edit(model, LAST, lambda value: value.cumsum(1) * next(scales))
+    with pytest.warns(th.TorchhooksWarning, match="another result each time"), edit:
+        found = th.extract_activations(model, TEXTS, LAST)[LAST]
+    same(found, th.extract_activations(model, TEXTS, LAST)[LAST].cumsum(1), equal_nan=True, **CLOSE)
+
+
+def test_a_masked_mean_as_target_needs_no_warning():
+    model, mask = causal(), torch.tensor([[1.0] * 4 + [0] * 3, [1.0] * 7])
+    found = th.layer_gradients(
+        model, TEXTS, "lm_head", lambda out: (out.logits[..., 7] * mask).sum(1)
+    )
+    same(found["lm_head"][..., 7], mask)
+
+
+def test_a_token_that_no_text_has_is_refused():
+    model = causal()
+    with (
+        pytest.raises(th.ShapeError, match="out of range"),
+        th.hook_ablate(model, LAST, 50, "token"),
+    ):
+        bits(model, TEXTS)
+
+
 def test_a_function_that_needs_the_padding_and_reads_it_is_warned_of():
     model = causal()
     with pytest.warns(th.TorchhooksWarning, match="reads the padding"):

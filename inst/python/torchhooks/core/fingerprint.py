@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .model_state import left_behind
 from .private import CAPTURING_FLAG, own_buffers, own_parameters
 
 _NOT_SETTINGS = {*vars(nn.Module()), CAPTURING_FLAG}
@@ -35,6 +36,10 @@ def _described(value: Any, depth: int, seen: set[int]) -> Any:
     return _described(getattr(value, "__dict__", None), depth + 1, seen) if depth > 1 else None
 
 
+def _sum_of_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).contiguous().view(torch.uint8).sum(dtype=torch.int32)
+
+
 class Fingerprint:
     """Each part is computed when it is first asked for, and then stays as it is."""
 
@@ -48,10 +53,10 @@ class Fingerprint:
             structure += [id(module), id(type(module).forward)]
             for tensor in (*own_parameters(module).values(), *own_buffers(module).values()):
                 numbers.append(_described(tensor, 0, seen))
+            skipped = left_behind.get(module, ())
             for name, value in vars(module).items():
-                if name not in _NOT_SETTINGS and not type(value).__module__.startswith(
-                    "torchhooks"
-                ):
+                is_ours = name in _NOT_SETTINGS or type(value).__module__.startswith("torchhooks")
+                if not (is_ours or name in skipped):
                     counts = type(value) in (int, float, list, dict) or isinstance(value, Tensor)
                     (numbers if counts else structure).append(_described(value, _DEEPEST, seen))
         return hash(tuple(structure)), hash(tuple(numbers))
@@ -74,14 +79,11 @@ class Fingerprint:
         norms = []
         for tensor in (*self._model.parameters(), *self._model.buffers()):
             is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-            if (
-                is_plain
-                and tensor.is_floating_point()
-                and tensor.itemsize > 1
-                and not tensor.is_meta
-            ):
+            if is_plain and not (tensor.is_meta or tensor.is_quantized):
                 values = (
                     tensor.detach()[:_MOST_TABLE_ROWS] if id(tensor) in tables else tensor.detach()
                 )
-                norms.append(torch.linalg.vector_norm(values))
+                has_norm = values.is_floating_point() and values.itemsize > 1
+                summary = torch.linalg.vector_norm if has_norm else _sum_of_bytes
+                norms.append(summary(values))
         return hash(repr([norm.item() for norm in norms]))

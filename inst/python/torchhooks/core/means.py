@@ -25,7 +25,8 @@ class Mean:
     def add(self, batch: Tensor, axes: Sequence[int], real: Tensor | None = None) -> "Mean":
         """`real` broadcasts against the batch, and is false where that has padding."""
         real = batch.new_ones((), dtype=torch.bool) if real is None else real
-        sums = batch.where(real, 0).sum(list(axes), True, dtype=widest_float(batch.device))
+        dtype = torch.promote_types(batch.dtype, widest_float(batch.device))
+        sums = batch.where(real, 0).sum(list(axes), True, dtype=dtype)
         counts = real.expand(batch.shape).sum(list(axes), True)
         if self.sums is not None:
             sums = grown(sums, self.sums.shape) + grown(self.sums, sums.shape)

@@ -26,6 +26,7 @@ from ..inputs.choose import source_for
 from ..run.loop import Job, Loop
 from ..run.output import outputs_of
 from ..run.targets import Target
+from ..values.facts import is_said_to_mix_rows
 from ..values.infer import infer_axes
 from ..values.result import labelled
 from ..values.selection import select_layers
@@ -130,6 +131,7 @@ class _Attributing(Job):
     def _scorer(self, batch: Batch, subjects: list[Subject]) -> Scorer:
         parts = [part for subject in subjects for part in subject.parts]
         at_once = self._settings.at_once or rows_per_pass(batch, parts)
+        at_once = 1 if is_said_to_mix_rows(batch.model) else at_once
         return Scorer(batch, parts, self._chooser.layers, self._target, at_once)
 
     def _cells(

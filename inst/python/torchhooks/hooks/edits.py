@@ -1,6 +1,7 @@
 """Hooks that change what a layer gives or takes: their base, and `hook_edit`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,18 +12,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import ShapeError, check_choice, check_function, shape_text, warn
 from ..core.layers import Layers
-from ..core.nested import Path, map_tensors, set_at, tensors
+from ..core.nested import map_tensors, set_at, tensors
 from ..core.tensors import tensor_bytes
 from ..values.address import PARTS, Key
 from ..values.infer import infer_axes
 from ..values.selection import select_layers
-from ..values.value import LayerTensor, Value
+from ..values.value import LayerTensor
 from . import silence
 from .call import Call, current_layer, takes_layer
 from .conform import tensor_like
 from .probe import with_attributes
 from .region import Region
-from .unpadded import by_length, has_our_padding, spliced
+from .token_mixing import TokenMixing
+from .unpadded import by_length, has_our_padding, padded_among, spliced
 from .watcher import Watcher
 
 Change = Callable[[LayerTensor], Tensor]
@@ -126,9 +128,10 @@ def hook_edit(
     region, named = Region(positions=positions), takes_layer(fn)
     warned: set[str] = set()
 
-    def call(value: LayerTensor, old: Tensor) -> Tensor:
-        layer = value.layer
-        result = fn(old.clone(), **({"layer": current_layer.get()} if named else {}))
+    def call(value: LayerTensor, old: Tensor, mode: AbstractContextManager) -> Tensor:
+        layer, copy = value.layer, old.clone()
+        with mode:
+            result = fn(copy, **({"layer": current_layer.get()} if named else {}))
         if not isinstance(result, Tensor | np.ndarray | float | int):
             raise ShapeError(
                 f"The edit of layer '{layer}' must return the replacement, a tensor or an "
@@ -151,12 +154,14 @@ def hook_edit(
 
     def change(value: LayerTensor) -> Tensor:
         old, what = value.tensor, f"The edit of layer '{value.layer}'"
-        new = call(value, old)
-        if has_our_padding(value.layout) and not torch.equal(new, old):
-            values: dict[Path, Value] = {(): infer_axes(value)}
-            merge = partial(spliced, values[()])
-            mended = by_length(what, old, values, lambda cut, _: call(value, cut), merge, new)
-            new = new if mended is None else mended
+        padded = padded_among({(): infer_axes(value)} if has_our_padding(value.layout) else {})
+        mixing = TokenMixing(padded.values())
+        new = call(value, old, mixing if padded else nullcontext())
+        if mixing.seen and (old.requires_grad or not torch.equal(new, old)):
+            merge = partial(spliced, padded[()])
+            new = by_length(
+                what, old, padded, lambda cut, _: call(value, cut, nullcontext()), merge, new
+            )
         cuts = old.requires_grad and not new.requires_grad
         return region.replace(value, new) if cuts or region.positions else new
 

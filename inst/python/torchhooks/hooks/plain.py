@@ -12,13 +12,14 @@ from ..core.errors import warn
 from ..core.layers import layer_names
 from ..core.models import held_objects
 from ..core.nested import get_at, map_tensors, set_at, tensor_paths, tensors
-from ..core.private import forward_hooks, forward_pre_hooks
+from ..core.private import forward_hooks, forward_pre_hooks, version_of
 from ..core.stack import Given, current_pass, enclosing_calls
 from ..values.address import Key, Site
 from ..values.infer import infer_axes
 from ..values.origin import Origin
 from ..values.value import LayerTensor
-from .unpadded import by_length, has_our_padding, spliced
+from .token_mixing import TokenMixing
+from .unpadded import by_length, has_our_padding, padded_among, spliced
 from .watcher import Watcher
 
 _NOT_THE_USERS = ("torchhooks.", "transformers.utils.", "torch.nn.utils")
@@ -35,7 +36,7 @@ def may_be_users(hook: Any) -> bool:
 
 
 def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: Any) -> Any:
-    """Call a forward hook or pre-hook as torch does. One that changes nothing is called once."""
+    """Call a forward hook or pre-hook as torch does. Only one that mixes tokens is repeated."""
     run, (module, args, *rest) = current_pass(), call
     if run is None or not has_our_padding(run.layout):
         return hand_on(hook, call)
@@ -43,7 +44,16 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     given = Given(module, args, kwargs[0] if kwargs else {})
     site = "input" if is_pre_hook else "output"
     seen = {"input": given.inputs} | ({} if is_pre_hook else {"output": rest[-1]})
+    number = run.counts[id(hook), id(module)] = run.counts.get((id(hook), id(module)), -1) + 1
+    origin = Origin(Key(Site(layer), number), module, run.layout).within(enclosing_calls())
     before = map_tensors(torch.clone, seen)
+    values = {
+        path: infer_axes(
+            LayerTensor(origin._replace(on_input=path[0] == "input"), path[1:], tensor)
+        )
+        for path, tensor in tensor_paths(before)
+    }
+    padded = padded_among(values)
 
     def outcome(seen: dict[str, Any]) -> tuple[Any, Any]:
         """What the hook returns, and what the site then has."""
@@ -56,18 +66,13 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
             return result, Given(module, *result).inputs
         return result, Given(module, result if isinstance(result, tuple) else (result,), {}).inputs
 
-    result, new = outcome(seen)
-    old = tensors(before[site])
-    if len(old) == len(tensors(new)) and all(map(torch.equal, old, tensors(new))):
+    old = [(tensor, version_of(tensor)) for tensor in tensors(seen[site])]
+    with TokenMixing(padded.values()) as mixing:
+        result, new = outcome(seen)
+    # An inference tensor counts no versions, so the numbers are compared too.
+    is_same = [(id(t), version_of(t)) for t in tensors(new)] == [(id(t), n) for t, n in old]
+    if is_same and all(map(torch.equal, tensors(before[site]), tensors(new))):
         return result
-    number = run.counts[hook] = run.counts.get(hook, -1) + 1
-    origin = Origin(Key(Site(layer), number), module, run.layout).within(enclosing_calls())
-    values = {
-        path: infer_axes(
-            LayerTensor(origin._replace(on_input=path[0] == "input"), path[1:], tensor)
-        )
-        for path, tensor in tensor_paths(before)
-    }
     changed = {path: value for path, value in values.items() if path[0] == site}
     if any(value.serves_rows and value.by_row.hides_padding for value in changed.values()):
         warn("padding", f"The hook on '{layer}' meets padding. Use `batch_size = 1`.")
@@ -81,9 +86,11 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     def again(cut: Any, rows: list[int]) -> Any:
         return outcome(map_tensors(torch.clone, cut))[1]
 
-    mended = by_length(f"The hook on '{layer}'", before, values, again, merge, new)
-    if mended is None or not is_pre_hook:
-        return result if mended is None else mended
+    if not mixing.seen:
+        return result
+    mended = by_length(f"The hook on '{layer}'", before, padded, again, merge, new)
+    if not is_pre_hook:
+        return mended
     own = given.with_inputs(mended)
     return (own.args, own.kwargs) if kwargs else own.args
 

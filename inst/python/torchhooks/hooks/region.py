@@ -108,6 +108,11 @@ class Region:
                 place = value.by_row.axes.index(view.axes[axis])
                 given = value.by_row.tokens_on(place).given_columns()
                 beyond = max(self.units) + 1  # any token that is not chosen
+                longest = max(
+                    (each.length for each in layout.labels.excerpts or ()), default=beyond
+                )
+                if longest < beyond:
+                    return numbers, longest  # and so it is refused
                 numbers = torch.full((len(given), size), beyond)
                 for row, columns in enumerate(map(columns_by_place, given, excerpts)):
                     numbers[row, list(columns.values())] = torch.tensor(list(columns))

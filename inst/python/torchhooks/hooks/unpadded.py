@@ -1,7 +1,8 @@
 """Keeping the padding that this package adds away from users' functions.
 
-Such a function is called on the padded batch, and then once for each length, on values that are cut
-to that many tokens. Those keep all their rows, since the function may have data for each row.
+Such a function is called on the padded batch. If it may have mixed the tokens, it is called again
+for each length, on values that are cut to that many. Those keep all their rows, since the function
+may have data for each row.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..core.blame import is_out_of_memory
 from ..core.errors import ShapeError, warn
 from ..core.nested import Path, set_at, tensors
+from ..core.tensors import agree
 from ..operations.parts import laid_out_like
 from ..values.flow import is_followable
 from ..values.layout import Layout
@@ -30,7 +32,11 @@ def _rows_by_length(layout: Layout) -> list[list[int]]:
     groups: dict[bytes, list[int]] = {}
     for row, mask in enumerate(masks):
         groups.setdefault(mask.tobytes(), []).append(row)
-    return list(groups.values())
+    return [groups[mask] for mask in sorted(groups, key=sum)]  # the longest come last
+
+
+def padded_among(values: dict[Path, Value]) -> dict[Path, Value]:
+    return {p: v for p, v in values.items() if is_followable(v.tensor) and v.real() is not None}
 
 
 def _cut(value: Value, row: int) -> Tensor:
@@ -57,47 +63,51 @@ def spliced(value: Value, whole: Tensor, part: Tensor, rows: list[int]) -> Tenso
 def by_length(
     what: str,
     whole: Any,
-    values: dict[Path, Value],
+    padded: dict[Path, Value],
     function: Callable[[Any, list[int]], Any],
     merge: Callable[[Any, Any, list[int]], Any],
-    start: Any,
+    first: Any,
 ) -> Any:
-    """Merge into `start` what `function` gives for the rows of each length; None if it cannot.
+    """Mend the `first` result of a function: `merge` takes in what it gives for each length.
 
-    `values` are the tensors in `whole`, which is the function's argument.
+    `whole` is the function's argument, and `padded` has those of its tensors that have padding.
     """
-    padded = {p: v for p, v in values.items() if is_followable(v.tensor) and v.real() is not None}
     layout = next((value.layout for value in padded.values()), None)
     if layout is None:
-        return None
+        return first
 
     def call(rows: list[int], change: Callable[[Value], Tensor]) -> Any:
-        given = whole
+        changed = whole
         for path, value in padded.items():
-            given = set_at(given, path, change(value))
-        return function(given, rows)
+            changed = set_at(changed, path, change(value))
+        return function(changed, rows)
 
+    def agrees(one: Any, other: Any) -> bool:
+        masks: Any = {value.tensor.shape: value.real() for value in padded.values()}
+        pairs = zip(tensors(one), tensors(other), strict=False)
+        return all(agree(*(t * masks.get(t.shape, 1) for t in pair)) for pair in pairs)
+
+    mended, everyone = first, list(range(len(layout.rows)))
     try:
         for rows in _rows_by_length(layout):
-            start = merge(start, call(rows, partial(_cut, row=rows[0])), rows)
-        return start
+            part = call(rows, partial(_cut, row=rows[0]))
+            mended = merge(mended, part, rows)
+        is_uncut = all(
+            _cut(value, rows[0]).shape == value.tensor.shape for value in padded.values()
+        )
+        if not is_uncut or agrees(first, part):
+            return mended
+        problem = "gives another result each time, and may mix the tokens of a row"
     except Exception as error:  # it was written for the padded shape, and may know of the padding
         if is_out_of_memory(error):
             raise
-        cause = error
-    masks: Any = {value.tensor.shape: value.real() for value in padded.values()}
-    found = tensors(call(list(range(len(layout.rows))), _with_nan_as_padding))
-    if any((tensor.isnan() & masks.get(tensor.shape, True)).any() for tensor in found):
-        warn(
-            "padding",
-            f"{what} reads the padding of shorter texts, and fails without it ({cause}). So a "
-            "row's result may depend on the other rows. Use `batch_size = 1`.",
-        )
-    return None
+        if agrees(*(call(everyone, partial(_filled, filling)) for filling in (0, 1000))):
+            return first
+        problem = f"reads the padding of shorter texts, and fails without it ({error})"
+    warn("padding", f"{what} {problem}. So a row may depend on its padding. Use `batch_size = 1`.")
+    return first
 
 
-def _with_nan_as_padding(value: Value) -> Tensor:
+def _filled(filling: float, value: Value) -> Tensor:
     tensor, real = value.tensor, value.real()
-    return (
-        tensor if real is None or not tensor.is_floating_point() else tensor.where(real, torch.nan)
-    )
+    return tensor if real is None or not tensor.is_floating_point() else tensor.where(real, filling)

@@ -1,5 +1,6 @@
 """`generate_text`: the model's own generation, with each step's layout made known to its hooks."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,11 +27,11 @@ from ..inputs.described import Texts, as_strings, names_of_rows
 from ..inputs.text import IdSource, is_encoder_decoder, made_up_texts
 from ..record.recorder import Recorder
 from ..run.loop import Job, Loop
-from ..values.carried import read_among
+from ..values.carried import is_read
 from ..values.facts import remembered
 from ..values.layout import Layout
 from ..values.tokens import TokenColumns
-from .generation_options import needs_single_rows, options_for
+from .generation_options import counts_padding, needs_single_rows, options_for
 from .generation_steps import Steps
 
 
@@ -114,14 +115,21 @@ class _Generating(Job):
         layout = Layout(Given(self._model, (), inputs))
         return bool(_generates_with_padding(layout, self._options["use_cache"]))
 
+    def _groups(self, batch: Batch, loop: Loop) -> Iterable[Rows]:
+        """The rows that can be generated together."""
+        text, rows, singly = self._source.text, batch.rows, [[row] for row in batch.rows]
+        if needs_single_rows(self._model, self._options) or loop.splits(batch):
+            return singly
+        if text is None or len({text.lengths(row) for row in rows}) == 1:
+            return [rows]
+        if counts_padding(self._model, self._options):
+            minds_order = any(watcher._minds_batches for watcher in loop.watchers)
+            return singly if minds_order else text.by_length(rows, None, padded=False)
+        return [rows] if self._can_pad() else singly
+
     def step(self, batch: Batch, loop: Loop) -> None:
-        text, rows = self._source.text, batch.rows
-        is_padded = text is not None and len({text.lengths(row) for row in rows}) > 1
-        apart = needs_single_rows(self._model, self._options, is_padded) or loop.splits(batch)
-        for own in (
-            [[row] for row in rows] if apart or (is_padded and not self._can_pad()) else [rows]
-        ):
-            self._run(own, loop, batch.layout)
+        for rows in self._groups(batch, loop):
+            self._run(rows, loop, batch.layout)
 
     def _run(self, rows: Rows, loop: Loop, layout: Layout) -> None:
         inputs, options = self._inputs(self._source, rows), self._options
@@ -143,7 +151,7 @@ class _Generating(Job):
 
         try:
             announced = steps.announced(self._model, self._source.labels, self._labels, end)
-            with announced, one_pass(self._source.model, partial(read_among, layout)):
+            with announced, one_pass(self._source.model, partial(is_read, layout)):
                 made = _generate(self._model, inputs, options).tolist()
             shown = steps.texts(self._ends)
             counts = [count for _, count in shown] or None

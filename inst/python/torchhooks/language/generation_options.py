@@ -51,12 +51,17 @@ def options_for(
     return options
 
 
-def needs_single_rows(model: Any, options: dict[str, Any], is_padded: bool) -> bool:
-    """Whether these options, or the model's own, would make a row depend on its batch."""
+def _in_force(model: Any, options: dict[str, Any]) -> set[str]:
     settings = model.generation_config.to_diff_dict() | options
-    names = {name for name, value in settings.items() if value is not None}
+    return {name for name, value in settings.items() if value is not None}
+
+
+def needs_single_rows(model: Any, options: dict[str, Any]) -> bool:
+    return not _in_force(model, options).isdisjoint(_FOR_ONE_ROW)
+
+
+def counts_padding(model: Any, options: dict[str, Any]) -> bool:
+    """Whether these options, or the model's own, might take padding for a part of the prompt."""
     if model.config.is_encoder_decoder:  # whose padding is the encoder's
-        upset = {name for name in names if name.startswith("encoder_")}
-    else:
-        upset = names - _BLIND_TO_PADDING
-    return bool(names.intersection(_FOR_ONE_ROW) or (is_padded and upset))
+        return any(name.startswith("encoder_") for name in _in_force(model, options))
+    return not _in_force(model, options) <= _BLIND_TO_PADDING

@@ -33,6 +33,7 @@ from ..run.loop import Job, Loop
 from ..run.targets import Target
 from ..values.address import Address, Key, names_of
 from ..values.by_row import RowValue
+from ..values.facts import is_said_to_mix_rows
 from ..values.form import AXIS_NAMES
 from ..values.infer import infer_axes
 from ..values.selection import Selection, select_layers
@@ -169,6 +170,7 @@ class _Sweeping(Job):
     ) -> list[float]:
         address, skip = Address(*value.key.site, value.key.call), passes.pieces_before(value.key)
         can_tile = not any(edit._minds_batches for edit in active_edits(passes.batch.model))
+        can_tile &= not is_said_to_mix_rows(passes.batch.model)
         changes: list[float] = []
         for some in split(
             range(len(cells.all)), max(self._rows_at_once // len(scores), 1) if can_tile else 1

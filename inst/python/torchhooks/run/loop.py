@@ -32,7 +32,7 @@ from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
 from ..operations.session import drop_stale_scopes
 from ..values.address import Address
-from ..values.carried import read_among
+from ..values.carried import is_read
 from ..values.facts import one_call, stated_fact
 from ..values.layout import Layout
 from ..values.leaks import randomness
@@ -43,8 +43,12 @@ from .batching import Batching
 def forward(model: nn.Module, batch: Batch) -> Any:
     """The model's output, or None if a hook stopped the pass."""
     try:
-        run, is_read = Pass(model, batch.layout, batch.step), partial(read_among, batch.layout)
-        with one_pass(model, is_read), announcing(run), naming_the_layer(model):
+        run = Pass(model, batch.layout, batch.step)
+        with (
+            one_pass(model, partial(is_read, batch.layout)),
+            announcing(run),
+            naming_the_layer(model),
+        ):
             return model(*batch.args, **batch.kwargs)
     except StopPass:
         return None

@@ -24,7 +24,7 @@ from ..core.models import as_module
 from ..core.nested import map_tensors, set_at
 from ..core.rows import take_rows
 from ..hooks.conform import as_result
-from ..hooks.unpadded import by_length, has_our_padding
+from ..hooks.unpadded import by_length, has_our_padding, padded_among
 from ..hub.config import class_names
 from ..hub.sentences import sentences_of
 from ..inputs.batch import Batch
@@ -58,6 +58,12 @@ def _has_tokens(scores: Value) -> bool:
     return scores.by_row.axes[1] == "token" or (
         scores.by_row.axes[1] is None and scores.origin.has_sequences
     )
+
+
+def _detached_but_for(rows: list[int], size: int, tensor: Tensor) -> Tensor:
+    has_rows = tensor.shape[:1] == (size,) and tensor.requires_grad
+    index = torch.tensor(rows, device=tensor.device)
+    return tensor.detach().index_copy(0, index, tensor[index]) if has_rows else tensor
 
 
 class Versus:
@@ -255,21 +261,24 @@ class Target:
         if not has_our_padding(layout) or not isinstance(result, Tensor | np.ndarray):
             return result
 
+        first = as_result(result)
+        is_sum = first.ndim == 0 and "Sum" in type(first.grad_fn).__name__
+        if not (is_sum or first.numel() == size):
+            return result
+
         def of_rows(cut: Any, rows: list[int]) -> Tensor:
-            if as_result(result).numel() == size:
-                return as_result(fn(cut)).reshape(size)[rows]
-            return fn(map_tensors(lambda t: t[rows] if t.shape[:1] == (size,) else t, cut))
+            if is_sum:  # of which only the gradient counts
+                return fn(map_tensors(partial(_detached_but_for, rows, size), cut))
+            return as_result(fn(cut)).reshape(size)
 
         def merge(scores: Tensor, part: Tensor, rows: list[int]) -> Tensor:
-            return scores + part if is_sum else scores.index_put((torch.tensor(rows),), part)
+            if is_sum:
+                return (part if scores is first else scores + part).sum()
+            return scores.index_put((torch.tensor(rows),), part[rows])
 
-        is_sum = result.ndim == 0 and "Sum" in type(getattr(result, "grad_fn", None)).__name__
-        if not (is_sum or as_result(result).numel() == size):
-            return result
-        start = 0 if is_sum else as_result(result).reshape(size)
-        values = {raw.path: infer_axes(raw) for raw in outputs_of(output, batch)}
-        mended = by_length("`target`", output, values, of_rows, merge, start)
-        return result if mended is None else mended.sum() if is_sum else mended
+        padded = padded_among({raw.path: infer_axes(raw) for raw in outputs_of(output, batch)})
+        first = first if is_sum else first.reshape(size)
+        return by_length("`target`", output, padded, of_rows, merge, first)
 
     def of_copies(self, output: Any, batch: Batch, times: int) -> Tensor:
         """[copy, row], from an output without tokens, or through the function."""

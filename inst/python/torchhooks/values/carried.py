@@ -3,12 +3,13 @@
 from contextlib import ExitStack
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.dry_run import attempt
 from ..core.nested import tensors
 from ..core.replica import Replica
-from .anatomy import runs, watch
+from ..core.tensors import agree, dense
+from .anatomy import watch
 from .facts import remembered
 from .layout import Layout
 
@@ -22,24 +23,27 @@ class _Unusable:
         return self
 
 
-def _run_without(sample: Layout, kind: type, name: str, copy: Replica) -> bool:
+def _run_without(sample: Layout, kind: type | None, name: str, copy: Replica) -> list[Tensor]:
     tables = [vars(m) for m in copy.model.modules() if type(m) is kind and name in vars(m)]
     with ExitStack() as stack:
         for table in tables:
             stack.callback(table.update, {name: table[name]})  # the copy may be the model itself
             table[name] = _Unusable()
         output = watch(sample, copy)
-    return bool(tensors(output))
+    return [dense(tensor) for tensor in tensors(output)]
 
 
 @remembered()
 def _is_read(layout: Layout, kind: type, name: str) -> bool | None:
     sample = layout.few_rows()
-    if attempt(layout.model, partial(_run_without, sample, kind, name)):
-        return False
-    return True if runs(sample) else None
+    usual, without = (
+        attempt(layout.model, partial(_run_without, sample, each, name)) for each in (None, kind)
+    )
+    if usual is None:
+        return None
+    return without is None or len(without) != len(usual) or not all(map(agree, usual, without))
 
 
-def read_among(layout: Layout, written: list[tuple[nn.Module, str]]) -> list[tuple[nn.Module, str]]:
-    """Those that a pass reads before it writes them, and those of which that is not known."""
-    return [(m, name) for m, name in written if _is_read(layout, type(m), name) is not False]
+def is_read(layout: Layout, module: nn.Module, name: str) -> bool:
+    """Whether a pass depends on the attribute's former value. If that is not known, it may."""
+    return _is_read(layout, type(module), name) is not False

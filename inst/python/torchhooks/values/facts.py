@@ -12,6 +12,7 @@ from torch import nn
 from ..core import private
 from ..core.errors import DryRunError, warn
 from ..core.fingerprint import Fingerprint
+from ..core.models import unwrap
 
 if TYPE_CHECKING:
     from .layout import Layout
@@ -43,6 +44,10 @@ stated: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyD
 def stated_fact(model: nn.Module, name: str) -> Fact | None:
     value = stated.get(model, {}).get(name)
     return None if value is None else Fact(name, value, "You stated it.")
+
+
+def is_said_to_mix_rows(model: nn.Module) -> bool:
+    return stated.get(unwrap(model), {}).get("mixes_rows", False)
 
 
 def found_fact(name: str, value: bool | None, test: str, if_true: str, if_false: str) -> Fact:
