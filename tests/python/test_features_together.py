@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchhooks as th
 from tiny import WORDS, ids_of, tiny
@@ -143,6 +144,15 @@ def test_a_plain_hook_that_mixes_tokens_and_one_that_only_looks():
     for row, text in zip(found, TEXTS, strict=True):
         expected = model(ids_of(text)).logits[0]
         same(row[: len(expected)], expected, **CLOSE)
+
+
+def test_a_plain_hook_that_mixes_tokens_inside_a_checkpoint():
+    model = causal()
+    block = model.transformer.h[0]
+    block.mlp.c_fc.register_forward_hook(lambda m, args, out: out * out.mean(1, True))
+    expected = th.layer_gradients(model, TEXTS, "transformer.wte", 7)
+    block.mlp = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=block.mlp)
+    torch.testing.assert_close(th.layer_gradients(model, TEXTS, "transformer.wte", 7), expected)
 
 
 def test_a_plain_hook_on_the_head_gets_every_token():

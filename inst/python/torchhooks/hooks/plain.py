@@ -1,7 +1,7 @@
 """Plain torch hooks in this package's padded batches, which must treat each row as if alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from ..core.errors import warn
 from ..core.layers import layer_names
 from ..core.models import held_objects
 from ..core.nested import get_at, map_tensors, set_at, tensor_paths, tensors
-from ..core.private import forward_hooks, forward_pre_hooks, version_of
-from ..core.stack import Given, current_pass, enclosing_calls
+from ..core.private import forward_hooks, forward_pre_hooks, in_backward, version_of
+from ..core.stack import Given, Pass, announcing, current_pass, enclosing_calls
 from ..values.address import Key, Site
 from ..values.infer import infer_axes
 from ..values.origin import Origin
@@ -98,9 +98,13 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
 class _StandIn:
     def __init__(self, hook: Callable[..., Any], layer: str, is_pre_hook: bool) -> None:
         self.plain_hook, self._layer, self._is_pre_hook = hook, layer, is_pre_hook
+        self._run: Pass | None = None
 
     def __call__(self, *call: Any) -> Any:
-        return call_hook(self.plain_hook, self._layer, self._is_pre_hook, *call)
+        # A checkpoint recomputes outside the pass, and must take the same steps.
+        self._run = self._run if in_backward() else current_pass()
+        with announcing(self._run) if in_backward() else nullcontext():
+            return call_hook(self.plain_hook, self._layer, self._is_pre_hook, *call)
 
 
 @contextmanager
