@@ -51,7 +51,7 @@ class _Seen(NamedTuple):
 
 
 def _attentions(layout: Layout) -> _Seen:
-    chart, owners = flowchart_of(layout.model, Batch.like(layout)), dict[str, set[str]]()
+    chart, owners = flowchart_of(layout), dict[str, set[str]]()
     for owner in filter(None, (each.attention_of for each in chart.operations)):
         above = owners.setdefault(owner.key.site.path, {ROOT})
         above.update(call.key.site.path for call in owner.lineage)

@@ -24,7 +24,7 @@ from ..core import interrupts
 T = TypeVar("T")
 
 _CLEANING_UP = ("__enter__", "__exit__", "__del__")
-_ERRAND_HOMES = ("inspect", "weakref", "_weakrefset", "torchhooks.bridge")
+_ERRAND_HOMES = ("inspect", "weakref", "_weakrefset", str(__package__))
 _PATIENCE, _PAUSE = 0.2, 0.002  # seconds
 r_thread = threading.get_ident()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..operations.session import observed_by
 from .blame import hand_on
 from .nested import tensors
 
@@ -25,7 +26,7 @@ _HARMLESS_READERS = (
     "transformers.modeling_attn_mask_utils",
     "transformers.modeling_utils",
 )
-_HANDING_ON = ("torchhooks.operations.session", hand_on.__module__)  # the model's own calls
+_HANDING_ON = (observed_by.__module__, hand_on.__module__)  # the model's own calls
 
 
 class ValueReads(TorchFunctionMode):

@@ -68,6 +68,38 @@ class Call:
         return LayerTensor(self.origin(), path, get_at(whole, path))
 
 
+class Listener:
+    """What a tap needs to know of a watcher, and what it tells it about each call."""
+
+    paused = False
+    _part = "output"  # of an address that names none
+    _edits = False  # runs before observers, and again when a checkpoint recomputes
+    _only_stores = False  # of no use once nobody can read it, so the model does not keep it alive
+    _grad_of_output = False
+    _grad_of_input = False
+    _index_origin = 0  # its messages count as its maker does, whoever calls the model
+
+    @property
+    def _joins_graph(self) -> bool:
+        """Whether gradients must pass through the very tensors that it is shown."""
+        return self._grad_of_output or self._grad_of_input
+
+    def _hears(self, run: Pass) -> bool:
+        return True
+
+    def _start(self, call: Call) -> None:
+        """The layer is about to run."""
+
+    def _value(self, call: Call, value: Any) -> Any:
+        """The site's value: the inputs by name, or the output. Anything but None replaces it."""
+
+    def _finish(self, call: Call, output: Any) -> None:
+        """The layer has run."""
+
+    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
+        """The gradients of a call, shaped like its inputs and its output."""
+
+
 def _layout(run: Pass, calls: list[Given], model: nn.Module | None) -> Layout | None:
     layout: Layout | None = run.layout
     if layout is None or model is None or unwrap(model) is layout.model:

@@ -1,6 +1,6 @@
 """A tap's way into a module's `forward`, for an address that names an operation or attention."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,9 @@ from ..core.layers import ROOT, layer_names
 from ..core.nested import first_tensor, map_tensors, set_at, tensor_paths
 from ..core.stack import Pass, enclosing_calls
 from ..operations.session import close_scope, open_scope
+from ..values.address import Address
 from ..values.layout import Layout
-
-if TYPE_CHECKING:
-    from .tap import Tap
-    from .watcher import Watcher
+from .call import Call, Listener
 
 _MASK_ARGUMENTS = {
     nn.MultiheadAttention: "key_padding_mask",
@@ -23,8 +21,21 @@ _MASK_ARGUMENTS = {
 }
 
 
+class _Tap(Protocol):
+    address: Address
+    layer: str
+    edits: bool
+    order: int
+
+    def begin(
+        self, watcher: Listener, module: nn.Module, run: Pass, args: Any, kwargs: Any
+    ) -> Call: ...
+
+    def end(self, run: Pass | None, output: Any) -> Any: ...
+
+
 class _Port:
-    def __init__(self, tap: "Tap", watcher: "Watcher", module: nn.Module, run: Pass) -> None:
+    def __init__(self, tap: _Tap, watcher: Listener, module: nn.Module, run: Pass) -> None:
         self.part, self.edits, self.order = tap.address.part, tap.edits, tap.order
         self.routes = tap.edits or watcher._joins_graph
         self._tap, self._watcher, self._module, self._run = tap, watcher, module, run
@@ -71,7 +82,7 @@ def _padded(rows: Tensor, width: int) -> Tensor:
 
 
 def enter(
-    tap: "Tap", watcher: "Watcher", module: nn.Module, run: Pass, args: Any, kwargs: Any
+    tap: _Tap, watcher: Listener, module: nn.Module, run: Pass, args: Any, kwargs: Any
 ) -> tuple[Any, Any] | None:
     """torch's encoder passes nested tensors, which only its fused kernels take. We pad them."""
     port = _Port(tap, watcher, module, run)

@@ -1,15 +1,14 @@
 """Making a checkpoint recompute a pass with the edits that the pass had."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 from ..core.private import open_checkpoints
-from .call import Call
+from .call import Call, Listener
 
-if TYPE_CHECKING:
-    from .tap import Tap
-    from .watcher import Watcher
+# The context in which a tap edits the next calls of its layer as it edited these.
+Replay = Callable[[list[Call]], AbstractContextManager[None]]
 
 
 class _Recomputation:
@@ -17,22 +16,22 @@ class _Recomputation:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self.calls: dict[Tap, list[Call]] = {}
-        self.edits: set[Watcher] = set()  # a tap does not keep a removed one alive
+        self.calls: dict[Replay, list[Call]] = {}
+        self.edits: set[Listener] = set()  # a tap does not keep a removed one alive
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for tap, calls in self.calls.items():
-                stack.enter_context(tap.recomputing(calls))
+            for replay, calls in self.calls.items():
+                stack.enter_context(replay(calls))
             return self._function(*args, **kwargs)
 
 
-def remember(tap: "Tap", edit: "Watcher", call: Call) -> None:
+def remember(replay: Replay, edit: Listener, call: Call) -> None:
     """Leave the call with each checkpoint that it is inside."""
     for checkpoint, attribute in open_checkpoints():
         recomputation = getattr(checkpoint, attribute)
         if not isinstance(recomputation, _Recomputation):
             recomputation = _Recomputation(recomputation)
             setattr(checkpoint, attribute, recomputation)
-        recomputation.calls.setdefault(tap, []).append(call)
+        recomputation.calls.setdefault(replay, []).append(call)
         recomputation.edits.add(edit)

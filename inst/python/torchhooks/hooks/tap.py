@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,13 +19,10 @@ from ..core.stack import Pass, current_pass
 from ..operations.session import drop_stale_scopes
 from ..values.address import Address, Key
 from . import inside
-from .call import Call, current_layer
+from .call import Call, Listener, current_layer
 from .probe import CallProbe
 from .recompute import remember
 from .registry import Entry, Tables
-
-if TYPE_CHECKING:
-    from .watcher import Watcher
 
 _MAX_CHECKPOINTED_CALLS = 4096
 
@@ -48,7 +45,7 @@ class Tap:
         None  # a thread and its pass, to spare a search
     )
 
-    def __init__(self, watcher: "Watcher", address: Address, tables: Tables) -> None:
+    def __init__(self, watcher: Listener, address: Address, tables: Tables) -> None:
         self.address, self.layer, self._site = address, str(address), address.site
         self.watcher = weakref.ref(watcher)
         self.edits = watcher._edits
@@ -92,13 +89,13 @@ class Tap:
             if was_removed:
                 self.remove()
 
-    def _listener(self) -> "Watcher | None":
+    def _listener(self) -> Listener | None:
         watcher = self.watcher() if self._entries else None
         if watcher is None or (watcher.paused and self._recomputing is None):
             return None
         return None if is_deaf(watcher, self._made_in) else watcher
 
-    def _tell(self, watcher: "Watcher", method: Callable[..., Any], *args: Any) -> Any:
+    def _tell(self, watcher: Listener, method: Callable[..., Any], *args: Any) -> Any:
         layer, origin = current_layer.set(self.layer), index_origin.set(watcher._index_origin)
         try:
             return method(*args)
@@ -139,7 +136,7 @@ class Tap:
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
 
     def begin(
-        self, watcher: "Watcher", module: nn.Module, run: Pass, args: Any, kwargs: Any
+        self, watcher: Listener, module: nn.Module, run: Pass, args: Any, kwargs: Any
     ) -> Call:
         """A call of the site: of the module, or of an operation in it."""
         replayed = private.in_backward()  # by a checkpoint
@@ -149,7 +146,7 @@ class Tap:
         if told:
             self._tell(watcher, _begin, watcher, call)
         if self.edits and (torch.is_grad_enabled() or private.in_custom_function()):
-            remember(self, watcher, call)
+            remember(self.recomputing, watcher, call)
         probe = self._start_probe(watcher, call, replayed)
         run.open_calls.setdefault(self, []).append((call, told, probe))
         return call
@@ -186,7 +183,7 @@ class Tap:
         finally:
             call.args, call.kwargs, call.run = (), {}, None
 
-    def _start_probe(self, watcher: "Watcher", call: Call, replayed: bool) -> CallProbe | None:
+    def _start_probe(self, watcher: Listener, call: Call, replayed: bool) -> CallProbe | None:
         if not (watcher._grad_of_output or watcher._grad_of_input):
             return None
         if private.in_custom_function():  # its gradients come only when it is recomputed
@@ -207,13 +204,13 @@ class Tap:
             self._tell(watcher, watcher._gradients, call, inputs or {}, output)
 
 
-def _begin(watcher: "Watcher", call: Call) -> None:
+def _begin(watcher: Listener, call: Call) -> None:
     watcher._start(call)
     if call.on_input and call.wanted and (inputs := watcher._value(call, call.inputs)) is not None:
         call.set_inputs(inputs)
 
 
-def _end(watcher: "Watcher", call: Call, output: Any) -> Any:
+def _end(watcher: Listener, call: Call, output: Any) -> Any:
     replacement = None if call.on_input else watcher._value(call, output)
     watcher._finish(call, output)
     return output if replacement is None else replacement

@@ -7,30 +7,23 @@ from torch import nn
 
 from ..core.errors import CaptureError, index_origin, listing
 from ..core.private import forward_hooks
-from ..core.stack import Pass
 from ..values.address import Address, Key, names_of
 from ..values.selection import Selection
 from . import silence
-from .call import Call
+from .call import Call, Listener
 from .registry import Tables
 from .tap import Tap, taps_in
 
 W = TypeVar("W", bound="Watcher")
 
 
-class Watcher:
+class Watcher(Listener):
     """Base of hooks, recorders and edits: owns taps, and can be paused, reset and removed."""
 
     _kind = "internal"  # as list_hooks() shows it
-    _part = "output"  # of an address that names none
-    _edits = False  # runs before observers, and again when a checkpoint recomputes
-    _only_stores = False  # of no use once nobody can read it, so the model does not keep it alive
-    _grad_of_output = False
-    _grad_of_input = False
     _minds_batches = True  # it could tell if rows were put into other batches than the user's
     _reads_padding = False  # it must be able to tell its layers' padding from their tokens
     _reads_elements = False  # in other tensors of a nested value than the first
-    _index_origin = 0  # its messages count as its maker does, whoever calls the model
     _step = -1
 
     def __init__(self) -> None:
@@ -45,11 +38,6 @@ class Watcher:
     def layers(self) -> list[str]:
         return [str(address) for address in self._selection]
 
-    @property
-    def _joins_graph(self) -> bool:
-        """Whether gradients must pass through the very tensors that it is shown."""
-        return self._grad_of_output or self._grad_of_input
-
     def _attach(self, selection: Selection) -> None:
         try:
             for address, module in selection.items():
@@ -58,21 +46,6 @@ class Watcher:
         except BaseException:
             self._unhook()
             raise
-
-    def _hears(self, run: Pass) -> bool:
-        return True
-
-    def _start(self, call: Call) -> None:
-        """The layer is about to run."""
-
-    def _value(self, call: Call, value: Any) -> Any:
-        """The site's value: the inputs by name, or the output. Anything but None replaces it."""
-
-    def _finish(self, call: Call, output: Any) -> None:
-        """The layer has run."""
-
-    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
-        """The gradients of a call, shaped like its inputs and its output."""
 
     def _begin_parts(self) -> None:
         """The loop is about to run one of the user's batches in several passes."""
@@ -173,7 +146,7 @@ def state_of(hook: Any) -> str:
 
 def watchers_on(module: nn.Module) -> list[tuple[Watcher, Address | None]]:
     """Those that tap the module, then those that sit in one of its hook tables themselves."""
-    tapping = [(tap.watcher(), tap.address) for _, tap in taps_in(forward_hooks(module))]
+    tapping: list[Any] = [(tap.watcher(), tap.address) for _, tap in taps_in(forward_hooks(module))]
     tables = [table for name, table in vars(module).items() if name.endswith("_hooks") and table]
     listed = [(h, None) for table in tables if isinstance(table, dict) for h in table.values()]
     return [(found, at) for found, at in (*tapping, *listed) if isinstance(found, Watcher)]

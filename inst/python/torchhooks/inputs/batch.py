@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -20,9 +20,6 @@ from ..core.tensors import dense, widened
 from ..hub.pictures import Pictures
 from ..values.layout import Labels, Layout, Texts
 from .decoder import decoder_start
-
-if TYPE_CHECKING:
-    from .text import TextSource
 
 
 @dataclass
@@ -40,10 +37,6 @@ class Batch:
     @classmethod
     def of(cls, model: nn.Module, args: Any, kwargs: Any, rows: Rows, **more: Any) -> "Batch":
         return cls(model, args, kwargs | decoder_start(Given(model, args, kwargs)), rows, **more)
-
-    @classmethod
-    def like(cls, layout: Layout) -> "Batch":
-        return cls(layout.model, layout.args, layout.kwargs, layout.rows)
 
     @cached_property
     def layout(self) -> Layout:
@@ -75,12 +68,26 @@ class Batch:
         return replace(self, args=args, kwargs=kwargs)
 
 
+class TokenRows(Protocol):
+    """What batching needs to know of an input's texts."""
+
+    takes_mask: bool
+
+    def length(self, row: int) -> int: ...
+
+    def lengths(self, row: int) -> tuple[int, ...]: ...
+
+    def by_length(self, rows: Rows, batch_size: int | None, padded: bool) -> Iterator[Rows]: ...
+
+    def decoder_tokens(self) -> list[list[str]] | None: ...
+
+
 class Source(ABC):
     """Rows of input that can be served in any order and any batch size."""
 
     names: list[str] | None = None
     texts: Texts | None = None  # the tokens of its rows
-    text: "TextSource | None" = None  # itself or a member, whose lengths decide the batches
+    text: TokenRows | None = None  # itself or a member, whose lengths decide the batches
     pictures: Pictures | None = None
     skipped: dict[int, str] | None = None  # if it leaves out rows that it cannot read: why
     can_be_split = True

@@ -84,7 +84,7 @@ class _Attribution(Job):
         )
 
     def _find_parts(self, batch: Batch) -> None:
-        chart = flowchart_of(batch.model, Batch.like(batch.layout.few_rows()))
+        chart = flowchart_of(batch.layout.few_rows())
         blocks, stack = blocks_of(chart), stack_of(batch.layout)
         if not blocks:
             raise self._refusal("it has no list of blocks")

@@ -25,7 +25,6 @@ from ..inputs.batch import Batch, Source
 from ..inputs.choose import source_for
 from ..inputs.described import Texts, as_strings, names_of_rows
 from ..inputs.text import IdSource, is_encoder_decoder, made_up_texts
-from ..record.recorder import Recorder
 from ..run.loop import Job, Loop
 from ..values.carried import is_read
 from ..values.facts import remembered
@@ -135,7 +134,7 @@ class _Generating(Job):
         inputs, options = self._inputs(self._source, rows), self._options
         if loop.watchers and "logits_to_keep" in forward_parameters(self._model):
             options = {"logits_to_keep": 0} | options  # so that the head has the prompt too
-        if options["num_beams"] > 1 and any(isinstance(w, Recorder) for w in loop.watchers):
+        if options["num_beams"] > 1 and any(w._kind == "recorder" for w in loop.watchers):
             raise ArgumentError(
                 "Beam search tries several texts for each row, so a Recorder cannot follow it. "
                 "Generate first, and extract from the finished texts."

@@ -184,10 +184,13 @@ def _trimming_works(passes: Passes) -> bool:
 
 @remembered(by_weights=True)
 def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
-    few, stack = Batch.like(layout.few_rows()), stack_of(layout)
+    few, stack = layout.few_rows(), stack_of(layout)
 
     def works(test: Callable[[Passes], bool]) -> bool | None:
-        return attempt(few.model, lambda copy: test(Passes(replace(few, model=copy.model), stack)))
+        return attempt(
+            few.model,
+            lambda copy: test(Passes(Batch(copy.model, few.args, few.kwargs, few.rows), stack)),
+        )
 
     skips, trims = works(_skipping_works), works(_trimming_works)
-    return (bool(skips), bool(trims)) if None not in (skips, trims) or runs(few.layout) else None
+    return (bool(skips), bool(trims)) if None not in (skips, trims) or runs(few) else None

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from ..inputs.batch import Batch
 from ..summary.flowchart import Flowchart, ModuleCall, flowchart_of
 from ..values.facts import remembered
 from ..values.layout import Layout
@@ -53,7 +52,7 @@ def _head(chart: Flowchart, pieces: list[ModuleCall]) -> ModuleCall | None:
 
 @remembered()
 def _stack(layout: Layout) -> Stack:
-    chart = flowchart_of(layout.model, Batch.like(layout.few_rows()))
+    chart = flowchart_of(layout.few_rows())
     pieces, blocks = _pieces(chart.calls[0]), blocks_of(chart)
     head = _head(chart, pieces)
     end = chart.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +15,7 @@ from ..hooks.edits import Edit
 from ..hooks.lifetime import observers
 from ..inputs.batch import Source
 from ..store.folder import Store, digest
-
-if TYPE_CHECKING:
-    from .extract import Extraction
+from .extract import Extraction
 
 _PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -49,7 +46,7 @@ def _edits(model: nn.Module) -> Iterator[bytes | memoryview]:
             yield from edit.contents()
 
 
-def identity_of(extraction: "Extraction", version: int) -> dict[str, str]:
+def identity_of(extraction: Extraction, version: int) -> dict[str, str]:
     """By the words that say what differs. From version 2, each part answers for its own files."""
     source, reader = extraction.loop.source, extraction.reader
     pools = {layer: "function" if callable(pool) else pool for layer, pool in reader.pools.items()}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +19,8 @@ from ..store.folder import VERSION, Store, import_parquet
 from ..values.result import Activations
 from ..values.sinks import Results
 from .agreement import are_close, norms, sketch, tolerance
+from .extract import Extraction
 from .identity import files_digest, identity_of, other_precision, precision_name
-
-if TYPE_CHECKING:
-    from .extract import Extraction
 
 _OTHER_VALUES = (
     "pooling function, set of edits, preparation or setting of a layer; or with another "
@@ -47,7 +45,7 @@ def own_shard(shard: Any) -> tuple[int, int]:
 
 
 class _Writer:
-    def __init__(self, extraction: "Extraction", path: Path, rows: int) -> None:
+    def __init__(self, extraction: Extraction, path: Path, rows: int) -> None:
         self._extraction, self._source = extraction, extraction.loop.source
         first_rows = self._source.first_rows(2)
         first = self._unseen(first_rows)
@@ -173,7 +171,7 @@ class _Writer:
 
 
 def extract_to_store(
-    extraction: "Extraction", path: Path, shard: tuple[int, int], progress: bool
+    extraction: Extraction, path: Path, shard: tuple[int, int], progress: bool
 ) -> Path:
     import_parquet()
     loop, size = extraction.loop, extraction.loop.source.size

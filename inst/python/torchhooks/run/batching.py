@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from torch import nn
 
@@ -14,15 +14,23 @@ from ..core.rows import Rows
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
 from ..operations.names import ATTENTION_PARTS
+from ..values.address import Address
 from ..values.facts import stated_fact
 from ..values.leaks import Leaks, leaks_of
-
-if TYPE_CHECKING:
-    from .loop import Job
 
 
 def _ids(layers: Iterable[nn.Module]) -> set[int]:
     return {id(unwrap(layer)) for layer in layers}
+
+
+class BatchNeeds:
+    """What a job says about how its rows may be batched."""
+
+    any_order = False  # it files its results by row, so rows may be batched for speed
+    padding: Literal["fine", "slower", "never"] = "fine"
+    reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
+    addresses: Iterable[Address] = ()  # those of them that it taps
+    reads_elements = False  # other tensors of their values than the first
 
 
 class Batching:
@@ -31,7 +39,9 @@ class Batching:
     Any other input is run as the user made it.
     """
 
-    def __init__(self, source: Source, job: "Job", watchers: Callable[[], list[Watcher]]) -> None:
+    def __init__(
+        self, source: Source, job: BatchNeeds, watchers: Callable[[], list[Watcher]]
+    ) -> None:
         self._source, self._job, self._watchers = source, job, watchers
         self._texts = source.text if source.size != 1 else None
         self._pads, self._most_rows = job.padding != "never", None
@@ -69,7 +79,7 @@ class Batching:
         if not (texts and self._job.any_order) or any(w._minds_batches for w in self._watchers()):
             return None
         padded = self._pads and self._job.padding == "fine"
-        rows = texts.all_rows() if rows is None else rows
+        rows = self._source.all_rows() if rows is None else rows
         return list(texts.by_length(rows, self._most_rows or batch_size, padded))
 
     @contextmanager

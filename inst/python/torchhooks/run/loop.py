@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,12 +31,11 @@ from ..hooks.plain import unpadded_hooks
 from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, Source
 from ..operations.session import drop_stale_scopes
-from ..values.address import Address
 from ..values.carried import is_read
 from ..values.facts import one_call, stated_fact
 from ..values.layout import Layout
 from ..values.leaks import randomness
-from .batching import Batching
+from .batching import Batching, BatchNeeds
 
 
 @interruptible
@@ -56,14 +55,9 @@ def forward(model: nn.Module, batch: Batch) -> Any:
         drop_stale_scopes()
 
 
-class Job:
+class Job(BatchNeeds):
     """Work on each batch. The loop sees to order, padding, progress and the model's state."""
 
-    any_order = False  # it files its results by row, so rows may be batched for speed
-    padding: Literal["fine", "slower", "never"] = "fine"
-    reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
-    addresses: Iterable[Address] = ()  # those of them that it taps
-    reads_elements = False  # other tensors of their values than the first
     keeps_rows = True  # so a user may expect the same of hooks
 
     def run(self, batch: Batch) -> None:

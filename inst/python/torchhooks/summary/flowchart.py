@@ -2,26 +2,27 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..core.blame import naming_the_layer
 from ..core.dry_run import attempt, dry_run
 from ..core.layers import distinct, is_container, is_parametrization, walk
 from ..core.models import Placement, type_name
-from ..core.nested import first_tensor, tensor_paths, tensors
+from ..core.nested import first_tensor, map_tensors, tensor_paths, tensors
 from ..core.private import base_of
 from ..core.replica import Replica
 from ..core.stack import named_inputs
 from ..core.tensors import shape_of
-from ..inputs.batch import Batch
 from ..operations.session import observed_by
-from ..run.loop import forward
 from ..values.address import Address, Key, Site, names_of
 from ..values.flow import is_followable
+from ..values.layout import Layout
 from .trace import on_meta
 
 Shape = tuple[int, ...] | None
@@ -66,16 +67,16 @@ class Operation:
 class Flowchart:
     """The observer of its own dry run, and the audience of no attention."""
 
-    def __init__(self, copy: Replica, batch: Batch) -> None:
+    def __init__(self, layout: Layout, copy: Replica) -> None:
         self.calls: list[ModuleCall] = []
         self.operations: list[Operation] = []
-        self.rows: int | None = len(batch.rows)
+        self.rows: int | None = layout.size
         self._open: list[tuple[nn.Module, ModuleCall]] = []
         self._counts: Counter[Site] = Counter()
         self._makers: Any = WeakIdKeyDictionary()
         self._writers: Any = WeakIdKeyDictionary()  # by storage, for casts that no mode sees
         self._attending: ModuleCall | None = None
-        args, kwargs = copy.given((batch.args, batch.kwargs))
+        args, kwargs = map_tensors(torch.clone, copy.given((layout.args, layout.kwargs)))
         self.inputs = [
             self._made(tensor, Operation(str(path[0]), None, None, [], *_about(tensor)))
             for path, tensor in tensor_paths(named_inputs(copy.model, args, kwargs))
@@ -86,8 +87,8 @@ class Flowchart:
                     begin = partial(self._begin, name)
                     stack.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._end))
-            with observed_by(self):
-                forward(copy.model, replace(batch, model=copy.model, args=args, kwargs=kwargs))
+            with observed_by(self), naming_the_layer(copy.model):
+                copy.call(args, kwargs)
         self._makers.clear()
         self._writers.clear()
         own = [each.key for each in self.operations if each.key is not None]
@@ -182,8 +183,8 @@ def _about(tensor: Tensor) -> tuple[Shape, bool]:
     return shape_of(tensor), tensor.is_floating_point()
 
 
-def flowchart_of(model: nn.Module, batch: Batch) -> Flowchart:
+def flowchart_of(layout: Layout) -> Flowchart:
     """On the weights if there are any, since a model may take another way for want of values."""
-    run = partial(Flowchart, batch=batch.copy())
+    model, run = layout.model, partial(Flowchart, layout)
     is_meta = Placement(model).device.type == "meta"
     return (attempt(model, run, on_meta, tries=1) if is_meta else None) or dry_run(model, run)

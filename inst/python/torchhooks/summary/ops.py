@@ -26,14 +26,14 @@ def first_pass(model: Any, x: Any, batch_size: int) -> Flowchart:
             layer = first_layer(module)
             shape = fitting_shape(module, layer, None, fixed_only=False)
             try:
-                return flowchart_of(module, dummy_batch(module, layer, [shape]))
+                return flowchart_of(dummy_batch(module, layer, [shape]).layout)
             except TorchhooksError as error:
                 error.args = (f"A made-up row does not fit this model, so give `x`. {error}",)
                 raise
         source = source_for(model, x)
         batch = next(source.batches(batch_size if source.can_be_split else None))
         groups = source.groups(batch.rows)
-        return flowchart_of(module, batch if len(groups) == 1 else source.take(groups[0]))
+        return flowchart_of((batch if len(groups) == 1 else source.take(groups[0])).layout)
 
 
 def find_ops(model: Any, x: Any = None, layers: Layers = None, batch_size: int = 32) -> list[Op]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -13,9 +13,7 @@ from ..core import private
 from ..core.errors import DryRunError, warn
 from ..core.fingerprint import Fingerprint
 from ..core.models import unwrap
-
-if TYPE_CHECKING:
-    from .layout import Layout
+from .layout import Layout
 
 Finder = TypeVar("Finder", bound=Callable[..., Any])  # it takes a layout, and hashable details
 
@@ -65,11 +63,7 @@ class Inquiry:
         self.is_call = is_call
         self.answers: dict[Hashable, Any] = {}
         self.doubts: dict[str, None] = {}  # what had to be assumed for want of a dry run
-        self._fingerprints: dict[nn.Module, Fingerprint] = {}
-
-    def stamp(self, layout: "Layout", by_weights: bool) -> tuple[Hashable, ...]:
-        model = self._fingerprints.setdefault(layout.model, Fingerprint(layout.model))
-        return model.structure, by_weights and model.weights, model.numbers, layout.sizes
+        self.fingerprints: dict[nn.Module, Fingerprint] = {}
 
     def doubt(self, message: str) -> None:
         self.doubts[message] = None
@@ -92,10 +86,12 @@ def one_call(is_call: bool = True) -> Iterator[None]:
 
 
 def _recall(
-    layout: "Layout", key: Hashable, by_weights: bool, width: int, find: Callable[[], Any]
+    layout: Layout, key: Hashable, by_weights: bool, width: int, find: Callable[[], Any]
 ) -> Any:
     inquiry, findings = layout.inquiry, _findings.setdefault(layout.model, {})
-    stamp, known = inquiry.stamp(layout, by_weights), findings.pop(key, None)
+    model = inquiry.fingerprints.setdefault(layout.model, Fingerprint(layout.model))
+    stamp = model.structure, by_weights and model.weights, model.numbers, layout.sizes
+    known = findings.pop(key, None)
     # In a user's own loop, a counter or a new size must not cost a dry run at each pass.
     checked = len(stamp) if inquiry.is_call else 2
     if known is None or known.stamp[:checked] != stamp[:checked] or known.width < width:
@@ -123,7 +119,7 @@ def remembered(by_weights: bool = False, by_width: bool = False) -> Callable[[Fi
 
     def decorate(find: Any) -> Any:
         @wraps(find)
-        def recall(layout: "Layout", *details: Hashable) -> Any:
+        def recall(layout: Layout, *details: Hashable) -> Any:
             key, answers = (find, layout.kind, details), layout.inquiry.answers
             width = sum(each.length for each in layout.sequences.values()) if by_width else 0
             if (layout.model, key, width) not in answers:
