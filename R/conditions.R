@@ -30,7 +30,7 @@ relay_warnings <- function(messages) {
 # When R calls a model directly, reticulate signals our exceptions itself. This gives them the
 # classes that they would have had from us.
 exception_classes <- function(classes) {
-  if (!"torchhooks.core.errors.TorchhooksError" %in% classes) {
+  if (!"torchhooks.utils.errors.TorchhooksError" %in% classes) {
     return(classes)
   }
   name <- sub(".*[.](.*)Error$", "\\1", classes[[1]])

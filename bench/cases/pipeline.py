@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import torchhooks as th
 from measure import DEVICE, compare, compare_slow
-from torchhooks.core.background import usable_cores
+from torchhooks.utils.background import usable_cores
 
 IS_REHEARSAL = DEVICE == "cpu"
 
@@ -66,7 +66,10 @@ def in_turn(job: Any) -> Any:
     """Our own run, without its background threads."""
     with (
         mock.patch("torchhooks.inputs.rowwise._FEWEST_FOR_THREADS", 10**9),
-        mock.patch("torchhooks.record.resume.behind", lambda: nullcontext(lambda task: task())),
+        mock.patch(
+            "torchhooks.analyses.activations.resume.behind",
+            lambda: nullcontext(lambda task: task()),
+        ),
     ):
         return job()
 

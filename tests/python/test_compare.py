@@ -13,7 +13,7 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
 import torchhooks as th
-from torchhooks.compare import cka, pairs, representation, similarity
+from torchhooks.analyses.compare import cka, pairs, representation, similarity
 
 
 def layers(rows, *widths, seed=0):

@@ -147,7 +147,7 @@ def test_the_pipeline_gives_the_cpus_rows(tmp_path):
 
 
 def test_many_statistics_leave_the_device_without_a_wait(monkeypatch):
-    monkeypatch.setattr("torchhooks.stats.statistics._MOST_LEFT_ON_DEVICE", 2)
+    monkeypatch.setattr("torchhooks.analyses.training.statistics._MOST_LEFT_ON_DEVICE", 2)
     model, x = nn.Sequential(nn.ReLU()).cuda(), torch.arange(9.0, device="cuda")[:, None, None]
     with th.hook_stats(model) as stats:
         torch.cuda.set_sync_debug_mode("error")

@@ -12,7 +12,7 @@ from torch import nn
 import torchhooks as th
 from battery import ROPE
 from tiny import ids_of, tiny
-from torchhooks.values import flow
+from torchhooks.inspection import axis_tracer
 from toys import Net, linear, same
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6"]
@@ -219,7 +219,7 @@ def test_a_fault_in_our_tracer_is_raised_and_not_remembered(monkeypatch):
             raise error("ours")
 
         with monkeypatch.context() as patch, pytest.raises(error, match=r"^ours$"):
-            patch.setattr(flow.Flow, "_follow", broken)
+            patch.setattr(axis_tracer.Flow, "_follow", broken)
             th.extract_activations(model, x, "1")
     assert th.axes(th.extract_activations(model, x, "1"))["1"][1] == "channel"
 
@@ -315,3 +315,10 @@ def test_a_model_that_gives_no_numbers_is_not_taken_to_be_causal():
         bits(model)
     with pytest.warns(th.TorchhooksWarning, match="not known whether the model is causal"):
         th.layer_gradients(model, "w1 w2", "cls")
+
+
+def test_a_model_that_holds_its_own_recorder_is_not_copied_without_end():
+    model = Net(lambda self, x: self.layer(x), layer=linear([[1.0, 2.0]]))
+    model.recorder = th.Recorder(model, "layer")
+    model(torch.ones(3, 2))
+    assert model.recorder.data["layer"].tolist() == [[3.0]] * 3

@@ -15,8 +15,8 @@ import transformers as hf
 import torchhooks as th
 from mock_hub import SECRET, serving
 from tiny import ids_of, tiny, tokenizer_folder
-from torchhooks.core import packages
 from torchhooks.hub import load
+from torchhooks.utils import packages
 from toys import same
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6"]

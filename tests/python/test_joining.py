@@ -17,7 +17,7 @@ from torch import nn
 
 import torchhooks as th
 from tiny import tiny
-from torchhooks.core import files
+from torchhooks.utils import files
 from toys import FIXTURES, same
 from workers import extract
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import torchhooks as th
 from tiny import WORDS, ids_of, tiny
-from torchhooks.language import logits
+from torchhooks.analyses.language import logits
 from toys import hook_count, same
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}

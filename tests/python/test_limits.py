@@ -13,12 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchhooks as th
-from torchhooks.core import memory, padding
-from torchhooks.core.private import OperatorMode
-from torchhooks.core.rows import join_rows
+from torchhooks.analyses.training.moments import NearZero, _counts, moments
 from torchhooks.state import files as snapshot_files
-from torchhooks.stats.histogram import _counts
-from torchhooks.stats.moments import NearZero, moments
+from torchhooks.utils import memory
+from torchhooks.utils.private import OperatorMode
+from torchhooks.utils.rows import join_rows
 from toys import same
 
 
@@ -115,7 +114,7 @@ class NoDoubles(OperatorMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_a_device_without_float64_is_never_asked_for_it(monkeypatch, dtype):
     """The meta device stands in for Apple's."""
-    monkeypatch.setattr(padding, "WITHOUT_FLOAT64", ("meta",))
+    monkeypatch.setattr("torchhooks.utils.rows.WITHOUT_FLOAT64", ("meta",))
     rows = [torch.zeros(1, size, dtype=dtype, device="meta") for size in (2, 3)]
     model = nn.Identity()
     with NoDoubles(), th.hook_ablate(model, "(model)", [0, 1], value=np.array([1.0, 2.0])):

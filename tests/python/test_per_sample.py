@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchhooks as th
-from torchhooks.per_sample import rules
+from torchhooks.analyses.gradients import rules
 from toys import Net, in_place_model, linear, rows, same
 
 

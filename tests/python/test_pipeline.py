@@ -9,11 +9,11 @@ from PIL import Image
 from torch import nn
 
 import torchhooks as th
-from torchhooks.core import background, transit
+from torchhooks.analyses.training import moments, statistics
 from torchhooks.inputs import rowwise
 from torchhooks.inputs.images import ImageSource
-from torchhooks.stats import moments, statistics
 from torchhooks.store.folder import Store
+from torchhooks.utils import background, transfers
 from toys import Net, same
 
 
@@ -140,8 +140,8 @@ def slow_device(monkeypatch):
         def synchronize(self):
             log.append("wait")
 
-    monkeypatch.setattr(transit, "_goes_by_itself", lambda tensor: True)
-    monkeypatch.setattr(transit, "_event_after_queued_work", lambda device: Event())
+    monkeypatch.setattr(transfers, "_goes_by_itself", lambda tensor: True)
+    monkeypatch.setattr(transfers, "_event_after_queued_work", lambda device: Event())
     return log
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchhooks as th
-from torchhooks.stats import moments
+from torchhooks.analyses.training import moments
 from toys import Net, in_place_model, linear, rows
 
 

@@ -15,33 +15,36 @@ The examples take `torch`, `nn` and this package's names as imported, and these 
 import importlib
 from typing import Any
 
-from .attention.blocks import transformer_parts
-from .attention.maps import attention_maps
-from .attention.rollout import attention_rollout
-from .compare.distances import rdm
-from .compare.probe import probe_layers
-from .compare.similarity import compare_layers
-from .compare.top import top_rows
-from .core.errors import (
-    ArgumentError,
-    CaptureError,
-    InputError,
-    LayerError,
-    MissingPackageError,
-    ModelError,
-    ShapeError,
-    SizeError,
-    StateError,
-    StoreError,
-    TorchhooksError,
-    TorchhooksWarning,
-)
-from .core.layers import ByLayer
-from .core.seed import set_seed
-from .core.tensors import to_array, to_tensor
-from .explain.attribution import attribution
-from .explain.cam import grad_cam
-from .gradients.layer import layer_gradients
+from .analyses.activations.extract import extract_activations
+from .analyses.activations.labels import axes, token_table
+from .analyses.activations.recorder import Recorder, n_samples
+from .analyses.attention.maps import attention_maps
+from .analyses.attention.parts import transformer_parts
+from .analyses.attention.rollout import attention_rollout
+from .analyses.compare.distances import rdm
+from .analyses.compare.probe import probe_layers
+from .analyses.compare.similarity import compare_layers
+from .analyses.compare.top import top_rows
+from .analyses.explain.attribution import attribution
+from .analyses.explain.class_maps import grad_cam
+from .analyses.gradients.layer import layer_gradients
+from .analyses.gradients.per_sample import per_sample_grads, per_sample_norms
+from .analyses.gradients.rules import register_per_sample_rule
+from .analyses.language.direct_parts import logit_attribution
+from .analyses.language.generate import generate_text
+from .analyses.language.lens import logit_lens
+from .analyses.language.surprisal import surprisal
+from .analyses.language.sweep import patch_sweep
+from .analyses.summary.graph import model_graph
+from .analyses.summary.info import count_activations, count_macs, layer_info
+from .analyses.summary.model_facts import model_facts, set_model_facts
+from .analyses.summary.ops import find_ops
+from .analyses.summary.params import TotalParams, count_params, has_params, total_params
+from .analyses.summary.sizes import dummy_eval, model_sizes, num_features_model
+from .analyses.summary.table import LayerRow, LayerTable
+from .analyses.training.diagnose import Finding, StatsRow
+from .analyses.training.runner import Runner, run_batches
+from .analyses.training.statistics import hook_stats
 from .hooks.ablation import hook_ablate
 from .hooks.edits import hook_edit
 from .hooks.events import register_hook
@@ -60,21 +63,11 @@ from .hooks.steering import hook_steer
 from .hub.config import class_names
 from .hub.load import load_model
 from .inputs.described import as_images, as_sounds, as_texts
-from .inputs.shown import model_input
-from .language.direct import logit_attribution
-from .language.generate import generate_text
-from .language.lens import logit_lens
-from .language.model_facts import model_facts, set_model_facts
-from .language.surprisal import surprisal
-from .language.sweep import patch_sweep
+from .inputs.model_input import model_input
+from .inspection.facts import Fact
+from .modules.layers import ByLayer
 from .moved import register_old_paths
-from .per_sample.grads import per_sample_grads, per_sample_norms
-from .per_sample.rules import register_per_sample_rule
-from .record.about import axes, token_table
-from .record.extract import extract_activations
-from .record.recorder import Recorder, n_samples
 from .run.output import run_model
-from .run.runner import Runner, run_batches
 from .run.targets import versus
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
@@ -90,17 +83,24 @@ from .state.snapshot import (
     snapshot_restore,
     snapshot_save,
 )
-from .stats.diagnose import Finding, StatsRow
-from .stats.statistics import hook_stats
 from .store.io import read_activations, write_activations
-from .summary.graph import model_graph
-from .summary.info import count_activations, count_macs, layer_info
-from .summary.ops import find_ops
-from .summary.params import TotalParams, count_params, has_params, total_params
-from .summary.sizes import dummy_eval, model_sizes, num_features_model
-from .summary.table import LayerRow, LayerTable
-from .values.facts import Fact
-from .values.result import Activations
+from .utils.errors import (
+    ArgumentError,
+    CaptureError,
+    InputError,
+    LayerError,
+    MissingPackageError,
+    ModelError,
+    ShapeError,
+    SizeError,
+    StateError,
+    StoreError,
+    TorchhooksError,
+    TorchhooksWarning,
+)
+from .utils.random_state import set_seed
+from .utils.tensors import to_array, to_tensor
+from .values.results import Activations
 from .values.selection import find_layers
 from .values.tokens import Token
 

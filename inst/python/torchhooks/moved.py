@@ -2,15 +2,41 @@
 
 import importlib
 import sys
+from types import ModuleType
 
 _MOVED = {
-    "record.result": "values.result",
-    "record.stats": "stats.statistics",
-    "record.moments": "stats.moments",
-    "record.diagnose": "stats.diagnose",
+    "attention.blocks": "analyses.attention.parts",
+    "core.errors": "utils.errors",
+    "core.layers": "modules.layers",
+    "language.direct": "analyses.language.direct_parts",
+    "inputs.shown": "inputs.model_input",
+    "record.diagnose": "analyses.training.diagnose",
+    "record.moments": "analyses.training.moments",
+    "record.recorder": "analyses.activations.recorder",
+    "record.result": "values.results",
+    "record.rows": "run.row_reader",
+    "record.stats": "analyses.training.statistics",
+    "run.runner": "analyses.training.runner",
+    "values.masks": "values.positions",
+    "values.result": "values.results",
+    "values.sinks": "run.results",
+    **{
+        f"stats.{name}": f"analyses.training.{name}"
+        for name in ("diagnose", "moments", "statistics")
+    },
+    **{
+        path: f"analyses.{path}"
+        for path in (
+            *("attention.maps", "compare.distances", "compare.probe", "compare.top"),
+            *("language.generate", "language.lens", "language.surprisal", "language.sweep"),
+            *("summary.drawing", "summary.graph", "summary.ops", "summary.params", "summary.table"),
+        )
+    },
 }
 
 
 def register_old_paths() -> None:
     for old, new in _MOVED.items():
+        package = f"{__package__}.{old.partition('.')[0]}"
+        sys.modules.setdefault(package, ModuleType(package))
         sys.modules[f"{__package__}.{old}"] = importlib.import_module(f".{new}", __package__)

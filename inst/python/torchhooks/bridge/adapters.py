@@ -7,38 +7,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import blocks, maps, rollout
-from ..core.errors import ArgumentError
-from ..core.layers import ROOT
-from ..core.nested import children, map_leaves, tensor_paths
-from ..core.packages import require
-from ..core.tensors import shape_of
-from ..explain import cam
-from ..explain.attribution import attribution as attribution_of
-from ..gradients import layer
+from ..analyses.activations import extract
+from ..analyses.activations import labels as about
+from ..analyses.activations import provenance as origins
+from ..analyses.attention import maps, parts, rollout
+from ..analyses.explain import class_maps as cam
+from ..analyses.explain.attribution import attribution as attribution_of
+from ..analyses.gradients import layer
+from ..analyses.gradients import per_sample as grads
+from ..analyses.language import direct_parts as direct
+from ..analyses.language import generate, lens, sweep
+from ..analyses.language.surprisal import Surprisal
+from ..analyses.language.surprisal import surprisal as surprisal_of
+from ..analyses.summary import graph, info, ops, params
+from ..analyses.summary.drawing import Box
+from ..analyses.summary.model_facts import model_facts as facts_of
+from ..analyses.summary.table import COUNTS
+from ..analyses.training import runner
+from ..analyses.training.diagnose import Finding
 from ..hooks import lifetime, patching, reading
 from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import state_of
 from ..hub import config
-from ..inputs import described, files, shown
-from ..language import direct, generate, lens, sweep
-from ..language.model_facts import model_facts as facts_of
-from ..language.surprisal import Surprisal
-from ..language.surprisal import surprisal as surprisal_of
-from ..per_sample import grads
-from ..record import about, extract
-from ..record import provenance as origins
-from ..run import output, runner
+from ..inputs import described, files
+from ..inputs import model_input as shown
+from ..inspection.facts import Fact
+from ..modules.layers import ROOT
+from ..run import output
 from ..state import parameters, snapshot
-from ..stats.diagnose import Finding
 from ..store import io
-from ..summary import graph, info, ops, params
-from ..summary.drawing import Box
-from ..summary.table import COUNTS
+from ..utils.errors import ArgumentError
+from ..utils.nested import children, map_leaves, tensor_paths
+from ..utils.packages import require
+from ..utils.tensors import shape_of
 from ..values import selection
 from ..values.address import parse
-from ..values.facts import Fact
-from ..values.result import Activations
+from ..values.results import Activations
 from . import arithmetic, comparing, factors, labels
 from .arrays import with_padding
 from .encode import Column, columns
@@ -109,7 +113,7 @@ def find_ops(**options: Any) -> dict[str, Any]:
 
 
 def transformer_parts(**options: Any) -> dict[str, Any]:
-    return columns(blocks.transformer_parts(**options), blocks.Part._fields)
+    return columns(parts.transformer_parts(**options), parts.Part._fields)
 
 
 def _edges(pairs: Sequence[tuple[Any, Any]]) -> dict[str, Column]:

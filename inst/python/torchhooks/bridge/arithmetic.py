@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, ShapeError, shape_text, warn
-from ..core.tensors import shape_of, to_tensor
+from ..utils.errors import ArgumentError, ShapeError, shape_text, warn
+from ..utils.tensors import shape_of, to_tensor
 
 
 def _floats(tensor: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import warn
-from ..core.padding import is_padding, padding_value
-from ..core.tensors import borrow, copy_into, dense, unlocked
+from ..utils.errors import warn
+from ..utils.rows import is_padding, padding_value
+from ..utils.tensors import borrow, copy_into, dense, unlocked
 
 _NA_BITS = 0x7FF00000000007A2
 _LARGEST_EXACT_INTEGER = 2**53

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..core import errors
-from ..core.errors import TorchhooksError, TorchhooksWarning
+from ..utils import errors
+from ..utils.errors import TorchhooksError, TorchhooksWarning
 from . import adapters, signals
 from .encode import Parcel
 from .functions import RError, on_r_thread

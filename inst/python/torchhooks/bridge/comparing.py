@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..compare import distances, probe, similarity, top
-from ..compare.cases import Variable
-from ..compare.given import Named
-from ..compare.pairs import above_diagonal
+from ..analyses.compare import distances, probe, similarity, top
+from ..analyses.compare.cases import Variable
+from ..analyses.compare.inputs import Named
+from ..analyses.compare.pairs import above_diagonal
+from ..inputs.model_input import thumbnail
 from ..inputs.read_image import read_image
-from ..inputs.shown import thumbnail
-from ..values.result import Activations
+from ..values.results import Activations
 from . import labels
 from .arrays import with_padding
 from .encode import Column, columns

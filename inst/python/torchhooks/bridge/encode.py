@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.errors import CaptureError
-from ..core.layers import ByLayer
-from ..core.memory import Ledger
-from ..core.nested import MAX_DEPTH, children
-from ..core.rows import unpack
-from ..core.tensors import borrow, check_has_values, shape_of
+from ..modules.layers import ByLayer
+from ..utils.errors import CaptureError
+from ..utils.memory import Ledger
+from ..utils.nested import MAX_DEPTH, children
+from ..utils.rows import unpack
+from ..utils.tensors import borrow, check_has_values, shape_of
 from . import arrays
 
 _COLLECT_AFTER = 512_000_000  # bytes

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..core.errors import warn
 from ..run.losses import Coded
+from ..utils.errors import warn
 
 
 def factor(codes: Any, levels: int) -> Coded:

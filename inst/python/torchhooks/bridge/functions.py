@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..core.errors import TorchhooksError
-from ..core.private import set_backward_threads
 from ..hooks.call import current_layer
+from ..utils.errors import TorchhooksError
+from ..utils.private import set_backward_threads
 from . import signals
 from .encode import Parcel, RValue
 

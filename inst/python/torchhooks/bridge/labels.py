@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..core.tensors import to_tensor
-from ..values.result import Activations
+from ..utils.tensors import to_tensor
+from ..values.results import Activations
 from ..values.tokens import NUMBERS, TokenColumns
 from .encode import Column
 

@@ -19,7 +19,7 @@ from operator import methodcaller
 from types import FrameType
 from typing import Any, TypeVar
 
-from ..core import interrupts
+from ..utils import interrupts
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Any
 from fastai.callback.core import Callback
 from torch import nn
 
-from ..core.errors import check_count, check_function, counting_from, index_origin, position
-from ..core.layers import distinct, is_container, is_leaf, is_parametrization, walk
-from ..core.models import as_module, is_model
 from ..hooks.hook import Hooks, hook_outputs
+from ..modules.layers import distinct, is_container, is_leaf, is_parametrization, walk
+from ..modules.models import as_module, is_model
+from ..utils.errors import check_count, check_function, counting_from, index_origin, position
 from ..values.selection import Selection, as_selection, select_layers
 
 

@@ -8,9 +8,9 @@ import torch
 from fastai.callback import hook as fastai_hook
 from fastcore.foundation import L
 
-from ..core.errors import ArgumentError, CaptureError
-from ..stats.diagnose import Finding, StatsRow
-from ..stats.statistics import Statistics
+from ..analyses.training.diagnose import Finding, StatsRow
+from ..analyses.training.statistics import Statistics
+from ..utils.errors import ArgumentError, CaptureError
 from ..values.address import parse
 from .hook_callback import HookCallback
 

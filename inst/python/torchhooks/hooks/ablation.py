@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.errors import check_choice
-from ..core.layers import Layers
-from ..core.means import Mean
-from ..core.padding import corner
-from ..core.stack import StopPass
+from ..inspection.infer_axes import infer_axes
+from ..modules.call_stack import StopPass
+from ..modules.layers import Layers
+from ..utils.errors import check_choice
+from ..utils.means import Mean
+from ..utils.rows import corner
 from ..values.address import Key
-from ..values.infer import infer_axes
 from ..values.value import LayerTensor
 from .conform import as_result
 from .edits import Edit

@@ -8,8 +8,8 @@ import sys
 import torch
 from torch import Tensor
 
-from ..core import private
-from ..core.memory import Ledger, allocate
+from ..utils import private
+from ..utils.memory import Ledger, allocate
 
 _SMALL = 1 << 18  # bytes; the allocator recycles blocks of this size by itself
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ..core.models import unwrap
-from ..core.nested import Path, element_path, get_at
-from ..core.stack import Given, Pass, enclosing_calls, named_inputs
+from ..modules.call_stack import Given, Pass, enclosing_calls, named_inputs
+from ..modules.models import unwrap
+from ..utils.nested import Path, element_path, get_at
 from ..values.address import Key
 from ..values.layout import Layout
 from ..values.origin import Origin

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.nested import children, rebuild
-from ..core.tensors import to_tensor
+from ..utils.nested import children, rebuild
+from ..utils.tensors import to_tensor
 
 
 def tensor_like(value: Any, template: Tensor) -> Tensor:

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.errors import ShapeError, check_choice, check_function, shape_text, warn
-from ..core.layers import Layers
-from ..core.nested import map_tensors, set_at, tensors
-from ..core.tensors import tensor_bytes
+from ..inspection.infer_axes import infer_axes
+from ..modules.layers import Layers
+from ..utils.errors import ShapeError, check_choice, check_function, shape_text, warn
+from ..utils.nested import map_tensors, set_at, tensors
+from ..utils.tensors import tensor_bytes
 from ..values.address import PARTS, Key
-from ..values.infer import infer_axes
 from ..values.selection import select_layers
 from ..values.value import LayerTensor
 from . import silence
 from .call import Call, current_layer, takes_layer
 from .conform import tensor_like
-from .probe import with_attributes
+from .gradient_hooks import with_attributes
 from .region import Region
 from .token_mixing import TokenMixing
 from .unpadded import by_length, has_our_padding, padded_among, spliced

@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.dry_run import is_deaf
-from ..core.errors import ArgumentError, check_function, listing
-from ..core.models import as_module, is_learner, type_name
+from ..inspection.dry_run import is_deaf
+from ..modules.models import as_module, is_learner, type_name
+from ..utils.errors import ArgumentError, check_function, listing
 from .call import current_layer
 from .conform import conform
-from .plain import call_hook
-from .registry import Entry
+from .hook_tables import Entry
+from .plain_hooks import call_hook
 from .watcher import Watcher
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ArgumentError, check_function
-from ..core.layers import ROOT, ByLayer, Layers
-from ..core.models import as_module, check_hookable, is_model, type_name
-from ..core.nested import Path, element_path, first_tensor, map_tensors
+from ..modules.layers import ROOT, ByLayer, Layers
+from ..modules.models import as_module, check_hookable, is_model, type_name
+from ..utils.errors import ArgumentError, check_function
+from ..utils.nested import Path, element_path, first_tensor, map_tensors
 from ..values.address import Address, Key
 from ..values.selection import select_layers
 from . import silence
 from .buffers import Buffers
 from .call import Call, current_layer, takes_layer
-from .held import Result, Seen, joined
 from .in_graph import branch, copy_in_graph, outside_checkpoints
+from .joining import Result, Seen, joined
 from .watcher import Watcher, check_attached, state_of
 
 HookFunction = Callable[..., Any]

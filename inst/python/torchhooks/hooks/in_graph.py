@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import private
-from ..core.nested import map_tensors, tensors
+from ..utils import private
+from ..utils.nested import map_tensors, tensors
 from .call import Call
-from .probe import with_attributes
+from .gradient_hooks import with_attributes
 
 
 def _memory_of(tensor: Tensor) -> int | None:

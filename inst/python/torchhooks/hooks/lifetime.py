@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.hooks import RemovableHandle
 
-from ..core.errors import ArgumentError
-from ..core.layers import layer_names
-from ..core.models import given_module, held_objects, is_model, unwrap
-from ..core.private import forward_hooks
+from ..modules.layers import layer_names
+from ..modules.models import given_module, held_objects, is_model, unwrap
+from ..utils.errors import ArgumentError
+from ..utils.private import forward_hooks
 from ..values.address import Address
 from .edits import Edit
 from .hook import Hook

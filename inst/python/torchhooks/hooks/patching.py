@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, ShapeError, listing
-from ..core.layers import Layers
-from ..core.nested import element_path, get_at, map_leaves
-from ..core.padding import corner
-from ..core.rows import take_rows
-from ..core.tensors import to_tensor
+from ..inspection.infer_axes import infer_axes
+from ..modules.layers import Layers
+from ..utils.errors import ArgumentError, ShapeError, listing
+from ..utils.nested import element_path, get_at, map_leaves
+from ..utils.rows import corner, take_rows
+from ..utils.tensors import to_tensor
 from ..values import tokens
 from ..values.address import Address, for_key, parse
-from ..values.infer import infer_axes
-from ..values.masks import Tokens, as_mask, followed, row_number
-from ..values.result import Activations
+from ..values.positions import Tokens, as_mask, followed, row_number
+from ..values.results import Activations
 from ..values.selection import select_layers
 from ..values.sequences import Sequence
 from ..values.value import LayerTensor, Value

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..core.errors import ArgumentError
-from ..values.patches import grid_label
-from ..values.result import Activations, PlainActivations, labelled
+from ..inspection.patch_grid import grid_label
+from ..utils.errors import ArgumentError
+from ..values.results import Activations, PlainActivations, labelled
 from . import silence
 from .hook import Hook, Hooks, Result
 from .watcher import Watcher
@@ -61,3 +61,9 @@ def activations(x: Any) -> Any:
     if isinstance(x, Watcher) and hasattr(type(x), "data"):
         return x.data  # type: ignore[attr-defined]
     raise ArgumentError(f"Expected hooks or a Recorder, not {type(x).__name__}.")
+
+
+def result_of(x: Any) -> Any:
+    if isinstance(x, Hook | Hooks):
+        return captured(x)
+    return activations(x) if isinstance(x, Watcher) else x

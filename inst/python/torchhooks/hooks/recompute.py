@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from ..core.private import open_checkpoints
+from ..utils.private import open_checkpoints
 from .call import Call, Listener
 
 # The context in which a tap edits the next calls of its layer as it edited these.

@@ -6,12 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ShapeError, check_choice, check_count, listing, position, shape_text, warn
-from ..core.tensors import moved
+from ..inspection.infer_axes import infer_axes
+from ..utils.errors import (
+    ShapeError,
+    check_choice,
+    check_count,
+    listing,
+    position,
+    shape_text,
+    warn,
+)
+from ..utils.tensors import moved
+from ..values.axes import AXIS_NAMES, TOKEN_AXES
 from ..values.by_row import RowValue
-from ..values.form import AXIS_NAMES, TOKEN_AXES
-from ..values.infer import infer_axes
-from ..values.masks import Positions, as_mask, columns_by_place
+from ..values.positions import Positions, as_mask, columns_by_place
 from ..values.value import LayerTensor, Value
 
 

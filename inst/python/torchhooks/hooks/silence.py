@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.errors import CaptureError, listing, warn
-from ..core.layers import ROOT, is_container
-from ..core.models import given_module, is_model, wrapped_module
-from ..core.private import COMPILED_CALL, COMPILED_CHILD, own_modules
+from ..modules.layers import ROOT, is_container
+from ..modules.models import given_module, is_model, wrapped_module
 from ..operations.names import ATTENTION_PARTS
+from ..utils.errors import CaptureError, listing, warn
+from ..utils.private import COMPILED_CALL, COMPILED_CHILD, own_modules
 from ..values.address import Address, Key
 from ..values.selection import Selection
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.errors import ArgumentError, ShapeError, listing, shape_text
-from ..core.layers import Layers
-from ..core.rows import take_rows
+from ..inspection.infer_axes import infer_axes
+from ..modules.layers import Layers
+from ..utils.errors import ArgumentError, ShapeError, listing, shape_text
+from ..utils.rows import take_rows
 from ..values.address import for_key
-from ..values.infer import infer_axes
 from ..values.selection import select_layers
 from ..values.value import LayerTensor, Value
 from .conform import as_result

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import private
-from ..core.dry_run import is_deaf, needed_hooks
-from ..core.errors import CaptureError, index_origin
-from ..core.stack import Pass, current_pass
-from ..operations.session import drop_stale_scopes
+from ..inspection.dry_run import is_deaf, needed_hooks
+from ..modules.call_stack import Pass, current_pass
+from ..operations.function_mode import drop_stale_scopes
+from ..utils import private
+from ..utils.errors import CaptureError, index_origin
 from ..values.address import Address, Key
-from . import inside
 from .call import Call, Listener, current_layer
-from .probe import CallProbe
+from .gradient_hooks import CallProbe
+from .hook_tables import Entry, Tables
+from .operation_ports import enter, leave
 from .recompute import remember
-from .registry import Entry, Tables
 
 _MAX_CHECKPOINTED_CALLS = 4096
 
@@ -130,7 +130,7 @@ class Tap:
         if not watcher._hears(run):
             return None
         if self._inside:
-            return inside.enter(self, watcher, module, run, args, kwargs)
+            return enter(self, watcher, module, run, args, kwargs)
         call = self.begin(watcher, module, run, args, kwargs)
         self._begun = get_ident(), weakref.ref(run)
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
@@ -165,7 +165,7 @@ class Tap:
 
     def _close(self, output: Any) -> Any:
         if self._inside:
-            return inside.leave(output)
+            return leave(output)
         begun, self._begun = self._begun, None
         known = begun[1]() if begun and begun[0] == get_ident() else None
         return self.end(current_pass(known) or self._inlined, output)

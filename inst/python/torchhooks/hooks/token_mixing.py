@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..core.blame import hand_on
-from ..core.nested import tensors
+from ..modules.blame import hand_on
 from ..operations.names import CASTS, RESHAPES, name_of
+from ..utils.nested import tensors
 from ..values.value import Value
 from .call import current_layer
 

@@ -12,12 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.blame import is_out_of_memory
-from ..core.errors import ShapeError, warn
-from ..core.nested import Path, set_at, tensors
-from ..core.tensors import agree
-from ..operations.parts import laid_out_like
-from ..values.flow import is_followable
+from ..modules.blame import is_out_of_memory
+from ..utils.errors import ShapeError, warn
+from ..utils.nested import Path, set_at, tensors
+from ..utils.tensors import agree, is_followable, laid_out_like
 from ..values.layout import Layout
 from ..values.value import Value
 

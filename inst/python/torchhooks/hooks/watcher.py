@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..core.errors import CaptureError, index_origin, listing
-from ..core.private import forward_hooks
+from ..utils.errors import CaptureError, index_origin, listing
+from ..utils.private import forward_hooks
 from ..values.address import Address, Key, names_of
 from ..values.selection import Selection
 from . import silence
 from .call import Call, Listener
-from .registry import Tables
+from .hook_tables import Tables
 from .tap import Tap, taps_in
 
 W = TypeVar("W", bound="Watcher")

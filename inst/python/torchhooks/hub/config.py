@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from ..core.models import given_module, unwrap
-from ..core.packages import require
+from ..modules.models import given_module, unwrap
+from ..utils.packages import require
 
 
 def timm_config(model: nn.Module) -> dict[str, Any] | None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import InputError, MissingPackageError
-from ..core.interrupts import interruptible
-from ..core.packages import require
-from ..core.switches import process_wide, switched
+from ..utils.errors import InputError, MissingPackageError
+from ..utils.interrupts import interruptible
+from ..utils.packages import require
+from ..utils.switches import process_wide, switched
 from .config import transformers_config
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..core.packages import require
+from ..utils.packages import require
 
 BILINEAR = 2  # Pillow's number
 _TOLERANCE = 0.004  # a ramp has 256 steps

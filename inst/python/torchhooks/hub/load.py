@@ -1,9 +1,10 @@
-"""Loading timm and transformers models by name or from a folder."""
+"""Loading timm and transformers models by name or from a folder, without running their own code."""
 
 import copy
 import json
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,14 +12,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.errors import ArgumentError, ModelError, listing, warn
-from ..core.guard import kept_random_state
-from ..core.interrupts import interruptible
-from ..core.memory import bytes_text, total_memory
-from ..core.packages import require
-from ..core.tensors import as_dtype
+from ..utils.errors import ArgumentError, ModelError, listing, warn
+from ..utils.interrupts import interruptible
+from ..utils.memory import bytes_text, total_memory
+from ..utils.packages import require
+from ..utils.random_state import kept_random_state
+from ..utils.tensors import as_dtype
 from .files import HUB_OPTIONS, ModelFiles, download_bars, quiet_transformers
-from .no_code import check_asks_for_no_code, without_custom_generate
+
+
+def check_asks_for_no_code(name: str, config: Any) -> None:
+    """Some versions obey a configuration that trusts itself, or that names a kernel on the hub."""
+    for key, value in config.items() if isinstance(config, dict) else ():
+        names_kernel = "_implementation" in key and "/" in str(value)
+        if names_kernel or (key == "trust_remote_code" and value):
+            raise ModelError(
+                f"The configuration of '{name}' asks for code to be run ({key}: {value}), which "
+                "load_model() never does."
+            )
+        check_asks_for_no_code(name, value)
+
+
+def _absent(*args: Any, **kwargs: Any) -> None:
+    raise OSError("A model's own generate function is not loaded.")
+
+
+@contextmanager
+def without_custom_generate(transformers: ModuleType) -> Iterator[None]:
+    """Version 4 imports a folder's custom_generate/generate.py, unless it seems to be absent."""
+    mixin = transformers.GenerationMixin
+    own = getattr(mixin, "load_custom_generate", _absent)
+    mixin.load_custom_generate = _absent
+    try:
+        yield
+    finally:
+        mixin.load_custom_generate = own
+
 
 ORIGIN = "torchhooks_origin"  # a plain dictionary on the model, so that a copy or a pickle keeps it
 _SHARE_FOR_WEIGHTS = 0.75  # of the memory

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ArgumentError, InputError, shape_text, warn
-from ..core.models import type_name, unwrap
-from ..core.nested import tensors
-from ..core.packages import require
-from ..core.stack import Arguments, forward_parameters
-from ..values.declared import detector_transform
+from ..modules.call_stack import Arguments, forward_parameters
+from ..modules.models import type_name, unwrap
+from ..utils.errors import ArgumentError, InputError, shape_text, warn
+from ..utils.nested import tensors
+from ..utils.packages import require
+from ..values.axes import detector_transform
 from .config import configured_image_size, timm_config, transformers_config
 from .files import ModelFiles
 from .framing import BILINEAR, WHOLE, Box, framed, measured_box

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..core.interrupts import checkpoint
-from ..core.rows import Rows
+from ..utils.interrupts import checkpoint
+from ..utils.rows import Rows
 from ..values.tokens import NUMBERS, TokenColumns
-from .sentences import Sentences
+from .tokenizer import Sentences
 
 _AT_ONCE = 4096
 _WORD = re.compile(r"\S+")

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import InputError, listing
-from ..core.models import unwrap
-from ..core.nested import check_depth, children, map_leaves, tensor_paths, tensors
-from ..core.rows import Rows, take_rows
-from ..core.stack import Arguments, Given, named_inputs
-from ..core.tensors import borrow, copy_into, is_whole, tensor_bytes
-from ..core.transit import sent
-from .batch import Source, split
+from ..modules.call_stack import Arguments, Given, named_inputs
+from ..modules.models import unwrap
+from ..utils.errors import InputError, listing
+from ..utils.nested import check_depth, children, map_leaves, tensor_paths, tensors
+from ..utils.rows import Rows, take_rows
+from ..utils.tensors import borrow, copy_into, is_whole, tensor_bytes
+from ..utils.transfers import sent
 from .decoder import decoder_start
+from .source import Source, split
 from .whole_numbers import EMBEDDINGS, measurements
 
 _INTEGER_ARGUMENT = re.compile(r"(.*_)?(ids|index|indices|lengths|attention_mask)")

@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import InputError
-from ..core.guard import kept_random_state
-from ..core.models import hookable_module, is_learner, type_name, unwrap
+from ..hub.feature_extractor import takes_sounds
 from ..hub.files import WAY_OUT, ModelFiles
 from ..hub.pictures import has_configuration, pictures_for
-from ..hub.speech import takes_sounds
+from ..modules.models import hookable_module, is_learner, type_name, unwrap
+from ..utils.errors import InputError
+from ..utils.random_state import kept_random_state
 from .arrays import ArraySource
-from .batch import Source
 from .combined import CombinedSource, is_combined
 from .described import Described, Images, Sounds, Texts, as_strings, names_of_rows
 from .files import expanded, is_folder, listed_files
@@ -20,6 +19,7 @@ from .images import ImageSource, ListedSource, listed_pictures
 from .learners import in_learners_order, learner_images, mention_new_levels, takes_pictures
 from .loaders import LoaderSource, is_loader
 from .sounds import SoundSource
+from .source import Source
 from .text import TextSource
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import InputError, listing
-from ..core.models import unwrap
-from ..core.nested import first_tensor
-from ..core.rows import Rows
-from ..core.stack import Arguments, forward_parameters, named_inputs
-from .batch import Source
+from ..modules.call_stack import Arguments, forward_parameters, named_inputs
+from ..modules.models import unwrap
+from ..utils.errors import InputError, listing
+from ..utils.nested import first_tensor
+from ..utils.rows import Rows
 from .described import Described, Images, Sounds, Texts
+from .source import Source
 from .text import TextSource, is_encoder_decoder
 
 

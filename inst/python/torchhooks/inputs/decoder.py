@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..core.models import unwrap
-from ..core.nested import tensors
-from ..core.stack import Given, forward_parameters
 from ..hub.config import start_token, transformers_config
-from ..values.anatomy import runs
-from ..values.facts import Fact, found_fact, remembered, stated_fact
+from ..inspection.facts import Fact, found_fact, remembered, stated_fact
+from ..inspection.watching import runs
+from ..modules.call_stack import Given, forward_parameters
+from ..modules.models import unwrap
+from ..utils.nested import tensors
 from ..values.layout import Layout
 
 _SUPPLIED = ("decoder_input_ids", "decoder_inputs_embeds", "labels")

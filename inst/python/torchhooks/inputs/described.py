@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.errors import ArgumentError, InputError, check_count, position, shape_text
-from ..core.tensors import to_array
 from ..hub.pictures import Settings
+from ..utils.errors import ArgumentError, InputError, check_count, position, shape_text
+from ..utils.tensors import to_array
 from .files import listed_files
 from .read_image import checked_pixels
 from .read_sound import checked_samples

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import InputError, listing
-from ..core.interrupts import checkpoint
+from ..utils.errors import InputError, listing
+from ..utils.interrupts import checkpoint
 
 # HEIC, AAC and the like cannot be read. They are here so that they give an error, not a gap.
 _SUFFIXES = {

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..core.errors import counted, position, shape_text
-from ..core.nested import tensors
-from ..core.stack import Arguments
-from ..core.tensors import to_tensor
 from ..hub.framing import WHOLE
 from ..hub.pictures import Pictures, pixels_in
-from ..values.declared import detector_transform
+from ..modules.call_stack import Arguments
+from ..utils.errors import counted, position, shape_text
+from ..utils.nested import tensors
+from ..utils.tensors import to_tensor
+from ..values.axes import detector_transform
 from .described import Described, Images
 from .read_image import read_image
 from .rowwise import RowwiseSource

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
-from ..core.errors import listing, warn
-from ..core.interrupts import checkpoint
-from ..core.models import hookable_module
-from ..core.nested import first_tensor
-from ..core.packages import require
-from ..core.rows import Rows
 from ..hub.pictures import Settings, pictures_for
-from .batch import Batch, Source
+from ..modules.models import hookable_module
+from ..utils.errors import listing, warn
+from ..utils.interrupts import checkpoint
+from ..utils.nested import first_tensor
+from ..utils.packages import require
+from ..utils.rows import Rows
+from .batch import Batch
 from .described import Images
 from .files import UnreadableError, check_exist
 from .images import ImageSource
 from .loaders import LoaderSource
 from .read_image import read_image
+from .source import Source
 
 
 def takes_pictures(learner: Any) -> bool:

@@ -10,15 +10,16 @@ import numpy as np
 from torch import nn
 from torch.utils import data
 
-from ..core.errors import InputError
-from ..core.interrupts import interruptible
-from ..core.models import unwrap
-from ..core.nested import first_tensor, map_tensors, tensors
-from ..core.rows import Rows
-from ..core.stack import forward_parameters
-from ..core.tensors import tensor_bytes
+from ..modules.call_stack import forward_parameters
+from ..modules.models import unwrap
+from ..utils.errors import InputError
+from ..utils.interrupts import interruptible
+from ..utils.nested import first_tensor, map_tensors, tensors
+from ..utils.rows import Rows
+from ..utils.tensors import tensor_bytes
 from ..values.layout import Labels
-from .batch import Batch, Source, split
+from .batch import Batch
+from .source import Source, split
 
 _LABELS = ("labels", "label", "target", "y")
 _IDENTIFYING_ROWS = 64

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import InputError, position, shape_text
-from ..core.packages import require
+from ..utils.errors import InputError, position, shape_text
+from ..utils.packages import require
 from .files import UnreadableError
 
 _ORIENTATION, _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 274, 258, 262, 339  # tags of TIFF and EXIF

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import InputError, position, shape_text
-from ..core.packages import require
+from ..utils.errors import InputError, position, shape_text
+from ..utils.packages import require
 from .files import UnreadableError
 
 _MOST_CHANNELS = 8

@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.background import Ahead, ahead
-from ..core.errors import InputError
-from ..core.interrupts import checkpoint
-from ..core.memory import allocate
-from ..core.nested import set_at, tensor_paths, tensors
-from ..core.padding import is_padding
-from ..core.rows import Rows, join_rows
-from ..core.stack import Arguments
-from ..core.tensors import tensor_bytes
-from .batch import Source
+from ..modules.call_stack import Arguments
+from ..utils.background import Ahead, ahead
+from ..utils.errors import InputError
+from ..utils.interrupts import checkpoint
+from ..utils.memory import allocate
+from ..utils.nested import set_at, tensor_paths, tensors
+from ..utils.rows import Rows, is_padding, join_rows
+from ..utils.tensors import tensor_bytes
 from .described import Described
 from .files import UnreadableError, check_exist
+from .source import Source
 
 _FEWEST_FOR_THREADS = 8
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..core.errors import ArgumentError, counted, warn
-from ..core.interrupts import checkpoint
-from ..core.models import type_name
-from ..core.stack import Arguments, Given
-from ..hub.speech import speech_of
-from ..values.anatomy import runs
+from ..hub.feature_extractor import speech_of
+from ..inspection.watching import runs
+from ..modules.call_stack import Arguments, Given
+from ..modules.models import type_name
+from ..utils.errors import ArgumentError, counted, warn
+from ..utils.interrupts import checkpoint
 from ..values.layout import Layout
 from .described import Sounds
 from .files import UnreadableError

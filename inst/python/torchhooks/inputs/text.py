@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ArgumentError, InputError, counted, warn
-from ..core.interrupts import checkpoint
-from ..core.models import type_name, unwrap
-from ..core.rows import Rows
-from ..core.stack import Arguments, accepts
 from ..hub.config import start_token, transformers_config
-from ..hub.sentences import NO_LIMIT, Sentences, sentences_of
+from ..hub.tokenizer import NO_LIMIT, Sentences, sentences_of
 from ..hub.tokens import Encoded, encoded_rows, token_columns
+from ..modules.call_stack import Arguments, accepts
+from ..modules.models import type_name, unwrap
+from ..utils.errors import ArgumentError, InputError, counted, warn
+from ..utils.interrupts import checkpoint
+from ..utils.rows import Rows
 from ..values.tokens import TokenColumns
-from .batch import Source, split
 from .described import Texts
+from .source import Source, split
 
 _ENCODED_AT_ONCE = 4096
 _PADDING_PER_BATCH = 96  # tokens

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.blame import hand_on
-from ..core.dry_run import attempt
-from ..core.models import Placement
-from ..core.nested import map_tensors, tensors
-from ..core.replica import Replica
+from ..inspection.dry_run import attempt
+from ..modules.blame import hand_on
+from ..modules.copies import Replica
+from ..modules.models import Placement
+from ..utils.nested import map_tensors, tensors
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LOOKUPS = ("embedding", "embedding_bag")

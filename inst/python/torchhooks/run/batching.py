@@ -8,15 +8,16 @@ from typing import Literal
 
 from torch import nn
 
-from ..core.errors import warn
-from ..core.models import type_name, unwrap
-from ..core.rows import Rows
 from ..hooks.watcher import Watcher
-from ..inputs.batch import Batch, Source
+from ..inputs.batch import Batch
+from ..inputs.source import Source
+from ..inspection.facts import stated_fact
+from ..inspection.leaks import Leaks, leaks_of
+from ..modules.models import type_name, unwrap
 from ..operations.names import ATTENTION_PARTS
+from ..utils.errors import warn
+from ..utils.rows import Rows
 from ..values.address import Address
-from ..values.facts import stated_fact
-from ..values.leaks import Leaks, leaks_of
 
 
 def _ids(layers: Iterable[nn.Module]) -> set[int]:

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.interrupts import interruptible
-from ..core.nested import get_at, set_at
-from ..core.private import as_plain_tensors, base_of, in_backward
-from ..core.stack import StopPass
-from ..core.tensors import dense
 from ..hooks.call import Call
-from ..hooks.probe import with_attributes
+from ..hooks.gradient_hooks import with_attributes
+from ..inspection.infer_axes import infer_axes
+from ..modules.call_stack import StopPass
+from ..utils.interrupts import interruptible
+from ..utils.nested import get_at, set_at
+from ..utils.private import as_plain_tensors, base_of, in_backward
+from ..utils.tensors import dense
 from ..values.address import Address, Key
 from ..values.by_row import RowValue
-from ..values.infer import infer_axes
 from ..values.selection import Selection
 from ..values.value import LayerTensor
 from .loop import JobWatcher

@@ -9,15 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.blame import naming_the_layer
-from ..core.errors import listing, warn
-from ..core.guard import exclusive, in_mode, looking, random_state
-from ..core.interrupts import checkpoint, interruptible
-from ..core.model_state import one_pass
-from ..core.models import type_name
-from ..core.rows import Rows
-from ..core.stack import Pass, StopPass, announcing, next_step
-from ..core.switches import eagerly
 from ..hooks import silence
 from ..hooks.ablation import MeanAblation
 from ..hooks.lifetime import (
@@ -27,14 +18,26 @@ from ..hooks.lifetime import (
     list_hooks,
     unobserved,
 )
-from ..hooks.plain import unpadded_hooks
+from ..hooks.plain_hooks import unpadded_hooks
 from ..hooks.watcher import Watcher
-from ..inputs.batch import Batch, Source
-from ..operations.session import drop_stale_scopes
-from ..values.carried import is_read
-from ..values.facts import one_call, stated_fact
+from ..inputs.batch import Batch
+from ..inputs.source import Source
+from ..inspection.carried_state import is_read
+from ..inspection.facts import stated_fact
+from ..inspection.leaks import randomness
+from ..modules.blame import naming_the_layer
+from ..modules.call_stack import Pass, StopPass, announcing, next_step
+from ..modules.guard import exclusive, in_mode, looking
+from ..modules.model_state import one_pass
+from ..modules.models import type_name
+from ..operations.function_mode import drop_stale_scopes
+from ..utils.errors import listing, warn
+from ..utils.interrupts import checkpoint, interruptible
+from ..utils.random_state import random_state
+from ..utils.rows import Rows
+from ..utils.switches import eagerly
+from ..values.inquiry import one_call
 from ..values.layout import Layout
-from ..values.leaks import randomness
 from .batching import Batching, BatchNeeds
 
 

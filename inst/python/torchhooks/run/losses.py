@@ -1,7 +1,7 @@
 """Losses by name, and targets in the type and shape that a loss takes."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.errors import InputError, ShapeError, check_choice, check_function, shape_text
-from ..core.nested import Path, get_at, map_tensors, tensor_paths
-from ..core.rows import take_rows
-from ..core.tensors import borrow, is_whole, moved
 from ..inputs.arrays import as_array
-from ..inputs.batch import Batch, Source
+from ..inputs.batch import Batch
+from ..inputs.source import Source
+from ..modules.outputs import scores_of
+from ..utils.errors import InputError, ShapeError, check_choice, check_function, shape_text
+from ..utils.nested import map_tensors
+from ..utils.rows import take_rows
+from ..utils.tensors import borrow, is_whole, moved
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
@@ -22,20 +24,6 @@ _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "bce_with_logits": F.binary_cross_entropy_with_logits,
 }
 _TAKES_CLASSES = re.compile(r"cross_entropy|nll_loss|CrossEntropyLoss.*|NLLLoss|MultiMarginLoss")
-
-
-def scores_path(output: Any) -> Path:
-    """Of the tensor that stands for a model's prediction."""
-    has_logits = isinstance(output, Mapping) and output.get("logits") is not None
-    within = tensor_paths(output["logits"], ("logits",)) if has_logits else tensor_paths(output)
-    for path, _ in within:
-        return path
-    raise ShapeError("The model's output holds no tensor.")
-
-
-def scores_of(output: Any) -> Tensor:
-    scores: Tensor = get_at(output, scores_path(output))
-    return scores
 
 
 class Coded:

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from ..core.errors import InputError, check_count
-from ..core.layers import ROOT
-from ..core.nested import tensor_paths
-from ..core.rows import Rows
+from ..hooks.joining import WAY_OUT, Gathered, axes_in, check_output_fits
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
+from ..modules.layers import ROOT
+from ..modules.outputs import scores_of, scores_path
+from ..utils.errors import InputError, check_count
+from ..utils.nested import tensor_paths
+from ..utils.rows import Rows
 from ..values.address import Key, Site
-from ..values.gathered import WAY_OUT, Gathered, axes_in, check_output_fits
 from ..values.origin import Origin
-from ..values.result import PlainActivations, labelled
+from ..values.results import PlainActivations, labelled
 from ..values.value import LayerTensor
-from .foresight import check_will_fit
 from .loop import Job, Loop, forward
-from .losses import scores_of, scores_path
+from .size_check import check_will_fit
 
 
 def output_origin(batch: Batch) -> Origin:

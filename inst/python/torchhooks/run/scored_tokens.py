@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from ..core.errors import InputError
-from ..core.nested import get_at
 from ..hub.config import transformers_config
-from ..hub.sentences import sentences_of
-from ..values.masks import Positions, row_number
+from ..hub.tokenizer import sentences_of
+from ..inspection.causality import causality, predicting_ids
+from ..utils.errors import InputError
+from ..utils.nested import get_at
+from ..values.positions import Positions, row_number
 from ..values.value import Value
-from .causality import causality, predicting_ids
 
 _LAST = Positions(-1)
 

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import (
+from ..hooks.conform import as_result
+from ..hooks.unpadded import by_length, has_our_padding, padded_among
+from ..hub.config import class_names
+from ..hub.tokenizer import sentences_of
+from ..inputs.batch import Batch
+from ..inspection.infer_axes import infer_axes, is_squeezed, unsqueezed
+from ..modules.models import as_module
+from ..modules.outputs import scores_of
+from ..utils.errors import (
     ArgumentError,
     InputError,
     check_count,
@@ -20,18 +28,10 @@ from ..core.errors import (
     shape_text,
     warn,
 )
-from ..core.models import as_module
-from ..core.nested import map_tensors, set_at
-from ..core.rows import take_rows
-from ..hooks.conform import as_result
-from ..hooks.unpadded import by_length, has_our_padding, padded_among
-from ..hub.config import class_names
-from ..hub.sentences import sentences_of
-from ..inputs.batch import Batch
-from ..values.infer import infer_axes, is_squeezed, unsqueezed
-from ..values.masks import Positions
+from ..utils.nested import map_tensors, set_at
+from ..utils.rows import take_rows
+from ..values.positions import Positions
 from ..values.value import Value
-from .losses import scores_of
 from .output import outputs_of, raw_scores
 from .scored_tokens import default_columns
 

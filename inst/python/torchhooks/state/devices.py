@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import StateError
-from ..core.models import given_module
-from ..core.private import can_swap_data, own_buffers, own_parameters
+from ..modules.models import given_module
+from ..utils.errors import StateError
+from ..utils.private import can_swap_data, own_buffers, own_parameters
 
 
 def _slots(obj: Any) -> dict[Any, Tensor]:

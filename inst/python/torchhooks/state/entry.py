@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..core.errors import ArgumentError, StateError, listing, shape_text
-from ..core.layers import named_tensors
-from ..core.memory import Ledger
-from ..core.models import given_module, unwrap, wrapped_module
-from ..core.private import STATE_VERSIONS, own_modules
-from ..core.replica import Replica
+from ..modules.copies import Replica
+from ..modules.layers import named_tensors
+from ..modules.models import given_module, unwrap, wrapped_module
+from ..utils.errors import ArgumentError, StateError, listing, shape_text
+from ..utils.memory import Ledger
+from ..utils.private import STATE_VERSIONS, own_modules
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]
 

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-from ..core.errors import StateError, StoreError, listing, position, warn
-from ..core.files import remove_drafts, write_whole
-from ..core.interrupts import checkpoint
+from ..utils.errors import StateError, StoreError, listing, position, warn
+from ..utils.files import remove_drafts, write_whole
+from ..utils.interrupts import checkpoint
 from .entry import Entry
 from .plain_state import read_plain_state
 

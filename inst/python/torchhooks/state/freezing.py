@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import listing, warn
-from ..core.layers import ROOT, Layers, walk
-from ..core.models import as_module, is_learner, unwrap
-from ..core.private import own_parameters
+from ..modules.layers import ROOT, Layers, walk
+from ..modules.models import as_module, is_learner, unwrap
+from ..utils.errors import listing, warn
+from ..utils.private import own_parameters
 from ..values.selection import whole_layers
 from .parameters import kind_of
 

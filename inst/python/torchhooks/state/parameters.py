@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import ArgumentError
-from ..core.layers import ByLayer, named_tensors
-from ..core.models import as_module, unwrap
+from ..modules.layers import ByLayer, named_tensors
+from ..modules.models import as_module, unwrap
+from ..utils.errors import ArgumentError
 
 
 def kind_of(name: str) -> str | None:

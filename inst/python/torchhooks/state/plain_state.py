@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.nested import map_leaves
+from ..utils.nested import map_leaves
 
 _STORAGES = {
     **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16},

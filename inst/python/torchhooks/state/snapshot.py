@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.errors import ArgumentError, StateError, check_count, listing, position
-from ..core.files import as_path
-from ..core.layers import ROOT
-from ..core.tensors import dense
+from ..modules.layers import ROOT
+from ..utils.errors import ArgumentError, StateError, check_count, listing, position
+from ..utils.files import as_path
+from ..utils.tensors import dense
 from .entry import Entry
 from .files import load_entries, save_entry
 

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import StoreError
-from ..core.files import remove_drafts, write_whole
-from ..core.interrupts import checkpoint
-from ..core.packages import floors, missing, require
-from ..core.padding import is_padding, padding_value
-from ..core.tensors import borrow
-from ..values.result import Activations
+from ..utils.errors import StoreError
+from ..utils.files import remove_drafts, write_whole
+from ..utils.interrupts import checkpoint
+from ..utils.packages import floors, missing, require
+from ..utils.rows import is_padding, padding_value
+from ..utils.tensors import borrow
+from ..values.results import Activations
 from ..values.tokens import NUMBERS, TokenColumns
 
 FORMAT, VERSION = "torchhooks-activations", 2

@@ -1,4 +1,4 @@
-"""`read_activations` and `write_activations`."""
+"""Reading and writing stores: whole, or a few rows of one layer at a time."""
 
 import math
 from collections.abc import Mapping
@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..core.errors import ArgumentError, StoreError, listing, position
-from ..core.files import as_path
-from ..core.layers import Layers
-from ..core.tensors import borrow, dense, tensor_bytes, widened
 from ..inputs.described import names_of_rows
+from ..modules.layers import Layers
+from ..utils.errors import ArgumentError, StoreError, listing, position
+from ..utils.files import as_path
+from ..utils.rows import join_rows
+from ..utils.tensors import borrow, dense, tensor_bytes, widened
 from ..values import tokens
 from ..values.address import parse
-from ..values.declared import rows_first
-from ..values.result import Activations
+from ..values.axes import rows_first
+from ..values.results import Activations
+from ..values.row_table import Table
 from ..values.selection import pick
-from ..values.sinks import Table
 from ..values.tokens import TokenColumns
 from .folder import Store, digest, import_parquet
 
@@ -175,3 +177,33 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
             store.write(part, own, names and names[span], own_tokens, skipped, paths=paths)
     store.tidy()
     return store.path
+
+
+class StoredRows:
+    """It keeps each layer's latest part, so that rows in order are read from disk once."""
+
+    def __init__(self, path: Any) -> None:
+        self.store = store = opened(path)
+        self._parts = store.parts()
+        check_written(store, self._parts, "Run the same extraction again.")
+        self.names = [
+            name for part in self._parts for name in store.read(part, [])[1] or ()
+        ] or None
+        self.skipped = [row for part in self._parts for row in store.skipped(part)]
+        self._latest: dict[str, tuple[int, Tensor]] = {}
+
+    def _part(self, layer: str, number: int) -> Tensor:
+        if layer not in self._latest or self._latest[layer][0] != number:
+            self._latest[layer] = number, self.store.read(self._parts[number], [layer])[0][layer]
+        return self._latest[layer][1]
+
+    def fetch(self, layer: str, rows: Tensor) -> Tensor:
+        size, (ordered, order) = self.store.rows_per_part, rows.sort()
+        numbers, counts = (ordered // size).unique_consecutive(return_counts=True)
+        by_part = zip(numbers.tolist(), (ordered % size).split(counts.tolist()), strict=True)
+        found = join_rows([self._part(layer, number)[within] for number, within in by_part])
+        return found if torch.equal(ordered, rows) else found[order.argsort()]
+
+    def labels(self, rows: list[int]) -> Activations:
+        """No layers, but the tokens and files of some rows."""
+        return read_rows(self.store, [], rows, None)

@@ -1,1 +1,1 @@
-"""What a captured tensor is: its address, its axes, and the layout of its batch."""
+"""Addresses, layouts, axes, masks and labels. Reading one of these never runs a model."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from ..core.errors import LayerError, listing
 from ..operations.names import ATTENTION_PARTS, known_names
+from ..utils.errors import LayerError, listing
 
 T = TypeVar("T")
 

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.padding import is_padding, padding_value
-from ..core.rows import Rows, take_rows, unpack
-from ..core.tensors import dense
-from .declared import Names
-from .form import TOKEN_AXES, Axis, Form
-from .masks import Tokens, fitting, followed
+from ..utils.rows import Rows, is_padding, padding_value, take_rows, unpack
+from ..utils.tensors import dense
+from .axes import TOKEN_AXES, Axis, Form, Names
 from .origin import Origin
+from .positions import Tokens, fitting, followed
 from .sequences import Sequence
 
 

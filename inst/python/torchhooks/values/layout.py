@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core.errors import ArgumentError
-from ..core.models import unwrap
-from ..core.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_paths
-from ..core.private import as_plain_tensors
-from ..core.rows import Rows
-from ..core.stack import Given, named_inputs
-from ..core.tensors import shape_of
-from . import declared
-from .facts import Inquiry, current_inquiry
+from ..modules.call_stack import Given, named_inputs
+from ..modules.models import unwrap
+from ..utils.errors import ArgumentError
+from ..utils.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_paths
+from ..utils.private import as_plain_tensors
+from ..utils.rows import Rows
+from ..utils.tensors import shape_of
+from .axes import row_axis, says_batch_first
+from .inquiry import Inquiry, current_inquiry
 from .sequences import Sequence, sequences_in
 from .tokens import TokenColumns
 
@@ -73,7 +73,7 @@ def _count_rows(model: nn.Module, inputs: dict[Any, Any]) -> int | None:
     path, tensor = next(tensor_paths(inputs), ((), None))
     if path and isinstance(given := inputs[path[0]], PackedSequence):
         return int(given.batch_sizes[0])
-    axis = int(declared.says_batch_first(model) is False)
+    axis = int(says_batch_first(model) is False)
     return shape_of(tensor)[axis] if tensor is not None and tensor.ndim > axis else None
 
 
@@ -167,8 +167,8 @@ class Layout:
 
     def row_axis(self, path: Path, tensor: Tensor) -> int | None:
         """Of one of the arguments."""
-        sequence_first = declared.says_batch_first(self.model) is False
-        axis = declared.row_axis(self.model, path, tensor.ndim, sequence_first)
+        sequence_first = says_batch_first(self.model) is False
+        axis = row_axis(self.model, path, tensor.ndim, sequence_first)
         return axis if tensor.ndim > axis and tensor.shape[axis] == self.size else None
 
     def sequence_of(self, path: Path) -> Path | None:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..core.models import unwrap
-from ..core.stack import Given
-from . import declared
+from ..modules.call_stack import Given
+from ..modules.models import unwrap
 from .address import Key
+from .axes import says_batch_first
 from .layout import Layout
 from .sequences import Sequence, mentions_tokens, sequences_in, starts_afresh
 
@@ -24,7 +24,7 @@ class Origin(NamedTuple):
 
     def within(self, calls: list[Given]) -> "Origin":
         """With what the calls around it say, given innermost first."""
-        orders = (declared.says_batch_first(unwrap(call.module)) for call in calls)
+        orders = (says_batch_first(unwrap(call.module)) for call in calls)
         batch_first = next((order for order in orders if order is not None), True)
         return self._replace(sequence_first=not batch_first, inner=self._nearest_sequences(calls))
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import LayerError, ModelError
-from ..core.layers import (
+from ..modules.layers import (
     ROOT,
     Layers,
     as_patterns,
@@ -20,7 +19,8 @@ from ..core.layers import (
     no_match,
     walk,
 )
-from ..core.models import as_module, check_hookable, is_model, unwrap
+from ..modules.models import as_module, check_hookable, is_model, unwrap
+from ..utils.errors import LayerError, ModelError
 from .address import Address, check_address, parse
 
 Selection = dict[Address, nn.Module]

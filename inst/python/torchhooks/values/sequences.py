@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.nested import Path, tensor_paths
+from ..utils.nested import Path, tensor_paths
 
 _NAMED_BY_PREFIX = re.compile(r"(.*?)(attention_mask|input_ids|inputs_embeds)")
 _PER_TOKEN = re.compile(r"\w+_ids|inputs_embeds|\w*attention_mask|labels")

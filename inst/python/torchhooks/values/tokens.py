@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.rows import Rows
+from ..utils.rows import Rows
 
 # Tensors of whole numbers, with -1 for none, and `token`, a list. They are plain, so that
 # torch.load() opens a result that holds them.

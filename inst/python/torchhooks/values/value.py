@@ -4,13 +4,12 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..core.errors import CaptureError, position, shape_text
-from ..core.nested import Path
 from ..operations.names import ATTENTION_PARTS
-from ..operations.parts import laid_out_like
-from . import declared
+from ..utils.errors import CaptureError, position, shape_text
+from ..utils.nested import Path
+from ..utils.tensors import laid_out_like
+from .axes import Axis, Form, row_axis
 from .by_row import RowValue
-from .form import Axis, Form
 from .origin import Origin
 
 
@@ -30,7 +29,7 @@ class LayerTensor:
         origin = self.origin
         if self.key.site.is_inside:
             return 0
-        return declared.row_axis(origin.module, self.path, self.tensor.ndim, origin.sequence_first)
+        return row_axis(origin.module, self.path, self.tensor.ndim, origin.sequence_first)
 
     @property
     def has_batch_first(self) -> bool:

@@ -1,0 +1,146 @@
+"""Whether an extraction is the same run as the one that began a store, by hashes and values."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ...hooks.edits import Edit
+from ...hooks.lifetime import observers
+from ...inputs.source import Source
+from ...modules.layers import named_tensors, walk
+from ...modules.models import Placement, type_name, unwrap
+from ...modules.offload import fetched
+from ...run.extraction import Extraction
+from ...store.folder import Store, digest
+from ...utils.interrupts import checkpoint
+from ...utils.rows import join_rows
+from ...utils.tensors import tensor_bytes
+
+_PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _model_contents(
+    model: nn.Module, dtype: torch.dtype | None = None
+) -> Iterator[bytes | memoryview]:
+    """With `dtype`, as if it had been loaded in that: buffers that no file holds keep theirs."""
+    saved = unwrap(model).state_dict().keys() if dtype else ()
+
+    def converted(name: str, tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if name in saved and tensor.is_floating_point() else tensor
+
+    yield repr([(name, type_name(module)) for name, module in walk(model)]).encode()
+    for buffers in (False, True):
+        named = named_tensors(model, buffers)
+        yield from map(tensor_bytes, map(converted, named, fetched(model, named)))
+
+
+def model_digest(model: nn.Module) -> str:
+    return digest(_model_contents(model))
+
+
+def _edits(model: nn.Module) -> Iterator[bytes | memoryview]:
+    for address, edit in observers(model):
+        if isinstance(edit, Edit) and not edit.paused:
+            yield address.encode()
+            yield from edit.contents()
+
+
+def identity_of(extraction: Extraction, version: int) -> dict[str, str]:
+    """By the words that say what differs. From version 2, each part answers for its own files."""
+    source, reader = extraction.loop.source, extraction.reader
+    pools = {layer: "function" if callable(pool) else pool for layer, pool in reader.pools.items()}
+    settings = (extraction._part, pools, reader.elements, reader.batch_dims)
+    by_part = version > 1 and bool(source.files(0))
+    rows = repr((source.size, None if by_part else source.names))
+    identity = {
+        "model": model_digest(source.model),
+        "input": digest(source.contents(files=not by_part)) + digest([rows.encode()]),
+        "set of layers or settings": digest([repr(settings).encode()]),
+    }
+    if version > 1:
+        identity["set of edits"] = digest(_edits(source.model))
+        identity["preparation"] = digest([repr(source.preparation()).encode()])
+    return identity
+
+
+def _file_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def files_digest(source: Source, rows: Iterable[int]) -> str | None:
+    """Of the rows' names and files. None for an input without files."""
+
+    def contents() -> Iterator[bytes]:
+        for row in rows:
+            checkpoint()
+            data = [_file_bytes(path) for path in source.files(row)]
+            yield repr((row, source.names and source.names[row], list(map(len, data)))).encode()
+            yield from data
+
+    return digest(contents()) if source.files(0) else None
+
+
+def precision_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def other_precision(model: nn.Module, store: Store) -> str | None:
+    """The precision that the store was begun in, if that is not the model's."""
+    own = Placement(model).dtype
+    if store.precision is not None:
+        return None if store.precision == precision_name(own) else store.precision
+    others = (dtype for dtype in _PRECISIONS if dtype != own)
+    fitting = (
+        d for d in others if digest(_model_contents(model, d)) == store.identity.get("model")
+    )
+    return next(map(precision_name, fitting), None)
+
+
+_BUCKETS = 16
+_NOISE = 1e-7  # of a number that should be zero
+
+
+def tolerance(placement: Placement, store: Store) -> float:
+    """The relative difference that another batch size or device can explain."""
+    if placement.dtype is not None and placement.dtype.itemsize < 4:
+        return 5e-2
+    if placement.device.type != "cpu" or store.device not in ("cpu", None):
+        return 1e-2  # GPUs may round to TF32
+    return 1e-4 if store.device else 3e-3
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.double().nan_to_num(0, 0, 0).clamp(-1e9, 1e9).flatten()
+
+
+def are_close(stored: Tensor, found: Tensor, tolerance: float) -> bool:
+    """Rows that may have been padded to different lengths."""
+    if stored.ndim != found.ndim:
+        return False
+    one, other = map(_finite, join_rows([stored, found]).chunk(2))
+    return bool(torch.dist(one, other) <= tolerance * one.norm() + _NOISE * len(one) ** 0.5)
+
+
+def sketch(values: Mapping[str, Tensor]) -> list[list[float]]:
+    """A few signed sums for each layer. They are about as far from another run's as the values."""
+    sums = []
+    for flat in map(_finite, values.values()):
+        codes = torch.arange(1, len(flat) + 1) * 2654435761 % 2**32 >> 16
+        signed = torch.where(codes % 2 == 0, flat, -flat)
+        sums.append(flat.new_zeros(_BUCKETS).index_add_(0, codes // 2 % _BUCKETS, signed).tolist())
+    return sums
+
+
+def norms(values: Iterable[Tensor]) -> list[float]:
+    """What version 1 kept in place of a sketch."""
+    numbers = []
+    for value in values:
+        flat = value.double().nan_to_num(0, 0, 0).flatten()
+        ramp = torch.linspace(0, 1, len(flat), dtype=flat.dtype)
+        numbers += [flat.norm().item(), (flat * ramp).norm().item(), flat.relu().norm().item()]
+    return numbers

@@ -1,0 +1,199 @@
+"""Extracting into a store: joining one that this run began, and writing the parts that are left."""
+
+import os
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...hooks.lifetime import unobserved
+from ...run.extraction import Extraction
+from ...run.results import Results
+from ...store.folder import VERSION, Store, import_parquet
+from ...utils.background import behind
+from ...utils.errors import ArgumentError, InputError, StoreError, check_count, listing, position
+from ...utils.rows import Rows, padded
+from ...values.results import Activations
+from .identity import (
+    are_close,
+    files_digest,
+    identity_of,
+    norms,
+    other_precision,
+    precision_name,
+    sketch,
+    tolerance,
+)
+
+_OTHER_VALUES = (
+    "pooling function, set of edits, preparation or setting of a layer; or with another "
+    "`batch_size`, if its values depend on that"
+)
+
+
+def own_shard(shard: Any) -> tuple[int, int]:
+    distributed = torch.distributed
+    if shard is None:
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        if distributed.is_available() and distributed.is_torchelastic_launched():
+            return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        return 0, 1
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise ArgumentError("`shard` must be two numbers: this shard, and how many there are.")
+    index, count = check_count(shard[0], "shard", 0), check_count(shard[1], "shard")
+    if index >= count:
+        raise ArgumentError(f"There is no shard {position(index)} among {count}.")
+    return index, count
+
+
+class _Writer:
+    def __init__(self, extraction: Extraction, path: Path, rows: int) -> None:
+        self._extraction, self._source = extraction, extraction.loop.source
+        first_rows = self._source.first_rows(2)
+        first = self._unseen(first_rows)
+        extraction.report_silent(first.tables)
+        self._names = extraction._names(first.tables)
+        self._sample = sample = first.apply(Activations(first.by_name(self._names)), self._names)
+        is_new = not Store.exists(path)
+        identity = identity_of(extraction, VERSION if is_new else Store(path).version)
+        files = files_digest(self._source, first_rows)
+        about = {
+            "identity": identity,
+            "check": {"rows": list(first_rows), "files": files, "sketch": sketch(sample)},
+            "precision": precision_name(self._source.placement.dtype),
+            "device": self._source.placement.device.type,
+        }
+        self.store = Store.open_for_writing(path, rows, sample, about)
+        self._tolerance = tolerance(self._source.placement, self.store)
+        self._verified: set[range] = set()
+        self._check_identity(identity)
+        if self.store.check != about["check"] or any(map(self.store.has, self.store.parts())):
+            self.check_parts()
+
+    def _unseen(self, rows: Rows) -> Results:
+        """Rows that are not for the store, so hooks should not count them."""
+        loop = self._extraction.loop
+        steps = loop.steps
+        with unobserved(self._source.model):
+            results = self._extraction.collect(rows)
+        loop.steps = steps
+        return results
+
+    def _values(self, results: Results, rows: int) -> dict[str, Tensor]:
+        if new := [key.site for key in results.tables if key not in self._names]:
+            raise StoreError(
+                f"Later rows call {listing(new)} more often than the first rows, which set the "
+                "store's columns. Extract that layer without `path`."
+            )
+        found = results.by_name(self._names)
+        return {
+            name: found[name] if name in found else padded((rows, *like.shape[1:]), like.dtype)
+            for name, like in self._sample.items()
+        }
+
+    def _check_identity(self, identity: dict[str, str]) -> None:
+        store = self.store
+        differs = store.identity.get("model") != identity["model"]
+        if differs and (precision := other_precision(self._source.model, store)):
+            raise StoreError(
+                f"The store at '{store.path}' was made with another model, one in {precision}. To "
+                f'go on with it, load the model with `dtype = "{precision}"`.'
+            )
+        store.check_identity(identity)
+        if list(self._sample) != store.layers:
+            raise store.made_otherwise(_OTHER_VALUES)
+
+    def check_parts(self) -> None:
+        """Those that others have written must have our files, and a few of them our values."""
+        store = self.store
+        written = [part for part in store.parts() if store.has(part)]
+        new = [part for part in written if part not in self._verified]
+        for part in new if store.version > 1 and self._source.files(0) else ():
+            skipped, files = store.read_origin(part)
+            if files != files_digest(self._source, (row for row in part if row not in skipped)):
+                raise StoreError(
+                    f"The store at '{store.path}' was made with another input: rows "
+                    f"{position(part.start)}-{position(part.stop - 1)} had other files or names. "
+                    f"Choose a new `path`, or to redo them delete '{store.file_of(part).name}'."
+                )
+        self._verified.update(new)
+        if self._extraction.loop.found_random:
+            return
+        spread = dict.fromkeys(new[:1] + new[len(new) // 2 :][:1] + new[-1:])
+        if not (all(map(self._agrees, spread)) if written else self._agrees_with_manifest()):
+            raise store.made_otherwise(_OTHER_VALUES)
+
+    def _agrees(self, part: range) -> bool:
+        stored, skipped = self.store.read(part, self.store.layers)[0], self.store.skipped(part)
+        kept = [row for row in part if row not in skipped]
+        # Values that depend on their batch, as a mean ablation's do, need the part's own batches.
+        for rows in (kept[:1] + kept[1:][-1:], kept) if kept else ():
+            found, places = self._values(self._unseen(rows), len(rows)), np.array(rows) - part.start
+            if all(are_close(stored[n][places], own, self._tolerance) for n, own in found.items()):
+                return True
+        return not kept
+
+    def _agrees_with_manifest(self) -> bool:
+        """No part is finished yet, but another writer may be at work."""
+        check = self.store.check
+        if self.store.version == 1:
+            own = norms(self._sample.values())
+            return bool(np.allclose(own, check, 1e-2, 1e-2 * min(own)))
+        if check["files"] != files_digest(self._source, check["rows"]):
+            raise self.store.made_otherwise("input")
+        own_sums = sketch(self._values(self._unseen(check["rows"]), len(check["rows"])))
+        pairs = zip(*map(torch.DoubleTensor, (check["sketch"], own_sums)), strict=True)
+        return all(are_close(one[None], other[None], self._tolerance) for one, other in pairs)
+
+    def is_due(self, part: range) -> bool:
+        """If it is missing, or rows that it skipped can now be read or must be."""
+        source = self._source
+        if not self.store.has(part):
+            return True
+        skipped = list(self.store.skipped(part)) if source.files(0) else []
+        return any(source.readable([row]) for row in skipped)
+
+    def computed(self, part: range) -> Callable[[], None]:
+        """Runs the model, and gives what is left to do, which needs neither it nor a tokenizer."""
+        source = self._source
+        values = self._values(self._extraction.collect(part), len(part))
+        unread = source.skipped
+        skipped = None if unread is None else {row: unread[row] for row in part if row in unread}
+        names = source.names and source.names[part.start : part.stop]
+        tokens = source.texts.token_columns(part) if source.texts else None
+
+        def write() -> None:
+            files = files_digest(source, (row for row in part if row not in (skipped or ())))
+            self.store.write(
+                part, values, names, tokens, skipped, files, source.picture_paths(part)
+            )
+            self._verified.add(part)
+
+        return write
+
+
+def extract_to_store(
+    extraction: Extraction, path: Path, shard: tuple[int, int], progress: bool
+) -> Path:
+    import_parquet()
+    loop, size = extraction.loop, extraction.loop.source.size
+    if size is None:
+        raise InputError("A store needs an input of known length, which a streaming loader lacks.")
+    writer, (index, count) = _Writer(extraction, path, size), shard
+    parts = list(filter(writer.is_due, writer.store.parts()[index::count]))
+    with (
+        loop.progress(sum(map(len, parts)), progress),
+        loop.source.reading_ahead(chain.from_iterable(parts), loop.batch_size or 1),
+        behind() as start,
+    ):
+        for part in parts:
+            start(writer.computed(part))
+    if parts:
+        writer.check_parts()  # of those who wrote meanwhile
+    writer.store.tidy()
+    return path

@@ -1,0 +1,156 @@
+"""Linear CKA with the unbiased HSIC (Song et al. 2012; Kornblith et al. 2019)."""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations, combinations_with_replacement, product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...utils.errors import InputError, listing, warn
+from .pairs import Centred
+from .representation import BLOCK_BYTES, Representation, slices, tracked
+
+_SUMS_BYTES = 128_000_000
+_TILES_BYTES = 310_000_000  # each tile reads its rows anew, so larger ones save time
+_WIDEST_STRIP = math.isqrt(_SUMS_BYTES // 8)
+
+Pair = tuple[int, int]
+
+
+class Strips(NamedTuple):
+    """Some columns of each of two layers."""
+
+    pair: Pair
+    left: slice
+    right: slice
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.stop - self.left.start, self.right.stop - self.right.start
+
+
+def _zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device="cpu")
+
+
+def _passes(layers: list[Centred], pairs: list[Pair]) -> Iterator[list[Strips]]:
+    """As many cross-products at a time as fit."""
+    group: list[Strips] = []
+    for pair in pairs:
+        for columns in product(*(slices(layers[i].layer.width, _WIDEST_STRIP) for i in pair)):
+            strips = Strips(pair, *columns)
+            if 8 * sum(math.prod(each.shape) for each in (*group, strips)) > _SUMS_BYTES:
+                yield group
+                group = []
+            group.append(strips)
+    yield group
+
+
+def _by_features(layers: list[Centred], pairs: list[Pair], progress: bool) -> Tensor:
+    """tr(KL) as the sum of the squared cross-products of features. It is linear in the rows."""
+    traces = _zeros(len(layers), len(layers))
+    for group in tracked(list(_passes(layers, pairs)), progress):
+        sums = [_zeros(*strips.shape) for strips in group]
+        needed = {i for strips in group for i in strips.pair}
+        step = max(1, BLOCK_BYTES // (8 * sum(layers[i].layer.width for i in needed)))
+        for rows in slices(len(layers[0].layer), step):
+            blocks = {i: layers[i].features(rows) for i in needed}
+            for ((i, j), left, right), total in zip(group, sums, strict=True):
+                total.addmm_(blocks[i][:, left].T, blocks[j][:, right])
+        for strips in reversed(group):
+            traces[strips.pair] += sums.pop().square_().sum()
+    return traces + traces.triu(1).T
+
+
+def _tiles(size: int, side: int) -> list[tuple[slice, slice]]:
+    """Of the upper triangle. Those on the diagonal are smaller, as half of each is wasted."""
+    runs = slices(size, side)
+    tiles = list(combinations(runs, 2))
+    for run in runs:
+        pieces = slices(run.stop, math.ceil(side / 3) if len(runs) > 1 else side, run.start)
+        tiles += combinations_with_replacement(pieces, 2)
+    return tiles
+
+
+def _by_rows(layers: list[Centred], progress: bool) -> Tensor:
+    """tr(KL) from the Gram matrices, a tile at a time. It is linear in the features."""
+    size, traces = len(layers[0].layer), _zeros(len(layers), len(layers))
+    side = min(size, max(1, math.isqrt(_TILES_BYTES // (8 * len(layers)))))
+    side = math.ceil(size / math.ceil(size / side))
+    room = _zeros(len(layers), side * side)
+    for rows, columns in tracked(_tiles(size, side), progress):
+        cells = room[:, : (rows.stop - rows.start) * (columns.stop - columns.start)]
+        for layer, own in zip(layers, cells, strict=True):
+            layer.gram(rows, columns, own.view(rows.stop - rows.start, -1))
+        traces.addmm_(cells, cells.T, alpha=1 if rows == columns else 2)
+    return traces
+
+
+def _traces(layers: list[Centred], pairs: list[Pair], progress: bool) -> Tensor:
+    """By the route that takes fewer multiplications."""
+    if any(each.layer.distance for each in layers):
+        return _by_rows(layers, progress)
+    widths = [each.layer.width for each in layers]
+    if len(layers[0].layer) * sum(widths) < 2 * sum(widths[i] * widths[j] for i, j in pairs):
+        return _by_rows(layers, progress)
+    return _by_features(layers, pairs, progress)
+
+
+def _normalised(hsic: Tensor, is_flat: Tensor) -> Tensor:
+    own = hsic.diagonal(0, -2, -1).masked_fill(is_flat, torch.nan).sqrt()
+    return hsic / (own[..., :, None] * own[..., None, :])
+
+
+def _weighted_hsic(grams: list[Tensor], pairs: list[Pair], counts: Tensor) -> Tensor:
+    """[sample, layer, layer]. The U-statistic over rows that are not copies of each other."""
+    w, squared = counts, counts.square()
+    p1, p2, p3, p4 = (counts.pow(power).sum(1) for power in (1, 2, 3, 4))
+    twos, threes = p1**2 - p2, p1**3 - 3 * p1 * p2 + 2 * p3
+    fours = p1**4 - 6 * p1**2 * p2 + 3 * p2**2 + 8 * p1 * p3 - 6 * p4
+    sums = [w @ gram for gram in grams]
+    hsic = _zeros(len(w), len(grams), len(grams))
+    for i, j in pairs:
+        both, crossed = grams[i] * grams[j], sums[i] * sums[j]
+        once = w @ both
+        over_twos = (once * w).sum(1)
+        over_threes = (crossed * w - once * squared).sum(1)
+        over_fours = (sums[i] * w).sum(1) * (sums[j] * w).sum(1)
+        over_fours += ((2 * squared @ both - 4 * crossed) * squared).sum(1)
+        hsic[:, i, j] = over_twos / twos - 2 * over_threes / threes + over_fours / fours
+        hsic[:, j, i] = hsic[:, i, j]
+    return hsic.masked_fill(fours[:, None, None] == 0, torch.nan)
+
+
+def cka(
+    given: list[Representation], pairs: list[Pair], counts: Tensor, progress: bool
+) -> tuple[Tensor, Tensor | None]:
+    """[layer, layer], and the same for each resample, which `counts` gives as [sample, row].
+
+    Only the cells of `pairs` and their mirror images mean anything.
+    """
+    for each in given:
+        if each.distance not in (None, "euclidean"):
+            raise InputError(
+                f"CKA needs features or Euclidean distances, but {each} has other distances. Use "
+                "the method 'rsa'."
+            )
+    layers, n = [Centred(each) for each in given], len(given[0])
+    traces, squares = _traces(layers, pairs, progress), torch.stack([c.squares for c in layers])
+    totals = squares.sum(1)
+    hsic = traces - n / (n - 2) * squares @ squares.T + totals.outer(totals) / ((n - 1) * (n - 2))
+    is_flat = hsic.diagonal() <= 1e-11 * traces.diagonal()
+    if flat := [given[i] for i in is_flat.nonzero().flatten()]:
+        warn(
+            "constant",
+            f"CKA is undefined for {listing(flat, quote='')}, where the rows are all alike or "
+            "equally far apart, one row at most aside.",
+        )
+    if not len(counts):
+        return _normalised(hsic, is_flat), None
+    every = slice(0, n)
+    grams = [layer.gram(every, every, _zeros(n, n)).fill_diagonal_(0) for layer in layers]
+    parts = tracked(counts.split(200), progress)
+    samples = torch.cat([_weighted_hsic(grams, pairs, part) for part in parts])
+    return _normalised(hsic, is_flat), _normalised(samples, is_flat)

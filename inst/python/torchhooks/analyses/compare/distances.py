@@ -1,0 +1,92 @@
+"""`rdm`: the distances between rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...modules.layers import Layers
+from ...utils.errors import check_choice, position, warn
+from ...utils.memory import check_fits
+from ...values.results import Activations
+from .inputs import features_of
+from .matching import align
+from .pairs import Centred, paired
+from .representation import Representation, tracked
+
+DISTANCES = ("correlation", "cosine", "euclidean")
+
+
+class Distances(Activations):
+    """A [row, row] matrix for each layer."""
+
+    distance = "given"
+
+
+def _unit_length(block: Tensor) -> Tensor:
+    return block.div_(block.norm(dim=1, keepdim=True))
+
+
+def _standardised(block: Tensor) -> Tensor:
+    block -= block[:, :1].clone()  # so that a constant row is exactly zero
+    return _unit_length(block.sub_(block.mean(1, keepdim=True)))
+
+
+def _euclidean(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """From products, except between rows so close that those would lose their digits."""
+    sizes = left.norm(dim=1).square()[:, None] + right.norm(dim=1).square()
+    squared = torch.addmm(sizes, left, right.T, alpha=-2)
+    for pairs in (squared < 1e-4 * sizes).nonzero().split(max(1, 2**20 // left.shape[1])):
+        rows, columns = pairs.T
+        squared[rows, columns] = (left[rows] - right[columns]).square_().sum(1)
+    torch.sqrt(squared, out=out)
+
+
+def distances_of(layer: Representation, distance: str) -> Tensor:
+    """[row, row], with NaN and a warning where there is none."""
+    rows = slice(0, len(layer))
+    found = torch.empty(len(layer), len(layer), dtype=torch.float64, device="cpu")
+    if distance == "euclidean" and not layer.distance:
+        mean = Centred(layer).mean
+        return paired(layer, rows, rows, found, lambda block: block.sub_(mean), _euclidean)
+    layer.check_numbers()
+    if layer.distance:
+        return layer.matrix(rows)
+    paired(layer, rows, rows, found, _unit_length if distance == "cosine" else _standardised)
+    for place in found.diagonal().isnan().nonzero()[:1]:
+        cause = f"{layer.row_text(int(place))} is {'zero' if distance == 'cosine' else 'constant'}"
+        warn(
+            "constant",
+            f"The {distance} distance is undefined for {layer}: "
+            f"{cause if layer.width > 1 else 'it has one column'}. The Euclidean one is not.",
+        )
+    return found.neg_().add_(1).clamp_(0, 2).fill_diagonal_(0)
+
+
+def rdm(
+    x: Any,
+    distance: str = "correlation",
+    layers: Layers = None,
+    progress: bool = False,
+    max_bytes: float | None = None,
+) -> Distances:
+    """Each layer's representational dissimilarity matrix, as [row, row].
+
+    >>> rdm(extract_activations(model, x), "euclidean")["1"].shape
+    torch.Size([20, 20])
+
+    `x` is as for `compare_layers`. The distance is "correlation" (1 - r), "cosine" or "euclidean".
+    """
+    check_choice(distance, "distance", DISTANCES)
+    given = features_of(x, layers)
+    leader = align(given, 2, "A matrix of distances")
+    check_fits(8 * len(given) * len(leader) ** 2, max_bytes, "Take fewer `layers` or rows.")
+    found = Distances()
+    for layer in tracked(given, progress):
+        upper = distances_of(layer, distance).triu_(1)
+        found[layer.name] = upper + upper.T
+    found.distance = distance
+    if leader.names or len(leader) < leader.size:
+        rows = leader.order.tolist()
+        found.row_names = [leader.names[i] if leader.names else str(position(i)) for i in rows]
+    return found

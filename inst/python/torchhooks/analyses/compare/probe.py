@@ -1,0 +1,132 @@
+"""`probe_layers`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...modules.layers import Layers
+from ...utils.errors import ArgumentError, InputError, check_count, counted, listing, position, warn
+from .cases import Cases, Variable
+from .folds import Validation
+from .inputs import features_of
+from .linear import Array, sklearn
+from .matching import align
+from .representation import tracked
+
+_FEWEST_CASES = 6
+
+
+class Probe(NamedTuple):
+    """`columns` has the score of each column of a matrix, and `column_controls` their controls."""
+
+    layer: str
+    metric: str
+    score: float
+    se: float
+    control: float
+    columns: list[float] | None
+    column_controls: list[float] | None
+
+
+class Probes(list[Probe]):
+    by: str  # "row", "token" or "word"
+    fold: list[int | None]  # of each of them; None for those that were left out
+    classes: list[str] | None
+
+
+def _as_outcome(values: Array) -> tuple[Array, list[str] | None]:
+    """Class numbers with the classes' names, or [row, column] of numbers."""
+    if values.dtype == object:  # it had room for None
+        values = np.asarray(values.tolist())
+    if values.ndim > 2 or values.dtype.kind not in ("biufU" if values.ndim == 1 else "biuf"):
+        raise ArgumentError("`outcome` must be classes, numbers, or a matrix of numbers.")
+    if values.ndim == 1 and values.dtype.kind != "f":
+        names, classes = np.unique(values, return_inverse=True)
+        if len(names) < 2:
+            raise InputError(f"`outcome` has only one class, '{names[0]}'.")
+        return classes, [str(name) for name in names]
+    numbers = values.astype(np.float64).reshape(len(values), -1)
+    if not np.isfinite(numbers).all():
+        raise InputError("`outcome` has infinite values.")
+    if len(constant := np.flatnonzero(np.ptp(numbers, axis=0) == 0)) == numbers.shape[1]:
+        raise InputError("`outcome` is constant, so there is nothing to predict.")
+    if len(constant):
+        columns = listing((position(int(column)) for column in constant), quote="")
+        warn("constant", f"Constant columns of `outcome` are left out of the mean: {columns}.")
+    return numbers, None
+
+
+def _check_enough(cases: Cases, folds: int, has_groups: bool) -> None:
+    if (count := len(cases.outcome)) < (fewest := max(folds, _FEWEST_CASES)):
+        raise InputError(
+            f"A probe in {folds} folds needs at least {fewest} {cases.by}s, but there are {count}."
+        )
+    if cases.groups is not None and (count := len(set(cases.groups))) < max(folds, 3):
+        kind = "group" if has_groups else "text"
+        raise InputError(
+            f"A {kind}'s {cases.by}s stay in one fold, so {folds} folds need at least "
+            f"{max(folds, 3)} {kind}s, but there are {count}. Use fewer `folds`, or other `groups`."
+        )
+
+
+def _validation(outcome: Array, cases: Cases, folds: int, classes: list[str] | None) -> Validation:
+    """A class in two groups may land in one fold by chance, so the folds get some draws."""
+    if classes is None:
+        return Validation(outcome, cases.groups, folds)
+    for _ in range(10):
+        found = Validation(outcome, cases.groups, folds)
+        if not (rare := found.unlearnable()):
+            return found
+    sizes = (f"'{classes[c]}' ({counted(int((outcome == c).sum()), cases.by)})" for c in rare)
+    needed = "rows" if cases.groups is None else "groups"
+    raise InputError(
+        f"All of the class {listing(sizes, quote='')} is in one fold, so no probe can both learn "
+        f"it and be tested on it. A class needs two {needed}. Merge it with another, or make its "
+        "outcome missing."
+    )
+
+
+def probe_layers(
+    x: Any,
+    outcome: Any,
+    groups: Any = None,
+    folds: int = 5,
+    layers: Layers = None,
+    progress: bool = False,
+    max_bytes: float | None = None,
+) -> Probes:
+    """How well a linear model reads `outcome` off each layer, in rows that it has not seen.
+
+    >>> probes = probe_layers(extract_activations(model, x), x[:, 0])
+    >>> probes[0].layer, probes[0].metric, round(probes[0].score, 2)
+    ('0', 'r_squared', 1.0)
+
+    `x` is as for `compare_layers`. Strings, flags and integers are classes, scored by balanced
+    accuracy. Floats are numbers, and they or an array of [row, column] are scored by R squared.
+    Against [row, token, feature] the outcome has a value for each token or word, in one sequence
+    or a list for each row. None and NaN leave a case out. A group's rows stay in one fold.
+    """
+    folds = check_count(folds, "folds", 2)
+    sklearn("model_selection")
+    given = features_of(x, layers)
+    leader = align(given, 1, "A probe")
+    cases = Cases(leader, Variable.of(outcome), None if groups is None else Variable.of(groups))
+    _check_enough(cases, folds, groups is not None)
+    values, classes = _as_outcome(cases.outcome)
+    real = _validation(values, cases, folds, classes)
+    permuted = Validation(np.random.permutation(values), cases.groups, folds)
+
+    result = Probes()
+    metric = "r_squared" if classes is None else "balanced_accuracy"
+    for layer in tracked(given, progress):
+        features = cases.features(layer, max_bytes)
+        predicted = real.predictions(features)
+        scores, controls = real.scores(predicted), permuted.scores(permuted.predictions(features))
+        summary = np.nanmean(scores), real.standard_error(predicted), np.nanmean(controls)
+        score, se, control = map(float, summary)
+        each = (scores.tolist(), controls.tolist()) if cases.outcome.ndim == 2 else (None, None)
+        result.append(Probe(layer.name, metric, score, se, control, *each))
+    fold = np.full(leader.size if cases.by == "row" else len(cases.kept), None)
+    fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = real.fold.tolist()
+    result.by, result.classes, result.fold = cases.by, classes, fold.tolist()
+    return result

@@ -1,0 +1,112 @@
+"""One layer's rows, read a block at a time, wherever they are held."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ...utils.errors import InputError, position
+from ...utils.interrupts import checkpoint
+from ...utils.rows import is_padding
+from ...values.axes import Names
+from ...values.tokens import TokenColumns
+
+T = TypeVar("T")
+
+BLOCK_BYTES = 32_000_000
+
+
+def slices(stop: int, step: int, first: int = 0) -> list[slice]:
+    return [slice(start, min(start + step, stop)) for start in range(first, stop, step)]
+
+
+def tracked(steps: Sequence[T], show: bool) -> Iterator[T]:
+    with torch.hub.tqdm(total=len(steps), disable=not show, leave=False) as bar:
+        for step in steps:
+            checkpoint()
+            yield step
+            bar.update(1)
+
+
+@dataclass(eq=False)
+class Representation:
+    name: str
+    owner: str  # the argument that it came in
+    size: int
+    fetch: Callable[[Tensor], Tensor]  # its own rows by number, as [row, ...] on the CPU
+    names: list[str] | None = None
+    axes: Names = ()
+    skipped: Collection[int] = ()
+    tokens: Callable[[list[int]], TokenColumns | None] = lambda rows: None  # numbered anew
+    files: Callable[[list[int]], list[str] | None] = lambda rows: None
+    has_own_tokens: bool = False  # so its token axis is not the text's
+    distance: str | None = None  # if it is [row, row] of distances: which, or "given"
+    is_stored: bool = False
+    order: Tensor = field(init=False)  # the rows that take part, in the order that all share
+
+    def __post_init__(self) -> None:
+        self.order = torch.arange(self.size)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __str__(self) -> str:
+        return f"`{self.owner}`" if self.name == self.owner else f"'{self.name}' of `{self.owner}`"
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        """Of one row."""
+        return self.fetch(self.order[:1]).shape[1:]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    def row_text(self, place: int) -> str:
+        row = int(self.order[place])
+        return f"row {position(row)}" + (f" ('{self.names[row]}')" if self.names else "")
+
+    def rows_in(self, size: int) -> int:
+        """How many fit into so many bytes, as doubles."""
+        return max(1, size // (8 * max(self.width, 1)))
+
+    def blocks(self, copies: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """Smaller ones for work that makes many `copies` of each."""
+        for rows in slices(len(self), self.rows_in(BLOCK_BYTES // copies)):
+            checkpoint()
+            yield rows, self.fetch(self.order[rows])
+
+    def matrix(self, rows: slice) -> Tensor:
+        """[row, feature] in doubles, for the caller to write to. Call `check_numbers` first."""
+        checkpoint()
+        block = self.fetch(self.order[rows])
+        if self.distance:
+            return block[:, self.order].double()
+        flat = torch.empty(block.shape, dtype=torch.float64, device="cpu").copy_(block)
+        return flat.view(len(block), -1)
+
+    def check_numbers(self) -> None:
+        for rows, block in self.blocks():
+            self.check_block(rows, block)
+
+    def check_block(self, rows: slice, block: Tensor) -> None:
+        if block.shape[1:] != self.shape or (block.ndim > 2 and _is_padded(block)):
+            raise InputError(
+                f"The rows of {self} differ in length, and are padded with NA. Extract it with a "
+                "`pool` such as 'token_mean'."
+            )
+        block = block[:, self.order] if self.distance else block
+        if not block.sum().isfinite():
+            for place in (~block.isfinite()).reshape(len(block), -1).any(1).nonzero()[:1]:
+                raise InputError(
+                    f"There are missing or infinite values in {self}, first in "
+                    f"{self.row_text(rows.start + int(place))}. Leave out such rows or columns."
+                )
+
+
+def _is_padded(block: Tensor) -> bool:
+    return bool(block.sum().isnan()) and bool(is_padding(block).any())

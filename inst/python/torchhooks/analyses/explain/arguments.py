@@ -1,0 +1,61 @@
+"""Which of a model's arguments are its data, and of what kind."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...hub.tokenizer import Sentences, sentences_of
+from ...inputs.batch import Batch
+from ...inputs.sounds import SoundSource
+from ...inputs.source import Source
+from ...utils.errors import InputError
+from ...utils.nested import Path, tensor_paths
+from ...values.sequences import is_waveform
+
+# Beside other arguments, these say how the data is to be read.
+_DIRECTIONS = re.compile(r"(.*_)?(masks?|lengths?|labels|sizes|positions?)|.+_ids|decoder_.*")
+
+
+def sound_in(source: Source) -> SoundSource | None:
+    members = getattr(source, "members", {0: source}).values()
+    return next((member for member in members if isinstance(member, SoundSource)), None)
+
+
+def tokenizer_of(batch: Batch) -> Sentences | None:
+    try:
+        return sentences_of(batch.model)
+    except InputError:
+        return None
+
+
+def _kind(source: Source, batch: Batch, path: Path, tensor: Tensor) -> str:
+    if not tensor.is_floating_point() and tensor.ndim == 2 and batch.layout.sequence_of(path):
+        return "text"
+    if tensor.ndim == 4:
+        return "picture" if tensor.is_floating_point() else "array"
+    if is_waveform(path, tensor) or (sound_in(source) and tensor.is_floating_point()):
+        return "sound"
+    return "table" if tensor.ndim <= 2 else "array"
+
+
+def _with_rows(batch: Batch) -> Iterator[tuple[Path, Tensor]]:
+    for path, tensor in tensor_paths(batch.layout.inputs):
+        if tensor.shape[:1] == (len(batch.rows),) and tensor.numel() and not tensor.is_complex():
+            yield path, tensor
+
+
+def data_arguments(source: Source, batch: Batch) -> dict[Path, str]:
+    """The kind of each. Masks, and what a decoder is given, are not among them."""
+    layout = batch.layout
+    if not layout.is_dense or layout.size != len(batch.rows):
+        raise InputError("To be explained, `x` must be ordinary arrays with the rows first.")
+    given = dict(_with_rows(batch))
+    data = {
+        path: tensor
+        for path, tensor in given.items()
+        if path[-1] == "input_ids"
+        or not (tensor.dtype == torch.bool or _DIRECTIONS.fullmatch(str(path[-1])))
+    }
+    return {path: _kind(source, batch, path, tensor) for path, tensor in (data or given).items()}

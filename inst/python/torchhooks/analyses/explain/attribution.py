@@ -1,0 +1,310 @@
+"""`attribution`: how much each cell of the input, or each unit of a layer, adds to a score."""
+
+import math
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...hooks.ablation import MeanAblation
+from ...hooks.lifetime import active_edits, unobserved
+from ...inputs.batch import Batch
+from ...inputs.choose import source_for
+from ...inputs.source import Source
+from ...inspection.facts import is_said_to_mix_rows
+from ...inspection.infer_axes import infer_axes
+from ...modules.layers import ROOT
+from ...modules.models import as_module, is_learner
+from ...run.loop import Job, Loop
+from ...run.output import outputs_of
+from ...run.targets import Target
+from ...utils.errors import (
+    ArgumentError,
+    check_choice,
+    check_count,
+    counted,
+    listing,
+    position,
+    warn,
+)
+from ...values.results import labelled
+from ...values.row_table import Table
+from ...values.selection import select_layers
+from . import methods
+from .arguments import data_arguments, sound_in
+from .baselines import Baseline
+from .choose_subjects import Chooser, as_table
+from .occlusion import Sides, as_sides, occlusion
+from .scoring import Scorer, as_scores, rows_per_pass
+from .subject import Subject, picture_in
+
+METHODS = ("integrated_gradients", "gradient", "gradient_x_input", "smoothgrad", "occlusion")
+_SAMPLES, _MOST_STEPS = 32, 4096
+_ROWS, _TABLE_ROWS = 32, 1024  # that are prepared together
+
+
+class _Settings(NamedTuple):
+    method: str
+    steps: int | None
+    window: Sides | None
+    stride: Sides | None
+    noise: float
+    at_once: int | None
+    seed: int
+
+
+class _Columns(NamedTuple):
+    """Of a tabular Learner."""
+
+    inputs: list[list[str]]
+    names: list[str]
+
+
+def _learner_columns(model: Any, x: Any) -> _Columns | None:
+    table: Any = model.dls.train_ds if is_learner(model) else None
+    if not hasattr(table, "cont_names"):
+        return None
+    inputs = [list(names) for names in (table.cat_names, table.cont_names) if len(names)]
+    used = [name for names in inputs for name in names]
+    flags = {f"{name}_na" for name in table.cont_names}
+    order = [*getattr(x, "columns", ()), *(name for name in used if name not in flags)]
+    return _Columns(inputs, [name for name in dict.fromkeys(order) if name in used])
+
+
+def _check_rows_are_apart(output: Any, batch: Batch) -> None:
+    """Only a model with several inputs, as CLIP is, is asked."""
+    if len(batch.layout.inputs) < 2:
+        return
+    first = outputs_of(output, batch)[:1]
+    if any(
+        raw.tensor.shape == (len(batch.rows),) * 2 and infer_axes(raw).pairs_rows for raw in first
+    ):
+        raise ArgumentError(
+            "The model compares the rows of its inputs with each other, so a row has no score of "
+            "its own. Explain a module that takes one input and holds the other fixed."
+        )
+
+
+class _Attributing(Job):
+    any_order = True
+    padding = "never"
+    keeps_rows = False
+
+    def __init__(
+        self,
+        source: Source,
+        chooser: Chooser,
+        target: Target,
+        settings: _Settings,
+        columns: _Columns | None,
+        max_bytes: float | None,
+    ) -> None:
+        self._source, self._chooser, self._target = source, chooser, target
+        self._settings, self._columns = settings, columns
+        self.table: Table[Any] = Table(source.size, max_bytes, "Explain fewer rows at a time.")
+        self.subjects: dict[str, Subject] = {}
+        self.misses: dict[int, float] = {}
+        self.reached: set[str] = set()
+        self._cancels = False
+
+    def run(self, batch: Batch) -> None:
+        batch = self._chooser.measured(batch)
+        with torch.no_grad():
+            subjects, output = self._chooser.subjects(batch)
+            scores = as_scores(self._target.per_row(output, batch))
+        _check_rows_are_apart(output, batch)
+        del output
+        if self._columns is not None and subjects[0].kind == "table":
+            subjects = [as_table(subjects, *self._columns)]
+        found: dict[Any, Tensor] = {"score": scores}
+        kinds = data_arguments(self._source, batch)
+        if picture := next((path for path, kind in kinds.items() if kind == "picture"), None):
+            found["image"] = self._source.viewable(picture_in(batch, picture))
+        self.table.check_room(4 * sum(math.prod(subject.shape) for subject in subjects))
+        cells = self._cells(batch, subjects, found)
+        for subject, own in zip(subjects, cells, strict=True):
+            found[subject.name, "cells"] = subject.marked(own)
+            self.subjects.setdefault(subject.name, replace(subject, parts=[], known=None))
+        self.table.write(batch.rows, found, keep=True)
+
+    def _scorer(self, batch: Batch, subjects: list[Subject]) -> Scorer:
+        parts = [part for subject in subjects for part in subject.parts]
+        at_once = self._settings.at_once or rows_per_pass(batch, parts)
+        at_once = 1 if is_said_to_mix_rows(batch.model) else at_once
+        return Scorer(batch, parts, self._chooser.layers, self._target, at_once)
+
+    def _cells(
+        self, batch: Batch, subjects: list[Subject], found: dict[Any, Tensor]
+    ) -> list[Tensor]:
+        settings, scores = self._settings, found["score"]
+        if settings.method == "occlusion":
+            self.reached |= {subject.name for subject in subjects}
+            return [
+                occlusion(self._scorer(batch, [s]), s, scores, settings.window, settings.stride)
+                for s in subjects
+            ]
+        scorer = self._scorer(batch, subjects)
+        by_part = iter(self._by_part(scorer, found))
+        owners = [subject.name for subject in subjects for _ in subject.parts]
+        self.reached |= {owners[number] for number in scorer.reached}
+        each = [(subject, [next(by_part) for _ in subject.parts]) for subject in subjects]
+        cells = [subject.cells(own) for subject, own in each]
+        for summed, (_, own) in zip(cells, each, strict=True):
+            self._cancels |= bool(summed.abs().sum() < 1e-5 * sum(t.abs().sum() for t in own))
+        return cells
+
+    def _by_part(self, scorer: Scorer, found: dict[Any, Tensor]) -> list[Tensor]:
+        method, steps = self._settings.method, self._settings.steps
+        if method == "gradient":
+            return methods.gradient(scorer)
+        if method == "gradient_x_input":
+            return methods.gradient_x_input(scorer)
+        if method == "smoothgrad":
+            noise, seed = self._settings.noise, self._settings.seed
+            return methods.smoothgrad(scorer, steps or _SAMPLES, noise, seed)
+        starts = as_scores(scorer.of_all_rows([part.baseline for part in scorer.parts]))
+        integral = methods.integrated_gradients(scorer, steps, found["score"], starts)
+        found |= {"baseline_score": starts, "steps": integral.steps}
+        self.misses |= {scorer.batch.rows[place]: gap for place, gap in integral.misses.items()}
+        return integral.by_part
+
+    def report(self) -> None:
+        if unreached := [name for name in self.subjects if name not in self.reached]:
+            warn(
+                "no_gradient",
+                f"The target has no gradient at {listing(unreached)}, so that gets zeros. "
+                '`method = "occlusion"` needs none.',
+            )
+        if self._cancels:
+            warn(
+                "cancels",
+                "Over an embedding's features the numbers add up to zero, as slopes do before a "
+                "layer norm, so this result is rounding error. Use the method 'gradient_x_input' "
+                "or 'integrated_gradients', or keep the features by naming a `layer`.",
+            )
+        if self.misses:
+            steps = self._settings.steps
+            gaps = (f"{position(row)} ({gap:.1%})" for row, gap in sorted(self.misses.items()))
+            advice = "Raise `steps`, or leave it out." if steps else _UNEVEN_PATH
+            warn(
+                "convergence",
+                f"In {counted(len(self.misses), 'row')} the attributions' sum misses the change in "
+                f"score by more than {methods.TOLERANCE:.0%}: {listing(gaps, quote='')}. {advice}",
+            )
+
+
+_UNEVEN_PATH = (
+    "The score may jump on the way from the baseline, or hardly change. Try another `baseline`, "
+    f"or more `steps` than {methods.STEPS[-1]}."
+)
+
+
+def _settings(
+    method: str, steps: Any, window: Any, stride: Any, noise: Any, batch_size: Any
+) -> _Settings:
+    check_choice(method, "method", METHODS)
+    if steps is not None and (steps := check_count(steps, "steps")) > _MOST_STEPS:
+        raise ArgumentError(f"`steps` can be at most {_MOST_STEPS}, not {steps}.")
+    if not (isinstance(noise, Real) and 0 <= float(noise) < torch.inf):
+        raise ArgumentError(f"`noise` must be a number of at least 0, not {noise!r}.")
+    at_once = None if batch_size is None else check_count(batch_size, "batch_size")
+    seed = int(torch.randint(2**31, ())) if method == "smoothgrad" else 0
+    sides = as_sides(window, "window"), as_sides(stride, "stride")
+    return _Settings(method, steps, *sides, float(noise), at_once, seed)
+
+
+def _rows_together(source: Source) -> int | None:
+    if not source.can_be_split:
+        return None
+    kinds = set(data_arguments(source, next(source.batches(1))).values())
+    return _TABLE_ROWS if kinds == {"table"} else _ROWS
+
+
+def attribution(
+    model: Any,
+    x: Any,
+    target: Any = None,
+    method: str = "integrated_gradients",
+    layer: str | None = None,
+    baseline: Any = None,
+    steps: int | None = None,
+    window: Any = None,
+    positions: Any = None,
+    stride: Any = None,
+    noise: float = 0.15,
+    batch_size: int | None = None,
+    progress: bool = False,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> Any:
+    """What each cell of `x`, or each unit of `layer`, does for each row's target score.
+
+    >>> found = attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
+    >>> found.shape, found.method
+    (torch.Size([1, 6]), 'integrated_gradients')
+
+    The result is a tensor shaped as the input, or [row, token] for texts; for a model with several
+    inputs, a dictionary of those. Its attributes are `method`, `baseline` (in words), `score`,
+    `target`, `label`, `row_names` and `columns`, and for integrated gradients `baseline_score` and
+    `steps`. `method` is "integrated_gradients", "gradient", "gradient_x_input", "smoothgrad" or
+    "occlusion". `baseline` is a number, a token, or an input with one row or as many as `x`.
+    """
+    settings = _settings(method, steps, window, stride, noise, batch_size)
+    if not isinstance(layer, str | None):
+        raise ArgumentError("`layer` must be the address of one layer.")
+    selected = None if layer is None else select_layers(as_module(model), layer)
+    if any(isinstance(edit, MeanAblation) for edit in active_edits(as_module(model))):
+        raise ArgumentError(
+            "A mean ablation mixes the rows of a pass, which here are copies of one row. Remove "
+            "it, or patch in fixed values with hook_patch()."
+        )
+    source = source_for(model, x, row_names)
+    compares = method in ("integrated_gradients", "occlusion") or (
+        method == "gradient_x_input" and baseline is not None
+    )
+    needs_gradients = method != "occlusion"
+    loop = Loop(source, None, grad=needs_gradients)
+    start = Baseline(baseline, model, x, loop) if compares else None
+    chooser = Chooser(source, selected, start, needs_gradients)
+    wanted, columns = Target(target, model, source.size, positions), _learner_columns(model, x)
+    job = _Attributing(source, chooser, wanted, settings, columns, max_bytes)
+    with loop, unobserved(source.model):
+        loop.batch_size = _rows_together(source)
+        loop.run(job, progress=progress)
+    job.report()
+    names = columns.names if columns else list(map(str, getattr(x, "columns", ()))) or None
+    found = {
+        name: _labelled(job, subject, source, names, wanted, start, method)
+        for name, subject in job.subjects.items()
+    }
+    return found if len(found) > 1 else next(iter(found.values()))
+
+
+def _labelled(
+    job: _Attributing,
+    subject: Subject,
+    source: Source,
+    columns: list[str] | None,
+    target: Target,
+    baseline: Baseline | None,
+    method: str,
+) -> Tensor:
+    found, sound = job.table.result(), sound_in(source)
+    result: Any = found[subject.name, "cells"]
+    result.method, result.kind = method, subject.kind
+    result.layer = subject.name if subject.kind == "layer" else None
+    result.baseline = baseline and "; ".join(dict.fromkeys(baseline.words.values()))
+    for name in ("score", "baseline_score", "steps"):
+        setattr(result, name, found.get(name))
+    result.image = found.get("image") if subject.kind in ("picture", "layer") else None
+    is_wave = math.prod(subject.shape) == max(subject.shape, default=1)
+    result.rate = sound.rate if sound and subject.kind == "sound" and is_wave else None
+    result.target, result.label = target.described()
+    if target.class_count == 1 and result.label is None:  # a single output is no class
+        result.target = None
+    result.columns = columns if subject.kind == "table" else None
+    result.axis_names = {result.layer or ROOT: subject.axes}
+    result.row_names = result.token_columns = None
+    return labelled(result, [(source.labels, range(len(result)))])

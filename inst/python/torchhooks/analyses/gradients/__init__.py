@@ -1,0 +1,1 @@
+"""Gradients at layers, and of each row's own loss."""

@@ -1,0 +1,86 @@
+"""`layer_gradients`: how each row's score depends on each layer's value."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inputs.batch import Batch
+from ...inputs.choose import source_for
+from ...inputs.source import Source
+from ...modules.layers import Layers
+from ...modules.models import as_module
+from ...run.loop import Loop
+from ...run.results import Results
+from ...run.size_check import check_will_fit
+from ...run.target_gradients import TargetGradients
+from ...run.targets import Target
+from ...utils.errors import check_count
+from ...utils.rows import join_rows
+from ...values.address import Key
+from ...values.by_row import RowValue
+from ...values.results import Activations, PlainActivations
+from ...values.selection import Selection, select_layers
+
+_WAY_OUT = "Choose fewer `layers` or rows."
+
+
+class _Gradients(TargetGradients):
+    def __init__(self, layers: Selection, target: Target, element: Any, results: Results) -> None:
+        super().__init__(layers, target, element)
+        self.results = results
+        self._rowless: dict[Key, list[Tensor]] = {}
+
+    def run(self, batch: Batch) -> None:
+        by_row = {}
+        for value, _, packing in self.explain(batch):
+            rows: RowValue | None
+            if packing is not None:
+                rows = RowValue.ragged(value.origin, packing._replace(data=value.tensor))
+            else:
+                rows = value.by_row if value.has_rows else None
+            if rows is not None and len(rows.tensor) == len(batch.rows):
+                self.results.describe(value.key, rows, rows.axes)
+                by_row[value.key] = rows.closed_up(marked=False)
+            else:
+                self.results.count_others(value.tensor.nbytes)
+                self._rowless.setdefault(value.key, []).append(torch.atleast_1d(value.tensor).cpu())
+        self.results.write(batch.rows, by_row)
+
+    def result(self, source: Source) -> Activations:
+        self.report_silent()
+        rowless = {key: join_rows(parts) for key, parts in self._rowless.items()}
+        return self.results.labelled(PlainActivations, self.names(), source.labels, rowless)
+
+
+def layer_gradients(
+    model: Any,
+    x: Any,
+    layers: Layers = None,
+    target: Any = None,
+    batch_size: int | None = None,
+    element: Any = None,
+    positions: Any = None,
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> Activations:
+    """The gradient of each row's target score at each layer's output.
+
+    >>> layer_gradients(model, x, "1", target=2)["1"].shape
+    torch.Size([20, 8])
+
+    `target` is a class index or label (one, or one per row), a function of the output, or None
+    for the predicted class. A score for each token is read at `positions`: by default at the mask
+    of a masked language model, and otherwise at the last real token.
+    """
+    selected = select_layers(as_module(model), layers)
+    batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
+    source = source_for(model, x, row_names)
+    results = Results(source.size, max_bytes, _WAY_OUT)
+    job = _Gradients(selected, Target(target, model, source.size, positions), element, results)
+    with Loop(source, batch_size, grad=True) as loop:
+        whole = [m for at, m in selected.items() if at.part in ("", "output") and at.call is None]
+        if whole and element is None:
+            check_will_fit(source, batch_size, whole, max_bytes, _WAY_OUT)
+        loop.run(job)
+    return job.result(source)

@@ -1,0 +1,131 @@
+"""`per_sample_grads` and `per_sample_norms`: each row's gradient of its own loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...hooks.lifetime import unobserved
+from ...inputs.batch import Batch
+from ...inputs.choose import source_for
+from ...modules.layers import ROOT, Layers, named_tensors
+from ...modules.models import as_module
+from ...run.loop import Job, Loop
+from ...run.losses import Loss, Targets
+from ...utils.errors import ArgumentError, check_count, listing
+from ...utils.memory import check_fits
+from ...values.axes import rows_first
+from ...values.results import Activations, PlainActivations, labelled
+from ...values.row_table import Table
+from ...values.selection import whole_layers
+from .methods import Methods
+from .rowwise import Parameters
+
+
+def _selected(model: nn.Module, params: Layers) -> Parameters:
+    """A layer's path stands for all the parameters in it."""
+    parameters = named_tensors(model)
+    if params is not None:
+        scopes = {n: [n.rsplit(".", i)[0] for i in range(n.count(".") + 1)] for n in parameters}
+        known = dict.fromkeys(scope for each in scopes.values() for scope in each)
+        chosen = set(whole_layers(known, params, "parameter"))
+        parameters = {name: p for name, p in parameters.items() if chosen & set(scopes[name])}
+    trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+    if not trainable:
+        raise ArgumentError("None of these parameters is trainable, so there are no gradients.")
+    if absent := [name for name, p in trainable.items() if p.is_meta]:
+        raise ArgumentError(
+            f"Offloaded and meta parameters have no gradients: {listing(absent)}. Choose others "
+            "with `params`."
+        )
+    return trainable
+
+
+class _PerSample(Job):
+    any_order = True
+    padding = "never"
+
+    def __init__(
+        self, methods: Methods, targets: Targets, rows: int, max_bytes: float | None
+    ) -> None:
+        self._methods, self._targets = methods, targets
+        self.table: Table[str] = Table(rows, max_bytes, "Choose fewer `params` or rows.")
+
+    def run(self, batch: Batch) -> None:
+        batch.target = self._targets.of(batch)
+        self.table.write(batch.rows, self._methods.run(batch), keep=True)
+
+
+def _per_sample(
+    model: Any,
+    x: Any,
+    y: Any,
+    loss: Any,
+    params: Layers,
+    batch_size: int,
+    method: str,
+    norms: bool,
+    max_bytes: float | None,
+    row_names: list[str] | None,
+) -> Activations:
+    module = as_module(model)
+    wanted, batch_size = _selected(module, params), check_count(batch_size, "batch_size")
+    methods = Methods(module, wanted, Loss(loss), method, norms)
+    source = source_for(model, x, row_names)
+    if source.size is None:
+        raise ArgumentError("`x` must have a known length, which a streaming loader lacks.")
+    targets = Targets(y, source, [methods.loss])
+    if not norms:
+        size = source.size * sum(parameter.nbytes for parameter in wanted.values())
+        check_fits(size, max_bytes, "Choose fewer `params` or rows, or use per_sample_norms().")
+    job = _PerSample(methods, targets, source.size, max_bytes)
+    with Loop(source, batch_size, grad=True) as loop, unobserved(module):
+        loop.run(job)
+    found = job.table.result()
+    result = PlainActivations({name: found[name] for name in wanted})
+    result.axis_names = {name: rows_first(v.ndim) for name, v in result.items()}
+    return labelled(result, [(source.labels, source.all_rows())])
+
+
+def per_sample_grads(
+    model: Any,
+    x: Any,
+    y: Any,
+    loss: Any,
+    params: Layers = None,
+    batch_size: int = 32,
+    method: str = "auto",
+    max_bytes: float | None = None,
+    row_names: list[str] | None = None,
+) -> Activations:
+    """For each trainable parameter, [row, ...]: the gradient of each row's loss, run alone.
+
+    >>> per_sample_grads(model, x, y, "cross_entropy")["2.weight"].shape
+    torch.Size([20, 3, 8])
+
+    `method` is "layers" (from layer inputs and output gradients), "vmap", "loop", or "auto" for
+    the fastest that is right.
+    """
+    return _per_sample(model, x, y, loss, params, batch_size, method, False, max_bytes, row_names)
+
+
+def per_sample_norms(
+    model: Any,
+    x: Any,
+    y: Any,
+    loss: Any,
+    params: Layers = None,
+    batch_size: int = 32,
+    method: str = "auto",
+    row_names: list[str] | None = None,
+    max_bytes: float | None = None,
+) -> Tensor:
+    """[row, parameter]: the norms of `per_sample_grads`. Its `params` names the columns.
+
+    >>> per_sample_norms(model, x, y, "cross_entropy").shape
+    torch.Size([20, 4])
+    """
+    norms = _per_sample(model, x, y, loss, params, batch_size, method, True, max_bytes, row_names)
+    result: Any = torch.stack(list(norms.values()), 1)
+    vars(result).update(norms.labels(), params=list(norms), axis_names={ROOT: ("row", None)})
+    return result

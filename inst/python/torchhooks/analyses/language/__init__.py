@@ -1,0 +1,1 @@
+"""Surprisal, the logit lens, direct parts, patching sweeps and generation."""

@@ -1,0 +1,69 @@
+"""The cells of a sweep: the parts of a value along some of its axes."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from ...utils.errors import ShapeError
+from ...values.by_row import RowValue
+
+Cell = tuple[int, ...]
+
+
+def _axis(value: RowValue, name: str) -> int:
+    places = (
+        value.token_axes
+        if name == "token"
+        else [n for n, own in enumerate(value.axes) if own == name]
+    )
+    if not places:
+        axes = ", ".join(own or "?" for own in value.axes)
+        hint = " For heads, sweep the addresses ':heads'." * (name == "head")
+        raise ShapeError(
+            f"Layer '{value.layer}' has the axes [{axes}], and `by` asks for '{name}'.{hint}",
+            value.layer,
+        )
+    return places[0]
+
+
+def _numbers(value: RowValue, axis: int) -> Tensor:
+    """Each place's number on the axis, shaped to broadcast. Padding has -1."""
+    tokens = value.tokens_on(axis)
+    numbers = torch.full(tokens.real.shape, -1)
+    for row, given in enumerate(tokens.given_columns()):
+        numbers[row, given] = torch.arange(len(given))
+    return value.along(axis, numbers)
+
+
+class Cells:
+    def __init__(self, value: RowValue, by: list[str]) -> None:
+        self._axes = [_axis(value, name) for name in by]
+        self._numbers = [_numbers(value, axis) for axis in self._axes]
+        self._sizes = [int(numbers.max()) + 1 for numbers in self._numbers]
+        real, ones = value.real(), [1] * (value.tensor.ndim - 1)
+        everywhere = torch.ones(
+            len(value.tensor), *ones, dtype=torch.bool, device=value.tensor.device
+        )
+        self._real = everywhere if real is None else real
+        self.all: list[Cell] = list(itertools.product(*map(range, self._sizes)))
+
+    def mask(self, cell: Cell) -> Tensor:
+        mask = self._real
+        for numbers, number in zip(self._numbers, cell, strict=True):
+            mask = mask & (numbers == number)
+        return mask
+
+    def sums(self, values: Tensor) -> list[float]:
+        """Of [row, ...] within each cell, over all rows."""
+        others = [axis for axis in range(1, values.ndim) if axis not in self._axes]
+        values = values.where(self._real, 0)
+        values = values.sum(others, keepdim=True) if others else values
+        index, counts = (
+            torch.zeros_like(values, dtype=torch.int64),
+            torch.ones_like(values, dtype=torch.bool),
+        )
+        for numbers, size in zip(self._numbers, self._sizes, strict=True):
+            index, counts = index * size + numbers, counts & (numbers >= 0)
+        totals = torch.zeros(len(self.all), dtype=torch.float64)
+        return totals.index_add_(0, index[counts].cpu(), values[counts].cpu().double()).tolist()

@@ -1,0 +1,235 @@
+"""`generate_text`: the model's own generation, with each step's layout made known to its hooks."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...hub.files import quiet_transformers
+from ...hub.tokenizer import Sentences, sentences_of
+from ...hub.tokens import Encoded, decoded_row, token_columns
+from ...inputs.batch import Batch
+from ...inputs.choose import source_for
+from ...inputs.described import Texts, as_strings, names_of_rows
+from ...inputs.source import Source
+from ...inputs.text import IdSource, is_encoder_decoder, made_up_texts
+from ...inspection.carried_state import is_read
+from ...inspection.dry_run import attempt
+from ...inspection.facts import remembered
+from ...modules.call_stack import Given, forward_parameters
+from ...modules.copies import Replica
+from ...modules.model_state import one_pass
+from ...modules.models import hookable_module, type_name, unwrap
+from ...run.loop import Job, Loop
+from ...utils.errors import ArgumentError, InputError, ModelError, check_count
+from ...utils.interrupts import interruptible
+from ...utils.random_state import seed_device
+from ...utils.rows import Rows
+from ...utils.tensors import agree
+from ...values.layout import Layout
+from ...values.tokens import TokenColumns
+from .generation_options import counts_padding, needs_single_rows, options_for
+from .generation_steps import Steps
+
+
+class Generated(list[str]):
+    row_names: list[str] | None = None
+
+
+def _padded_left(inputs: dict[str, Any]) -> dict[str, Any]:
+    if "attention_mask" not in inputs:
+        return inputs
+    order = inputs["attention_mask"].argsort(dim=1, stable=True)
+    return {name: tensor.gather(1, order) for name, tensor in inputs.items()}
+
+
+@interruptible
+def _generate(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> Any:
+    with quiet_transformers():
+        try:
+            return model.generate(**inputs, **options)
+        except (ValueError, TypeError) as error:
+            if "model_kwargs" not in str(error):
+                raise
+            raise ArgumentError(f"generate() does not take these options. {error}") from error
+
+
+@remembered(by_weights=True)
+def _generates_with_padding(layout: Layout, use_cache: bool) -> bool | None:
+    """Whether a short prompt beside a long one gets the scores that it gets alone."""
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
+    options |= {"use_cache": use_cache, "num_return_sequences": 1}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    real = layout.kwargs["attention_mask"][-1].bool()
+    alone = {name: tensor[-1:, real] for name, tensor in layout.kwargs.items()}
+
+    def logits(inputs: dict[str, Any], copy: Replica) -> Tensor:
+        return torch.stack(_generate(copy.model, inputs, options).logits)[:, -1]
+
+    one, other = (attempt(layout.model, partial(logits, own)) for own in (alone, layout.kwargs))
+    return None if one is None else other is not None and agree(one, other)
+
+
+class _GeneratedTokens:
+    """Each row's prompt and new tokens, as far as they entered the model."""
+
+    def __init__(self, sentences: Sentences, longest: int) -> None:
+        self._sentences, self.longest = sentences, longest
+        self.ids: dict[int, list[int]] = {}
+
+    def _encoded(self, rows: Rows) -> list[Encoded]:
+        return [decoded_row(self._sentences, self.ids[row]) for row in rows]
+
+    def token_columns(self, rows: Rows) -> TokenColumns:
+        return token_columns(self._sentences, rows, self._encoded)
+
+
+class _Generating(Job):
+    keeps_rows = False
+
+    def __init__(self, source: Source, sentences: Sentences, options: dict[str, Any]) -> None:
+        self._source, self._sentences, self._options = source, sentences, options
+        self._model: Any = unwrap(source.model)
+        self._continues = source.text is not None and not is_encoder_decoder(self._model)
+        config: Any = self._model.generation_config
+        ends = options.get("eos_token_id", config.eos_token_id)
+        self._ends = set(ends) if isinstance(ends, list | tuple) else {ends}
+        if not (self._continues or is_encoder_decoder(self._model)):  # as BLIP ends a caption
+            self._ends.add(sentences.tokenizer.sep_token_id)
+        self._tokens = _GeneratedTokens(sentences, source.texts.longest if source.texts else 0)
+        self._labels = replace(source.labels, texts=self._tokens)
+        self.texts: dict[int, str] = {}
+
+    def _inputs(self, source: Source, rows: Rows) -> dict[str, Any]:
+        args, inputs = source.arguments(rows)
+        inputs = dict(zip([self._model.main_input_name], args, strict=False)) | inputs
+        return _padded_left(inputs) if self._continues else inputs
+
+    def _can_pad(self) -> bool:
+        if not (self._source.text and self._source.text.takes_mask):
+            return False
+        inputs = self._inputs(made_up_texts(self._model, self._sentences), range(2))
+        layout = Layout(Given(self._model, (), inputs))
+        return bool(_generates_with_padding(layout, self._options["use_cache"]))
+
+    def _groups(self, batch: Batch, loop: Loop) -> Iterable[Rows]:
+        """The rows that can be generated together."""
+        text, rows, singly = self._source.text, batch.rows, [[row] for row in batch.rows]
+        if needs_single_rows(self._model, self._options) or loop.splits(batch):
+            return singly
+        if text is None or len({text.lengths(row) for row in rows}) == 1:
+            return [rows]
+        if counts_padding(self._model, self._options):
+            minds_order = any(watcher._minds_batches for watcher in loop.watchers)
+            return singly if minds_order else text.by_length(rows, None, padded=False)
+        return [rows] if self._can_pad() else singly
+
+    def step(self, batch: Batch, loop: Loop) -> None:
+        for rows in self._groups(batch, loop):
+            self._run(rows, loop, batch.layout)
+
+    def _run(self, rows: Rows, loop: Loop, layout: Layout) -> None:
+        inputs, options = self._inputs(self._source, rows), self._options
+        if loop.watchers and "logits_to_keep" in forward_parameters(self._model):
+            options = {"logits_to_keep": 0} | options  # so that the head has the prompt too
+        if options["num_beams"] > 1 and any(w._kind == "recorder" for w in loop.watchers):
+            raise ArgumentError(
+                "Beam search tries several texts for each row, so a Recorder cannot follow it. "
+                "Generate first, and extract from the finished texts."
+            )
+        continues = "input_ids" in inputs and not is_encoder_decoder(self._model)
+        prompts = inputs["input_ids"] if continues else None
+        mask = inputs.get("attention_mask") if continues else None
+        steps, counts = Steps(rows, prompts, None if mask is None else mask.sum(1).tolist()), None
+
+        def end(counts: list[int] | None = None) -> None:
+            for watcher in loop.watchers:
+                watcher._end_generation(counts)
+
+        try:
+            announced = steps.announced(self._model, self._source.labels, self._labels, end)
+            with announced, one_pass(self._source.model, partial(is_read, layout)):
+                made = _generate(self._model, inputs, options).tolist()
+            shown = steps.texts(self._ends)
+            counts = [count for _, count in shown] or None
+        finally:
+            end(counts)
+        for place, row in enumerate(rows):
+            prompt = [] if prompts is None else prompts[place].tolist()
+            is_as_given = made[place][: len(prompt)] == prompt  # BLIP rewrites its prompt
+            new = made[place][len(prompt) if is_as_given else steps.prompt_width :]
+            # A decoder may also begin with its end token.
+            ends = (n for n, token in enumerate(new) if token in self._ends and (n or continues))
+            prompt = prompt if mask is None else prompt[-int(mask[place].sum()) :]
+            new = new[: next(ends, len(new))]
+            self.texts[row] = self._decoded(prompt, new)
+            is_followed = shown and options["num_beams"] == 1
+            self._tokens.ids[row] = shown[place][0] if is_followed else prompt + new
+
+    def _decoded(self, prompt: list[int], new: list[int]) -> str:
+        """With the prompt, since a tokenizer may drop a first space."""
+        decode = self._sentences.tokenizer.decode
+        with quiet_transformers():
+            start, whole, alone = (
+                decode(own, skip_special_tokens=True) for own in (prompt, prompt + new, new)
+            )
+        return str(whole.removeprefix(start) if whole.startswith(start) else alone)
+
+
+def _as_chats(model: nn.Module, x: Any, sentences: Sentences) -> Source:
+    prompts, tokenizer = x.items if isinstance(x, Texts) else as_strings(x), sentences.tokenizer
+    if prompts is None or not getattr(tokenizer, "chat_template", None):
+        raise InputError("`chat` needs texts, and a model that has a chat template.")
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    source = IdSource(model, tokenizer(texts, add_special_tokens=False)["input_ids"])
+    source.names = x.names if isinstance(x, Texts) else names_of_rows(x)
+    return source
+
+
+def generate_text(
+    model: Any,
+    x: Any,
+    max_tokens: int = 20,
+    temperature: float = 0,
+    chat: bool = False,
+    batch_size: int = 32,
+    progress: bool = False,
+    row_names: list[str] | None = None,
+    **options: Any,
+) -> Generated:
+    """The new text for each row. It is greedy at a temperature of 0; `options` go to `generate`.
+
+    >>> len(generate_text(gpt2, ["I think that", "The weather"], max_tokens=3))
+    2
+    """
+    module = hookable_module(model)
+    if not getattr(unwrap(module), "can_generate", lambda: False)():
+        raise ModelError(f"{type_name(module)} cannot generate. Load a model with a language head.")
+    sentences = sentences_of(module)
+    settings = options_for(sentences, max_tokens, temperature, options)
+    source = _as_chats(module, x, sentences) if chat else source_for(model, x, row_names)
+    source.names = names_of_rows(None, row_names) or source.names
+    longest = max(map(source.text.length, source.all_rows())) if source.text else 0
+    name, wanted = (
+        "max_new_tokens" if "max_new_tokens" in options else "max_tokens",
+        settings["max_new_tokens"],
+    )
+    if not is_encoder_decoder(module) and longest + wanted - 1 > sentences.most:
+        raise InputError(
+            f"The model has {sentences.most} positions, and a prompt has {longest} tokens, which "
+            f"leaves no room for {wanted} more (`{name}`)."
+        )
+    job = _Generating(source, sentences, settings)
+    # The loop restores the random state, so the draw that moves it on is made here.
+    seed = int(torch.randint(2**62, ())) if settings["do_sample"] else None
+    with Loop(source, check_count(batch_size, "batch_size")) as loop:
+        if seed is not None:
+            seed_device(source.placement.device, seed)
+        loop.run(job, progress=progress)
+    texts = Generated(job.texts[row] for row in source.all_rows())
+    texts.row_names = source.names
+    return texts

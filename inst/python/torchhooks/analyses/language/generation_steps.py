@@ -1,0 +1,104 @@
+"""Counting the tokens that each pass of a generation is really given, for hooks to go by."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...modules.call_stack import Given, current_pass
+from ...utils.rows import Rows
+from ...values.layout import Excerpt, Generation, Labels, Layout
+
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+
+
+class Steps:
+    """Of one call of `generate`. `ids` has what the passes were given, or None if that is no text.
+
+    A decoder-only model has its `prompts`, padded on the left, and their `lengths`. For any other,
+    the prompt is whatever its decoder is first given.
+    """
+
+    def __init__(self, rows: Rows, prompts: Tensor | None, lengths: list[int] | None) -> None:
+        self._rows, self._prompts = rows, prompts
+        self._padding = [0] * len(rows)
+        if prompts is not None and lengths is not None:
+            self._padding = [prompts.shape[1] - length for length in lengths]
+        self.ids: Tensor | None = None
+        self._passes = self.prompt_width = 0
+
+    def _follow(self, inputs: dict[Any, Any], restart: Callable[[], None]) -> bool:
+        """Add a pass's tokens to `ids`, and tell whether the earlier ones are in a cache."""
+        given = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        known, self.ids, self._passes = self.ids, None, self._passes + 1
+        if given is None or len(given) % len(self._rows):
+            return False
+        width = 0 if known is None else known.shape[1]
+        # Whisper first finds the language, in a pass of its own.
+        begins_again = self._passes == 2 and self._prompts is None and given.shape[1] > 2 > width
+        if self._passes == 1 or begins_again:
+            beams = len(given) // len(self._rows)
+            if self._prompts is None or given[::beams].equal(self._prompts):
+                self.ids = given
+            self.prompt_width = given.shape[1]
+            if begins_again:
+                restart()
+        elif known is not None and len(known) == len(given):
+            if given.shape[1] == 1 and any(inputs.get(name) is not None for name in _CACHES):
+                self.ids = torch.cat([known, given], 1)
+                return True
+            has_beams = len(given) > len(self._rows)  # which change places
+            if given.shape[1] == width + 1 and (has_beams or given[:, :-1].equal(known)):
+                self.ids = given
+        return False
+
+    def _generation(self, is_cached: bool, beams: int) -> Generation:
+        if self.ids is None:
+            return Generation(None, is_cached)
+        width = self.ids.shape[1]
+        excerpts = [
+            Excerpt(
+                row, [*range((width - gap - 1) * is_cached, width - gap)], self.prompt_width - gap
+            )
+            for row, gap in zip(self._rows, self._padding, strict=True)
+            for _ in range(beams)
+        ]
+        return Generation(excerpts, is_cached)
+
+    def texts(self, ends: set[int]) -> list[tuple[list[int], int]]:
+        """Each row's ids up to its end token, and how many of them are new."""
+        found = []
+        for ids, gap in zip(
+            [] if self.ids is None else self.ids.tolist(), self._padding, strict=False
+        ):
+            new = ids[self.prompt_width :]
+            count = next((place for place, token in enumerate(new) if token in ends), len(new))
+            found.append((ids[gap : self.prompt_width + count], count))
+        return found
+
+    @contextmanager
+    def announced(
+        self, model: nn.Module, source: Labels, generated: Labels, restart: Callable[[], None]
+    ) -> Iterator[None]:
+        """In the block, each pass has a layout that says where it stands."""
+
+        def announce(module: nn.Module, args: Any, kwargs: Any) -> None:
+            run, given = current_pass(), Given(module, args, kwargs)
+            if run is None or run.root != id(module):
+                return
+            beams = max((Layout(given).size or 0) // len(self._rows), 1)
+            rows = [row for row in self._rows for _ in range(beams)]
+            generates = module is model or getattr(module, "can_generate", bool)()
+            run.layout = Layout(given, rows, None, generated if generates else source)
+            if generates:
+                run.layout.generation = self._generation(self._follow(given.inputs, restart), beams)
+
+        parts: Any = [module for module in model.modules() if hasattr(module, "main_input_name")]
+        parts += [model.get_encoder()] if model.config.is_encoder_decoder else []  # type: ignore[operator, union-attr]
+        with ExitStack() as stack:
+            for module in dict.fromkeys(parts):
+                hook = module.register_forward_pre_hook(announce, prepend=True, with_kwargs=True)
+                stack.enter_context(hook)
+            yield

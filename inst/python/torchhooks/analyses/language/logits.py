@@ -1,0 +1,65 @@
+"""A language model's logits at some tokens, in slices, as it gives them or through the lens."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from torch import Tensor
+
+from ...hooks.lifetime import unobserved
+from ...modules.models import type_name, unwrap
+from ...run.changes import Changes
+from ...run.passes import Passes, Places
+from ...utils.errors import ModelError, ShapeError, shape_text
+from ...utils.tensors import widened
+from ...values.selection import select_layers
+
+_MOST_NUMBERS = 1 << 25  # in a slice
+
+
+def vocabulary_size(passes: Passes) -> int:
+    model = unwrap(passes.batch.model)
+    if passes.stack.head is None:
+        raise ModelError(
+            f"{type_name(model)} gives no score for each token of a vocabulary. Load a model that "
+            "has its language-model head."
+        )
+    return max(max(p.shape) for p in model.get_submodule(passes.stack.head).parameters())
+
+
+def logits_at(
+    passes: Passes, places: Places, layers: list[str] | None = None
+) -> Iterator[tuple[str | None, slice, Tensor]]:
+    """Each is [place, token], for some of the places: the model's own, or else each layer's."""
+    step = max(_MOST_NUMBERS // vocabulary_size(passes), 1)
+    slices = [slice(start, start + step) for start in range(0, len(places[0]), step)]
+    cut = [(places[0][own], places[1][own]) for own in slices]
+    if not layers and (len(slices) == 1 or not passes.stack.blocks):
+        yield None, slice(0, len(places[0])), widened(passes.run(places)[0])
+        return
+    if not passes.stack.blocks:
+        raise ModelError(f"No list of blocks was found in {type_name(passes.batch.model)}.")
+    model, last = passes.batch.model, passes.stack.blocks[-1]
+    end = select_layers(model, last)
+    with Changes(select_layers(model, [*(layers or ()), last]), keep=True) as states:
+        logits = passes.run(([0], [0]) if layers else cut[0], keep=True, changes=states)
+    calls = list(takewhile(lambda call: call.layer != last, states.calls))
+    calls.append(states.calls[len(calls)])
+    kept = {call.layer: states.values[call.key].tensor for call in calls}
+    wanted: list[str | None] = [*layers] if layers else [None]
+    for layer in wanted:
+        state = kept.get(layer or last)
+        if state is None or state.shape != kept[last].shape:
+            raise ShapeError(
+                "The lens needs a value of the residual stream's shape, "
+                f"{shape_text(kept[last].shape)}, from before the last block ends. '{layer}' gives "
+                "none.",
+                layer,
+            )
+        for own, some in zip(slices, cut, strict=True):
+            if layer is not None or own.start:
+                replace = dict.fromkeys(end, lambda _, state=state: state.clone())
+                with Changes(end, replace=replace) as changes, unobserved(model):
+                    logits = passes.run(
+                        some, skip=passes.pieces_before(calls[-1].key), changes=changes
+                    )
+            yield layer, own, widened(logits[0])

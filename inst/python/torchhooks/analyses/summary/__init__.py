@@ -1,0 +1,1 @@
+"""Describing a model: its layer table, sizes, operations, graph and facts."""

@@ -1,0 +1,157 @@
+"""A graph that is small enough to read: its main flow, with repeats and straight runs folded."""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from ...inspection.graph import Flowchart, ModuleCall
+from ...modules.layers import ROOT
+from ...operations.names import CASTS, RESHAPES, TURNS
+from ...utils.errors import shape_text
+from .folding import Node, fold
+
+_UNSEEN = CASTS | RESHAPES | TURNS | {"dropout", "getitem", "split", "chunk", "unbind", "detach"}
+_ROOMY, _MOST = 22, 44  # nodes
+
+
+class Box(NamedTuple):
+    label: str
+    kind: str
+    shape: str
+    block: str | None  # such as "5 like layer3.1"
+
+
+class Drawing(NamedTuple):
+    boxes: list[Box]
+    edges: list[tuple[int, int]]
+    depth: int
+
+
+def _main_flow(nodes: list[Node]) -> list[Node]:
+    """Without masks, positions and reshaping. What fed those feeds what they fed."""
+    stands_for: dict[Node, list[Node]] = {}
+    for node in nodes:
+        node.sources = list(dict.fromkeys(s for own in node.sources for s in stands_for[own]))
+        if node.kind == "input":
+            is_seen = node is nodes[0] or node.is_floating or node.type.endswith("input_ids")
+            stands_for[node] = [node] if is_seen and not node.type.endswith("mask") else []
+        elif node.kind == "operation" and not (node.is_floating and node.type not in _UNSEEN):
+            stands_for[node] = node.sources if node.type in _UNSEEN else []
+        elif node.type == "Identity" or node.type.startswith("Drop"):
+            stands_for[node] = node.sources
+        else:
+            stands_for[node] = [node] if node.sources or node.has_weights else []
+    return [node for node in nodes if stands_for[node] == [node] or node.kind == "output"]
+
+
+def _build(call: ModuleCall) -> Any:
+    stem, _, number = call.key.site.path.rpartition(".")
+    given = call.given and call.given.shape
+    return stem if number.isdigit() else call.key.site, call.type, call.weights, given, call.shape
+
+
+def _repeats(call: ModuleCall) -> list[list[ModuleCall]]:
+    """Runs of like blocks that follow each other."""
+    runs = (list(run) for _, run in groupby(call.children, _build))
+    found = []
+    for run in runs:
+        found += [run] if len(run) > 1 and run[0].weights else _repeats_in(run)
+    return found
+
+
+def _repeats_in(calls: list[ModuleCall]) -> list[list[ModuleCall]]:
+    return [run for call in calls for run in _repeats(call)]
+
+
+def _is_interrupted(nodes: list[Node], run: set[Node]) -> bool:
+    """Whether the flow leaves the run and comes back, as through a ReLU between its layers."""
+    after: set[Node] = set()
+    for node in nodes:
+        if node not in run and any(source in run or source in after for source in node.sources):
+            after.add(node)
+    return any(source in after for node in run for source in node.sources)
+
+
+def _without_repeats(nodes: list[Node], root: ModuleCall) -> tuple[list[Node], dict[Node, str]]:
+    """The first of each run stands for all."""
+    blocks: dict[Node, str] = {}
+    for run in _repeats(root):
+        copies = [[n for n in nodes if n.call is call or call in n.within] for call in run]
+        if not copies[0] or any(len(own) != len(copies[0]) for own in copies):
+            continue
+        kept = {node: own for each in copies for node, own in zip(each, copies[0], strict=True)}
+        if _is_interrupted(nodes, set(kept)):
+            continue
+        nodes = [node for node in nodes if kept.get(node, node) is node]
+        for node in nodes:
+            node.sources = list(dict.fromkeys(kept.get(s, s) for s in node.sources))
+        blocks |= dict.fromkeys(copies[0], f"{len(run)} like {run[0].key.site}")
+    return nodes, blocks
+
+
+def _has_skip(nodes: list[Node]) -> bool:
+    """A path around some layer that has weights."""
+    before: dict[Node, set[Node]] = {}
+    for node in nodes:
+        before[node] = set(node.sources).union(*(before.get(s, ()) for s in node.sources))
+        around = (s for s in node.sources if s.kind != "input" or s.is_floating)
+        for start in around if node.kind != "output" else ():
+            if any(
+                start in before.get(between, ()) and between.has_weights for between in before[node]
+            ):
+                return True
+    return False
+
+
+def _runs(nodes: list[Node], blocks: dict[Node, str]) -> list[list[Node]]:
+    """Nodes that follow each other with no way in or out between them."""
+    fed = Counter(source for node in nodes for source in node.sources)
+    run_of: dict[Node, list[Node]] = {}
+    for node in nodes:
+        last = node.sources[0] if len(node.sources) == 1 and len(nodes) > _ROOMY else node
+        joins = last in run_of and fed[last] == 1 and blocks.get(last) == blocks.get(node)
+        joins = joins and last.kind != "input" and node.kind != "output"
+        joins = joins and (last.kind == "module" or not node.has_weights)
+        run_of[node] = run_of[last] if joins else []
+        run_of[node].append(node)
+    return list({id(run): run for run in run_of.values()}.values())
+
+
+def _label(run: list[Node]) -> str:
+    first, last = run[0], run[-1]
+    if first.kind in ("input", "output"):
+        return first.type
+    name = first.layer.removeprefix(f"{ROOT}:")
+    if len(run) == 1:
+        return name if first.kind == "operation" else f"{name} ({first.type})"
+    shared = [a for a, b in zip(first.within, last.within, strict=False) if a is b]
+    rest = last.layer.removeprefix(shared[-1].key.site.path)[1:] if len(shared) > 1 else last.layer
+    return f"{name}{', ' if len(run) == 2 else ' ... '}{rest.removeprefix(f'{ROOT}:')}"
+
+
+def _drawn(chart: Flowchart, depth: int) -> tuple[Drawing, bool]:
+    nodes, blocks = _without_repeats(_main_flow(fold(chart, depth)), chart.calls[0])
+    runs = _runs(nodes, blocks)
+    place = {node: number for number, run in enumerate(runs) for node in run}
+    edges = dict.fromkeys((place[s], place[run[0]]) for run in runs for s in run[0].sources)
+    boxes = [
+        Box(_label(run), run[0].kind, shape_text((run[-1].shape or ())[1:]), blocks.get(run[0]))
+        for run in runs
+    ]
+    shows_skips = len(runs) <= _MOST and _has_skip(nodes) and not any(n.leaks for n in nodes)
+    return Drawing(boxes, list(edges), depth), shows_skips
+
+
+def drawing_of(chart: Flowchart, depth: int | None) -> Drawing:
+    """By default at the first depth that shows a skip connection, or the last that is legible."""
+    if depth is not None:
+        return _drawn(chart, depth)[0]
+    best, has_skip = _drawn(chart, 1)
+    for deeper in range(2, max(len(call.lineage) for call in chart.calls) + 1):
+        if has_skip:
+            break
+        drawing, has_skip = _drawn(chart, deeper)
+        if len(drawing.boxes) > _MOST:
+            break
+        best = drawing if (drawing.boxes, drawing.edges) != (best.boxes, best.edges) else best
+    return best

@@ -1,0 +1,86 @@
+"""`model_facts`: what dry runs find about a model, and a way for its user to state otherwise."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ...hub.tokenizer import sentences_of
+from ...inputs.batch import Batch
+from ...inputs.choose import source_for
+from ...inputs.decoder import needs_decoder_start
+from ...inputs.loaders import LoaderSource
+from ...inputs.made_up import dummy_batch, first_layer, fitting_shape
+from ...inputs.text import made_up_texts
+from ...inspection.causality import causality
+from ...inspection.facts import Fact, stated, stated_fact
+from ...inspection.leaks import padding_leakage, randomness, row_mixing
+from ...modules.call_stack import Given
+from ...modules.models import hookable_module, unwrap
+from ...utils.errors import ArgumentError, InputError, TorchhooksError, check_choice
+from ...utils.random_state import kept_random_state
+from ...values.inquiry import one_call
+
+_FACTS = ("causal", "padding_leaks", "mixes_rows", "random", "needs_decoder_start")
+
+
+def _two_rows(model: Any, module: nn.Module, x: Any) -> Given:
+    """The longest and the shortest text, or else the first rows. Without `x` they are made up."""
+    try:
+        source = made_up_texts(module, sentences_of(module)) if x is None else source_for(model, x)
+    except InputError:
+        if x is not None:
+            raise
+        layer = first_layer(module)
+        shape = fitting_shape(module, layer, None, fixed_only=False)
+        return Given(module, dummy_batch(module, layer, [(2, *shape[1:])]).args, {})
+    if source.text is not None:
+        return Given(module, *source.extremes())
+    if not source.can_be_split or isinstance(source, LoaderSource):
+        batch = next(source.batches(2 if source.can_be_split else None))
+        return Given(module, batch.args, batch.kwargs)
+    return Given(module, *source.arguments(source.groups(source.first_rows(2))[0]))
+
+
+def model_facts(model: Any, x: Any = None) -> list[Fact]:
+    """What the analyses take to be true of a model, and on what evidence.
+
+    >>> [(fact.fact, fact.value) for fact in model_facts(gpt2)][:2]
+    [('causal', True), ('padding_leaks', False)]
+
+    The facts are "causal", "padding_leaks", "mixes_rows", "random" and "needs_decoder_start". A
+    `value` of None means unknown. Without `x`, dry runs get a made-up input.
+    """
+    module = hookable_module(model)
+    with kept_random_state(), one_call():
+        try:
+            given = _two_rows(model, module, x)
+        except TorchhooksError:
+            if x is not None:
+                raise
+            unknown = "No input could be made up, so give `x`."
+            return [stated_fact(unwrap(module), n) or Fact(n, None, unknown) for n in _FACTS]
+        layout = Batch.of(*given, range(2)).layout
+        tests = (causality, padding_leakage, row_mixing, randomness)
+        return [*(test(layout) for test in tests), needs_decoder_start(given)]
+
+
+def set_model_facts(model: Any, facts: Mapping[str, bool | None] | None) -> None:
+    """State facts about a model, which then win over what dry runs find.
+
+    >>> set_model_facts(model, {"random": True})
+    >>> model_facts(model, x)[3]
+    Fact(fact='random', value=True, evidence='You stated it.')
+    >>> set_model_facts(model, None)
+
+    A value of None withdraws one fact, and `facts=None` withdraws all.
+    """
+    module = unwrap(hookable_module(model))
+    if not isinstance(facts, Mapping | None):
+        raise ArgumentError(f"`facts` must be named by fact, not {type(facts).__name__}.")
+    for name, value in (facts or {}).items():
+        if not isinstance(value, bool | None):
+            raise ArgumentError(f"The fact '{name}' must be true or false, not {value!r}.")
+        check_choice(name, "fact", _FACTS)
+    known = {} if facts is None else {**stated.get(module, {}), **facts}
+    stated[module] = {name: value for name, value in known.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Running and training in batches, and the statistics of layers meanwhile."""

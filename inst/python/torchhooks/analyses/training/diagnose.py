@@ -1,0 +1,103 @@
+"""Reading statistics for the signs of a network in trouble."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+from ...utils.errors import position
+
+DEAD_SHARE = 0.98
+VANISHING_SIZE, EXPLODING_SIZE = 1e-3, 1e3
+EXPLODING_GROWTH = 100
+VANISHING_GRADIENT, EXPLODING_GRADIENT = 1e-6, 1e4  # the first is relative to the largest layer's
+_RECENT_STEPS = 5
+
+
+@dataclass(slots=True)
+class StatsRow:
+    step: int
+    layer: str
+    mean: float
+    sd: float
+    near_zero: float
+    nonfinite: float
+    grad_norm: float | None = None
+    hist: list[float] | None = None
+    ended: int = field(default=0, repr=False)
+
+    @property
+    def size(self) -> float:
+        """The root mean square, near enough."""
+        return math.hypot(self.mean, 0 if math.isnan(self.sd) else self.sd)
+
+
+class Finding(NamedTuple):
+    layer: str
+    problem: str  # "nonfinite", "dead", "exploding" or "vanishing"
+    step: int
+    detail: str
+
+
+def _since(rows: list[StatsRow], holds: list[bool]) -> int:
+    """The step at which the latest unbroken run of a condition began."""
+    start = max(i for i, flag in enumerate(holds) if flag)
+    while start and holds[start - 1]:
+        start -= 1
+    return rows[start].step
+
+
+def _activation_finding(layer: str, rows: list[StatsRow], signed: bool) -> Finding | None:
+    recent = rows[-_RECENT_STEPS:]
+    size, share = median(row.size for row in recent), median(row.near_zero for row in recent)
+    limit = min(EXPLODING_SIZE, EXPLODING_GROWTH * max(rows[0].size, 1))
+    if rows[-1].size > limit:
+        since = _since(rows, [row.size > limit for row in rows])
+        detail = f"Its typical size is {rows[-1].size:.3g}, from {rows[0].size:.3g} at first."
+        return Finding(layer, "exploding", since, detail)
+    if 0 < size < VANISHING_SIZE:
+        since = _since(rows, [row.size < VANISHING_SIZE for row in rows])
+        return Finding(layer, "vanishing", since, f"Its typical size is only {size:.3g}.")
+    if share >= DEAD_SHARE:
+        since = _since(rows, [row.near_zero >= DEAD_SHARE for row in rows])
+        detail = f"{share:.1%} of its values are near zero{' or negative' * signed}."
+        return Finding(layer, "dead", since, detail)
+    return None
+
+
+def _gradient_findings(by_layer: dict[str, list[StatsRow]]) -> Iterator[Finding]:
+    latest = {
+        layer: (rows[-1].step, median(norms[-_RECENT_STEPS:]))
+        for layer, rows in by_layer.items()
+        if (norms := [r.grad_norm for r in rows if r.grad_norm and math.isfinite(r.grad_norm)])
+    }
+    largest = max((norm for _, norm in latest.values()), default=0)
+    for layer, (step, norm) in latest.items():
+        if norm > EXPLODING_GRADIENT:
+            yield Finding(layer, "exploding", step, f"Its gradient has norm {norm:.3g}.")
+        elif norm < VANISHING_GRADIENT * largest:
+            detail = f"Its gradient has norm {norm:.3g}, where another layer's has {largest:.3g}."
+            yield Finding(layer, "vanishing", step, detail)
+
+
+def diagnose(rows: list[StatsRow], signed: bool) -> list[Finding]:
+    """With `signed`, the share near zero includes every negative value."""
+    findings: list[Finding | None] = []
+    if broken := [row for row in rows if row.nonfinite]:
+        first = min(broken, key=lambda row: row.ended)
+        detail = f"It is the first to give NaN or infinite values: {first.nonfinite:.0f} of them"
+        findings.append(
+            Finding(
+                first.layer, "nonfinite", first.step, f"{detail} at step {position(first.step)}."
+            )
+        )
+    by_layer = defaultdict(list)
+    for row in rows:
+        if not row.nonfinite:
+            by_layer[row.layer].append(row)
+    findings += [_activation_finding(layer, own, signed) for layer, own in by_layer.items()]
+    named = {finding.layer for finding in findings if finding}
+    findings += [finding for finding in _gradient_findings(by_layer) if finding.layer not in named]
+    return [finding for finding in findings if finding]

@@ -1,0 +1,216 @@
+"""`hook_stats`: per-step statistics of layers during training."""
+
+import math
+import operator
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...hooks import silence
+from ...hooks.call import Call
+from ...hooks.watcher import Watcher
+from ...modules.layers import Layers
+from ...modules.models import as_module, is_model
+from ...utils.errors import ArgumentError, check_choice, check_count, warn
+from ...utils.nested import first_tensor
+from ...utils.rows import is_padding
+from ...utils.tensors import dense, widened
+from ...utils.transfers import InTransit
+from ...values.address import Key
+from ...values.selection import select_layers
+from .diagnose import Finding, StatsRow, diagnose
+from .moments import NearZero, finished, histogram, histogram_edges, merged, moments
+
+_MOST_LEFT_ON_DEVICE = 4096
+
+
+@dataclass(slots=True)
+class _Record:
+    step: int
+    key: Key
+    size: int = 0
+    ended: int = -1  # a parent ends after the child whose values it passes on
+    moments: Any = None
+    histogram: Any = None
+    grad_norm: Any = None
+
+
+class _Delivery:
+    """Records' numbers on their way off the device, in one copy that no hook waits for."""
+
+    def __init__(self, records: list[_Record]) -> None:
+        self._fields: dict[Any, list[tuple[_Record, str, Tensor]]] = defaultdict(list)
+        for record in records:
+            for field in ("moments", "histogram", "grad_norm"):
+                if isinstance(value := getattr(record, field), Tensor):
+                    self._fields[value.device, value.dtype].append((record, field, value))
+        self.numbers = InTransit(
+            {kind: torch.cat([v.view(-1) for *_, v in own]) for kind, own in self._fields.items()}
+        )
+
+    def unpack(self) -> None:
+        for kind, flat in self.numbers.arrived().items():
+            numbers = iter(flat.tolist())
+            for record, field, value in self._fields[kind]:
+                own = list(islice(numbers, value.numel()))
+                if getattr(record, field) is value:  # or a later backward pass has replaced it
+                    own = finished(own, record.size) if field == "moments" else own
+                    setattr(record, field, own if value.ndim else own[0])
+
+
+def _together(one: _Record, other: _Record) -> _Record:
+    """Of two parts of one batch."""
+    norms = [record.grad_norm for record in (one, other) if record.grad_norm is not None]
+    return replace(
+        one,
+        size=one.size + other.size,
+        moments=merged(one.moments, one.size, other.moments, other.size),
+        histogram=one.histogram and list(map(operator.add, one.histogram, other.histogram)),
+        grad_norm=math.hypot(*norms) if norms else None,
+    )
+
+
+def _values(tensor: Tensor) -> Tensor:
+    values = dense(tensor)
+    values = values[~is_padding(values)] if tensor.is_nested else values
+    return values.abs() if values.is_complex() else values
+
+
+class Statistics(Watcher):
+    """The hook that `hook_stats` returns. It keeps numbers, never activations."""
+
+    _kind = "statistics"
+    _only_stores = True
+
+    def __init__(
+        self,
+        model: Any,
+        layers: Layers,
+        every: int,
+        hist: bool,
+        grad: bool,
+        near_zero: str,
+        threshold: float,
+        training_only: bool,
+        linear_bins: bool = False,
+    ) -> None:
+        super().__init__()
+        selected = select_layers(model, layers)
+        self.every = check_count(every, "every")
+        if not isinstance(threshold, int | float) or not threshold >= 0:
+            raise ArgumentError(f"`threshold` must be a number of at least 0, not {threshold!r}.")
+        signed = check_choice(near_zero, "near_zero", ("abs", "fastai")) == "fastai"
+        self._near_zero = NearZero(threshold, signed)
+        self._linear_bins = linear_bins
+        self.hist_edges = histogram_edges(linear_bins) if hist else None
+        self.grad = self._grad_of_output = grad
+        self._training_only = training_only
+        self._model = as_module(model) if is_model(model) else None
+        self._causes = silence.structural_causes(model, selected)
+        self.reset()
+        self._attach(selected)
+
+    def reset(self) -> None:
+        self.steps = 0
+        self._sampled = False
+        self._ended = 0
+        self._records: list[_Record] = []
+        self._sent = 0
+        self._deliveries: deque[_Delivery] = deque()
+
+    def _start(self, call: Call) -> None:
+        if self._is_new_step(call):
+            model = call.module if self._model is None else self._model
+            counts = model.training or not self._training_only
+            self._sampled = counts and self.steps % self.every == 0
+            self.steps += counts
+            if len(self._records) - self._sent > _MOST_LEFT_ON_DEVICE:
+                self._send()
+            while self._deliveries and self._deliveries[0].numbers.has_arrived():
+                self._deliveries.popleft().unpack()
+        call.wanted = self._sampled
+        if call.wanted:
+            call.note = _Record(self.steps - 1, call.key)
+            self._records.append(call.note)
+
+    def _value(self, call: Call, value: Any) -> None:
+        tensor = first_tensor(value)
+        if tensor is None or not tensor.numel():
+            return
+        values, record = _values(tensor), call.note
+        record.size = values.numel()
+        self._ended = record.ended = self._ended + 1
+        with torch.autocast(values.device.type, enabled=False):
+            record.moments = moments(values, self._near_zero)
+            if self.hist_edges:
+                record.histogram = histogram(values, self._linear_bins)
+
+    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
+        gradient = first_tensor(inputs if call.on_input else output)
+        if gradient is not None and call.note is not None:
+            call.note.grad_norm = torch.linalg.vector_norm(widened(_values(gradient)))
+
+    def _send(self) -> None:
+        self._deliveries.append(_Delivery(self._records[self._sent :]))
+        self._sent = len(self._records)
+
+    def rows(self) -> list[StatsRow]:
+        """One row for each sampled step and layer call."""
+        self._send()
+        while self._deliveries:
+            self._deliveries.popleft().unpack()
+        passes = defaultdict(list)
+        for record in self._records:
+            if record.moments is not None:
+                passes[record.step, record.key].append(record)
+        records = [reduce(_together, parts) for parts in passes.values()]
+        names = self._names(dict.fromkeys(record.key for record in records))
+        silence.report_silent(self._unheard(names, silence.NOT_TRAINING), fatal=False)
+        return [
+            StatsRow(
+                record.step,
+                names[record.key],
+                mean=record.moments[0],
+                sd=record.moments[1],
+                near_zero=record.moments[2],
+                nonfinite=record.moments[3],
+                grad_norm=None if record.grad_norm is None else float(record.grad_norm),
+                hist=record.histogram,
+                ended=record.ended,
+            )
+            for record in records
+        ]
+
+    def summary(self) -> list[Finding]:
+        """The layers that look dead, exploding or vanishing, and the first non-finite value."""
+        if not (rows := self.rows()):
+            warn("no_data", "No step has been recorded, so nothing is known of the layers' health.")
+        return diagnose(rows, self._near_zero.signed)
+
+
+def hook_stats(
+    model: Any,
+    layers: Layers = None,
+    every: int = 1,
+    hist: bool = False,
+    grad: bool = False,
+    near_zero: str = "abs",
+    threshold: float = 0.05,
+    training_only: bool = True,
+) -> Statistics:
+    """Record each layer's mean, sd, share near zero and non-finite count at every training step.
+
+    >>> with hook_stats(model) as stats:
+    ...     _ = model(x)
+    >>> [row.layer for row in stats.rows()], stats.summary()
+    (['0', '1', '2'], [])
+
+    A step is a forward pass in training mode. Near zero is `abs(x) <= threshold`, or with
+    `near_zero="fastai"` `x <= threshold`. `grad` adds the norm of the gradient at the output.
+    """
+    return Statistics(model, layers, every, hist, grad, near_zero, threshold, training_only)

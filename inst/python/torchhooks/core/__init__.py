@@ -1,1 +1,0 @@
-"""Errors, nested values, layer names, and guards that leave a model as it was."""

@@ -1,1 +1,0 @@
-"""Gradients of a target at layers, and Grad-CAM."""

@@ -1,0 +1,70 @@
+"""Preparing a sound as a model's own feature extractor does."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ..modules.call_stack import Arguments, accepts, forward_parameters
+from ..modules.models import type_name, unwrap
+from ..utils.errors import InputError, warn
+from .files import ModelFiles
+
+_SOUND_ARGUMENTS = ("input_values", "input_features")
+_FRAMES_PER_SECOND = 100  # of the filter banks whose limit is stated in frames
+
+
+class Speech:
+    """`window` is the number of samples that every sound is cut or filled up to, if any."""
+
+    def __init__(self, model: nn.Module, files: ModelFiles) -> None:
+        self._extractor = extractor = files.preprocessing("AutoFeatureExtractor")
+        self.name, self.rate = type(extractor).__name__, int(extractor.sampling_rate)
+        self.window: int | None = (
+            getattr(extractor, "n_samples", None)
+            or getattr(extractor, "nb_max_samples", None)
+            or (getattr(extractor, "max_length", None) or 0) * self.rate // _FRAMES_PER_SECOND
+            or None
+        )
+        self._asks = {"return_attention_mask": True} if self.window else {}
+        self._takes_mask = accepts(model, "attention_mask")
+        self.masks = "attention_mask" in self(np.zeros(self.rate, np.float32))[1]
+        self._model_name = type_name(model)
+
+    def __call__(self, samples: np.ndarray) -> Arguments:
+        """The model's arguments, for a batch of this one sound."""
+        found: dict[str, Any] = dict(
+            self._extractor(samples, sampling_rate=self.rate, return_tensors="pt", **self._asks)
+        )
+        if not (self.window and self._takes_mask):
+            found.pop("attention_mask", None)
+        return (), found
+
+    def mention_filling(self) -> None:
+        if self.window and not self.masks:
+            warn(
+                "padding",
+                f"Sounds are filled up to {self.window / self.rate:g} seconds, and "
+                f"{self._model_name} takes no mask, so pools include the filling.",
+            )
+
+
+def takes_sounds(model: nn.Module) -> bool:
+    main = getattr(unwrap(model), "main_input_name", None)
+    return main in _SOUND_ARGUMENTS and ModelFiles.of(unwrap(model)) is not None
+
+
+_known: "weakref.WeakKeyDictionary[nn.Module, Speech]" = weakref.WeakKeyDictionary()
+
+
+def speech_of(model: nn.Module) -> Speech | None:
+    """None for a model that has no configuration."""
+    model = unwrap(model)
+    if (files := ModelFiles.of(model)) is None:
+        return None
+    if not set(_SOUND_ARGUMENTS) & set(forward_parameters(model)):
+        raise InputError(f"{type_name(model)} takes no sounds.")
+    if model not in _known:
+        _known[model] = Speech(model, files)
+    return _known[model]

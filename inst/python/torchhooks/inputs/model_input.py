@@ -1,0 +1,127 @@
+"""`model_input`: what a model would be given, and the steps that led to it."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..hub.framing import WHOLE
+from ..hub.pictures import pixels_in
+from ..modules.call_stack import named_inputs
+from ..modules.layers import ROOT
+from ..modules.models import unwrap
+from ..utils.errors import InputError, shape_text
+from ..utils.nested import Path, set_at, tensor_paths
+from ..utils.random_state import kept_random_state
+from ..utils.tensors import dense, shape_of
+from ..values.inquiry import one_call
+from ..values.results import Activations, labelled
+from ..values.row_table import Table
+from .choose import source_for
+from .images import ImageSource
+from .sounds import SoundSource
+from .source import Source
+
+_SHOWN_ROWS, _THUMBNAIL, _WAVE_POINTS = 12, (256, 256), 600
+_BATCH_SIZE = 32
+
+
+class ModelInput(Activations):
+    """The model's arguments by name. `previews` has the first pictures or sounds, made small."""
+
+    steps: tuple[str, ...] = ()
+    previews: tuple[dict[str, Any], ...] = ()
+
+    def __repr__(self) -> str:
+        steps = [f"{number}. {step}" for number, step in enumerate(self.steps, 1)]
+        given = [
+            f"{name}: {shape_text(shape_of(value)) if isinstance(value, Tensor) else repr(value)}"
+            for name, value in self.items()
+        ]
+        return "\n".join([*steps, *given])
+
+
+def thumbnail(image: Any) -> np.ndarray:
+    small = image.convert("RGB")
+    small.thumbnail(_THUMBNAIL)
+    return np.asarray(small) / np.float32(255)
+
+
+def _picture_preview(source: ImageSource, row: int) -> dict[str, Any]:
+    image = source.image(row)
+    pixels, box = pixels_in(source.pictures(image)), source.pictures.box(image.size)
+    preview: dict[str, Any] = {"original": thumbnail(image), "box": np.array(box or WHOLE)}
+    if pixels is not None:
+        step = -(-max(pixels.shape) // _THUMBNAIL[0])
+        given = source.pictures.viewable(pixels[0])[:, ::step, ::step]
+        preview["given"] = given.expand(3, -1, -1).permute(1, 2, 0).contiguous()
+    return preview
+
+
+def _sound_preview(source: SoundSource, row: int) -> dict[str, Any]:
+    samples = source.samples(source.items[row])
+    spans = np.array_split(samples, min(_WAVE_POINTS, len(samples)))
+    envelope = np.array([(span.min(), span.max()) for span in spans])
+    return {"envelope": envelope, "seconds": len(samples) / source.rate}
+
+
+def _previews(source: Source) -> tuple[dict[str, Any], ...]:
+    for member in getattr(source, "members", {ROOT: source}).values():
+        rows = member.all_rows()[:_SHOWN_ROWS]
+        if isinstance(member, ImageSource):
+            return tuple(_picture_preview(member, row) for row in rows)
+        if isinstance(member, SoundSource):
+            return tuple(_sound_preview(member, row) for row in rows)
+    return ()
+
+
+def _arguments(source: Source, max_bytes: float | None) -> dict[Any, Any]:
+    """As one batch. Where rows differ in shape, and so go in by themselves, padding is NaN."""
+    table: Table[Path] = Table(source.size, max_bytes, "Look at fewer rows.")
+    inputs: dict[Any, Any] = {}
+    for whole in source.batches(_BATCH_SIZE if source.is_made_by_row else None):
+        groups = source.groups(whole.rows)
+        for batch in [whole] if len(groups) == 1 else map(source.take, groups):
+            inputs = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
+            by_row = {
+                path: dense(tensor)
+                for path, tensor in tensor_paths(inputs)
+                if shape_of(tensor)[:1] == (len(batch.rows),)
+            }
+            table.write(batch.rows, by_row)
+    if not inputs:
+        raise InputError("`x` has no rows.")
+    for path, tensor in table.result().items():
+        inputs = set_at(inputs, path, tensor)
+    return inputs
+
+
+def model_input(
+    model: Any, x: Any, max_bytes: float | None = None, row_names: list[str] | None = None
+) -> ModelInput:
+    """What the model would be given for `x`, by argument. Printing it shows the steps.
+
+    >>> model_input(gpt2, "The cat sat.")["input_ids"]
+    tensor([[ 464, 3797, 3332,   13]])
+    """
+    source = source_for(model, x, row_names)
+    with kept_random_state(), one_call():
+        result = ModelInput({str(name): v for name, v in _arguments(source, max_bytes).items()})
+        result.steps, result.previews = tuple(source.steps()), _previews(source)
+    return labelled(result, [(source.labels, source.all_rows())])
+
+
+def first_rows(model: Any, x: Any, rows: int) -> dict[str, Any]:
+    """What kind of input `x` is, how it is prepared, and the model's arguments for a few rows."""
+    source = source_for(model, x)
+    kinds = {"sounds": isinstance(source, SoundSource), "texts": source.text is source}
+    kinds["images"] = source.pictures is not None and not hasattr(source, "members")
+    with kept_random_state(), one_call():
+        batch, steps = next(source.batches(rows if source.can_be_split else None)), source.steps()
+    given = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
+    return {
+        "kind": next((kind for kind, holds in kinds.items() if holds), "arrays"),
+        "size": source.size,
+        "steps": steps,
+        "input": given if batch.kwargs else list(batch.args),
+    }

@@ -1,0 +1,68 @@
+"""Where a model's blocks and its unembedding are, found by watching one pass."""
+
+import math
+from typing import NamedTuple
+
+from ..values.layout import Layout
+from .facts import remembered
+from .graph import Flowchart, ModuleCall, flowchart_of
+
+
+class Stack(NamedTuple):
+    """Paths and addresses, which hold no module."""
+
+    pieces: list[str]  # the pass is these modules' calls, and the operations between them
+    blocks: list[str]  # those that carry the residual stream to the output
+    head: str | None  # it gives a score for each token of the vocabulary
+    after_blocks: set[str]  # the names of the operations from there on
+
+
+def _is_numbered(call: ModuleCall) -> bool:
+    return call.key.site.path.rpartition(".")[2].isdigit()
+
+
+def _pieces(call: ModuleCall) -> list[ModuleCall]:
+    """Down to the members of lists, or to modules that call no other."""
+    whole = (
+        [child] if _is_numbered(child) or not child.children else _pieces(child)
+        for child in call.children
+    )
+    return [piece for own in whole for piece in own]
+
+
+def blocks_of(chart: Flowchart) -> list[ModuleCall]:
+    """The last list of pieces that have weights and keep the shape of their input."""
+    keeping = [
+        piece
+        for piece in _pieces(chart.calls[0])
+        if _is_numbered(piece) and piece.children and piece.weights
+        if piece.given is not None and piece.given.shape == piece.shape
+    ]
+    return [piece for piece in keeping if piece.parent is keeping[-1].parent]
+
+
+def _head(chart: Flowchart, pieces: list[ModuleCall]) -> ModuleCall | None:
+    matrices = [piece for piece in pieces if any(len(shape) == 2 for shape in piece.weights)]
+    last, shape = matrices[-1] if matrices else None, chart.calls[0].shape
+    if last is None or last.children or last.given is None or len(shape or ()) != 3:
+        return None
+    by_token = (last.given.shape or ())[:2] == (shape or ())[:2]
+    return last if by_token and math.prod(last.shape or ()) >= math.prod(shape or ()) else None
+
+
+@remembered()
+def _stack(layout: Layout) -> Stack:
+    chart = flowchart_of(layout.few_rows())
+    pieces, blocks = _pieces(chart.calls[0]), blocks_of(chart)
+    head = _head(chart, pieces)
+    end = chart.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
+    return Stack(
+        list(dict.fromkeys(piece.key.site.path for piece in pieces if piece is not head)),
+        [chart.names[block.key] for block in blocks],
+        head.key.site.path if head else None,
+        {operation.name for operation in chart.operations[end:]},
+    )
+
+
+def stack_of(layout: Layout) -> Stack:
+    return _stack(layout) or Stack([], [], None, set())

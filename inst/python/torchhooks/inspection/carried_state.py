@@ -1,0 +1,49 @@
+"""Which of the attributes that a pass has written would steer the next pass."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor, nn
+
+from ..modules.copies import Replica
+from ..utils.nested import tensors
+from ..utils.tensors import agree, dense
+from ..values.layout import Layout
+from .dry_run import attempt
+from .facts import remembered
+from .watching import watch
+
+
+class _Unusable:
+    """It stands in for an attribute, and any use of it but counting up is an error."""
+
+    __bool__ = __eq__ = __ne__ = None  # type: ignore[assignment]
+
+    def __add__(self, other: object) -> "_Unusable":
+        return self
+
+
+def _run_without(sample: Layout, kind: type | None, name: str, copy: Replica) -> list[Tensor]:
+    tables = [vars(m) for m in copy.model.modules() if type(m) is kind and name in vars(m)]
+    with ExitStack() as stack:
+        for table in tables:
+            stack.callback(table.update, {name: table[name]})  # the copy may be the model itself
+            table[name] = _Unusable()
+        output = watch(sample, copy)
+    return [dense(tensor) for tensor in tensors(output)]
+
+
+@remembered()
+def _is_read(layout: Layout, kind: type, name: str) -> bool | None:
+    sample = layout.few_rows()
+    usual, without = (
+        attempt(layout.model, partial(_run_without, sample, each, name)) for each in (None, kind)
+    )
+    if usual is None:
+        return None
+    return without is None or len(without) != len(usual) or not all(map(agree, usual, without))
+
+
+def is_read(layout: Layout, module: nn.Module, name: str) -> bool:
+    """Whether a pass depends on the attribute's former value. If that is not known, it may."""
+    return _is_read(layout, type(module), name) is not False

@@ -1,0 +1,91 @@
+"""The one test of whether a model is causal: whether its first token can see the later ones."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..modules.copies import Replica
+from ..modules.layers import ROOT
+from ..modules.outputs import scores_path
+from ..utils.nested import Path, get_at, set_at, tensor_paths
+from ..utils.tensors import agree, is_followable
+from ..values.address import Key, Site
+from ..values.layout import Layout
+from ..values.origin import Origin
+from ..values.value import LayerTensor
+from .axis_trace import anatomy_of
+from .dry_run import attempt
+from .facts import Fact, remembered, stated_fact
+from .infer_axes import infer_axes
+from .watching import watch
+
+_Firsts = dict[tuple[nn.Module, int], Tensor]
+
+
+def predicting_ids(layout: Layout) -> tuple[Path, Tensor] | None:
+    """The argument whose ids are predicted from, which may be a decoder's, and its real tokens."""
+    for sequence in reversed(layout.sequences.values()):
+        if sequence.ids is not None:
+            return sequence.ids, sequence.current
+    for path, tensor in tensor_paths(layout.inputs):
+        if tensor.ndim == 2 and not tensor.is_floating_point():
+            return path, torch.ones_like(tensor, dtype=torch.bool)
+    return None
+
+
+def _at_first_token(sample: Layout, column: int, everywhere: bool, copy: Replica) -> _Firsts:
+    """The output's values there, and those of each layer if they are wanted `everywhere`."""
+    found: _Firsts = {}
+
+    def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:
+        is_model = module is sample.model
+        if not ((everywhere or is_model) and any(True for _ in tensor_paths(output))):
+            return
+        path = scores_path(output)
+        origin = Origin(Key(Site(ROOT), number), module, sample)
+        value = infer_axes(LayerTensor(origin, path, get_at(output, path)))
+        if is_followable(value.tensor) and value.has_rows and value.by_row.tensor.ndim == 3:
+            axis = value.by_row.details[1]
+            if axis.aligned and (axis.name == "token" or (is_model and axis.name is None)):
+                place = column + max(axis.before, 0)
+                found[module, number] = value.by_row.tensor[0, place : place + 1].clone()
+
+    watch(sample, copy, note)
+    return found
+
+
+@remembered(by_weights=True)
+def _causality(layout: Layout) -> Fact | None:
+    path, real = predicting_ids(layout) or ((), None)
+    if real is None or real.is_meta or int(real.sum(1).max()) < 2:
+        return None
+    row = int(real.sum(1).argmax())
+    sample = layout.sample([row]) if layout.can_be_cut else layout
+    row, column = row * (sample is layout), int(real[row].nonzero()[0])
+    ids = get_at(sample.inputs, path).clone()
+    ids[:, column + 1 :] = torch.where(ids[:, column + 1 :] == 1, 2, 1)
+    samples = sample, sample.with_inputs(set_at(sample.inputs, path, ids))
+    anatomy_of(sample, False)  # now, rather than in the middle of another dry run
+    for everywhere in (False, True):
+        one, other = (
+            attempt(layout.model, partial(_at_first_token, each, column, everywhere))
+            for each in samples
+        )
+        if one is None or other is None:
+            return None
+        pairs = [(one[key], other[key]) for key in one if key in other]
+        if not all(tensor.isfinite().any() for pair in pairs for tensor in pair):
+            return None
+        if not all(agree(*pair) for pair in pairs):
+            return Fact("causal", False, "Later tokens change the first token's values.")
+        # A small difference may be rounding, or all that half precision shows of a large one.
+        if pairs and (everywhere or all(torch.equal(*pair) for pair in pairs)):
+            return Fact("causal", True, "Later tokens leave the first token's values as they are.")
+    return None
+
+
+def causality(layout: Layout) -> Fact:
+    unknown = Fact("causal", None, "It takes a dry run on two tokens or more, with finite values.")
+    return stated_fact(layout.model, "causal") or _causality(layout) or unknown

@@ -1,0 +1,188 @@
+"""One pass through a copy of a model: its module calls, its operations, and what feeds each."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..modules.blame import naming_the_layer
+from ..modules.call_stack import named_inputs
+from ..modules.copies import Replica, on_meta
+from ..modules.layers import distinct, is_container, is_parametrization, walk
+from ..modules.models import Placement, type_name
+from ..operations.function_mode import observed_by
+from ..utils.nested import first_tensor, map_tensors, tensor_paths, tensors
+from ..utils.private import base_of
+from ..utils.tensors import is_followable, shape_of
+from ..values.address import Address, Key, Site, names_of
+from ..values.layout import Layout
+from .dry_run import attempt, dry_run
+
+Shape = tuple[int, ...] | None
+
+# Their other tensors only lend a shape or a type.
+_FIRST_OPERAND_ONLY = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    key: Key
+    type: str
+    parent: "ModuleCall | None"
+    weights: tuple[tuple[int, ...], ...]  # the shapes of all its parameters
+    given: "Operation | None"  # what made its first input
+    children: list["ModuleCall"] = field(default_factory=list)
+    operations: list["Operation"] = field(default_factory=list)  # with its children's
+    gave: "Operation | None" = None  # and its first output
+    outputs: list["Operation"] = field(default_factory=list)
+    shape: Shape = None
+
+    @property
+    def lineage(self) -> list["ModuleCall"]:
+        """From the model down to itself."""
+        return [*(self.parent.lineage if self.parent else ()), self]
+
+
+@dataclass(eq=False)
+class Operation:
+    """Or one of the model's inputs, which has no `call`."""
+
+    name: str
+    key: Key | None  # None for what has no address
+    call: ModuleCall | None
+    sources: list["Operation"]
+    shape: Shape
+    is_floating: bool
+    has_weights: bool = False
+    attention_of: ModuleCall | None = None  # if it gives the heads' mixed values
+
+
+class Flowchart:
+    """The observer of its own dry run, and the audience of no attention."""
+
+    def __init__(self, layout: Layout, copy: Replica) -> None:
+        self.calls: list[ModuleCall] = []
+        self.operations: list[Operation] = []
+        self.rows: int | None = layout.size
+        self._open: list[tuple[nn.Module, ModuleCall]] = []
+        self._counts: Counter[Site] = Counter()
+        self._makers: Any = WeakIdKeyDictionary()
+        self._writers: Any = WeakIdKeyDictionary()  # by storage, for casts that no mode sees
+        self._attending: ModuleCall | None = None
+        args, kwargs = map_tensors(torch.clone, copy.given((layout.args, layout.kwargs)))
+        self.inputs = [
+            self._made(tensor, Operation(str(path[0]), None, None, [], *_about(tensor)))
+            for path, tensor in tensor_paths(named_inputs(copy.model, args, kwargs))
+        ]
+        with ExitStack() as stack:
+            for name, module in distinct(walk(copy.model)).items():
+                if not (is_container(module) or is_parametrization(name)):
+                    begin = partial(self._begin, name)
+                    stack.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(self._end))
+            with observed_by(self), naming_the_layer(copy.model):
+                copy.call(args, kwargs)
+        self._makers.clear()
+        self._writers.clear()
+        own = [each.key for each in self.operations if each.key is not None]
+        self.names = names_of([*(call.key for call in self.calls), *own])
+
+    def _key(self, site: Site) -> Key:
+        self._counts[site] += 1
+        return Key(site, self._counts[site] - 1)
+
+    def _makers_of(self, value: Any) -> list[Operation]:
+        found = (self._makers.get(t) or self._writers.get(_storage(t)) for t in tensors(value))
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _made(self, tensor: Tensor, operation: Operation) -> Operation:
+        self._makers[tensor] = operation
+        if not operation.has_weights or operation.sources:
+            self._writers[_storage(tensor)] = operation
+        return operation
+
+    def _begin(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        parent = self._open[-1][1] if self._open else None
+        weights = tuple(tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p))
+        given = self._makers_of(first_tensor(named_inputs(module, args, kwargs)))
+        call = ModuleCall(
+            self._key(Site(path)), type_name(module), parent, weights, next(iter(given), None)
+        )
+        if parent is not None:
+            parent.children.append(call)
+        self.calls.append(call)
+        self._open.append((module, call))
+
+    def _end(self, module: nn.Module, args: Any, output: Any) -> None:
+        call, first = self._open[-1][1], first_tensor(output)
+        if not call.operations:  # so that a layer that does nothing is still in the flow
+            self.operation(None, "", first, first)
+        call.gave = next(iter(self._makers_of(first)), None)
+        call.outputs = self._makers_of(output)
+        call.shape = None if first is None else shape_of(first)
+        self._open.pop()
+
+    def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None:
+        if not self._open:
+            return
+        module, call = self._open[-1]
+        key = self._key(Site(call.key.site.path, name)) if name and owner is module else None
+        if not (made := tensors(result)):
+            return
+        operands = tensors(given)[: 1 if name in _FIRST_OPERAND_ONLY else None]
+        operands = [] if name.startswith("new_") or name.endswith("_like") else operands
+        key = None if name == "setitem" else key  # it returns nothing that could be read
+        operation = Operation(name, key, call, self._makers_of(operands), *_about(made[0]))
+        operation.has_weights = any(
+            isinstance(each, nn.Parameter) for t in operands for each in (t, base_of(t))
+        )
+        operation.attention_of, self._attending = self._attending, None
+        self.operations.append(operation)
+        for _, around in self._open:
+            around.operations.append(operation)
+        for tensor in made:
+            base = base_of(tensor)
+            if name in ("setitem", "copy") and base is not None:
+                operation.sources += self._makers_of(base)
+                self._made(base, operation)
+            self._made(tensor, operation)
+
+    def attention(self, modules: list[nn.Module]) -> "Flowchart":
+        self._attending = next((c for m, c in reversed(self._open) if m is modules[0]), None)
+        return self
+
+    def wants(self, part: str) -> bool:
+        return False
+
+    edits = wants
+
+    def tell(self, part: str, tensor: Tensor) -> None:
+        """It wants none."""
+
+    def refuse(self, part: str, reason: str) -> None:
+        """Nor any refusal."""
+
+    def address(self, call: ModuleCall, part: str) -> str:
+        """Of a part of this very call."""
+        numbered = self.names[call.key] != str(call.key.site)
+        return str(Address(call.key.site.path, part, call.key.call if numbered else None))
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if is_followable(tensor) else tensor
+
+
+def _about(tensor: Tensor) -> tuple[Shape, bool]:
+    return shape_of(tensor), tensor.is_floating_point()
+
+
+def flowchart_of(layout: Layout) -> Flowchart:
+    """On the weights if there are any, since a model may take another way for want of values."""
+    model, run = layout.model, partial(Flowchart, layout)
+    is_meta = Placement(model).device.type == "meta"
+    return (attempt(model, run, on_meta, tries=1) if is_meta else None) or dry_run(model, run)

@@ -1,0 +1,87 @@
+"""Reading the axes of a tensor from the labels that it had in a dry run."""
+
+from typing import NamedTuple
+
+from ..utils.nested import Path
+from ..values.axes import Axis, Form
+from .memory_labels import Parts, as_one, is_lost, names_in
+
+_USUAL = (("row", "feature"), ("row", "channel", "height", "width"))
+
+
+class Sizes(NamedTuple):
+    """Of a dry run's input."""
+
+    rows: int | None
+    lengths: dict[Path, int]
+
+
+def _axis(parts: Parts, size: int, sample: Sizes) -> Axis:
+    if not parts:
+        return Axis()
+    part = as_one(parts, size)
+    strand = part.strand
+    if strand.name == "row":
+        return Axis("row" if size == sample.rows else None)
+    if is_lost(parts):
+        fitting = [name for name, length in sample.lengths.items() if length == size]
+        return Axis("token", fitting[0], guessed=True) if fitting else Axis()
+    extra = 0 if strand.sequence is None else size - sample.lengths[strand.sequence]
+    added = (part.before, part.after) if strand.name == "token" else (0, 0)
+    axis = Axis(strand.name, strand.sequence, strand.aligned, strand.own, *added, extra)
+    return axis._replace(thinned=strand.thinned and not any(added), grid=strand.grid)
+
+
+def _is_fold(parts: Parts) -> bool:
+    """Rows and one more strand in one axis, or a picture's sides after the rows."""
+    names = names_in(parts)
+    if any(part.strand.whole and part.strand.name for part in parts):
+        return False  # windows
+    return ("row" in names and len(names) == 2) or names == ("row", "height", "width")
+
+
+def _in_context(names: list[str | None], single: list[bool]) -> list[str | None]:
+    """Names that follow from the others. An axis of size one has no strand to follow."""
+    unit = next((i for i, name in enumerate(names) if name in ("feature", "channel")), None)
+    if "height" in names or "width" in names:
+        if unit is not None:
+            names[unit] = "channel"
+    elif unit == len(names) - 1 and "token" in names:
+        names[unit] = "feature"
+    tokens = [place for place, name in enumerate(names) if name == "token"]
+    if len(tokens) == 2:
+        names[tokens[0]], names[tokens[1]] = "query", "key"
+        if names == ["row", None, "query", "key"]:
+            names[1] = "head"
+    filled = [name or "1" * one for name, one in zip(names, single, strict=True)]
+    for usual in _USUAL:
+        if len(usual) == len(names) and all(
+            n in (u, "1") for n, u in zip(filled, usual, strict=True)
+        ):
+            return list(usual)
+    if filled == ["row", "token", "1"]:
+        names[2] = "feature"
+    return names
+
+
+def traced_form(
+    axes: list[Parts], shape: tuple[int, ...], derived: bool, sample: Sizes
+) -> Form | None:
+    """From the labels that a tensor had in a dry run."""
+    found: list[Axis] = []
+    single: list[bool] = []
+    fold = None
+    for parts, size in zip(axes, shape, strict=True):
+        pieces = [(parts, size)]
+        if fold is None and _is_fold(parts):
+            fold, rest = len(found), size // parts[0].size
+            pieces = [(parts[:1], parts[0].size), (parts[1:], rest)]
+        found += [_axis(*piece, sample) for piece in pieces]
+        single += [length == 1 for _, length in pieces]
+    names = [axis.name for axis in found]
+    if "row" not in names and shape[:1] == (sample.rows,):
+        if not is_lost(axes[0]):
+            return None  # the labels and the sizes disagree, so neither is evidence
+        names[0], found[0] = "row", Axis(guessed=any(part.strand.whole for part in axes[0]))
+    named = zip(found, _in_context(names, single), strict=True)
+    return Form(tuple(axis._replace(name=name) for axis, name in named), fold, not derived, True)

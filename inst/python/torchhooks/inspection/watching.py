@@ -1,0 +1,111 @@
+"""Running a sample through a dry run's copy, and being told of each call and operation."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..modules.call_stack import named_inputs
+from ..modules.copies import Replica
+from ..modules.layers import walk
+from ..modules.models import unwrap
+from ..operations.function_mode import observed_by
+from ..utils.nested import map_tensors
+from ..values.layout import Layout
+from .dry_run import attempt
+
+# A module, the part of it, the number of the call, and the value.
+InnerListener = Callable[[nn.Module, str, int, Any], None]
+
+
+class Numbering:
+    """An observer, and the audience of each attention. It has every part of every module."""
+
+    def __init__(self, rows: int | None, listener: InnerListener) -> None:
+        self.rows, self._listener = rows, listener
+        self._counts: Counter[tuple[int, str]] = Counter()
+        self._around: list[nn.Module] = []
+
+    def _note(self, module: nn.Module, part: str, value: Any) -> None:
+        key = id(unwrap(module)), part
+        self._counts[key] += 1
+        self._listener(module, part, self._counts[key] - 1, value)
+
+    def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None:
+        if owner is not None and name:
+            self._note(owner, name, result)
+
+    def attention(self, modules: list[nn.Module]) -> "Numbering":
+        self._around = modules
+        return self
+
+    def wants(self, part: str) -> bool:
+        return True
+
+    def edits(self, part: str) -> bool:
+        return False
+
+    def tell(self, part: str, tensor: Tensor) -> None:
+        for module in self._around:
+            self._note(module, part, tensor)
+
+    def refuse(self, part: str, reason: str) -> None:
+        """Whoever asks for it will be told."""
+
+
+Listener = Callable[[nn.Module, int, dict[Any, Any], Any], None]
+
+
+@contextmanager
+def _listening(model: nn.Module, copy: Replica, listener: Listener) -> Iterator[None]:
+    counts: Counter[int] = Counter()
+
+    def tell(original: nn.Module, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        counts[id(original)] += 1
+        listener(original, counts[id(original)] - 1, named_inputs(module, args, kwargs), output)
+
+    originals = {id(inner): inner for _, m in walk(model) for inner in [unwrap(m)]}
+    with ExitStack() as stack:
+        for module in originals.values():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hook = partial(tell, module)
+                stack.enter_context(copy.of(module).register_forward_hook(hook, with_kwargs=True))
+        yield
+
+
+def _observing(sample: Layout, copy: Replica, inner: InnerListener) -> AbstractContextManager[None]:
+    originals = {id(copy.of(module)): module for module in sample.model.modules()}
+
+    def tell(module: nn.Module, part: str, number: int, value: Any) -> None:
+        inner(unwrap(originals.get(id(module), module)), part, number, value)
+
+    return observed_by(Numbering(sample.size, tell))
+
+
+def watch(
+    sample: Layout,
+    copy: Replica,
+    listener: Listener | None = None,
+    flow: Callable[..., Any] | None = None,
+    inner: InnerListener | None = None,
+) -> Any:
+    """Run a sample through a dry run's copy, tell `listener` of each call, and give the output.
+
+    `flow` gets the inputs, and returns a context for the pass. `inner` is told of operations.
+    """
+    args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
+    with (
+        _listening(sample.model, copy, listener) if listener else nullcontext(),
+        flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext(),
+        _observing(sample, copy, inner) if inner else nullcontext(),
+    ):
+        return copy.call(args, kwargs)
+
+
+def runs(sample: Layout, listener: Listener | None = None) -> bool:
+    """Whether the model gets through a dry run on the sample."""
+    return attempt(sample.model, lambda copy: [watch(sample, copy, listener)]) is not None

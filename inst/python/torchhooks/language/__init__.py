@@ -1,1 +1,0 @@
-"""Surprisal, the logit lens, attribution, patching sweeps and generation."""

@@ -1,0 +1,1 @@
+"""What counts as a model, finding its layers, copying it, and leaving it as it was."""

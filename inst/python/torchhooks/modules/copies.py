@@ -1,0 +1,213 @@
+"""Structural copies of a model, for dry runs and snapshots."""
+
+import copy
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..utils.nested import map_tensors
+from ..utils.private import (
+    CAPTURING_FLAG,
+    COMPILED_CALL,
+    HOOK_FLAGS,
+    HOOK_TABLES,
+    fake_tensors,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
+from ..utils.switches import switched
+from . import offload
+from .blame import hand_on
+from .guard import looking
+from .model_state import one_pass
+from .models import Placement, unwrap
+
+_ATOMS = (type(None), bool, int, float, str)
+_DROPPED = (COMPILED_CALL, CAPTURING_FLAG)
+
+
+class Replica:
+    """A copy of `model` in which each tensor is `convert(tensor)`, without wrappers.
+
+    It has the hooks that belong to the model: those it holds itself, and torch's own (weight
+    norm, pruning). Other people's hooks are kept only with `foreign_hooks`. One that is
+    `dispatched` keeps what accelerate added, and fetches offloaded weights as the original does.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        convert: Callable[[Tensor], Tensor],
+        foreign_hooks: bool = False,
+        dispatched: bool = False,
+    ) -> None:
+        self._convert = convert
+        self._memo: dict[int, Any] = {}
+        self.has_foreign_hooks = False
+        modules = list(_modules_of(model))
+        for module in modules:
+            inner = unwrap(module)
+            if id(inner) not in self._memo:
+                self._reserve(inner)
+            self._memo[id(module)] = self._memo[id(inner)]
+        originals = [module for module in modules if unwrap(module) is module]
+        self._memo.update({id(own): own for m in originals for own in offload.weight_stores(m)})
+        for module in originals:
+            dropped = _DROPPED + (() if dispatched else offload.added_attributes(module))
+            state = {k: self._copy(v) for k, v in vars(module).items() if k not in dropped}
+            vars(self.of(module)).update(state)
+        for module in originals:
+            self._copy_hooks(module, foreign_hooks)
+        self.model = self.of(model)
+
+    def of(self, module: nn.Module) -> nn.Module:
+        """The copy of one of the model's modules."""
+        return self._memo[id(module)]
+
+    def given(self, inputs: Any) -> Any:
+        """The inputs as the copy takes them."""
+        return map_tensors(self._convert, inputs)
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        """The copy's output for inputs that are `given` to it."""
+        with one_pass(self.model):
+            return hand_on(self.model, args, kwargs)
+
+    def running(self) -> AbstractContextManager[object]:
+        """The context in which the copy is to run."""
+        return looking(self.model, is_dry=True)
+
+    def _reserve(self, module: nn.Module) -> None:
+        state = vars(module)
+        self._memo[id(module)] = object.__new__(type(module))
+        for name in (*HOOK_TABLES, *HOOK_FLAGS):
+            self._memo[id(state[name])] = OrderedDict()
+        registered = (*own_parameters(module).values(), *own_buffers(module).values())
+        for value in (*registered, *state.values()):
+            if isinstance(value, Tensor) and id(value) not in self._memo:
+                self._memo[id(value)] = self._copy_tensor(value)
+
+    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+        if is_lazy(tensor):
+            lazy_type: Any = type(tensor)
+            device = self._convert(torch.empty(0, device=tensor.device)).device
+            return cast(Tensor, lazy_type(tensor.requires_grad, device, tensor.dtype))
+        converted = self._convert(tensor.detach())
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(converted, tensor.requires_grad)
+        return converted
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) in self._memo:
+            return self._memo[id(value)]
+        if type(value) in (dict, OrderedDict, set) and not value:
+            return self._memo.setdefault(id(value), type(value)())
+        known = len(self._memo)
+        try:
+            return copy.deepcopy(value, self._memo)
+        except (TypeError, RuntimeError, copy.Error):
+            while len(self._memo) > known:  # forget the half-made copies
+                self._memo.popitem()
+        # Locks, open files and tensors inside a graph cannot be copied.
+        if type(value) in (list, tuple):
+            return type(value)(map(self._copy, value))
+        if type(value) is dict:
+            return {key: self._copy(member) for key, member in value.items()}
+        return self._copy_tensor(value) if isinstance(value, Tensor) else value
+
+    def _copy_hooks(self, module: nn.Module, foreign_hooks: bool) -> None:
+        source, target = vars(module), vars(self.of(module))
+        for name in HOOK_TABLES:
+            for key, listed in source[name].items():
+                hook = getattr(listed, "plain_hook", listed)  # which a run may have wrapped
+                owner = getattr(hook, "__self__", hook)
+                home = str(getattr(owner, "__module__", ""))
+                if home.startswith(("torchhooks.", "transformers.utils.")):
+                    continue
+                if id(owner) in self._memo or home.startswith("torch.nn.utils"):
+                    target[name][key] = self._copy(hook)
+                else:
+                    self.has_foreign_hooks = True
+                    if not foreign_hooks:
+                        continue
+                    target[name][key] = hook
+                for flags in HOOK_FLAGS:
+                    if key in source[flags]:
+                        target[flags][key] = True
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    found = {id(model): model}
+    pending = [model]
+    while pending:
+        for child in own_modules(pending.pop()).values():
+            if child is not None and id(child) not in found:
+                found[id(child)] = child
+                pending.append(child)
+    return list(found.values())
+
+
+class Itself(Replica):
+    """The model in the place of a copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._convert = model, torch.clone
+        self.has_foreign_hooks = False
+
+    def of(self, module: nn.Module) -> nn.Module:
+        return module
+
+
+class OnFakes(Replica):
+    """Slower than meta tensors, but libraries know to skip their checks of the data for these."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._mode = fake_tensors().FakeTensorMode()
+        super().__init__(model, self._fake, foreign_hooks=True)
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        with self._mode:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        errors = logging.getLogger(fake_tensors().__name__)
+        with switched(errors, "disabled", True), self._mode, looking(self.model, is_dry=True):
+            yield
+
+
+def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
+    """A copy on the same weights, for a dry run that this package's hooks do not see."""
+    weights = {id(p.untyped_storage()) for p in model.parameters() if _has_storage(p)}
+
+    def share_weights(tensor: Tensor) -> Tensor:
+        shared = _has_storage(tensor) and id(tensor.untyped_storage()) in weights
+        return tensor if shared else tensor.clone()
+
+    return Replica(model, share_weights, foreign_hooks, dispatched=True)
+
+
+def bare_copy(model: nn.Module) -> Replica:
+    """For a dry run that nobody's hooks should see, also of a model that has no weights."""
+    return OnFakes(model) if Placement(model).device.type == "meta" else stand_in(model, False)
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and not tensor.is_sparse
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def on_meta(model: nn.Module) -> Replica:
+    return Replica(model, _meta, foreign_hooks=True)

@@ -1,0 +1,134 @@
+"""Finding a model's layers by dotted path or glob."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from ..utils.errors import ArgumentError, LayerError, ModelError, listing
+from ..utils.private import own_buffers, own_modules, own_parameters
+from .models import MAX_MODULE_DEPTH, entry_point, unwrap
+
+ROOT = "(model)"
+
+Layers = str | Iterable[str] | None
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def child_layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    prefix = "" if name == ROOT else f"{name}."
+    for key, child in own_modules(unwrap(module)).items():
+        if child is not None:
+            yield prefix + key, entry_point(child)
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """Parametrizations compute a weight; they do not make their layer a parent."""
+    members = own_modules(unwrap(module)).items()
+    return all(child is None or key == "parametrizations" for key, child in members)
+
+
+def is_parametrization(name: str) -> bool:
+    return "parametrizations" in name.split(".")
+
+
+def is_container(module: nn.Module) -> bool:
+    return isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward
+
+
+def walk(module: nn.Module, name: str = ROOT) -> Iterator[tuple[str, nn.Module]]:
+    """Every path, parents first. A shared module appears under each of its paths."""
+    pending: list[tuple[str, nn.Module, tuple[int, ...]]] = [(name, module, ())]
+    while pending:
+        name, module, ancestors = pending.pop()
+        if id(module) in ancestors:
+            continue
+        if len(ancestors) > MAX_MODULE_DEPTH:
+            raise ModelError(f"Modules are nested more than {MAX_MODULE_DEPTH} levels deep.")
+        yield name, module
+        below = (*ancestors, id(module))
+        pending += [(*child, below) for child in child_layers(name, module)][::-1]
+
+
+def distinct(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
+    """Each module once, under its first name."""
+    first: dict[int, tuple[str, nn.Module]] = {}
+    for name, module in layers:
+        first.setdefault(id(module), (name, module))
+    return dict(first.values())
+
+
+def layer_names(model: nn.Module) -> dict[int, str]:
+    """Each layer's first path, by the id of the module inside any wrapper."""
+    return {id(unwrap(module)): name for name, module in reversed(list(walk(model)))}
+
+
+def named_tensors(model: nn.Module, buffers: bool = False) -> dict[str, Any]:
+    """Parameters or buffers by dotted path, each once, without wrapper prefixes."""
+    first: dict[int, tuple[str, Any]] = {}
+    for name, module in walk(model):
+        for key, tensor in (own_buffers if buffers else own_parameters)(unwrap(module)).items():
+            if tensor is not None:
+                first.setdefault(id(tensor), (key if name == ROOT else f"{name}.{key}", tensor))
+    return dict(first.values())
+
+
+def as_patterns(patterns: str | Iterable[str], what: str = "layer") -> list[str]:
+    listed = list(patterns) if isinstance(patterns, Iterable) else []
+    listed = [patterns] if isinstance(patterns, str) else listed
+    if not listed or not all(isinstance(pattern, str) for pattern in listed):
+        raise ArgumentError(f"Select {what}s with one or more paths or globs, given as strings.")
+    return listed
+
+
+def matching(names: Collection[str], pattern: str) -> list[str]:
+    if pattern in names:
+        return [pattern]
+    if "*" not in pattern:
+        return []
+    wild = {"**.": r"(?:.*\.)?", "**": ".*", "*": "[^.]*"}
+    parts = re.split(r"((?<![^.])\*\*\.|\*\*|\*)", re.sub(r"\*{3,}", "**", pattern))
+    regex = re.compile("".join(wild.get(part) or re.escape(part) for part in parts))
+    return [name for name in names if name != ROOT and regex.fullmatch(name)]
+
+
+def no_match(names: Collection[str], pattern: str, what: str = "layer") -> LayerError:
+    near = difflib.get_close_matches(pattern, names, n=3, cutoff=0.5)
+    near = near or [name for name in names if name.endswith(f".{pattern}")]
+    hint = f"Did you mean {listing(near)}?" if near else f"There are {listing(names)}."
+    return LayerError(f"No {what} matches '{pattern}'. {hint}", pattern)
+
+
+def match(names: Iterable[str], patterns: str | Iterable[str], what: str = "layer") -> list[str]:
+    """The names that any pattern matches, in their own order."""
+    known = dict.fromkeys(names)
+    found: set[str] = set()
+    for pattern in as_patterns(patterns, what):
+        if not (hits := matching(known, pattern)):
+            raise no_match(known, pattern, what)
+        found.update(hits)
+    return [name for name in known if name in found]
+
+
+class ByLayer(list[Any]):
+    """A list that can also be indexed by layer name."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values.values())
+        self.names = list(values)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            key = self._places[key if key in self._places else match(self.names, key)[0]]
+        return super().__getitem__(key)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(zip(self.names, self, strict=True))

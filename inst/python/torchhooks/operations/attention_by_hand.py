@@ -1,0 +1,230 @@
+"""Recognising attention that is written out: a softmax whose result multiplies values.
+
+That is known only at the last product. So the steps since each product of two activations are
+kept, and are taken again if the queries or keys turn out to be edited.
+"""
+
+import string
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..utils.nested import map_tensors, tensors
+from ..utils.private import base_of
+from ..utils.tensors import agree, laid_out_like
+from .attention_parts import Audience, Heads, has_values, refuse_chunks
+from .names import CASTS, PRODUCTS, RESHAPES, TURNS
+
+_KEEP_WEIGHTS = CASTS | RESHAPES | {"dropout", "masked_fill", "where", "mul", "getitem", "copy"}
+_INSTEAD = "take the layers that make those, or its ':pattern'"
+_END_SCORES = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm")
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+class Product(NamedTuple):
+    """Two operands as for `left @ right`: each is its tensor with the dimensions in an order."""
+
+    operands: tuple[Tensor, Tensor]
+    orders: tuple[list[int], list[int], list[int]] | None = None  # the third is the result's
+
+    def side(self, which: int, tensor: Tensor) -> Tensor:
+        return tensor if self.orders is None else tensor.permute(self.orders[which])
+
+    def own(self, which: int, tensor: Tensor) -> Tensor:
+        return tensor if self.orders is None else tensor.permute(_inverse(self.orders[which]))
+
+
+def _einsum(equation: str, left: Tensor, right: Tensor) -> Product | None:
+    given, _, out = equation.replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    first = given.partition(",")[0]
+    ellipsis = spare[: max(left.ndim - len(first.replace("...", "")), 0)]
+    one, _, other = given.replace("...", ellipsis).partition(",")
+    out = out.replace("...", ellipsis)
+    batch = [letter for letter in one if letter in other and letter in out]
+    rest = [
+        [letter for letter in own if letter not in batch and letter in also]
+        for own, also in ((one, out), (one, other), (other, out))
+    ]
+    if [len(own) for own in (*rest, one, other)] != [1, 1, 1, *[len(batch) + 2] * 2]:
+        return None
+    (ahead,), (inner,), (behind,) = rest
+    wanted = ((one, ahead, inner), (other, inner, behind), (out, ahead, behind))
+    orders = [[own.index(letter) for letter in (*batch, *last)] for own, *last in wanted]
+    return Product((left, right), (orders[0], orders[1], orders[2]))
+
+
+def as_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Product | None:
+    """None unless it multiplies two batches of activations."""
+    operands = tensors((args, kwargs))[int(name == "baddbmm") :] if name in PRODUCTS else []
+    if len(operands) != 2 or any(t.ndim < 3 or t.is_nested or _is_weight(t) for t in operands):
+        return None
+    if name == "einsum":
+        return _einsum(args[0], *operands) if isinstance(args[0], str) else None
+    return Product((operands[0], operands[1]))
+
+
+@dataclass(eq=False)
+class Step:
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Tensor
+    parents: dict[int, "Step"] = field(default_factory=dict)  # by the ids of their results
+    product: Product | None = None
+    is_scaling: bool = False  # of what is not yet a score
+    softmax: "Step | None" = None  # whose weights these still are
+    calls: list[Any] = field(default_factory=list)  # of a softmax: the module calls around it
+
+    def lineage(self) -> list["Step"]:
+        earlier = [] if self.product else list(self.parents.values())
+        return [self, *dict.fromkeys(step for parent in earlier for step in parent.lineage())]
+
+    def with_operands(self, new: dict[int, Tensor]) -> Any:
+        args, kwargs = map_tensors(lambda t: new.get(id(t), t), (self.args, self.kwargs))
+        result = self.function(*args, **kwargs)
+        return args[0] if self.name == "setitem" else result
+
+    def again(self, done: dict["Step", Tensor]) -> Tensor:
+        """Its result, had the steps in `done` given those."""
+        if self not in done:
+            new = {key: parent.again(done) for key, parent in self.parents.items()}
+            if self.name == "dropout" and self.args[0] is not self.result:  # with the same mask
+                done[self] = (
+                    new[id(self.args[0])] * (self.result / self.args[0]).nan_to_num().detach()
+                )
+            else:
+                done[self] = self.with_operands(new)
+        return done[self]
+
+
+class Finder:
+    """Follows scores and weights through the operations of one attention."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, Step] = {}
+        self._reshaped: dict[int, tuple[Tensor, tuple[int, ...]]] = {}
+
+    def clear(self) -> None:
+        self._steps, self._reshaped = {}, {}
+
+    def shape_before(self, tensor: Tensor) -> tuple[int, ...]:
+        """The one that it was reshaped from, if it was."""
+        return self._reshaped.get(id(tensor), (None, ()))[1]
+
+    def note(self, step: Step) -> None:
+        name, operands = step.name, tensors((step.args, step.kwargs))
+        known = {id(t): self._steps[id(t)] for t in operands if id(t) in self._steps}
+        scores = {key: parent for key, parent in known.items() if not parent.is_scaling}
+        step.product = as_product(name, step.args, step.kwargs)
+        if step.product is not None:
+            step.parents = {key: parent for key, parent in known.items() if parent.is_scaling}
+        elif name == "softmax" or (scores and name not in (*_END_SCORES, *PRODUCTS)):
+            weights = (p.softmax for p in scores.values() if p.softmax and name in _KEEP_WEIGHTS)
+            step.parents, step.softmax = scores, step if name == "softmax" else next(weights, None)
+        elif name in ("mul", "div") and len(operands) == 1 and operands[0] is not step.result:
+            step.is_scaling = True
+        else:
+            self._steps.pop(id(step.result), None)
+            if name in RESHAPES and not step.result.is_nested:
+                self._reshaped[id(step.result)] = step.result, tuple(operands[0].shape)
+            return
+        self._steps[id(step.result)] = step
+
+    def weights_in(self, product: Product) -> Step | None:
+        step = self._steps.get(id(product.operands[0]))
+        if step is None or step.softmax is None:
+            return None
+        over = step.softmax.result.shape[_softmax_axis(step.softmax)]
+        return step if over - product.side(0, step.result).shape[-1] in (0, 1) else None  # a sink
+
+
+def _softmax_axis(step: Step) -> int:
+    dim = step.kwargs.get("dim", step.kwargs.get("axis", (*step.args, None)[1]))
+    return -1 if dim is None else int(dim) % step.result.ndim - step.result.ndim
+
+
+def _scores_of(weights: Step, pattern: Tensor) -> Step | None:
+    """The one product of queries and keys, if the weights come from it in its own order."""
+    lineage = weights.lineage()
+    products = [step for step in lineage if step.product is not None]
+    turned = any(step.name in TURNS for step in lineage)
+    if len(products) != 1 or turned or _softmax_axis(weights.softmax or weights) != -1:
+        return None
+    (scores,) = products
+    assert scores.product is not None
+    in_order = scores.product.side(2, scores.result).stride() == scores.result.stride()
+    fits = scores.result.shape[-2:] == pattern.shape[-2:]
+    return scores if in_order and fits and scores.result.numel() == pattern.numel() else None
+
+
+def _with_queries_and_keys(weights: Step, pattern: Tensor, rows: int, audience: Audience) -> Any:
+    """The weights anew, if the model must go on with other queries or keys."""
+    scores = _scores_of(weights, pattern)
+    if scores is None or scores.product is None:
+        for part in ("query", "key"):
+            audience.refuse(part, f"its scores are not one product of queries and keys; {_INSTEAD}")
+        return None
+    product, new = scores.product, {}
+    shaped = Heads(tuple(scores.result.shape[:-2]), rows)
+    for which, part in enumerate(("query", "key")):
+        operand = product.operands[which]
+        scaling = scores.parents.get(id(operand))  # a scale belongs to the attention
+        before = operand if scaling is None else tensors((scaling.args, scaling.kwargs))[0]
+        side = product.side(which, before)
+        if (told := shaped.pass_on(audience, part, side.mT if which else side)) is not None:
+            told = product.own(which, told.mT if which else told)
+            new[which] = told if scaling is None else scaling.with_operands({id(before): told})
+    if not new:
+        return None
+    if has_values(pattern):
+        repeated = weights.again({scores: _multiplied(scores, {})})
+        if not agree(weights.result.detach(), repeated.detach()):
+            audience.refuse(
+                ("query", "key")[min(new)],
+                f"the steps to its weights cannot be repeated; {_INSTEAD}",
+            )
+    return weights.again({scores: _multiplied(scores, new)})
+
+
+def _multiplied(step: Step, new: dict[int, Tensor]) -> Tensor:
+    """By place, since both operands may be one tensor."""
+    assert step.product is not None
+    left, right = (new.get(which, own) for which, own in enumerate(step.product.operands))
+    if step.name != "baddbmm":
+        return step.function(*step.args[: step.name == "einsum"], left, right)
+    options = {name: own for name, own in step.kwargs.items() if not isinstance(own, Tensor)}
+    return tensors((step.args, step.kwargs))[0].baddbmm(left, right, **options)
+
+
+def by_hand(last: Step, weights: Step, audience: Audience, heads: int | None) -> Tensor:
+    """`last` is the product with the values, as the model has just computed it."""
+    product = last.product
+    assert product is not None
+    pattern, value = (product.side(which, own) for which, own in enumerate(product.operands))
+    result = product.side(2, last.result)
+    if refuse_chunks(audience, tuple(result.shape[:-2]), value):
+        return last.result
+    shaped, new = Heads.of(tuple(result.shape[:-2]), heads, audience.rows), {}
+    if audience.wants("query") or audience.wants("key"):
+        again = _with_queries_and_keys(weights, pattern, shaped.rows, audience)
+        if again is not None:
+            new[0], pattern = again, product.side(0, again)
+    for which, part, tensor in ((1, "value", value), (0, "pattern", pattern)):
+        if (told := shaped.pass_on(audience, part, tensor)) is not None:
+            new[which] = product.own(which, told)
+    result = product.side(2, _multiplied(last, new)) if new else result
+    told = shaped.pass_on(audience, "heads", result)
+    if told is None and not new:
+        return last.result
+    return laid_out_like(last.result, product.own(2, result if told is None else told))

@@ -1,1 +1,0 @@
-"""Each row's gradient of its own loss."""

@@ -1,1 +1,0 @@
-"""Rows of layers, from a data set or from your own loop."""

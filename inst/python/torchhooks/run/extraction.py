@@ -1,0 +1,100 @@
+"""The job that reads layers for each row, for extraction and for attention maps."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hooks import silence
+from ..hooks.call import Call
+from ..hooks.edits import Edit
+from ..inputs.batch import Batch
+from ..modules.call_stack import StopPass
+from ..utils.rows import Rows
+from ..utils.transfers import InTransit
+from ..values.address import Key
+from ..values.by_row import RowValue
+from ..values.selection import Selection
+from .loop import Job, JobWatcher, Loop
+from .results import Results
+from .row_reader import RowReader
+from .shortcuts import Survey
+
+_WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
+
+
+class Extraction(JobWatcher, Job):
+    """Files each wanted call's rows under their place in the input."""
+
+    any_order = True
+
+    def __init__(
+        self,
+        loop: Loop,
+        layers: Selection,
+        reader: RowReader,
+        what: str,
+        plan: Survey,
+        max_bytes: float | None,
+    ) -> None:
+        super().__init__()
+        self.loop, self.reader, self._part = loop, reader, what
+        self.reads, self.addresses = list(layers.values()), list(layers)
+        self.reads_elements = any(element is not None for element in reader.elements.values())
+        self.padding = "fine" if reader.ignores_padding else "slower"
+        self._plan, self._max_bytes = plan, max_bytes
+        self._causes = silence.structural_causes(None, layers)
+        self._read: dict[Key, tuple[int, Tensor]] = {}
+        self._attach(layers)
+
+    def _value(self, call: Call, value: Any) -> None:
+        found = self.reader.read(call, value, self._rows)
+        self._results.describe(call.key, found.source, found.axes)
+        self._describe(call, found.source)
+        last = len(self._read) + 1 == self._expected
+        own = found.rows if last else found.rows.clone(memory_format=torch.contiguous_format)
+        self._read[call.key] = call.order, own
+        if last:
+            raise StopPass
+
+    def _describe(self, call: Call, value: RowValue) -> None:
+        """For a subclass that needs more than the axes' names."""
+
+    def _may_stop_early(self) -> bool:
+        """Not while the user's own hooks watch, or an edit has yet to show that it fires."""
+        return all(isinstance(w, Edit) and not w.unfired() for w in self.loop.watchers)
+
+    def run(self, batch: Batch) -> None:
+        self._read, self._rows = {}, len(batch.rows)
+        expected = self._plan.calls_for(batch)
+        self._expected = expected if expected and self._may_stop_early() else None
+        self.forward(batch.model, batch)
+        in_order = sorted(self._read.items(), key=lambda item: item[1][0])
+        self._read = {}
+        places = batch.rows if self._places is None else [self._places[r] for r in batch.rows]
+        values = InTransit({key: value for key, (_, value) in in_order})
+        self._file_arrivals()  # of the batch before, now that the device has this one to work on
+        self._in_transit.append((places, values))
+        if not values.can_wait:
+            self._file_arrivals()
+
+    def _file_arrivals(self) -> None:
+        while self._in_transit:
+            places, values = self._in_transit.pop()
+            are_copies = self._expected is None and not values.can_wait  # and not pinned
+            self._results.write(places, values.arrived(), keep=are_copies)
+
+    def collect(self, rows: Rows | None) -> Results:
+        """The values for some rows, or for all."""
+        self._places = None if rows is None else {row: place for place, row in enumerate(rows)}
+        size = self.loop.source.size if rows is None else len(rows)
+        self._results = Results(size, self._max_bytes, _WAY_OUT)
+        self._in_transit: list[tuple[Rows, InTransit[Key]]] = []
+        self.loop.run(self, rows)
+        self._file_arrivals()
+        return self._results
+
+    def report_silent(self, heard: Iterable[Key]) -> None:
+        heard = list(heard)
+        silence.report_silent(self._unheard(heard, silence.NOT_CALLED), fatal=not heard)

@@ -1,0 +1,139 @@
+"""Pooling a layer's value to fewer numbers per row."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..utils.errors import CaptureError, position, shape_text
+from ..utils.rows import join_rows, padding_value
+from ..values.axes import TOKEN_AXES, Names
+from ..values.by_row import RowValue
+
+Pool = Callable[[Tensor, Tensor | None], Tensor]
+
+_SIDES = ("height", "width")
+
+
+def _token_mean(tokens: Tensor, real: Tensor | None) -> Tensor:
+    if real is None:
+        return tokens.mean(1)
+    return tokens.masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)
+
+
+def _token_max(tokens: Tensor, real: Tensor | None) -> Tensor:
+    return (tokens if real is None else tokens.masked_fill(~real[..., None], -torch.inf)).amax(1)
+
+
+def _first_token(tokens: Tensor, real: Tensor | None) -> Tensor:
+    return tokens[:, 0] if real is None else tokens[range(len(tokens)), real.int().argmax(1)]
+
+
+def _last_token(tokens: Tensor, real: Tensor | None) -> Tensor:
+    if real is None:
+        return tokens[:, -1]
+    return tokens[range(len(tokens)), real.shape[1] - 1 - real.flip(1).int().argmax(1)]
+
+
+# These take [row, token, unit] and the mask of real tokens.
+TOKEN_POOLS: dict[str, Pool] = {
+    "token_mean": _token_mean,
+    "token_max": _token_max,
+    "first_token": _first_token,
+    "last_token": _last_token,
+}
+SPATIAL_POOLS: dict[str, Callable[..., Tensor]] = {
+    "spatial_mean": torch.mean,
+    "spatial_max": torch.amax,
+}
+POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean", "word_mean")
+
+
+def word_means(value: RowValue) -> Tensor:
+    """[row, word, feature], with the words of `token_table`."""
+    layout, tensor = value.origin.layout, value.tensor
+    texts = layout.labels.texts if layout else None
+    is_by_token = tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
+    if layout is None or texts is None or not is_by_token or value.hides_padding:
+        raise CaptureError(
+            "'word_mean' needs texts that are given, not generated, and their tokens as "
+            f"[row, token, feature] at layer '{value.layer}'.",
+            value.layer,
+        )
+    table, tokens = texts.token_columns(layout.rows), value.tokens_on(1)
+    rows = []
+    for row, given in enumerate(tokens.given_columns()):
+        words = table["word"][table["row"] == row].long()
+        if len(given) != len(words):
+            raise CaptureError(
+                f"Layer '{value.layer}' has other tokens than the text.", value.layer
+            )
+        kept = words >= 0
+        own, words = tensor[row, given][kept], words[kept].to(tensor.device)
+        counts = words.bincount(minlength=1)[:, None]
+        sums = own.new_zeros(len(counts), own.shape[1]).index_add_(0, words, own)
+        rows.append(torch.where(counts > 0, sums / counts, padding_value(own.dtype, own.device)))
+    return join_rows([row[None] for row in rows])
+
+
+def _unit_axis(pool: str, axes: Names) -> int:
+    """The one that the pool keeps."""
+    by_name = pool == "patch_mean" and "channel" in axes
+    return axes.index("channel") if by_name else 1 if pool in SPATIAL_POOLS else len(axes) - 1
+
+
+def _is_by_head(pool: str, value: RowValue) -> bool:
+    is_attention = value.origin.key.site.is_inside and value.axes[1:2] == ("head",)
+    return is_attention and value.tensor.ndim == 4 and pool in (*TOKEN_POOLS, "patch_mean")
+
+
+def pooled_axes(pool: str, value: RowValue) -> Names:
+    kept = None if pool == "flatten" else value.axes[_unit_axis(pool, value.axes)]
+    return ("row", "head", kept) if _is_by_head(pool, value) else ("row", kept)
+
+
+def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
+    """The pool of some of the value's rows, which have no padding."""
+    if pool == "flatten":
+        return tensor.flatten(1)
+    if pool in SPATIAL_POOLS:
+        return SPATIAL_POOLS[pool](tensor, tuple(range(2, tensor.ndim)))
+    by_head = _is_by_head(pool, value)
+    if pool in TOKEN_POOLS:
+        return TOKEN_POOLS[pool](tensor.movedim(2, 1) if by_head else tensor.flatten(1, -2), None)
+    for place in value.token_axes[:1]:
+        before, after = max(value.details[place].before, 0), value.details[place].after
+        tensor = tensor.narrow(place, before, tensor.shape[place] - before - after)
+    if by_head:
+        return tensor.mean(2)
+    return tensor.movedim(_unit_axis(pool, value.axes), -1).flatten(1, -2).mean(1)
+
+
+def misfit(pool: str, value: RowValue) -> str | None:
+    """Why the pool is probably not what the user wants for these axes."""
+    axes = value.axes
+    kept, start = _unit_axis(pool, axes), f"'{pool}' of layer '{value.layer}'"
+    if pool == "patch_mean":
+        tokens = [value.details[place] for place in value.token_axes]
+        if any(axis.sequence is not None for axis in tokens) or value.tokens:
+            return f"{start} averages the tokens of a text, which has no patches. Use 'token_mean'."
+        if not (tokens or set(_SIDES) <= set(axes)):
+            return f"{start} may include class tokens, as no axis is known to hold the patches."
+    if pool == "flatten" or _is_by_head(pool, value):
+        return None
+    keeps = f"{start} keeps dimension {position(kept)}"
+    if "channel" in axes and axes[kept] != "channel":
+        channels = axes.index("channel")
+        family = "spatial" if channels == 1 else "token"
+        return (
+            f"{keeps}, but in {shape_text(value.tensor.shape)} the channels seem to be dimension "
+            f"{position(channels)}. To keep those, use '{family}_mean' or '{family}_max'."
+        )
+    if axes[kept] in TOKEN_AXES:
+        if pool not in SPATIAL_POOLS:
+            return f"{keeps}, which looks like the tokens. Use a function as `pool`."
+        return (
+            f"{keeps}, which looks like the tokens. To pool over tokens, use 'token_mean' or "
+            "'token_max', or for a picture's patches alone 'patch_mean'."
+        )
+    return None

@@ -1,0 +1,73 @@
+"""Collecting layers' values by row, as a result that has its labels."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from torch import Tensor
+
+from ..inspection.patch_grid import grid_label
+from ..utils.errors import listing, warn
+from ..values.address import Key
+from ..values.axes import TOKEN_AXES, Names
+from ..values.by_row import RowValue
+from ..values.layout import Labels
+from ..values.results import Activations, labelled
+from ..values.row_table import Table
+
+A = TypeVar("A", bound=Activations)
+
+
+class Descriptions:
+    """What the values of each key are, as their first batch showed."""
+
+    def __init__(self) -> None:
+        self._axes: dict[Key, Names] = {}
+        self._own_tokens: set[Key] = set()
+        self._grids: dict[Key, list[int] | None] = {}
+
+    def describe(self, key: Key, value: RowValue, axes: Names) -> None:
+        """`axes` are those that are left of the value's."""
+        grid = grid_label(value) if axes == value.axes else None
+        self._grids[key] = grid if self._grids.get(key, grid) == grid else None
+        if key not in self._axes or (None in self._axes[key] and len(axes) == len(self._axes[key])):
+            known = self._axes.get(key, axes)
+            self._axes[key] = tuple(old or new for old, new in zip(known, axes, strict=True))
+            if value.has_own_tokens and set(axes) & set(TOKEN_AXES):
+                self._own_tokens.add(key)
+
+    def apply(self, result: A, names: Mapping[Key, str]) -> A:
+        result.axis_names = {
+            name: self._axes.get(key) or (None,) * getattr(result[name], "ndim", 0)
+            for key, name in names.items()
+            if name in result
+        }
+        result.own_tokens = [name for key, name in names.items() if key in self._own_tokens]
+        grids = {name: grid for key, name in names.items() if (grid := self._grids.get(key))}
+        result.patch_grids = grids or None
+        result.label_tokens()
+        return result
+
+
+class Results(Table[Key], Descriptions):
+    """A table of layers' values that becomes a labelled result."""
+
+    def __init__(self, rows: int | None, max_bytes: float | None, way_out: str) -> None:
+        Table.__init__(self, rows, max_bytes, way_out)
+        Descriptions.__init__(self)
+
+    def by_name(self, names: Mapping[Key, str]) -> dict[str, Tensor]:
+        if partial := [names[key] for key, t in self.tables.items() if t.written < self.written]:
+            warn("skipped_rows", f"Only some batches called {listing(partial)}; other rows are NA.")
+        return {names[key]: value for key, value in self.result().items()}
+
+    def labelled(
+        self,
+        kind: type[A],
+        names: Mapping[Key, str],
+        labels: Labels,
+        others: Mapping[Key, Tensor] | None = None,
+    ) -> A:
+        """In the order of `names`. The `others` have no rows."""
+        values = self.by_name(names) | {names[key]: v for key, v in (others or {}).items()}
+        result = kind({name: values[name] for name in names.values() if name in values})
+        return self.apply(labelled(result, [(labels, range(max(self._rows, self.written)))]), names)

@@ -1,1 +1,0 @@
-"""Statistics of layers during training, and what they say of a network."""

@@ -1,1 +1,0 @@
-"""Sizes, layer tables and costs."""

@@ -1,0 +1,1 @@
+"""Errors, nested values, tensors, memory and files, and every use of torch's private API."""

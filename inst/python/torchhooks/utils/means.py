@@ -1,0 +1,41 @@
+"""The one accumulator of a layer's mean."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .rows import widest_float
+
+
+def grown(tensor: Tensor, shape: Sequence[int], filling: float = 0) -> Tensor:
+    """Filled up at its ends to at least that shape."""
+    more = [max(size - own, 0) for size, own in zip(shape, tensor.shape, strict=True)]
+    ends = [count for extra in reversed(more) for count in (0, extra)]
+    return torch.nn.functional.pad(tensor, ends, value=filling) if any(more) else tensor
+
+
+class Mean:
+    """Over some axes of batches that may differ in size. Those axes stay, with a size of one."""
+
+    def __init__(self) -> None:
+        self.sums: Tensor | None = None
+        self.counts = torch.zeros(())
+
+    def add(self, batch: Tensor, axes: Sequence[int], real: Tensor | None = None) -> "Mean":
+        """`real` broadcasts against the batch, and is false where that has padding."""
+        real = batch.new_ones((), dtype=torch.bool) if real is None else real
+        dtype = torch.promote_types(batch.dtype, widest_float(batch.device))
+        sums = batch.where(real, 0).sum(list(axes), True, dtype=dtype)
+        counts = real.expand(batch.shape).sum(list(axes), True)
+        if self.sums is not None:
+            sums = grown(sums, self.sums.shape) + grown(self.sums, sums.shape)
+            counts = grown(counts, sums.shape) + grown(self.counts, sums.shape)
+        self.sums, self.counts = sums, counts
+        return self
+
+    @property
+    def value(self) -> Tensor:
+        """Zero where there was nothing but padding."""
+        assert self.sums is not None
+        return self.sums / self.counts.clamp(min=1)

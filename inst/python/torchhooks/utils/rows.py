@@ -1,0 +1,142 @@
+"""Joining rows, and the marker for padding where they differ in length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+
+from .errors import CaptureError, shape_text
+from .memory import allocate
+
+# Padding is a NaN with a payload of its own, so that a NaN the layer computed stays distinct.
+_PADDING = torch.tensor(0x7FC007A2, dtype=torch.int32, device="cpu").view(torch.float32)
+
+
+WITHOUT_FLOAT64 = ("mps",)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
+
+
+def padding_value(dtype: torch.dtype, device: torch.device = _PADDING.device) -> Tensor:
+    """The padding marker, in the narrowest type that holds both it and `dtype`."""
+    narrow = dtype.is_floating_point and dtype != torch.float64
+    return _PADDING.to(torch.float32 if narrow else widest_float(device)).to(device)
+
+
+def is_padding(tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (torch.float32, torch.float64):
+        return torch.zeros_like(tensor, dtype=torch.bool)
+    bits = torch.int32 if tensor.dtype == torch.float32 else torch.int64
+    return tensor.view(bits) == padding_value(tensor.dtype).view(bits).item()
+
+
+def padded(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return padding_value(dtype).expand(*shape).clone(memory_format=torch.contiguous_format)
+
+
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(0, size) for size in shape)
+
+
+Rows = Sequence[int]
+
+
+class RowTable:
+    """Rows written in any order. Shorter rows, and rows that never come, are padded.
+
+    `rows` is how many to make room for, and the table grows if there are more. It lives on
+    `device`, by default that of the first rows, and gradients flow through it.
+    """
+
+    def __init__(self, layer: str, rows: int, device: str | None = "cpu") -> None:
+        self.layer = layer
+        self.written = 0
+        self._expected, self._device = rows, device
+        self._data: Tensor | None = None
+        self._places: list[Rows] = []
+
+    def write(self, rows: Rows, batch: Tensor, keep: bool = False) -> None:
+        """With `keep` the batch is ours, so if it is the whole table it is not copied."""
+        whole = isinstance(rows, range) and rows == range(self._expected)
+        if keep and whole and self._data is None:
+            self._data = batch.to(self._device or batch.device)
+        else:
+            data = self._with_room(max(self._expected, max(rows, default=-1) + 1), batch)
+            index: Any = _index(rows)
+            if batch.shape[1:] != data.shape[1:]:
+                data[index] = padding_value(data.dtype, data.device)
+                index = (index, *corner(batch.shape[1:]))
+            data[index] = batch.to(data.device, data.dtype)
+        self._places.append(rows)
+        self.written += len(rows)
+
+    def _with_room(self, rows: int, batch: Tensor) -> Tensor:
+        old = self._data
+        if old is None:
+            shape = (rows, *batch.shape[1:])
+            self._data = allocate(shape, batch.dtype, self._device or batch.device)
+            return self._data
+        if rows <= len(old) and (old.shape[1:], old.dtype) == (batch.shape[1:], batch.dtype):
+            return old
+        if old.ndim != batch.ndim:
+            raise CaptureError(
+                f"Layer '{self.layer}' gave rows of shape {shape_text(old.shape[1:])}, then of "
+                f"{shape_text(batch.shape[1:])}.",
+                self.layer,
+            )
+        length = len(old) if rows <= len(old) else max(rows, 2 * len(old))
+        shape = (length, *map(max, old.shape[1:], batch.shape[1:]))
+        dtype = torch.promote_types(old.dtype, batch.dtype)
+        uneven = batch.shape[1:] != old.shape[1:]
+        dtype = padding_value(dtype, old.device).dtype if uneven else dtype
+        if (shape, dtype) == (old.shape, old.dtype):
+            return old
+        self._data = allocate(shape, dtype, old.device)
+        if uneven:
+            self._data.copy_(padding_value(dtype, old.device))
+        self._data[corner(old.shape)] = old
+        return self._data
+
+    def result(self, rows: int) -> Tensor:
+        assert self._data is not None
+        data = self._with_room(rows, self._data)
+        data = data if len(data) == rows else data[:rows]
+        if self.written < rows:
+            missing = torch.ones(rows, dtype=torch.bool)
+            for places in self._places:
+                missing[_index(places)] = False
+            marker = padding_value(data.dtype, data.device)
+            data = data.to(marker.dtype)
+            data[missing] = marker
+        return data
+
+
+def _index(rows: Rows) -> slice | Tensor:
+    if isinstance(rows, range) and rows.step == 1:
+        return slice(rows.start, rows.stop)
+    return torch.as_tensor(rows, dtype=torch.int64)
+
+
+def take_rows(tensor: Tensor, rows: Rows) -> Tensor:
+    return tensor[_index(rows)]
+
+
+def join_rows(
+    batches: Sequence[Tensor], places: Sequence[Rows] | None = None, layer: str = ""
+) -> Tensor:
+    """The batches as one tensor on their device: at their `places`, or one after the other."""
+    total = sum(map(len, batches))
+    table = RowTable(layer, total, None)
+    for number, batch in enumerate(batches):
+        following = range(table.written, table.written + len(batch))
+        table.write(following if places is None else places[number], batch)
+    return table.result(total)
+
+
+def unpack(sequence: PackedSequence) -> Tensor:
+    """A packed sequence as [row, step, ...], padded."""
+    return join_rows([row[None] for row in unpack_sequence(sequence)])

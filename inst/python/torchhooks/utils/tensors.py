@@ -1,0 +1,187 @@
+"""Conversion between tensors of every kind and ordinary dense values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import private
+from .errors import ArgumentError, CaptureError, InputError
+from .memory import allocate
+from .private import is_transformed
+from .rows import join_rows, widest_float
+
+_BLOCK_ELEMENTS = 1 << 18
+
+
+def check_has_values(tensor: Tensor) -> None:
+    if tensor.is_meta:
+        raise CaptureError("A tensor on the meta device has a shape but no values.")
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The same numbers as an ordinary strided tensor outside the graph. It may share memory."""
+    check_has_values(tensor)
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return join_rows([row[None] for row in tensor.unbind()])
+    if type(tensor) is not Tensor:
+        tensor = Tensor.as_subclass(tensor, Tensor)
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout != torch.strided:
+        return tensor.to_dense()
+    return tensor.resolve_conj().resolve_neg()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half and quarter precision as float32; anything else as it is."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """All elements in one dimension, without the copy that a permuted tensor would need."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).reshape(-1)
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    shapes = [row.shape for row in tensor.unbind()]
+    return (len(shapes), *(max(sizes) for sizes in zip(*shapes, strict=True)))
+
+
+def _blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Tiles that fit the cache and keep long runs at both ends of the shape."""
+    tile = list(shape)
+    inner = list(range(1, len(shape) - 1))
+    while math.prod(tile) > _BLOCK_ELEMENTS:
+        axis = next((i for i in inner if tile[i] > 1), None)
+        axis = max(range(len(tile)), key=tile.__getitem__) if axis is None else axis
+        tile[axis] = (tile[axis] + 1) // 2
+    for index in np.ndindex(*(-(-size // step) for size, step in zip(shape, tile, strict=True))):
+        yield tuple(slice(i * step, (i + 1) * step) for i, step in zip(index, tile, strict=True))
+
+
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
+    """Copy between row-major and column-major memory, tile by tile."""
+    if source.ndim < 2 or source.numel() <= _BLOCK_ELEMENTS or source.stride() == target.stride():
+        return target.copy_(source)
+    narrower = min(source.dtype, target.dtype, key=lambda dtype: dtype.itemsize)
+    for block in _blocks(source.shape):
+        tile = source[block]
+        # Beyond two dimensions a tile is scattered, and packing it first nearly halves the time.
+        target[block].copy_(tile.to(narrower, copy=True) if source.ndim > 2 else tile)
+    return target
+
+
+def borrow(array: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory where torch can use that, even if it is read-only."""
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"Expected numbers, but got values of type {array.dtype}.")
+    misaligned = array.ctypes.data % array.itemsize  # torch would crash
+    if misaligned or not array.dtype.isnative or any(stride < 0 for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(unlocked(array))
+
+
+def unlocked(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.writeable else np.asarray(_Unlocked(array))
+
+
+class _Unlocked:
+    def __init__(self, array: np.ndarray) -> None:
+        self.owner = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or not bool(tensor.frac().any())
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype):
+        raise ArgumentError(f"`dtype` must be a torch type such as 'float32', not {dtype!r}.")
+    return found
+
+
+def _check_integers(source: Tensor, dtype: torch.dtype) -> None:
+    if not is_whole(source):
+        raise InputError(f"Only whole numbers can become {dtype}; some values have a fraction.")
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if source.numel() and (source.min().item() < low or source.max().item() > high):
+        raise InputError(f"Some values lie outside the range of {dtype}, {low} to {high}.")
+
+
+def to_tensor(x: Any, dtype: Any = None) -> Tensor:
+    """Copy an array into a new contiguous tensor.
+
+    >>> to_tensor([[1, 2]], "float32")
+    tensor([[1., 2.]])
+
+    Real numbers become torch's default floating type and integers int64, unless `dtype` says
+    otherwise. A conversion that would cut off a fraction or overflow is an error.
+    """
+    try:
+        source = dense(x) if isinstance(x, Tensor) else borrow(np.asarray(x))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"`x` is ragged, or nested too deeply: {error}") from error
+    if dtype is not None:
+        dtype = as_dtype(dtype)
+        if not (dtype.is_floating_point or dtype.is_complex or dtype == source.dtype):
+            _check_integers(source, dtype)
+    elif isinstance(x, Tensor) or source.dtype == torch.bool or source.is_complex():
+        dtype = source.dtype
+    else:
+        dtype = torch.get_default_dtype() if source.is_floating_point() else torch.int64
+    if not source.is_cpu:
+        return source.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return copy_into(allocate(source.shape, dtype), source)
+
+
+def to_array(x: Tensor) -> np.ndarray:
+    """Copy a tensor of any kind into a NumPy array.
+
+    >>> to_array(torch.eye(2).to_sparse()).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"`x` must be a tensor, not {type(x).__name__}.")
+    return widened(dense(x)).to("cpu", copy=True).numpy()
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    return memoryview(dense(tensor).cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the device, in float32 if that has no float64. R's numbers are all doubles."""
+    return (tensor.to(widest_float(device)) if tensor.dtype == torch.float64 else tensor).to(device)
+
+
+def agree(one: Tensor, other: Tensor) -> bool:
+    """To half of their digits, which is more than another order of summation changes."""
+    if one.shape != other.shape or not one.is_floating_point():
+        return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
+    tolerance = torch.finfo(one.dtype).eps ** 0.5
+    one, other = (t.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) for t in (one, other))
+    return bool(torch.dist(one, other) <= tolerance * one.norm())
+
+
+def laid_out_like(old: Tensor, new: Tensor) -> Tensor:
+    """A later view() may depend on the order in memory."""
+    same = new.stride() == old.stride() or private.in_transform()
+    return new.to(old.dtype) if same else torch.empty_like(old).copy_(new)
+
+
+def is_followable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_transformed(tensor))

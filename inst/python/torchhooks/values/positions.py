@@ -1,0 +1,147 @@
+"""Where a sequence's real tokens are on one axis of a value, and `positions` among them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..utils.errors import ArgumentError, ShapeError, check_count, counted, position
+from ..utils.rows import Rows
+from .axes import Axis
+from .layout import Excerpt, Layout
+from .sequences import Sequence
+
+
+class Tokens(NamedTuple):
+    real: Tensor  # [row, position]; what the model added counts, and what it filled up does not
+    width: int  # without that filling
+    before: int = 0
+    after: int = 0
+    past: list[int] | None = None  # each row's tokens in earlier passes, which a cache holds
+
+    @property
+    def is_padded(self) -> bool:
+        return not bool(self.real.all())
+
+    def columns(self) -> list[list[int]]:
+        """Of each row's real positions."""
+        return [np.flatnonzero(row).tolist() for row in self.real.cpu().numpy()]
+
+    def given_columns(self) -> list[list[int]]:
+        """The same, without those that the model added."""
+        return [real[self.before : len(real) - self.after] for real in self.columns()]
+
+
+def _past(sequence: Sequence) -> list[int] | None:
+    cached = sequence.real.shape[1] - sequence.length
+    return sequence.real[:, :cached].sum(1).tolist() if cached else None
+
+
+def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
+    """For an axis that a dry run traced back to the sequence."""
+    if axis.thinned and sequence.spectrogram:  # the frames that begin within the sound
+        starts = torch.arange(size, device=sequence.real.device) * sequence.length // size
+        return Tokens(sequence.current[:, starts], size)
+    if not axis.aligned:
+        return None
+    known = sequence.real.shape[1]
+    if size == known != sequence.length or sequence.length + max(axis.extra, 0) < size < known:
+        return Tokens(sequence.real[:, known - size :], size)  # keys, with those that a cache keeps
+    mask, width = sequence.current, sequence.length + axis.extra
+    if not 0 < width <= size or (size > width and axis.after):
+        return None
+    if (axis.before, axis.after, size) == (0, 0, sequence.length):
+        return Tokens(mask, size, past=_past(sequence))
+    before = max(axis.before, 0)
+    real = mask.new_zeros(len(mask), size)
+    if axis.extra == axis.before + axis.after:
+        real[:, before : width - axis.after] = mask[:, before - axis.before :]
+        real[:, :before] = True
+    else:  # a convolution or a slice made each row as much longer or shorter
+        ends = mask.sum(1, keepdim=True) + axis.extra - axis.after
+        real = torch.arange(size, device=mask.device) < ends
+    real[:, width - axis.after : width] = True
+    return Tokens(real, width, before, axis.after, _past(sequence))
+
+
+def fitting(sequences: Iterable[Sequence], shape: tuple[int, ...], axis: Axis) -> Tokens | None:
+    """For an axis of which only the size is known."""
+    for sequence in sequences:
+        if sequence.real.shape == shape:
+            return Tokens(sequence.real, shape[1], max(axis.before, 0))
+        if sequence.current.shape == shape:
+            return Tokens(sequence.current, shape[1], past=_past(sequence))
+    return None
+
+
+class Positions:
+    """Tokens within each row's real ones: one list for all rows, or a list for each."""
+
+    def __init__(self, positions: Any) -> None:
+        listed = positions.tolist() if hasattr(positions, "tolist") else positions
+        listed = list(listed) if isinstance(listed, list | tuple | range) else [listed]
+        self.per_row = any(np.ndim(item) for item in listed)
+        self.lists = [
+            [check_count(p, "positions", -(2**31)) for p in np.atleast_1d(item).tolist()]
+            for item in (listed if self.per_row else [listed])
+        ]
+        if not any(self.lists):
+            raise ArgumentError("`positions` must have at least one position.")
+
+    def _for_rows(self, layout: Layout | None, rows: int) -> list[list[int]]:
+        count = len(self.lists)
+        places: Rows | None = [0] * rows if count == 1 else range(rows) if count == rows else None
+        if count > 1 and layout is not None and layout.size == rows:
+            places = layout.rows_among(count)
+        if places is None:
+            total = (layout and layout.labels.size) or rows
+            raise ArgumentError(f"`positions` is a list of {count}, but there are {total} rows.")
+        return [self.lists[place] for place in places]
+
+    def columns(
+        self, tokens: Tokens, layout: Layout | None, where: str, in_prompt: bool = False
+    ) -> list[list[int]]:
+        """Each row's chosen columns. `where` says in a message whose tokens these are.
+
+        In windows and generations they count through the whole text, unless `in_prompt`.
+        """
+        chosen, excerpts = [], layout.excerpts if layout and not in_prompt else None
+        for row, (given, wanted) in enumerate(
+            zip(tokens.given_columns(), self._for_rows(layout, len(tokens.real)), strict=True)
+        ):
+            count = excerpts[row].length if excerpts else len(given)
+            if not excerpts and tokens.past is not None:  # those of other passes are not ours
+                past = tokens.past[row]
+                wanted = [p if p < 0 else p - past for p in wanted if not 0 <= p < past]
+                wanted = [p for p in wanted if -count <= p < count]
+            is_growing = excerpts and layout and layout.generation
+            if outside := [p for p in wanted if p < -count or (p >= count and not is_growing)]:
+                raise ShapeError(
+                    f"Row {row_number(layout, row)} has no position {position(outside[0])} "
+                    f"{where}, as it has {counted(count, 'token')}."
+                )
+            columns = columns_by_place(given, excerpts[row] if excerpts else None)
+            places = (p + count if p < 0 else p for p in wanted)
+            chosen.append([columns[place] for place in places if place in columns])
+        return chosen
+
+
+def columns_by_place(given: list[int], excerpt: Excerpt | None) -> dict[int, int]:
+    """The columns of a row's tokens, by their places in its whole text."""
+    if excerpt is None or len(excerpt.places) == len(given):
+        return dict(zip(excerpt.places if excerpt else range(len(given)), given, strict=True))
+    return dict(enumerate(given, max(excerpt.places[-1] + 1 - len(given), 0)))  # keys of a cache
+
+
+def row_number(layout: Layout | None, row: int) -> int:
+    """A row of the pass as the user knows it."""
+    return position(layout.input_rows[row] if layout and row < len(layout.rows) else row)
+
+
+def as_mask(columns: list[list[int]], size: int) -> Tensor:
+    mask = torch.zeros(len(columns), size, dtype=torch.bool)
+    rows = [row for row, own in enumerate(columns) for _ in own]
+    mask[rows, [column for own in columns for column in own]] = True
+    return mask
