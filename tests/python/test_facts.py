@@ -219,7 +219,7 @@ def test_a_fault_in_our_tracer_is_raised_and_not_remembered(monkeypatch):
             raise error("ours")
 
         with monkeypatch.context() as patch, pytest.raises(error, match=r"^ours$"):
-            patch.setattr(axis_tracer.Flow, "_follow", broken)
+            patch.setattr(axis_tracer.AxisTracer, "_follow", broken)
             th.extract_activations(model, x, "1")
     assert th.axes(th.extract_activations(model, x, "1"))["1"][1] == "channel"
 

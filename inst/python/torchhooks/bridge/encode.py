@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..modules.layers import ByLayer
 from ..utils.errors import CaptureError
-from ..utils.memory import Ledger
+from ..utils.memory import MemoryCounter
 from ..utils.nested import MAX_DEPTH, children
 from ..utils.rows import unpack
 from ..utils.tensors import borrow, check_has_values, shape_of
@@ -72,9 +72,9 @@ class Parcel:
         R's collector cannot see the memory behind its tensors and hooks, so we count it.
         """
         tree = self._encode(value, 0)
-        overdue = Ledger.unreported > _COLLECT_AFTER
+        overdue = MemoryCounter.unreported > _COLLECT_AFTER
         if overdue:
-            Ledger.unreported = 0
+            MemoryCounter.unreported = 0
         return tree, self if self._tensors else None, overdue
 
     def fill(self, index: int, vector: np.ndarray) -> None:
@@ -102,7 +102,7 @@ class Parcel:
         if isinstance(value, Tensor | PackedSequence) and not self._live:
             return self._array(value if isinstance(value, Tensor) else unpack(value))
         if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):
-            Ledger.add(value)
+            MemoryCounter.add(value)
         members = value.as_dict() if isinstance(value, ByLayer) else children(value)
         if members is None or isinstance(value, PackedSequence):
             return "value", value if self._live else None

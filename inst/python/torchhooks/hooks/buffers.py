@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..utils import private
-from ..utils.memory import Ledger, allocate
+from ..utils.memory import MemoryCounter, allocate
 
 _SMALL = 1 << 18  # bytes; the allocator recycles blocks of this size by itself
 
@@ -62,11 +62,11 @@ class Buffers:
     def copy(self, tensor: Tensor, cpu: bool) -> Tensor:
         tensor = tensor.detach()
         if tensor.numel() * tensor.itemsize < _SMALL or not _is_reusable(tensor):
-            Ledger.add(tensor)
+            MemoryCounter.add(tensor)
             return tensor.to("cpu", copy=True) if cpu and not tensor.is_meta else tensor.clone()
         buffer = self._buffers.get(self._used)
         if buffer is None or not buffer.can_hold(tensor):
             buffer = self._buffers[self._used] = _Buffer(tensor)
-            Ledger.add(tensor)
+            MemoryCounter.add(tensor)
         self._used += 1
         return buffer.tensor.copy_(tensor).detach()

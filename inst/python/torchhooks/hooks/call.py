@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..modules.call_stack import Given, Pass, enclosing_calls, named_inputs
+from ..modules.call_stack import CallArguments, Pass, enclosing_calls, named_inputs
 from ..modules.models import unwrap
 from ..utils.nested import Path, element_path, get_at
 from ..values.address import Key
@@ -46,7 +46,9 @@ class Call:
         return named_inputs(self.module, self.args, self.kwargs)
 
     def set_inputs(self, inputs: dict[Any, Any]) -> None:
-        _, self.args, self.kwargs = Given(self.module, self.args, self.kwargs).with_inputs(inputs)
+        _, self.args, self.kwargs = CallArguments(self.module, self.args, self.kwargs).with_inputs(
+            inputs
+        )
 
     def origin(self, model: nn.Module | None = None, surroundings: bool = True) -> Origin:
         """It is read from the stack, so the first request must come while the call runs.
@@ -100,7 +102,7 @@ class Listener:
         """The gradients of a call, shaped like its inputs and its output."""
 
 
-def _layout(run: Pass, calls: list[Given], model: nn.Module | None) -> Layout | None:
+def _layout(run: Pass, calls: list[CallArguments], model: nn.Module | None) -> Layout | None:
     layout: Layout | None = run.layout
     if layout is None or model is None or unwrap(model) is layout.model:
         return layout

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..inspection.dry_run import is_deaf
+from ..inspection.dry_run import skips_dry_run
 from ..modules.models import as_module, is_learner, type_name
 from ..utils.errors import ArgumentError, check_function, listing
 from .call import current_layer
@@ -33,7 +33,7 @@ class EventHook(Watcher):
         self._handles: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.paused or is_deaf(self):
+        if self.paused or skips_dry_run(self):
             return None
         if self._edits and self._layer and self.event in ("forward", "forward_pre"):
             return call_hook(self._call, self._layer, self.event == "forward_pre", *args)

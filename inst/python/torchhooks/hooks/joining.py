@@ -15,8 +15,8 @@ from ..utils.rows import Rows, join_rows, unpack
 from ..utils.tensors import dense, shape_of
 from ..values.axes import Names, detector_transform
 from ..values.by_row import RowValue
+from ..values.keyed_rows import KeyedRows
 from ..values.origin import Origin
-from ..values.row_table import Table
 from ..values.value import LayerTensor, Value
 
 WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
@@ -62,7 +62,7 @@ class Gathered:
     def __init__(
         self, rows: int | None, max_bytes: float | None = torch.inf, needs_rows: bool = False
     ) -> None:
-        self._table: Table[Path] = Table(rows, max_bytes, WAY_OUT, device=None)
+        self._table: KeyedRows[Path] = KeyedRows(rows, max_bytes, WAY_OUT, device=None)
         self._needs_rows = needs_rows
         self._first: Any = None
         self._arranged: dict[Path, Value] = {}

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..inspection.infer_axes import infer_axes
 from ..modules.blame import hand_on
-from ..modules.call_stack import Given, Pass, announcing, current_pass, enclosing_calls
+from ..modules.call_stack import CallArguments, Pass, announcing, current_pass, enclosing_calls
 from ..modules.layers import layer_names
 from ..modules.models import held_objects
 from ..utils.errors import warn
@@ -41,7 +41,7 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     if run is None or not has_our_padding(run.layout):
         return hand_on(hook, call)
     kwargs = rest[:-1] if not is_pre_hook else rest  # a list, which is empty if it takes none
-    given = Given(module, args, kwargs[0] if kwargs else {})
+    given = CallArguments(module, args, kwargs[0] if kwargs else {})
     site = "input" if is_pre_hook else "output"
     seen = {"input": given.inputs} | ({} if is_pre_hook else {"output": rest[-1]})
     number = run.counts[id(hook), id(module)] = run.counts.get((id(hook), id(module)), -1) + 1
@@ -63,8 +63,10 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
         if result is None or not is_pre_hook:
             return result, seen[site] if result is None else result
         if kwargs:
-            return result, Given(module, *result).inputs
-        return result, Given(module, result if isinstance(result, tuple) else (result,), {}).inputs
+            return result, CallArguments(module, *result).inputs
+        return result, CallArguments(
+            module, result if isinstance(result, tuple) else (result,), {}
+        ).inputs
 
     old = [(tensor, version_of(tensor)) for tensor in tensors(seen[site])]
     with TokenMixing(padded.values()) as mixing:

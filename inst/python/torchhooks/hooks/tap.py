@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..inspection.dry_run import is_deaf, needed_hooks
+from ..inspection.dry_run import needed_hooks, skips_dry_run
 from ..modules.call_stack import Pass, current_pass
 from ..operations.function_mode import drop_stale_scopes
 from ..utils import private
@@ -93,7 +93,7 @@ class Tap:
         watcher = self.watcher() if self._entries else None
         if watcher is None or (watcher.paused and self._recomputing is None):
             return None
-        return None if is_deaf(watcher, self._made_in) else watcher
+        return None if skips_dry_run(watcher, self._made_in) else watcher
 
     def _tell(self, watcher: Listener, method: Callable[..., Any], *args: Any) -> Any:
         layer, origin = current_layer.set(self.layer), index_origin.set(watcher._index_origin)

@@ -34,29 +34,29 @@ def _positions(model: nn.Module, side: str) -> int:
     return int(count) if count > 0 else NO_LIMIT
 
 
-class Sentences:
+class Tokenizer:
     """`limit` is the length that the model was made for, and `most` the one that it can take."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
-        self.tokenizer = tokenizer = files.preprocessing("AutoTokenizer")
-        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        self.backend = backend = files.preprocessing("AutoTokenizer")
+        if len(backend) <= len(set(backend.all_special_ids)):
             raise InputError(f"'{files.name}' has no tokenizer files. {WAY_OUT}")
         self._labels: dict[int, str] = {}
         self._turn, self._settings = threading.Lock(), [object()]
 
-    def follow_configuration(self, model: nn.Module) -> "Sentences":
+    def follow_configuration(self, model: nn.Module) -> "Tokenizer":
         """The user may have changed it since the last call."""
-        config, tokenizer = transformers_config(model), self.tokenizer
+        config, backend = transformers_config(model), self.backend
         settings = [getattr(config, name, None) for name in (*_POSITIONS, "pad_token_id")]
         if settings == self._settings:
             return self
         self.most = _positions(model, "encoder")
-        self.limit = min(tokenizer.model_max_length, self.most)
-        self.decoder_limit = min(tokenizer.model_max_length, _positions(model, "decoder"))
-        ids = (tokenizer.pad_token_id, getattr(config, "pad_token_id", None))
-        self.pad_id = next((i for i in (*ids, tokenizer.eos_token_id) if i is not None), 0)
-        starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, self.pad_id)
+        self.limit = min(backend.model_max_length, self.most)
+        self.decoder_limit = min(backend.model_max_length, _positions(model, "decoder"))
+        ids = (backend.pad_token_id, getattr(config, "pad_token_id", None))
+        self.pad_id = next((i for i in (*ids, backend.eos_token_id) if i is not None), 0)
+        starts = (backend.bos_token_id, backend.eos_token_id, self.pad_id)
         self.lone_id = next(i for i in starts if i is not None)  # stands for an empty sentence
         self._settings = settings
         vars(self).pop("stated_limit", None)
@@ -71,13 +71,13 @@ class Sentences:
 
     def label(self, token: int) -> str:
         if token not in self._labels:
-            self._labels[token] = self.tokenizer.decode([token])
+            self._labels[token] = self.backend.decode([token])
         return self._labels[token]
 
     def tokenize(self, limit: int, **texts_and_options: Any) -> Any:
         options = {"return_attention_mask": False, "truncation": True, "max_length": limit}
         with self._turn:  # the tokenizer keeps the limit as its own state while it works
-            return self.tokenizer(**options, **texts_and_options)
+            return self.backend(**options, **texts_and_options)
 
     def encode(self, limit: int, **texts: Sequence[str]) -> tuple[dict[str, list[Any]], int]:
         """Each row's ids, and for pairs their types; and how many rows were cut to the limit."""
@@ -94,17 +94,17 @@ class Sentences:
         return found, len(too_long)
 
 
-_known: "weakref.WeakKeyDictionary[nn.Module, Sentences]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[nn.Module, Tokenizer]" = weakref.WeakKeyDictionary()
 
 
-def sentences_of(model: nn.Module) -> Sentences:
+def tokenizer_of(model: nn.Module) -> Tokenizer:
     """The model's own, or that of the pretrained text model inside it."""
     for module in unwrap(model).modules():
         takes_ids = getattr(module, "main_input_name", None) == "input_ids"
         files = ModelFiles.of(module) if takes_ids or module is unwrap(model) else None
         if files is not None:
             if module not in _known:
-                _known[module] = Sentences(files)
+                _known[module] = Tokenizer(files)
             return _known[module].follow_configuration(module)
     raise InputError(
         f"{type_name(model)} has no tokenizer; a text model from load_model() does. {WAY_OUT}"

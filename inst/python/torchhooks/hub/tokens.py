@@ -10,7 +10,7 @@ import torch
 from ..utils.interrupts import checkpoint
 from ..utils.rows import Rows
 from ..values.tokens import NUMBERS, TokenColumns
-from .tokenizer import Sentences
+from .tokenizer import Tokenizer
 
 _AT_ONCE = 4096
 _WORD = re.compile(r"\S+")
@@ -26,13 +26,13 @@ def _is_readable(label: str) -> bool:
     return bool(label) and _BROKEN not in label
 
 
-def _searched_spans(tokenizer: Any, text: str, ids: list[int], special: list[int]) -> list[Span]:
+def _searched_spans(backend: Any, text: str, ids: list[int], special: list[int]) -> list[Span]:
     """For a tokenizer that gives no offsets: each token's text, looked up from left to right."""
     spans: list[Span] = []
     cursor = 0
     while len(spans) < len(ids):
         first = len(spans)
-        runs = [tokenizer.decode(ids[first : first + n]) for n in range(1, _MOST_BYTES + 1)]
+        runs = [backend.decode(ids[first : first + n]) for n in range(1, _MOST_BYTES + 1)]
         count = next((n for n, run in enumerate(runs, 1) if _is_readable(run)), 1)
         piece = runs[count - 1].removeprefix("##")
         found = re.compile(re.escape(piece), re.IGNORECASE).search(text, cursor) if piece else None
@@ -45,19 +45,19 @@ def _searched_spans(tokenizer: Any, text: str, ids: list[int], special: list[int
 
 
 def encoded_rows(
-    prepare: Sentences, texts: list[str], pairs: list[str] | None, limit: int
+    tokenizer: Tokenizer, texts: list[str], pairs: list[str] | None, limit: int
 ) -> list[Encoded]:
     """Each row's text, its ids as the model gets them, and their spans. A pair follows a space."""
-    tokenizer = prepare.tokenizer
-    has_offsets = bool(getattr(tokenizer, "is_fast", False))
+    backend = tokenizer.backend
+    has_offsets = bool(getattr(backend, "is_fast", False))
     asked = {"return_special_tokens_mask": True, "return_offsets_mapping": has_offsets}
-    found = prepare.tokenize(limit, text=texts, text_pair=pairs, **asked)
+    found = tokenizer.tokenize(limit, text=texts, text_pair=pairs, **asked)
     rows = []
     for row, (first, ids) in enumerate(zip(texts, found["input_ids"], strict=True)):
         text = first if pairs is None else f"{first} {pairs[row]}"
         special = found["special_tokens_mask"][row]
         if not ids:
-            rows.append((text, [prepare.lone_id], [_NOWHERE]))
+            rows.append((text, [tokenizer.lone_id], [_NOWHERE]))
         elif has_offsets:
             spans = found["offset_mapping"][row]
             if pairs is not None:
@@ -68,24 +68,24 @@ def encoded_rows(
             marked = zip(spans, special, strict=True)
             rows.append((text, ids, [_NOWHERE if added else span for span, added in marked]))
         else:
-            rows.append((text, ids, _searched_spans(tokenizer, text, ids, special)))
+            rows.append((text, ids, _searched_spans(backend, text, ids, special)))
     return rows
 
 
-def readable_label(prepare: Sentences, id: int, text: str, start: int, end: int) -> str:
+def readable_label(tokenizer: Tokenizer, id: int, text: str, start: int, end: int) -> str:
     """SentencePiece's lone space has no text, and the span of the letter that follows it."""
-    label = prepare.label(id)
+    label = tokenizer.label(id)
     if _is_readable(label) or start < 0:
         return label
-    is_space = prepare.tokenizer.convert_ids_to_tokens(id) == "\u2581"
+    is_space = tokenizer.backend.convert_ids_to_tokens(id) == "\u2581"
     return " " if is_space else text[start:end] or " "
 
 
-def decoded_row(prepare: Sentences, ids: list[int]) -> Encoded:
+def decoded_row(tokenizer: Tokenizer, ids: list[int]) -> Encoded:
     """For ids that were never a text, such as generated ones."""
-    special = set(prepare.tokenizer.all_special_ids)
+    special = set(tokenizer.backend.all_special_ids)
     texts = [
-        prepare.tokenizer.decode(ids[:n], skip_special_tokens=True) for n in range(len(ids) + 1)
+        tokenizer.backend.decode(ids[:n], skip_special_tokens=True) for n in range(len(ids) + 1)
     ]
     starts = (len(text.rstrip(_BROKEN)) for text in texts)
     spans = zip(ids, starts, map(len, texts[1:]), strict=False)
@@ -93,7 +93,7 @@ def decoded_row(prepare: Sentences, ids: list[int]) -> Encoded:
 
 
 def token_columns(
-    prepare: Sentences, rows: Rows, encode: Callable[[Rows], list[Encoded]]
+    tokenizer: Tokenizer, rows: Rows, encode: Callable[[Rows], list[Encoded]]
 ) -> TokenColumns:
     """Words are split at spaces. A token that is only a part of a character shows all of it."""
     labels: list[str] = []
@@ -104,7 +104,7 @@ def token_columns(
         for row, (text, ids, spans) in enumerate(encode(rows[first : first + _AT_ONCE]), first):
             ends = [word.end() for word in _WORD.finditer(text)]
             for place, (id, (start, end)) in enumerate(zip(ids, spans, strict=True)):
-                label = readable_label(prepare, id, text, start, end)
+                label = readable_label(tokenizer, id, text, start, end)
                 word = min(bisect_right(ends, start), len(ends) - 1) if start >= 0 else -1
                 labels.append(label)
                 numbers.append((row, place, id, word, start, end))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..modules.call_stack import Arguments, Given, named_inputs
+from ..modules.call_stack import Arguments, CallArguments, named_inputs
 from ..modules.models import unwrap
 from ..utils.errors import InputError, listing
 from ..utils.nested import check_depth, children, map_leaves, tensor_paths, tensors
@@ -114,7 +114,7 @@ class ArraySource(Source):
         rows = self.all_rows()[:2] if len(self._sizes) == 1 else self.all_rows()
         made: dict[int, Tensor] = {}
         args, kwargs = self._converted(rows, made)
-        inputs = args, kwargs | decoder_start(Given(self.model, args, kwargs))
+        inputs = args, kwargs | decoder_start(CallArguments(self.model, args, kwargs))
         for place in measurements(self.model, inputs, [made[key] for key in undecided]):
             self._types[undecided[place]] = floating
 

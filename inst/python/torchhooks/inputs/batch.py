@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..modules.call_stack import Given
+from ..modules.call_stack import CallArguments
 from ..utils import nested
 from ..utils.rows import Rows
 from ..values.layout import Labels, Layout
@@ -27,11 +27,15 @@ class Batch:
 
     @classmethod
     def of(cls, model: nn.Module, args: Any, kwargs: Any, rows: Rows, **more: Any) -> "Batch":
-        return cls(model, args, kwargs | decoder_start(Given(model, args, kwargs)), rows, **more)
+        return cls(
+            model, args, kwargs | decoder_start(CallArguments(model, args, kwargs)), rows, **more
+        )
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(Given(self.model, self.args, self.kwargs), self.rows, self.among, self.labels)
+        return Layout(
+            CallArguments(self.model, self.args, self.kwargs), self.rows, self.among, self.labels
+        )
 
     def mapped(self, fn: Any) -> "Batch":
         args, kwargs = nested.map_tensors(fn, (self.args, self.kwargs))
@@ -54,6 +58,6 @@ class Batch:
         return found
 
     def with_argument(self, path: nested.Path, tensor: Tensor) -> "Batch":
-        given = Given(self.model, self.args, self.kwargs)
+        given = CallArguments(self.model, self.args, self.kwargs)
         _, args, kwargs = given.with_inputs(nested.set_at(given.inputs, path, tensor))
         return replace(self, args=args, kwargs=kwargs)

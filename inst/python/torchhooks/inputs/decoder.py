@@ -6,7 +6,7 @@ from torch import Tensor
 from ..hub.config import start_token, transformers_config
 from ..inspection.facts import Fact, found_fact, remembered, stated_fact
 from ..inspection.watching import runs
-from ..modules.call_stack import Given, forward_parameters
+from ..modules.call_stack import CallArguments, forward_parameters
 from ..modules.models import unwrap
 from ..utils.nested import tensors
 from ..values.layout import Layout
@@ -19,9 +19,9 @@ def _fails_without_start(layout: Layout) -> bool | None:
     sample = layout.few_rows()
     if runs(sample):
         return False
-    if runs(Layout(Given(sample.model, sample.args, sample.kwargs | _start(sample)))):
+    if runs(Layout(CallArguments(sample.model, sample.args, sample.kwargs | _start(sample)))):
         return True
-    layout.inquiry.doubt("The model refused a dry run, so its decoder got a start token.")
+    layout.cache.assume("The model refused a dry run, so its decoder got a start token.")
     return None
 
 
@@ -31,7 +31,7 @@ def _start(layout: Layout) -> dict[str, Tensor]:
     return {"decoder_input_ids": ids}
 
 
-def needs_decoder_start(given: Given) -> Fact:
+def needs_decoder_start(given: CallArguments) -> Fact:
     """Whether the model has a decoder that is given no input and builds none itself."""
     name, model, inputs = "needs_decoder_start", unwrap(given.module), given.inputs
     has_decoder = getattr(transformers_config(model), "is_encoder_decoder", False)
@@ -45,5 +45,5 @@ def needs_decoder_start(given: Given) -> Fact:
     )
 
 
-def decoder_start(given: Given) -> dict[str, Tensor]:
+def decoder_start(given: CallArguments) -> dict[str, Tensor]:
     return {} if needs_decoder_start(given).value is False else _start(Layout(given))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hub.config import configured_image_size, transformers_config
-from ..inspection.graph import Flowchart, flowchart_of
+from ..inspection.graph import Graph, graph_of
 from ..modules.models import Placement, as_module, type_name, unwrap
 from ..utils.errors import ArgumentError, ModelError, TorchhooksError, check_count
 from ..utils.private import Convolution
@@ -87,7 +87,7 @@ def dummy_batch(
     return Batch.of(model, args, {}, range(1))
 
 
-def first_pass(model: Any, x: Any, batch_size: int) -> Flowchart:
+def first_pass(model: Any, x: Any, batch_size: int) -> Graph:
     """Of the first batch of `x`, or without one, of a made-up row."""
     module, batch_size = as_module(model), check_count(batch_size, "batch_size")
     with kept_random_state():
@@ -95,11 +95,11 @@ def first_pass(model: Any, x: Any, batch_size: int) -> Flowchart:
             layer = first_layer(module)
             shape = fitting_shape(module, layer, None, fixed_only=False)
             try:
-                return flowchart_of(dummy_batch(module, layer, [shape]).layout)
+                return graph_of(dummy_batch(module, layer, [shape]).layout)
             except TorchhooksError as error:
                 error.args = (f"A made-up row does not fit this model, so give `x`. {error}",)
                 raise
         source = source_for(model, x)
         batch = next(source.batches(batch_size if source.can_be_split else None))
         groups = source.groups(batch.rows)
-        return flowchart_of((batch if len(groups) == 1 else source.take(groups[0])).layout)
+        return graph_of((batch if len(groups) == 1 else source.take(groups[0])).layout)

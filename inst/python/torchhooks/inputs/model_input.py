@@ -14,9 +14,9 @@ from ..utils.errors import InputError, shape_text
 from ..utils.nested import Path, set_at, tensor_paths
 from ..utils.random_state import kept_random_state
 from ..utils.tensors import dense, shape_of
-from ..values.inquiry import one_call
+from ..values.call_cache import one_call
+from ..values.keyed_rows import KeyedRows
 from ..values.results import Activations, labelled
-from ..values.row_table import Table
 from .choose import source_for
 from .images import ImageSource
 from .sounds import SoundSource
@@ -77,7 +77,7 @@ def _previews(source: Source) -> tuple[dict[str, Any], ...]:
 
 def _arguments(source: Source, max_bytes: float | None) -> dict[Any, Any]:
     """As one batch. Where rows differ in shape, and so go in by themselves, padding is NaN."""
-    table: Table[Path] = Table(source.size, max_bytes, "Look at fewer rows.")
+    table: KeyedRows[Path] = KeyedRows(source.size, max_bytes, "Look at fewer rows.")
     inputs: dict[Any, Any] = {}
     for whole in source.batches(_BATCH_SIZE if source.is_made_by_row else None):
         groups = source.groups(whole.rows)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..hub.feature_extractor import speech_of
 from ..inspection.watching import runs
-from ..modules.call_stack import Arguments, Given
+from ..modules.call_stack import Arguments, CallArguments
 from ..modules.models import type_name
 from ..utils.errors import ArgumentError, counted, warn
 from ..utils.interrupts import checkpoint
@@ -54,7 +54,9 @@ class SoundSource(RowwiseSource):
 
     def _takes_matrix(self) -> bool:
         two_rows = self.arguments([self.example_row] * 2)[0][0]
-        forms = (Layout(Given(self.model, (rows,), {})) for rows in (two_rows, two_rows[:, None]))
+        forms = (
+            Layout(CallArguments(self.model, (rows,), {})) for rows in (two_rows, two_rows[:, None])
+        )
         # Only a model that takes the second form has shown that it needs it.
         return runs(next(forms)) or not runs(next(forms))
 

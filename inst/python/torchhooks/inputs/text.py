@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hub.config import start_token, transformers_config
-from ..hub.tokenizer import NO_LIMIT, Sentences, sentences_of
+from ..hub.tokenizer import NO_LIMIT, Tokenizer, tokenizer_of
 from ..hub.tokens import Encoded, encoded_rows, token_columns
 from ..modules.call_stack import Arguments, accepts
 from ..modules.models import type_name, unwrap
@@ -28,30 +28,30 @@ _IDS, _DECODER_IDS = "input_ids", "decoder_input_ids"
 class _Tokens:
     """What a result needs in order to tell its tokens, without the model."""
 
-    def __init__(self, texts: Texts, sentences: Sentences, limit: int, longest: int) -> None:
-        self._texts, self._sentences, self._limit, self.longest = texts, sentences, limit, longest
+    def __init__(self, texts: Texts, tokenizer: Tokenizer, limit: int, longest: int) -> None:
+        self._texts, self._tokenizer, self._limit, self.longest = texts, tokenizer, limit, longest
 
     def _encoded(self, rows: Rows) -> list[Encoded]:
         first, second = self._texts.items, self._texts.pair
         pairs = second and [second[row] for row in rows]
-        return encoded_rows(self._sentences, [first[row] for row in rows], pairs, self._limit)
+        return encoded_rows(self._tokenizer, [first[row] for row in rows], pairs, self._limit)
 
     def token_columns(self, rows: Rows) -> TokenColumns:
-        return token_columns(self._sentences, rows, self._encoded)
+        return token_columns(self._tokenizer, rows, self._encoded)
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
     return bool(getattr(transformers_config(model), "is_encoder_decoder", False))
 
 
-def _limit(texts: Texts, sentences: Sentences, default: int) -> int:
+def _limit(texts: Texts, tokenizer: Tokenizer, default: int) -> int:
     if texts.max_length is None:
         return default
-    fewest = sentences.tokenizer.num_special_tokens_to_add(texts.pair is not None) + 1
-    if not fewest + (texts.pair is not None) <= texts.max_length <= sentences.most:
+    fewest = tokenizer.backend.num_special_tokens_to_add(texts.pair is not None) + 1
+    if not fewest + (texts.pair is not None) <= texts.max_length <= tokenizer.most:
         raise ArgumentError(
             f"`max_length` must leave room beside the {fewest - 1} special tokens, and the model "
-            f"takes at most {sentences.most}; it is {texts.max_length}."
+            f"takes at most {tokenizer.most}; it is {texts.max_length}."
         )
     return texts.max_length
 
@@ -67,19 +67,19 @@ class TextSource(Source):
     def __init__(self, model: nn.Module, texts: Texts, to_decoder: bool = False) -> None:
         super().__init__(model, len(texts))
         self.text, self.names, self._described = self, texts.names, texts
-        self._sentences = sentences = sentences_of(model)
+        self._tokenizer = tokenizer = tokenizer_of(model)
         self._columns: dict[str, list[array[int]]] = {}
         if to_decoder and (texts.pair or texts.decoder):
             raise InputError("Beside a sound or a picture, texts are the decoder's, with no pair.")
         if not to_decoder:
-            own = sentences.stated_limit if texts.heeds_stated_limit else sentences.limit
-            self._limit = limit = _limit(texts, sentences, own)
+            own = tokenizer.stated_limit if texts.heeds_stated_limit else tokenizer.limit
+            self._limit = limit = _limit(texts, tokenizer, own)
             self._encode(limit, dict, text=texts.items, text_pair=texts.pair)
-            self.texts = _Tokens(texts, sentences, limit, max(map(len, self._columns[_IDS])))
+            self.texts = _Tokens(texts, tokenizer, limit, max(map(len, self._columns[_IDS])))
         if to_decoder or texts.decoder:
             if not is_encoder_decoder(model):
                 raise InputError(f"{type_name(model)} has no decoder beside an encoder.")
-            limit = min(texts.max_length or NO_LIMIT, sentences.decoder_limit)
+            limit = min(texts.max_length or NO_LIMIT, tokenizer.decoder_limit)
             self._encode(limit, self._for_decoder, text_target=texts.decoder or texts.items)
         self._choose_arguments(model)
 
@@ -96,7 +96,7 @@ class TextSource(Source):
         for rows in split(self.all_rows(), _ENCODED_AT_ONCE):
             checkpoint()
             chunk = {name: own[rows[0] : rows[-1] + 1] for name, own in given.items()}
-            encoded, cut = self._sentences.encode(limit, **chunk)
+            encoded, cut = self._tokenizer.encode(limit, **chunk)
             for name, own in finish(encoded).items():
                 self._columns.setdefault(name, []).extend(array("i", ids) for ids in own)
             truncated += cut
@@ -125,7 +125,7 @@ class TextSource(Source):
     def decoder_tokens(self) -> list[list[str]] | None:
         """What each position of the decoder is given."""
         rows = self._columns.get(_DECODER_IDS, ())
-        return [[self._sentences.label(token) for token in ids] for ids in rows] or None
+        return [[self._tokenizer.label(token) for token in ids] for ids in rows] or None
 
     def lengths(self, row: int) -> tuple[int, ...]:
         return tuple(len(self._columns[name][row]) for name in self._sequences)
@@ -137,7 +137,7 @@ class TextSource(Source):
         """On the right: left padding would shift a text's positions with its batch."""
         found: dict[str, Tensor] = {}
         for name, rows in columns.items():
-            filling = self._sentences.pad_id if name in self._sequences else 0
+            filling = self._tokenizer.pad_id if name in self._sequences else 0
             own = [torch.as_tensor(ids, dtype=torch.int64) for ids in rows]
             found[name] = nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=filling)
             if name in self._masks:
@@ -175,10 +175,10 @@ class TextSource(Source):
         return (repr(ids.tolist()).encode() for own in self._columns.values() for ids in own)
 
     def steps(self) -> list[str]:
-        tokenizer, steps = type(self._sentences.tokenizer).__name__, []
+        backend, steps = type(self._tokenizer.backend).__name__, []
         if _IDS in self._columns:
             rows = counted(len(self._described), "pair" if self._described.pair else "text")
-            steps.append(f"Split {rows} into tokens with {tokenizer}, and add its special ones.")
+            steps.append(f"Split {rows} into tokens with {backend}, and add its special ones.")
             steps += [f"Cut to at most {self._limit} tokens."] * (self._limit < NO_LIMIT)
         if _DECODER_IDS in self._columns:
             steps.append("Give the decoder its start token, then its text less the last token.")
@@ -190,12 +190,12 @@ class IdSource(TextSource):
 
     def __init__(self, model: nn.Module, rows: Sequence[Sequence[int]]) -> None:
         Source.__init__(self, model, len(rows))
-        self.text, self._sentences = self, sentences_of(model)
+        self.text, self._tokenizer = self, tokenizer_of(model)
         self._columns = {_IDS: [array("i", ids) for ids in rows]}
         self._choose_arguments(model)
 
 
-def made_up_texts(model: nn.Module, sentences: Sentences) -> IdSource:
+def made_up_texts(model: nn.Module, tokenizer: Tokenizer) -> IdSource:
     """A long and a short one, of ordinary tokens."""
-    one, other = (sentences.tokenizer.vocab_size // share for share in (2, 3))
+    one, other = (tokenizer.backend.vocab_size // share for share in (2, 3))
     return IdSource(model, [[one, other] * 3, [other, one]])

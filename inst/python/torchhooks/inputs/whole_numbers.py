@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..inspection.dry_run import attempt
 from ..modules.blame import hand_on
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..modules.models import Placement
 from ..utils.nested import map_tensors, tensors
 
@@ -58,7 +58,7 @@ def measurements(model: nn.Module, inputs: Any, undecided: list[Tensor]) -> set[
     """The places, in `undecided`, of those integer tensors of `inputs` that must be floats."""
     floating = Placement(model).dtype or torch.get_default_dtype()
 
-    def run(copy: Replica) -> set[int]:
+    def run(copy: ModelCopy) -> set[int]:
         (args, kwargs), followed = copy.given((inputs, undecided))
         follower = _Follower(followed, floating)
         with ExitStack() as stack:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..utils import private
 from ..utils.nested import Path, tensor_paths
 from ..utils.tensors import is_followable
 from ..values.axes import Axis, Form, names_by_type
 from ..values.layout import Layout
 from ..values.sequences import is_waveform
-from .axis_tracer import Flow, input_axis, name_strands
+from .axis_tracer import AxisTracer, input_axis, name_dimensions
 from .dry_run import attempt
 from .facts import remembered
 from .memory_labels import Geometry, Memory, is_lost, names_in
@@ -25,10 +25,10 @@ _ROWS, _LENGTHS = 3, (7, 5, 11, 13)
 
 # A module by its id, whether it is the input or else the part inside it, the number of the call,
 # and the place in the value.
-Spot = tuple[int, bool | str, int, Path]
+TensorId = tuple[int, bool | str, int, Path]
 
 
-def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
+def _begin(flow: AxisTracer, sample: Layout, inputs: dict[Any, Any]) -> AxisTracer:
     """Label the inputs."""
     rows = input_axis(sample.size or 0, "row")
     tokens = {n: input_axis(s.length, "token", n) for n, s in sample.sequences.items()}
@@ -48,26 +48,26 @@ def _begin(flow: Flow, sample: Layout, inputs: dict[Any, Any]) -> Flow:
     return flow
 
 
-class Anatomy:
+class AxisTrace:
     """One dry run. What a tensor's labels mean is read afterwards, when all evidence is in.
 
     Only one that looks `inside` has the operations. It `is_short` if its texts were cut down.
     """
 
-    def __init__(self, sample: Layout, inside: bool, is_short: bool, copy: Replica) -> None:
+    def __init__(self, sample: Layout, inside: bool, is_short: bool, copy: ModelCopy) -> None:
         # It outlives the dry run, so it keeps neither the model nor any tensor.
         self._sizes = Sizes(sample.size, {n: s.length for n, s in sample.sequences.items()})
-        self._seen: dict[Spot, tuple[Memory, Geometry]] = {}
-        self._forms: dict[Spot, Form | None] = {}
+        self._seen: dict[TensorId, tuple[Memory, Geometry]] = {}
+        self._forms: dict[TensorId, Form | None] = {}
         self._misread, self._inside, self._is_short = False, inside, is_short
         self.input_sizes = sample.sizes
         self.map_sizes: list[tuple[int, ...]] = []  # of what each convolution gave
-        flow = Flow()
+        flow = AxisTracer()
         inner = partial(self._note_inner, flow) if inside else None
         watch(sample, copy, partial(self._note, flow), partial(_begin, flow, sample), inner)
 
     def _note_inner(
-        self, flow: Flow, module: nn.Module, part: str, number: int, value: Any
+        self, flow: AxisTracer, module: nn.Module, part: str, number: int, value: Any
     ) -> None:
         for path, tensor in tensor_paths(value):
             if is_followable(tensor):
@@ -77,7 +77,7 @@ class Anatomy:
                 )
 
     def _note(
-        self, flow: Flow, module: nn.Module, number: int, inputs: dict[Any, Any], output: Any
+        self, flow: AxisTracer, module: nn.Module, number: int, inputs: dict[Any, Any], output: Any
     ) -> None:
         if isinstance(module, private.Convolution) and isinstance(output, torch.Tensor):
             self.map_sizes.append(tuple(output.shape[2:]))
@@ -85,45 +85,45 @@ class Anatomy:
             for path, tensor in tensor_paths(value):
                 if not is_followable(tensor):
                     continue
-                spot = id(module), on_input, number, path
-                self._seen[spot] = flow.memory(tensor), Geometry.of(tensor)
+                tensor_id = id(module), on_input, number, path
+                self._seen[tensor_id] = flow.memory(tensor), Geometry.of(tensor)
                 names = names_by_type(module, path, tensor.ndim)
                 if any(names):
                     axes = flow.axes(tensor)
-                    name_strands(axes, names)
+                    name_dimensions(axes, names)
                     batch = axes[names.index("row")]
                     if len(batch) == 1 and is_lost(batch) and batch[0].size == self._sizes.rows:
-                        batch[0].strand.name = "row"
+                        batch[0].dimension.name = "row"
                     # The model's input has its tokens first, and nothing said so.
                     self._misread |= any(
                         name == "token" and names_in(parts) == ("row",)
                         for name, parts in zip(names, axes, strict=True)
                     )
 
-    def saw(self, spot: Spot) -> bool:
-        return spot in self._seen and not self._misread
+    def saw(self, tensor_id: TensorId) -> bool:
+        return tensor_id in self._seen and not self._misread
 
-    def _traced_form(self, spot: Spot) -> Form | None:
+    def _traced_form(self, tensor_id: TensorId) -> Form | None:
         """A call that the dry run did not make is taken to be like the first."""
-        seen = self._seen.get(spot) or self._seen.get((*spot[:2], 0, spot[3]))
+        seen = self._seen.get(tensor_id) or self._seen.get((*tensor_id[:2], 0, tensor_id[3]))
         if seen is None or self._misread:
             return None
         memory, geometry = seen
         return traced_form(memory.read(geometry), geometry.shape, memory.derived, self._sizes)
 
-    def form(self, spot: Spot, layout: Layout) -> Form | None:
-        if spot not in self._forms:
-            form = self._traced_form(spot)
+    def form(self, tensor_id: TensorId, layout: Layout) -> Form | None:
+        if tensor_id not in self._forms:
+            form = self._traced_form(tensor_id)
             followed = [a for a in form.axes if a.sequence and not a.thinned] if form else []
             if form and self._is_short and any(a.extra or a.after for a in followed):
-                anatomy = _one_token_longer(layout, self._inside)
-                if anatomy is None:
+                trace = _one_token_longer(layout, self._inside)
+                if trace is None:
                     return form
-                longer = anatomy._traced_form(spot)
+                longer = trace._traced_form(tensor_id)
                 if longer is not None and len(longer.axes) == len(form.axes):
                     form = form._replace(axes=tuple(map(_confirmed, form.axes, longer.axes)))
-            self._forms[spot] = form
-        return self._forms[spot]
+            self._forms[tensor_id] = form
+        return self._forms[tensor_id]
 
 
 def _short_sample(layout: Layout, more: int) -> Layout:
@@ -157,19 +157,19 @@ def _confirmed(axis: Axis, longer: Axis) -> Axis:
 
 
 @remembered()
-def _one_token_longer(layout: Layout, inside: bool) -> Anatomy | None:
-    return attempt(layout.model, partial(Anatomy, _short_sample(layout, 1), inside, True))
+def _one_token_longer(layout: Layout, inside: bool) -> AxisTrace | None:
+    return attempt(layout.model, partial(AxisTrace, _short_sample(layout, 1), inside, True))
 
 
 @remembered()
-def anatomy_of(layout: Layout, inside: bool, *sizes: torch.Size) -> Anatomy | None:
+def axis_trace_of(layout: Layout, inside: bool, *sizes: torch.Size) -> AxisTrace | None:
     """On the least that the model takes. With `sizes`, it serves inputs of those sizes alone."""
     few = layout.few_rows()
     samples = [(few, False)] + [(layout, False)] * (few.size != layout.size)
     if layout.can_be_cut and layout.sequences and _has_values(layout):
         samples.insert(0, (_short_sample(layout, 0), True))
     for sample, is_short in samples:
-        if anatomy := attempt(layout.model, partial(Anatomy, sample, inside, is_short)):
-            return anatomy
-    layout.inquiry.doubt("The model refused a dry run, so its rows are taken to come first.")
+        if trace := attempt(layout.model, partial(AxisTrace, sample, inside, is_short)):
+            return trace
+    layout.cache.assume("The model refused a dry run, so its rows are taken to come first.")
     return None

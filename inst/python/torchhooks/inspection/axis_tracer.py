@@ -14,11 +14,11 @@ from ..utils.private import OperatorMode, schema_of
 from ..utils.tensors import is_followable
 from ..values.axes import Names, spatial_names
 from .memory_labels import (
+    Dimension,
     Geometry,
     Memory,
     Part,
     Parts,
-    Strand,
     as_one,
     fresh,
     is_lost,
@@ -33,11 +33,11 @@ _MOVE_POSITIONS = {"gather", "index_select", "sort", "topk", "flip", "roll"}
 _FILL = {"copy_", "masked_fill", "masked_fill_", "where"}  # pointwise, but not all tagged so
 
 
-def name_strands(axes: Axes, names: Names) -> None:
+def name_dimensions(axes: Axes, names: Names) -> None:
     """Give names to the axes that have none yet. Only the input says where the rows are."""
     for parts, name in zip(axes, names, strict=True):
-        if len(parts) == 1 and parts[0].strand.name is None and name != "row":
-            parts[0].strand.name = name
+        if len(parts) == 1 and parts[0].dimension.name is None and name != "row":
+            parts[0].dimension.name = name
 
 
 def _resized(parts: Parts, size: int, stride: int | None = None) -> Parts:
@@ -49,18 +49,18 @@ def _resized(parts: Parts, size: int, stride: int | None = None) -> Parts:
         return parts if same else fresh(size)
     if size == parts[0].size:
         return parts
-    strand = parts[0].strand
-    return (Part(strand if stride == 1 else strand.unaligned(evenly=bool(stride)), size),)
+    dimension = parts[0].dimension
+    return (Part(dimension if stride == 1 else dimension.unaligned(evenly=bool(stride)), size),)
 
 
 def _extended(parts: Parts, size: int, before: int, after: int) -> Parts:
     if not parts or "row" in names_in(parts):
         return fresh(size)
     part = as_one(parts, size - before - after)
-    return (Part(part.strand, size, part.before + before, max(part.after + after, 0)),)
+    return (Part(part.dimension, size, part.before + before, max(part.after + after, 0)),)
 
 
-class Flow(OperatorMode):
+class AxisTracer(OperatorMode):
     """Labels the memory of each result from the labels of the operands."""
 
     def __init__(self) -> None:
@@ -140,16 +140,16 @@ class Flow(OperatorMode):
             axes = [_moved(parts) if axis in chosen else parts for axis, parts in enumerate(axes)]
         if "attention" in name and output.ndim > 2:
             for tensor in operands[:3]:
-                name_strands(self.axes(tensor)[-2:-1], ("token",))
+                name_dimensions(self.axes(tensor)[-2:-1], ("token",))
         return [_resized(parts, size) for parts, size in zip(axes, output.shape, strict=True)]
 
     def _product(self, given: Arguments, output: Tensor) -> Axes:
         left, right = [value for value in given.values() if isinstance(value, Tensor)][-2:]
         lefts, rights = self.axes(left), self.axes(right)
         if not self._is_derived(right):
-            name_strands(lefts[-1:], ("feature",))
+            name_dimensions(lefts[-1:], ("feature",))
         if lefts[-2] and lefts[-2] == rights[-1] and output.ndim == 3:  # it attends to itself
-            name_strands(lefts[-2:-1], ("token",))
+            name_dimensions(lefts[-2:-1], ("token",))
         batch = [max(a, b, key=worth) for a, b in zip(lefts[:-2], rights[:-2], strict=True)]
         sides = [
             parts if self._is_derived(operand) else fresh(size, "feature")
@@ -163,7 +163,7 @@ class Flow(OperatorMode):
     def _convolved(self, given: Arguments, output: Tensor) -> Axes:
         axes = self.axes(given["input"])
         names = spatial_names(output.ndim - 2)
-        name_strands(axes[1:], ("channel", *names))
+        name_dimensions(axes[1:], ("channel", *names))
         strides = (list(given["stride"]) * len(names))[: len(names)]
         spatial = [
             _resized(parts, size, stride) if parts else fresh(size, name)
@@ -177,11 +177,11 @@ class Flow(OperatorMode):
         indices = given["indices"]
         axes = self.axes(indices)
         if indices.ndim == 2 and len(axes[1]) == 1:
-            name_strands(axes[1:], ("token",))
-            strand = axes[1][0].strand
-            ids = None if strand.sequence is None else self.ids.get(strand.sequence)
+            name_dimensions(axes[1:], ("token",))
+            dimension = axes[1][0].dimension
+            ids = None if dimension.sequence is None else self.ids.get(dimension.sequence)
             if ids is not None and ids.shape == indices.shape and not _equal(ids, indices):
-                axes[1] = (Part(replace(strand, own=True), indices.shape[1]),)
+                axes[1] = (Part(replace(dimension, own=True), indices.shape[1]),)
         return [*axes, fresh(output.shape[-1], "feature")]
 
     def _cat(self, given: Arguments, output: Tensor) -> Axes:
@@ -193,7 +193,7 @@ class Flow(OperatorMode):
         best = max(range(len(pieces)), key=lambda i: (worth(known[i][dim]), sizes[i]))
         before, after = sum(sizes[:best]), sum(sizes[best + 1 :])
         axes[dim] = _extended(known[best][dim], output.shape[dim], before, after)
-        if sum(any(p.strand.sequence is not None for p in each[dim]) for each in known) > 1:
+        if sum(any(p.dimension.sequence is not None for p in each[dim]) for each in known) > 1:
             axes[dim] = _moved(axes[dim])  # there may be padding in the middle
         if names_in(axes[dim]) == ("token",) and names_in(axes[-1]) == ("channel",):
             axes[-1] = fresh(output.shape[-1], "feature")  # a picture has become a sequence
@@ -226,7 +226,7 @@ class Flow(OperatorMode):
 
 def _moved(parts: Parts) -> Parts:
     size = torch.Size(part.size for part in parts).numel()
-    return (Part(parts[0].strand.unaligned(), size),) if len(parts) == 1 else fresh(size)
+    return (Part(parts[0].dimension.unaligned(), size),) if len(parts) == 1 else fresh(size)
 
 
 def _fills_storage(tensor: Tensor) -> bool:
@@ -239,15 +239,15 @@ def _equal(one: Tensor, other: Tensor) -> bool:
 
 
 def input_axis(size: int, name: str | None = None, sequence: Path | None = None) -> Parts:
-    return (Part(Strand(name, sequence), size),) if size > 1 else ()
+    return (Part(Dimension(name, sequence), size),) if size > 1 else ()
 
 
-_RULES: dict[str, Callable[[Flow, Arguments, Tensor], Axes]] = {
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), Flow._product),
-    "convolution": Flow._convolved,
-    "embedding": Flow._embedding,
-    "cat": Flow._cat,
-    "stack": Flow._stacked,
-    "constant_pad_nd": Flow._pad,
-    "index": Flow._index,
+_RULES: dict[str, Callable[[AxisTracer, Arguments, Tensor], Axes]] = {
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), AxisTracer._product),
+    "convolution": AxisTracer._convolved,
+    "embedding": AxisTracer._embedding,
+    "cat": AxisTracer._cat,
+    "stack": AxisTracer._stacked,
+    "constant_pad_nd": AxisTracer._pad,
+    "index": AxisTracer._index,
 }

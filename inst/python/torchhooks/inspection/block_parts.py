@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..operations.names import CASTS, PRODUCTS, RESHAPES, TURNS
 from ..values.address import Address
-from .graph import Flowchart, ModuleCall, Operation
+from .graph import Graph, ModuleCall, Operation
 
 _PROJECTIONS = PRODUCTS | {"linear", "addmm", "mm", "conv1d", "conv2d", "grouped_mm"}
 _UNCHANGING = CASTS | RESHAPES | TURNS | {"dropout", ""}
@@ -77,13 +77,13 @@ def _giver(block: ModuleCall, value: Operation, outermost: bool) -> ModuleCall |
     return calls[0 if outermost else -1] if calls else None
 
 
-def _address(chart: Flowchart, block: ModuleCall, value: Operation) -> str | None:
+def _address(chart: Graph, block: ModuleCall, value: Operation) -> str | None:
     giver = _giver(block, value, outermost=True)
     key = giver.key if giver else next((own.key for own in _behind(value) if own.key), None)
     return chart.names[key] if key else None
 
 
-def _neurons(chart: Flowchart, block: ModuleCall, end: Operation) -> str | None:
+def _neurons(chart: Graph, block: ModuleCall, end: Operation) -> str | None:
     """What enters the MLP's last projection. A mixture of experts has no one such value."""
     steps = block.operations[: block.operations.index(end) + 1]
     down = next((each for each in reversed(steps) if each.name in _PROJECTIONS), None)
@@ -100,7 +100,7 @@ def _neurons(chart: Flowchart, block: ModuleCall, end: Operation) -> str | None:
 
 
 def _parts(
-    chart: Flowchart, block: ModuleCall, attentions: dict[Operation, Address]
+    chart: Graph, block: ModuleCall, attentions: dict[Operation, Address]
 ) -> Iterator[tuple[str, str | None]]:
     branches = _branches(block)
     yield "block_input", chart.address(block, "input")
@@ -117,7 +117,7 @@ def _parts(
     yield "block_output", chart.names[block.key]
 
 
-def parts_in(chart: Flowchart) -> list[tuple[ModuleCall, str, str]]:
+def parts_in(chart: Graph) -> list[tuple[ModuleCall, str, str]]:
     """Each part's block, name and address."""
     owners = {each: each.attention_of for each in chart.operations if each.attention_of}
     totals = Counter(owner.key.site.path for owner in owners.values())

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ..values.layout import Layout
 from .facts import remembered
-from .graph import Flowchart, ModuleCall, flowchart_of
+from .graph import Graph, ModuleCall, graph_of
 
 
-class Stack(NamedTuple):
+class BlockStack(NamedTuple):
     """Paths and addresses, which hold no module."""
 
     pieces: list[str]  # the pass is these modules' calls, and the operations between them
@@ -30,7 +30,7 @@ def _pieces(call: ModuleCall) -> list[ModuleCall]:
     return [piece for own in whole for piece in own]
 
 
-def blocks_of(chart: Flowchart) -> list[ModuleCall]:
+def blocks_of(chart: Graph) -> list[ModuleCall]:
     """The last list of pieces that have weights and keep the shape of their input."""
     keeping = [
         piece
@@ -41,7 +41,7 @@ def blocks_of(chart: Flowchart) -> list[ModuleCall]:
     return [piece for piece in keeping if piece.parent is keeping[-1].parent]
 
 
-def _head(chart: Flowchart, pieces: list[ModuleCall]) -> ModuleCall | None:
+def _head(chart: Graph, pieces: list[ModuleCall]) -> ModuleCall | None:
     matrices = [piece for piece in pieces if any(len(shape) == 2 for shape in piece.weights)]
     last, shape = matrices[-1] if matrices else None, chart.calls[0].shape
     if last is None or last.children or last.given is None or len(shape or ()) != 3:
@@ -51,12 +51,12 @@ def _head(chart: Flowchart, pieces: list[ModuleCall]) -> ModuleCall | None:
 
 
 @remembered()
-def _stack(layout: Layout) -> Stack:
-    chart = flowchart_of(layout.few_rows())
+def _stack(layout: Layout) -> BlockStack:
+    chart = graph_of(layout.few_rows())
     pieces, blocks = _pieces(chart.calls[0]), blocks_of(chart)
     head = _head(chart, pieces)
     end = chart.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
-    return Stack(
+    return BlockStack(
         list(dict.fromkeys(piece.key.site.path for piece in pieces if piece is not head)),
         [chart.names[block.key] for block in blocks],
         head.key.site.path if head else None,
@@ -64,5 +64,5 @@ def _stack(layout: Layout) -> Stack:
     )
 
 
-def stack_of(layout: Layout) -> Stack:
-    return _stack(layout) or Stack([], [], None, set())
+def stack_of(layout: Layout) -> BlockStack:
+    return _stack(layout) or BlockStack([], [], None, set())

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..utils.nested import tensors
 from ..utils.tensors import agree, dense
 from ..values.layout import Layout
@@ -23,7 +23,7 @@ class _Unusable:
         return self
 
 
-def _run_without(sample: Layout, kind: type | None, name: str, copy: Replica) -> list[Tensor]:
+def _run_without(sample: Layout, kind: type | None, name: str, copy: ModelCopy) -> list[Tensor]:
     tables = [vars(m) for m in copy.model.modules() if type(m) is kind and name in vars(m)]
     with ExitStack() as stack:
         for table in tables:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..modules.layers import ROOT
 from ..modules.outputs import scores_path
 from ..utils.nested import Path, get_at, set_at, tensor_paths
@@ -15,7 +15,7 @@ from ..values.address import Key, Site
 from ..values.layout import Layout
 from ..values.origin import Origin
 from ..values.value import LayerTensor
-from .axis_trace import anatomy_of
+from .axis_trace import axis_trace_of
 from .dry_run import attempt
 from .facts import Fact, remembered, stated_fact
 from .infer_axes import infer_axes
@@ -35,7 +35,7 @@ def predicting_ids(layout: Layout) -> tuple[Path, Tensor] | None:
     return None
 
 
-def _at_first_token(sample: Layout, column: int, everywhere: bool, copy: Replica) -> _Firsts:
+def _at_first_token(sample: Layout, column: int, everywhere: bool, copy: ModelCopy) -> _Firsts:
     """The output's values there, and those of each layer if they are wanted `everywhere`."""
     found: _Firsts = {}
 
@@ -67,7 +67,7 @@ def _causality(layout: Layout) -> Fact | None:
     ids = get_at(sample.inputs, path).clone()
     ids[:, column + 1 :] = torch.where(ids[:, column + 1 :] == 1, 2, 1)
     samples = sample, sample.with_inputs(set_at(sample.inputs, path, ids))
-    anatomy_of(sample, False)  # now, rather than in the middle of another dry run
+    axis_trace_of(sample, False)  # now, rather than in the middle of another dry run
     for everywhere in (False, True):
         one, other = (
             attempt(layout.model, partial(_at_first_token, each, column, everywhere))

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..modules.blame import is_models_fault, is_out_of_memory
 from ..modules.call_stack import announcing, current_pass
-from ..modules.copies import Itself, Replica, bare_copy
+from ..modules.copies import Itself, ModelCopy, bare_copy
 from ..modules.guard import exclusive
 from ..modules.models import held_objects
 from ..utils import private
@@ -20,7 +20,7 @@ from ..utils.errors import DryRunError, ModelError
 from ..utils.switches import quietly, unfused_attention
 
 T = TypeVar("T")
-Copier = Callable[[nn.Module], Replica]
+Copier = Callable[[nn.Module], ModelCopy]
 
 log = logging.getLogger("torchhooks")
 
@@ -28,7 +28,7 @@ log = logging.getLogger("torchhooks")
 needed_hooks: ContextVar[set[int] | None] = ContextVar("needed_hooks", default=None)
 
 
-def is_deaf(hook: object, made_in: set[int] | None = None) -> bool:
+def skips_dry_run(hook: object, made_in: set[int] | None = None) -> bool:
     """Whether a hook sits out the dry run in progress. `made_in` is `needed_hooks` as it was."""
     needed = needed_hooks.get()
     return needed is not None and needed is not made_in and id(hook) not in needed
@@ -48,13 +48,13 @@ class _Fence:
             raise ModelError("A copy of the model called a layer of the original.")
 
 
-def _run_on(copy: Replica, run: Callable[[Replica], T]) -> T:
+def _run_on(copy: ModelCopy, run: Callable[[ModelCopy], T]) -> T:
     # In inference mode, operators would come undecomposed.
     with torch.inference_mode(False), copy.running(), unfused_attention(), announcing(None):
         return run(copy)
 
 
-def dry_run(model: nn.Module, run: Callable[[Replica], T], copier: Copier = bare_copy) -> T:
+def dry_run(model: nn.Module, run: Callable[[ModelCopy], T], copier: Copier = bare_copy) -> T:
     """Call `run` with a copy of the model, in eval mode and without gradients.
 
     A model whose copy would call the original's layers runs itself, unseen by its hooks.
@@ -84,7 +84,7 @@ def dry_run(model: nn.Module, run: Callable[[Replica], T], copier: Copier = bare
 
 
 def attempt(
-    model: nn.Module, run: Callable[[Replica], T], copier: Copier = bare_copy, tries: int = 2
+    model: nn.Module, run: Callable[[ModelCopy], T], copier: Copier = bare_copy, tries: int = 2
 ) -> T | None:
     """A quiet `dry_run` that gives None if the model refuses it.
 

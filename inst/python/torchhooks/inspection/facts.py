@@ -54,20 +54,20 @@ def found_fact(name: str, value: bool | None, test: str, if_true: str, if_false:
 def _recall(
     layout: Layout, key: Hashable, by_weights: bool, width: int, find: Callable[[], Any]
 ) -> Any:
-    inquiry, findings = layout.inquiry, _findings.setdefault(layout.model, {})
-    model = inquiry.fingerprints.setdefault(layout.model, Fingerprint(layout.model))
+    cache, findings = layout.cache, _findings.setdefault(layout.model, {})
+    model = cache.fingerprints.setdefault(layout.model, Fingerprint(layout.model))
     stamp = model.structure, by_weights and model.weights, model.numbers, layout.sizes
     known = findings.pop(key, None)
     # In a user's own loop, a counter or a new size must not cost a dry run at each pass.
-    checked = len(stamp) if inquiry.is_call else 2
+    checked = len(stamp) if cache.is_call else 2
     if known is None or known.stamp[:checked] != stamp[:checked] or known.width < width:
         try:
             can_run = layout.is_dense and not private.in_transform()
             known = _Finding(stamp, width, find() if can_run else None)
         except DryRunError as error:
-            inquiry.doubt(f"{error}.") if inquiry.is_call else warn("dry_run", str(error))
+            cache.assume(f"{error}.") if cache.is_call else warn("dry_run", str(error))
             return None
-        if known.answer is None or inquiry.doubts:
+        if known.answer is None or cache.assumptions:
             return known.answer
     findings[key] = known
     if len(findings) > _MOST_FINDINGS:
@@ -86,7 +86,7 @@ def remembered(by_weights: bool = False, by_width: bool = False) -> Callable[[Fi
     def decorate(find: Any) -> Any:
         @wraps(find)
         def recall(layout: Layout, *details: Hashable) -> Any:
-            key, answers = (find, layout.kind, details), layout.inquiry.answers
+            key, answers = (find, layout.kind, details), layout.cache.answers
             width = sum(each.length for each in layout.sequences.values()) if by_width else 0
             question = layout.model, key, width
             if question not in answers:

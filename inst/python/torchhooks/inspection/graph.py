@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..modules.blame import naming_the_layer
 from ..modules.call_stack import named_inputs
-from ..modules.copies import Replica, on_meta
+from ..modules.copies import ModelCopy, on_meta
 from ..modules.layers import distinct, is_container, is_parametrization, walk
 from ..modules.models import Placement, type_name
 from ..operations.function_mode import observed_by
@@ -62,10 +62,10 @@ class Operation:
     attention_of: ModuleCall | None = None  # if it gives the heads' mixed values
 
 
-class Flowchart:
+class Graph:
     """The observer of its own dry run, and the audience of no attention."""
 
-    def __init__(self, layout: Layout, copy: Replica) -> None:
+    def __init__(self, layout: Layout, copy: ModelCopy) -> None:
         self.calls: list[ModuleCall] = []
         self.operations: list[Operation] = []
         self.rows: int | None = layout.size
@@ -152,7 +152,7 @@ class Flowchart:
                 self._made(base, operation)
             self._made(tensor, operation)
 
-    def attention(self, modules: list[nn.Module]) -> "Flowchart":
+    def attention(self, modules: list[nn.Module]) -> "Graph":
         self._attending = next((c for m, c in reversed(self._open) if m is modules[0]), None)
         return self
 
@@ -181,8 +181,8 @@ def _about(tensor: Tensor) -> tuple[Shape, bool]:
     return shape_of(tensor), tensor.is_floating_point()
 
 
-def flowchart_of(layout: Layout) -> Flowchart:
+def graph_of(layout: Layout) -> Graph:
     """On the weights if there are any, since a model may take another way for want of values."""
-    model, run = layout.model, partial(Flowchart, layout)
+    model, run = layout.model, partial(Graph, layout)
     is_meta = Placement(model).device.type == "meta"
     return (attempt(model, run, on_meta, tries=1) if is_meta else None) or dry_run(model, run)

@@ -7,7 +7,7 @@ from ..operations.names import ATTENTION_PARTS
 from ..values.axes import Axis, Form, names_by_type
 from ..values.layout import Layout
 from ..values.value import LayerTensor, Value
-from .axis_trace import Spot, anatomy_of
+from .axis_trace import TensorId, axis_trace_of
 
 
 def infer_axes(raw: LayerTensor, row_axis: int | None = None) -> Value:
@@ -52,7 +52,7 @@ def unsqueezed(raw: LayerTensor) -> Tensor:
     return raw.tensor[None] if is_squeezed(raw) else raw.tensor
 
 
-def _spot(raw: LayerTensor) -> Spot:
+def _tensor_id(raw: LayerTensor) -> TensorId:
     site = raw.key.site
     part = site.part if site.is_inside else raw.origin.on_input
     return id(unwrap(raw.origin.module)), part, raw.key.call, raw.path
@@ -66,8 +66,8 @@ def _attention_form(raw: LayerTensor, row_axis: int | None) -> Form:
         ends = zip(traced.axes[2:], last, raw.tensor.shape[2:], strict=True)
         axes = (_attention_axis(raw.layout, *end) for end in ends)
         return traced._replace(axes=(Axis("row"), Axis("head"), *axes))
-    anatomy = anatomy_of(raw.layout, True) if raw.layout else None
-    is_refuted = anatomy is not None and anatomy.saw(_spot(raw))
+    trace = axis_trace_of(raw.layout, True) if raw.layout else None
+    is_refuted = trace is not None and trace.saw(_tensor_id(raw))
     first = "row" if row_axis == 0 or (raw.has_batch_first and not is_refuted) else None
     return Form.named((first, "head", *last))
 
@@ -84,12 +84,12 @@ def _attention_axis(layout: Layout | None, axis: Axis, name: str, size: int) -> 
 
 def _form_in(layout: Layout, raw: LayerTensor) -> Form | None:
     inside = raw.key.site.is_inside
-    anatomy = anatomy_of(layout, inside)
-    form = anatomy.form(_spot(raw), layout) if anatomy else None
+    trace = axis_trace_of(layout, inside)
+    form = trace.form(_tensor_id(raw), layout) if trace else None
     has_grid = form is not None and any(axis.grid for axis in form.axes)
-    if has_grid and anatomy and anatomy.input_sizes != layout.sizes:
-        anatomy = anatomy_of(layout, inside, *layout.sizes)
-        return anatomy.form(_spot(raw), layout) if anatomy else None
+    if has_grid and trace and trace.input_sizes != layout.sizes:
+        trace = axis_trace_of(layout, inside, *layout.sizes)
+        return trace.form(_tensor_id(raw), layout) if trace else None
     return form
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..modules.layers import ROOT
 from ..utils.nested import Path, tensor_paths
 from ..utils.tensors import agree, dense, is_followable
@@ -16,7 +16,7 @@ from ..values.address import Key, Site
 from ..values.layout import Layout
 from ..values.origin import Origin
 from ..values.value import LayerTensor, Value
-from .axis_trace import anatomy_of
+from .axis_trace import axis_trace_of
 from .dry_run import attempt
 from .facts import Fact, found_fact, remembered, stated_fact
 from .infer_axes import infer_axes
@@ -34,7 +34,7 @@ class Leaks:
     changed_elsewhere: set[int] = field(default_factory=set)  # or a tensor after their first
     unmasked: set[int] = field(default_factory=set)  # their padding cannot be told from the rest
     refuses: bool = False  # the model fails on padded rows
-    needs_solitude: bool = False  # nor does it give a row's own values beside one as long
+    needs_single_rows: bool = False  # nor does it give a row's own values beside one as long
 
 
 class _Comparison:
@@ -59,23 +59,23 @@ class _Comparison:
                         main = not place or module is layout.model
                         self._note(infer_axes(LayerTensor(origin, path, tensor)), main, found)
 
-        anatomy_of(layout, False)  # now, rather than in the middle of another dry run
+        axis_trace_of(layout, False)  # now, rather than in the middle of another dry run
         return runs(layout, note)
 
     def _note(self, value: Value, main: bool, found: Leaks | None) -> None:
         if not value.serves_rows or value.pairs_rows:
             return
         module, by_row = id(value.origin.module), value.by_row
-        spot = module, value.origin.on_input, value.key.call, value.path
+        tensor_id = module, value.origin.on_input, value.key.call, value.path
         row = by_row.of_rows([len(by_row.tensor) - 1]).clone()
         sure_of_rows = value.form.traced or module == self._model
         if found is None:
-            self._alone[spot] = row
-        elif spot not in self._alone:
+            self._alone[tensor_id] = row
+        elif tensor_id not in self._alone:
             return
-        elif row.shape != self._alone[spot].shape:
+        elif row.shape != self._alone[tensor_id].shape:
             (found.unmasked if main else found.changed_elsewhere).add(module)
-        elif sure_of_rows and not agree(self._alone[spot], row):
+        elif sure_of_rows and not agree(self._alone[tensor_id], row):
             (found.changed if main else found.changed_elsewhere).add(module)
 
 
@@ -113,7 +113,7 @@ def _leaks(layout: Layout, *padding: Hashable) -> Leaks | None:
     leaks = comparison.with_company(padded)
     if leaks.changed or leaks.refuses:
         unpadded = comparison.with_company(equal)
-        leaks.needs_solitude = unpadded.refuses or id(layout.model) in unpadded.changed
+        leaks.needs_single_rows = unpadded.refuses or id(layout.model) in unpadded.changed
     return leaks
 
 
@@ -150,7 +150,7 @@ def padding_leakage(layout: Layout) -> Fact:
     return stated_fact(layout.model, name) or found_fact(name, value, *evidence)
 
 
-def _outputs(samples: list[Layout], copy: Replica) -> list[list[LayerTensor]]:
+def _outputs(samples: list[Layout], copy: ModelCopy) -> list[list[LayerTensor]]:
     """Of one pass after the other, so that each draws other random numbers."""
     origins = (Origin(Key(Site(ROOT), 0), sample.model, sample) for sample in samples)
     return [

@@ -14,7 +14,7 @@ from ..utils.nested import Path
 
 
 @dataclass(eq=False)
-class Strand:
+class Dimension:
     """An axis as it runs through many tensors. Evidence at any of them names it in all."""
 
     name: str | None = None
@@ -26,10 +26,10 @@ class Strand:
     whole: "tuple[Part, int] | None" = None  # what it is a piece of, and its stride in that
     grid: tuple[int, int] | None = None  # if it is a picture's patches, line by line
 
-    def unaligned(self, evenly: bool = False) -> "Strand":
+    def unaligned(self, evenly: bool = False) -> "Dimension":
         """After its positions were pooled, skipped or moved."""
         if self.name == "row":
-            return Strand(lost=True)
+            return Dimension(lost=True)
         return replace(
             self,
             aligned=False,
@@ -42,40 +42,40 @@ class Strand:
 class Part(NamedTuple):
     """A strand in one tensor, where positions may have been added at either end."""
 
-    strand: Strand
+    dimension: Dimension
     size: int
     before: int = 0
     after: int = 0
 
     def sliced(self, start: int, size: int) -> "Part":
         dropped = self.size - start - size
-        return Part(self.strand, size, self.before - start, max(self.after - dropped, 0))
+        return Part(self.dimension, size, self.before - start, max(self.after - dropped, 0))
 
 
 Parts = tuple[Part, ...]  # of one axis, outermost first; none for a size of one
 
 
 def fresh(size: int, name: str | None = None) -> Parts:
-    return (Part(Strand(name, lost=name is None), size),) if size > 1 else ()
+    return (Part(Dimension(name, lost=name is None), size),) if size > 1 else ()
 
 
 def is_lost(parts: Parts) -> bool:
-    return all(part.strand.lost and part.strand.name is None for part in parts)
+    return all(part.dimension.lost and part.dimension.name is None for part in parts)
 
 
 def names_in(parts: Parts) -> tuple[str | None, ...]:
-    return tuple(part.strand.name for part in parts)
+    return tuple(part.dimension.name for part in parts)
 
 
 def worth(parts: Parts) -> tuple[object, ...]:
     """How much a label says, to choose among the operands of one operation."""
-    strands = [part.strand for part in parts]
-    followed = [strand for strand in strands if strand.sequence is not None]
+    strands = [part.dimension for part in parts]
+    followed = [dimension for dimension in strands if dimension.sequence is not None]
     return (
-        any(strand.name == "row" for strand in strands),
-        any(strand.aligned for strand in followed),
-        any(not strand.own for strand in followed),
-        any(strand.name not in (None, "feature") for strand in strands),
+        any(dimension.name == "row" for dimension in strands),
+        any(dimension.aligned for dimension in followed),
+        any(not dimension.own for dimension in followed),
+        any(dimension.name not in (None, "feature") for dimension in strands),
         not is_lost(parts),
     )
 
@@ -85,15 +85,17 @@ def as_one(parts: Parts, size: int) -> Part:
     if len(parts) == 1:
         return parts[0]
     names = set(names_in(parts))
-    sequence = next((p.strand.sequence for p in parts if p.strand.sequence is not None), None)
-    wholes = {part.strand.whole and part.strand.whole[0].strand for part in parts}
+    sequence = next((p.dimension.sequence for p in parts if p.dimension.sequence is not None), None)
+    wholes = {part.dimension.whole and part.dimension.whole[0].dimension for part in parts}
     if len(wholes) == 1 and (whole := wholes.pop()) is not None:
         return Part(whole.unaligned(), size)  # shuffled
     name = "token" if names == {"height", "width"} else None
     if name is None and names & {"feature", "channel"} and "row" not in names:
         name = "feature"
     grid = (parts[0].size, parts[1].size) if names_in(parts) == ("height", "width") else None
-    return Part(Strand(name, sequence, aligned=sequence is None, lost=not parts, grid=grid), size)
+    return Part(
+        Dimension(name, sequence, aligned=sequence is None, lost=not parts, grid=grid), size
+    )
 
 
 class Geometry(NamedTuple):
@@ -138,7 +140,7 @@ class Memory:
                 if len(spans) > 1:
                     found[axis].append(_piece(part, size, low // step))
                 elif low > step:
-                    found[axis].append(Part(part.strand.unaligned(), size))
+                    found[axis].append(Part(part.dimension.unaligned(), size))
                 else:
                     start = (geometry.offset - self._offset) // step % part.size
                     found[axis].append(part if size == part.size else part.sliced(start, size))
@@ -147,11 +149,13 @@ class Memory:
 
 def _piece(part: Part, size: int, stride: int) -> Part:
     """The inner piece of features are features, and the outer of a side is a coarser side."""
-    name, is_outer = part.strand.name, stride * size == part.size
+    name, is_outer = part.dimension.name, stride * size == part.size
     kept = stride == 1 if name == "feature" else is_outer and name in ("height", "width")
     name = name if kept else None
-    strand = replace(part.strand, name=name, aligned=False, thinned=False, whole=(part, stride))
-    return Part(strand, size)
+    dimension = replace(
+        part.dimension, name=name, aligned=False, thinned=False, whole=(part, stride)
+    )
+    return Part(dimension, size)
 
 
 def _mended(parts: list[Part], size: int) -> Parts:
@@ -159,11 +163,11 @@ def _mended(parts: list[Part], size: int) -> Parts:
     mended: list[Part] = []
     for part in parts:
         mended.append(part)
-        if part.strand.whole is None or part.strand.whole[1] != 1:
+        if part.dimension.whole is None or part.dimension.whole[1] != 1:
             continue
-        whole, count, reach = part.strand.whole[0], 0, 1
+        whole, count, reach = part.dimension.whole[0], 0, 1
         for piece in reversed(mended):
-            if piece.strand.whole != (whole, reach):
+            if piece.dimension.whole != (whole, reach):
                 break
             count, reach = count + 1, reach * piece.size
         if reach == whole.size:

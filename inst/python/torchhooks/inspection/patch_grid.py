@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..values.by_row import RowValue
-from .axis_trace import anatomy_of
+from .axis_trace import axis_trace_of
 
 _MOST_PREFIX_TOKENS = 8  # class, distillation and register tokens
 
@@ -20,10 +20,10 @@ class Grid(NamedTuple):
 
 def _likely_sides(value: RowValue, picture: Size | None) -> Iterator[tuple[Size, bool]]:
     layout, inside = value.origin.layout, value.origin.key.site.is_inside
-    anatomy = anatomy_of(layout, inside) if layout else None
-    if layout and anatomy and anatomy.input_sizes != layout.sizes:
-        anatomy = anatomy_of(layout, inside, *layout.sizes)
-    maps = [own for own in anatomy.map_sizes if len(own) == len(picture or "hw")] if anatomy else []
+    trace = axis_trace_of(layout, inside) if layout else None
+    if layout and trace and trace.input_sizes != layout.sizes:
+        trace = axis_trace_of(layout, inside, *layout.sizes)
+    maps = [own for own in trace.map_sizes if len(own) == len(picture or "hw")] if trace else []
     yield from ((own, False) for own in maps)
     if picture is not None:
         for merged in (2, 4, 8, 16):

@@ -20,22 +20,22 @@ def _axis(parts: Parts, size: int, sample: Sizes) -> Axis:
     if not parts:
         return Axis()
     part = as_one(parts, size)
-    strand = part.strand
-    if strand.name == "row":
+    dimension = part.dimension
+    if dimension.name == "row":
         return Axis("row" if size == sample.rows else None)
     if is_lost(parts):
         fitting = [name for name, length in sample.lengths.items() if length == size]
         return Axis("token", fitting[0], guessed=True) if fitting else Axis()
-    extra = 0 if strand.sequence is None else size - sample.lengths[strand.sequence]
-    added = (part.before, part.after) if strand.name == "token" else (0, 0)
-    axis = Axis(strand.name, strand.sequence, strand.aligned, strand.own, *added, extra)
-    return axis._replace(thinned=strand.thinned and not any(added), grid=strand.grid)
+    extra = 0 if dimension.sequence is None else size - sample.lengths[dimension.sequence]
+    added = (part.before, part.after) if dimension.name == "token" else (0, 0)
+    axis = Axis(dimension.name, dimension.sequence, dimension.aligned, dimension.own, *added, extra)
+    return axis._replace(thinned=dimension.thinned and not any(added), grid=dimension.grid)
 
 
 def _is_fold(parts: Parts) -> bool:
     """Rows and one more strand in one axis, or a picture's sides after the rows."""
     names = names_in(parts)
-    if any(part.strand.whole and part.strand.name for part in parts):
+    if any(part.dimension.whole and part.dimension.name for part in parts):
         return False  # windows
     return ("row" in names and len(names) == 2) or names == ("row", "height", "width")
 
@@ -82,6 +82,6 @@ def traced_form(
     if "row" not in names and shape[:1] == (sample.rows,):
         if not is_lost(axes[0]):
             return None  # the labels and the sizes disagree, so neither is evidence
-        names[0], found[0] = "row", Axis(guessed=any(part.strand.whole for part in axes[0]))
+        names[0], found[0] = "row", Axis(guessed=any(part.dimension.whole for part in axes[0]))
     named = zip(found, _in_context(names, single), strict=True)
     return Form(tuple(axis._replace(name=name) for axis, name in named), fold, not derived, True)

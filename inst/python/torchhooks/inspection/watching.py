@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..modules.call_stack import named_inputs
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..modules.layers import walk
 from ..modules.models import unwrap
 from ..operations.function_mode import observed_by
@@ -61,7 +61,7 @@ Listener = Callable[[nn.Module, int, dict[Any, Any], Any], None]
 
 
 @contextmanager
-def _listening(model: nn.Module, copy: Replica, listener: Listener) -> Iterator[None]:
+def _listening(model: nn.Module, copy: ModelCopy, listener: Listener) -> Iterator[None]:
     counts: Counter[int] = Counter()
 
     def tell(original: nn.Module, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -77,7 +77,9 @@ def _listening(model: nn.Module, copy: Replica, listener: Listener) -> Iterator[
         yield
 
 
-def _observing(sample: Layout, copy: Replica, inner: InnerListener) -> AbstractContextManager[None]:
+def _observing(
+    sample: Layout, copy: ModelCopy, inner: InnerListener
+) -> AbstractContextManager[None]:
     originals = {id(copy.of(module)): module for module in sample.model.modules()}
 
     def tell(module: nn.Module, part: str, number: int, value: Any) -> None:
@@ -88,7 +90,7 @@ def _observing(sample: Layout, copy: Replica, inner: InnerListener) -> AbstractC
 
 def watch(
     sample: Layout,
-    copy: Replica,
+    copy: ModelCopy,
     listener: Listener | None = None,
     flow: Callable[..., Any] | None = None,
     inner: InnerListener | None = None,

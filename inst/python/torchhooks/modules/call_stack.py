@@ -141,7 +141,7 @@ def named_inputs(
     return inputs | kwargs
 
 
-class Given(NamedTuple):
+class CallArguments(NamedTuple):
     """A module call's arguments."""
 
     module: nn.Module
@@ -152,20 +152,20 @@ class Given(NamedTuple):
     def inputs(self) -> dict[Any, Any]:
         return named_inputs(unwrap(self.module), self.args, self.kwargs)
 
-    def with_inputs(self, inputs: dict[Any, Any]) -> "Given":
+    def with_inputs(self, inputs: dict[Any, Any]) -> "CallArguments":
         args = tuple(inputs.values())[: len(self.args)]
-        return Given(self.module, args, {name: inputs[name] for name in self.kwargs})
+        return CallArguments(self.module, args, {name: inputs[name] for name in self.kwargs})
 
 
-def frame_call(frame: FrameType) -> Given:
+def frame_call(frame: FrameType) -> CallArguments:
     scope = frame.f_locals
     if frame.f_code is MODULE_CALL:
-        return Given(scope["self"], scope["args"], scope["kwargs"])
+        return CallArguments(scope["self"], scope["args"], scope["kwargs"])
     names = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
-    return Given(scope["self"], (), {name: scope.get(name) for name in names})
+    return CallArguments(scope["self"], (), {name: scope.get(name) for name in names})
 
 
-def enclosing_calls() -> list[Given]:
+def enclosing_calls() -> list[CallArguments]:
     """Each module call in progress, innermost first."""
     frames = _module_frames()
     last_call = max((i for i, f in enumerate(frames) if f.f_code is MODULE_CALL), default=-1)

@@ -33,7 +33,7 @@ _ATOMS = (type(None), bool, int, float, str)
 _DROPPED = (COMPILED_CALL, CAPTURING_FLAG)
 
 
-class Replica:
+class ModelCopy:
     """A copy of `model` in which each tensor is `convert(tensor)`, without wrappers.
 
     It has the hooks that belong to the model: those it holds itself, and torch's own (weight
@@ -156,7 +156,7 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-class Itself(Replica):
+class Itself(ModelCopy):
     """The model in the place of a copy."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -167,7 +167,7 @@ class Itself(Replica):
         return module
 
 
-class OnFakes(Replica):
+class OnFakes(ModelCopy):
     """Slower than meta tensors, but libraries know to skip their checks of the data for these."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -185,7 +185,7 @@ class OnFakes(Replica):
             yield
 
 
-def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
+def stand_in(model: nn.Module, foreign_hooks: bool = True) -> ModelCopy:
     """A copy on the same weights, for a dry run that this package's hooks do not see."""
     weights = {id(p.untyped_storage()) for p in model.parameters() if _has_storage(p)}
 
@@ -193,10 +193,10 @@ def stand_in(model: nn.Module, foreign_hooks: bool = True) -> Replica:
         shared = _has_storage(tensor) and id(tensor.untyped_storage()) in weights
         return tensor if shared else tensor.clone()
 
-    return Replica(model, share_weights, foreign_hooks, dispatched=True)
+    return ModelCopy(model, share_weights, foreign_hooks, dispatched=True)
 
 
-def bare_copy(model: nn.Module) -> Replica:
+def bare_copy(model: nn.Module) -> ModelCopy:
     """For a dry run that nobody's hooks should see, also of a model that has no weights."""
     return OnFakes(model) if Placement(model).device.type == "meta" else stand_in(model, False)
 
@@ -209,5 +209,5 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def on_meta(model: nn.Module) -> Replica:
-    return Replica(model, _meta, foreign_hooks=True)
+def on_meta(model: nn.Module) -> ModelCopy:
+    return ModelCopy(model, _meta, foreign_hooks=True)

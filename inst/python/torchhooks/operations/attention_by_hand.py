@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..utils.nested import map_tensors, tensors
 from ..utils.private import base_of
 from ..utils.tensors import agree, laid_out_like
-from .attention_parts import Audience, Heads, has_values, refuse_chunks
+from .attention_parts import AttentionWatchers, Heads, has_values, refuse_chunks
 from .names import CASTS, PRODUCTS, RESHAPES, TURNS
 
 _KEEP_WEIGHTS = CASTS | RESHAPES | {"dropout", "masked_fill", "where", "mul", "getitem", "copy"}
@@ -168,12 +168,14 @@ def _scores_of(weights: Step, pattern: Tensor) -> Step | None:
     return scores if in_order and fits and scores.result.numel() == pattern.numel() else None
 
 
-def _with_queries_and_keys(weights: Step, pattern: Tensor, rows: int, audience: Audience) -> Any:
+def _with_queries_and_keys(
+    weights: Step, pattern: Tensor, rows: int, watchers: AttentionWatchers
+) -> Any:
     """The weights anew, if the model must go on with other queries or keys."""
     scores = _scores_of(weights, pattern)
     if scores is None or scores.product is None:
         for part in ("query", "key"):
-            audience.refuse(part, f"its scores are not one product of queries and keys; {_INSTEAD}")
+            watchers.refuse(part, f"its scores are not one product of queries and keys; {_INSTEAD}")
         return None
     product, new = scores.product, {}
     shaped = Heads(tuple(scores.result.shape[:-2]), rows)
@@ -182,7 +184,7 @@ def _with_queries_and_keys(weights: Step, pattern: Tensor, rows: int, audience: 
         scaling = scores.parents.get(id(operand))  # a scale belongs to the attention
         before = operand if scaling is None else tensors((scaling.args, scaling.kwargs))[0]
         side = product.side(which, before)
-        if (told := shaped.pass_on(audience, part, side.mT if which else side)) is not None:
+        if (told := shaped.pass_on(watchers, part, side.mT if which else side)) is not None:
             told = product.own(which, told.mT if which else told)
             new[which] = told if scaling is None else scaling.with_operands({id(before): told})
     if not new:
@@ -190,7 +192,7 @@ def _with_queries_and_keys(weights: Step, pattern: Tensor, rows: int, audience: 
     if has_values(pattern):
         repeated = weights.again({scores: _multiplied(scores, {})})
         if not agree(weights.result.detach(), repeated.detach()):
-            audience.refuse(
+            watchers.refuse(
                 ("query", "key")[min(new)],
                 f"the steps to its weights cannot be repeated; {_INSTEAD}",
             )
@@ -207,24 +209,24 @@ def _multiplied(step: Step, new: dict[int, Tensor]) -> Tensor:
     return tensors((step.args, step.kwargs))[0].baddbmm(left, right, **options)
 
 
-def by_hand(last: Step, weights: Step, audience: Audience, heads: int | None) -> Tensor:
+def by_hand(last: Step, weights: Step, watchers: AttentionWatchers, heads: int | None) -> Tensor:
     """`last` is the product with the values, as the model has just computed it."""
     product = last.product
     assert product is not None
     pattern, value = (product.side(which, own) for which, own in enumerate(product.operands))
     result = product.side(2, last.result)
-    if refuse_chunks(audience, tuple(result.shape[:-2]), value):
+    if refuse_chunks(watchers, tuple(result.shape[:-2]), value):
         return last.result
-    shaped, new = Heads.of(tuple(result.shape[:-2]), heads, audience.rows), {}
-    if audience.wants("query") or audience.wants("key"):
-        again = _with_queries_and_keys(weights, pattern, shaped.rows, audience)
+    shaped, new = Heads.of(tuple(result.shape[:-2]), heads, watchers.rows), {}
+    if watchers.wants("query") or watchers.wants("key"):
+        again = _with_queries_and_keys(weights, pattern, shaped.rows, watchers)
         if again is not None:
             new[0], pattern = again, product.side(0, again)
     for which, part, tensor in ((1, "value", value), (0, "pattern", pattern)):
-        if (told := shaped.pass_on(audience, part, tensor)) is not None:
+        if (told := shaped.pass_on(watchers, part, tensor)) is not None:
             new[which] = product.own(which, told)
     result = product.side(2, _multiplied(last, new)) if new else result
-    told = shaped.pass_on(audience, "heads", result)
+    told = shaped.pass_on(watchers, "heads", result)
     if told is None and not new:
         return last.result
     return laid_out_like(last.result, product.own(2, result if told is None else told))

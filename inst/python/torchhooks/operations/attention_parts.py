@@ -20,7 +20,7 @@ _NOT_REPRODUCED = (
 )
 
 
-class Audience(Protocol):
+class AttentionWatchers(Protocol):
     """Those who watch or edit one attention."""
 
     rows: int | None  # of the pass
@@ -49,21 +49,21 @@ class Heads(NamedTuple):
         folded = len(leading) == 1 and rows and leading[0] % rows == 0
         return cls(leading, rows if rows and folded else leading[0] if leading else 1)
 
-    def pass_on(self, audience: Audience, part: str, tensor: Tensor) -> Tensor | None:
-        if not audience.wants(part):
+    def pass_on(self, watchers: AttentionWatchers, part: str, tensor: Tensor) -> Tensor | None:
+        if not watchers.wants(part):
             return None
         matrix = tensor.shape[-2:]
         told = tensor.expand(*self.leading, *matrix).reshape(self.rows, -1, *matrix)
-        new = audience.tell(part, told)
+        new = watchers.tell(part, told)
         return None if new is None else new.reshape(*self.leading, *matrix)
 
 
-def refuse_chunks(audience: Audience, leading: tuple[int, ...], value: Tensor) -> bool:
+def refuse_chunks(watchers: AttentionWatchers, leading: tuple[int, ...], value: Tensor) -> bool:
     """Beyond rows and heads there may be only groups of heads, which share their values."""
     steps = value.expand(*leading, -1, -1).stride()
     if in_chunks := len(leading) > 2 and value.shape[-3:-2] != (1,) and all(steps[1:-2]):
         for part in ATTENTION_PARTS:
-            audience.refuse(
+            watchers.refuse(
                 part, "it attends within chunks of the tokens; find_ops() has its steps"
             )
     return in_chunks
@@ -111,7 +111,7 @@ def fused(
     function: Callable[..., Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    audience: Audience,
+    watchers: AttentionWatchers,
     heads: int | None,
     is_packed: bool,
 ) -> Tensor:
@@ -119,23 +119,23 @@ def fused(
     given = dict(zip(_FUSED_ARGUMENTS, args, strict=False)) | kwargs
     own = _ungrouped(given, is_packed)
     leading = torch.broadcast_shapes(*(own[part].shape[:-2] for part in _FUSED_ARGUMENTS[:3]))
-    if refuse_chunks(audience, tuple(leading), own["value"]):
+    if refuse_chunks(watchers, tuple(leading), own["value"]):
         return hand_on(function, args, kwargs)
-    shaped = Heads.of(tuple(leading), heads, audience.rows)
-    told = {part: shaped.pass_on(audience, part, own[part]) for part in _FUSED_ARGUMENTS[:3]}
+    shaped = Heads.of(tuple(leading), heads, watchers.rows)
+    told = {part: shaped.pass_on(watchers, part, own[part]) for part in _FUSED_ARGUMENTS[:3]}
     changed = {part: new for part, new in told.items() if new is not None}
     own |= changed
     original = hand_on(function, (), own) if changed else hand_on(function, args, kwargs)
     result = original = original.reshape(*leading, -1, original.shape[-1])
-    if audience.wants("pattern"):
+    if watchers.wants("pattern"):
         pattern, dropout = _pattern(own), own.get("dropout_p", 0.0)
         if not dropout and has_values(result) and not _reproduces(pattern, own["value"], result):
-            audience.refuse("pattern", _NOT_REPRODUCED)
-        elif (new := shaped.pass_on(audience, "pattern", pattern)) is not None:
+            watchers.refuse("pattern", _NOT_REPRODUCED)
+        elif (new := shaped.pass_on(watchers, "pattern", pattern)) is not None:
             result = F.dropout(new, dropout, bool(dropout)) @ own["value"]
-            if not (dropout or audience.edits("pattern")):  # only its gradient is wanted
+            if not (dropout or watchers.edits("pattern")):  # only its gradient is wanted
                 result = original.detach() + (result - result.detach())
-    new = shaped.pass_on(audience, "heads", result)
+    new = shaped.pass_on(watchers, "heads", result)
     result = result if new is None else new
     result = result if result is original else laid_out_like(original, result)
     return result.reshape(*given["query"].shape[:-1], -1) if is_packed else result

@@ -15,7 +15,7 @@ from ..modules.blame import hand_on
 from ..modules.call_stack import MODULE_CALL
 from ..utils import private
 from .attention_by_hand import Finder, Step, as_product, by_hand
-from .attention_parts import Audience, fused
+from .attention_parts import AttentionWatchers, fused
 from .names import ATTENTION_PARTS, FUSED, is_in_place, name_of
 
 _MULTI_HEAD, _ITS_HEADS = "multi_head_attention_forward", 4
@@ -46,7 +46,7 @@ class Observer(Protocol):
 
     def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None: ...
 
-    def attention(self, modules: list[nn.Module]) -> Audience: ...
+    def attention(self, modules: list[nn.Module]) -> AttentionWatchers: ...
 
 
 @dataclass(eq=False)
@@ -168,23 +168,23 @@ class _Session(TorchFunctionMode):
         if name == FUSED:
             query = args[0] if args else kwargs["query"]
             before = self.finder.shape_before(query)
-            if query.is_nested or not (audience := self._audience(_forward_frames())):
+            if query.is_nested or not (watchers := self._attention_watchers(_forward_frames())):
                 return None, False
             self.finder.clear()
             is_packed = query.ndim == len(before) == 4 and before[2] == 1 < query.shape[2]
             is_packed = is_packed and before[1] == query.shape[1] * query.shape[2]
-            return fused(func, args, kwargs, audience, self._heads, is_packed), True
+            return fused(func, args, kwargs, watchers, self._heads, is_packed), True
         product = as_product(name, args, kwargs)
         weights = product and self.finder.weights_in(product)
         if weights is None or weights.softmax is None:
             return None, False
         frames = [frame for frame in _forward_frames() if frame in weights.softmax.calls]
         last = Step(name, func, args, kwargs, hand_on(func, args, kwargs), product=product)
-        if audience := self._audience(frames):
+        if watchers := self._attention_watchers(frames):
             self.finder.clear()
-        return by_hand(last, weights, audience, self._heads) if audience else last.result, True
+        return by_hand(last, weights, watchers, self._heads) if watchers else last.result, True
 
-    def _audience(self, frames: list[FrameType]) -> Audience | None:
+    def _attention_watchers(self, frames: list[FrameType]) -> AttentionWatchers | None:
         if self.observer is not None:
             return self.observer.attention([f.f_locals["self"] for f in frames]) if frames else None
         around = [scope for scope in self.scopes if scope.frame in frames]

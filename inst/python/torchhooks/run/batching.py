@@ -52,7 +52,7 @@ class Batching:
             leaks = leaks_of(extremes.layout) or Leaks(refuses=True)
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
             self._pads &= self._texts.takes_mask and not self._reads_operations()
-            self._most_rows = 1 if leaks.needs_solitude else None
+            self._most_rows = 1 if leaks.needs_single_rows else None
         if (stated := stated_fact(unwrap(source.model), "mixes_rows")) and source.can_be_split:
             self._most_rows = 1 if stated.value else None
 

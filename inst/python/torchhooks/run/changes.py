@@ -26,7 +26,7 @@ Replacement = Callable[[LayerTensor], Tensor]
 
 
 @interruptible
-def slopes(total: Tensor, at: Sequence[Any]) -> Sequence[Tensor | None]:
+def gradients_of(total: Tensor, at: Sequence[Any]) -> Sequence[Tensor | None]:
     """At tensors or their edges. None where `total` does not depend on one."""
     if not (at and total.requires_grad):
         return [None] * len(at)
@@ -113,4 +113,4 @@ class Changes(JobWatcher):
 
     def backward(self, total: Tensor) -> None:
         edges, self._edges = self._edges, []
-        slopes(total, edges)
+        gradients_of(total, edges)

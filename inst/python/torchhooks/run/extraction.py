@@ -19,7 +19,7 @@ from ..values.selection import Selection
 from .loop import Job, JobWatcher, Loop
 from .results import Results
 from .row_reader import RowReader
-from .shortcuts import Survey
+from .shortcuts import Shortcuts
 
 _WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
 
@@ -35,7 +35,7 @@ class Extraction(JobWatcher, Job):
         layers: Selection,
         reader: RowReader,
         what: str,
-        plan: Survey,
+        plan: Shortcuts,
         max_bytes: float | None,
     ) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ from ..utils.interrupts import checkpoint, interruptible
 from ..utils.random_state import random_state
 from ..utils.rows import Rows
 from ..utils.switches import eagerly
-from ..values.inquiry import one_call
+from ..values.call_cache import one_call
 from ..values.layout import Layout
 from .batching import Batching, BatchNeeds
 
@@ -229,11 +229,11 @@ class Loop:
     @contextmanager
     def _noticing_randomness(self, batch: Batch) -> Iterator[None]:
         """Only a model that draws random numbers in its first batch gets a dry run."""
-        device, doubts = self.source.placement.device, self._doubts_randomness
+        device, assumptions = self.source.placement.device, self._doubts_randomness
         self._doubts_randomness = False
-        before = random_state(device) if doubts else None
+        before = random_state(device) if assumptions else None
         yield
-        suspect = doubts and (
+        suspect = assumptions and (
             random_state(device) != before or stated_fact(batch.layout.model, "random")
         )
         if suspect and randomness(batch.layout).value:

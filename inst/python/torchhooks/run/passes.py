@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..hooks.lifetime import active_watchers
 from ..hooks.plain_hooks import may_be_users
 from ..inputs.batch import Batch
-from ..inspection.blocks import Stack, stack_of
+from ..inspection.blocks import BlockStack, stack_of
 from ..inspection.dry_run import attempt
 from ..inspection.facts import remembered
 from ..inspection.infer_axes import unsqueezed
@@ -78,7 +78,7 @@ class _Wrapper:
 class Passes:
     """Over one batch. Each shortcut is taken only if a dry run shows that it changes nothing."""
 
-    def __init__(self, batch: Batch, stack: Stack | None = None) -> None:
+    def __init__(self, batch: Batch, stack: BlockStack | None = None) -> None:
         """With a `stack`, it is that dry run, and takes the shortcuts untried."""
         self.batch = batch = without_cache(batch)
         self.stack, modules = stack or stack_of(batch.layout), dict(walk(batch.model))

@@ -10,9 +10,9 @@ from ..utils.errors import listing, warn
 from ..values.address import Key
 from ..values.axes import TOKEN_AXES, Names
 from ..values.by_row import RowValue
+from ..values.keyed_rows import KeyedRows
 from ..values.layout import Labels
 from ..values.results import Activations, labelled
-from ..values.row_table import Table
 
 A = TypeVar("A", bound=Activations)
 
@@ -48,11 +48,11 @@ class Descriptions:
         return result
 
 
-class Results(Table[Key], Descriptions):
+class Results(KeyedRows[Key], Descriptions):
     """A table of layers' values that becomes a labelled result."""
 
     def __init__(self, rows: int | None, max_bytes: float | None, way_out: str) -> None:
-        Table.__init__(self, rows, max_bytes, way_out)
+        KeyedRows.__init__(self, rows, max_bytes, way_out)
         Descriptions.__init__(self)
 
     def by_name(self, names: Mapping[Key, str]) -> dict[str, Tensor]:

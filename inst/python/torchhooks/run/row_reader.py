@@ -99,8 +99,8 @@ class RowReader:
     def _mention(self, pool: str, value: RowValue) -> None:
         if value.layer in self._mentioned:
             return
-        for kind, doubt in (("pool", pooling.misfit), ("unknown_mask", _unread_mask)):
-            if message := doubt(pool, value):
+        for kind, assume in (("pool", pooling.misfit), ("unknown_mask", _unread_mask)):
+            if message := assume(pool, value):
                 self._mentioned.add(value.layer)
                 return warn(kind, message)
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..hub.config import transformers_config
-from ..hub.tokenizer import sentences_of
+from ..hub.tokenizer import tokenizer_of
 from ..inspection.causality import causality, predicting_ids
 from ..utils.errors import InputError
 from ..utils.nested import get_at
@@ -24,7 +24,7 @@ def _mask_id(model: nn.Module) -> int | None:
     for module in model.modules():
         if (config := transformers_config(module)) is not None:
             try:
-                known = sentences_of(module).tokenizer
+                known = tokenizer_of(module).backend
             except InputError:
                 known = config
             return getattr(known, "mask_token_id", None)

@@ -16,7 +16,7 @@ from ..inputs.batch import Batch
 from ..inputs.source import Source
 from ..inspection.dry_run import attempt
 from ..inspection.value_reads import ValueReads
-from ..modules.copies import Replica, stand_in
+from ..modules.copies import ModelCopy, stand_in
 from ..utils.errors import DryRunError
 from ..utils.nested import tensors
 from ..utils.tensors import dense
@@ -52,7 +52,7 @@ def _sample_shapes(batch: Batch) -> list[torch.Size]:
 
 
 @dataclass
-class Survey:
+class Shortcuts:
     """How many wanted calls a pass makes, where that is certain."""
 
     calls: int | None = None
@@ -90,23 +90,23 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=layout)
 
 
-def _survey(source: Source, layers: Selection) -> Survey:
+def _find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
     text = source.text
     longest = source.readable([max(source.all_rows(), key=text.length)]) if text else None
     if longest == []:
-        return Survey()
+        return Shortcuts()
     batch = source.take(longest or source.groups(source.first_rows(2))[0])
     try_layout, reads = _may_change_layout(source), ValueReads()
     batch = batch.mapped(_with_noise) if try_layout else batch
 
-    def run(given: Batch, copy: Replica) -> _Counting:
+    def run(given: Batch, copy: ModelCopy) -> _Counting:
         copies = {address: copy.of(module) for address, module in layers.items()}
         with reads:
             return _Counting(copy.model, copies, given, keep=try_layout)
 
     first = attempt(source.model, partial(run, batch.copy()), stand_in, tries=1)
     if first is None or reads.seen:  # the real run reports what is real
-        return Survey()
+        return Shortcuts()
     # CPU convolutions are faster on channels-last input, but some models cannot take it.
     if try_layout and not reads.memory and isinstance(source, ArraySource):
         again = attempt(source.model, partial(run, batch.mapped(_channels_last)), stand_in, tries=1)
@@ -114,18 +114,18 @@ def _survey(source: Source, layers: Selection) -> Survey:
             source.memory_format = torch.channels_last
     counts = [first.counts[str(address)] for address in layers]
     if min(counts) == 0 or (text and max(counts) > 1):
-        return Survey()
-    return Survey(sum(counts), None if text else _sample_shapes(batch))
+        return Shortcuts()
+    return Shortcuts(sum(counts), None if text else _sample_shapes(batch))
 
 
-def survey(source: Source, layers: Selection) -> Survey:
+def find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
     """Run two rows to the end on a copy of the model, and set the source's memory layout.
 
     Nothing is known of other rows if a value steered this pass. Passes stop early only for input
-    of the same shape. Sentences differ in length, so for them the longest must call each layer
+    of the same shape. Texts differ in length, so for them the longest must call each layer
     once.
     """
     with suppress(DryRunError):
         if (source.size or 0) >= _FEWEST_ROWS:
-            return _survey(source, layers)
-    return Survey()
+            return _find_shortcuts(source, layers)
+    return Shortcuts()

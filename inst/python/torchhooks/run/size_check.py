@@ -11,7 +11,7 @@ from ..inputs.source import Source
 from ..inspection.dry_run import attempt
 from ..inspection.facts import remembered
 from ..inspection.watching import watch
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..modules.models import unwrap
 from ..utils.memory import check_fits
 from ..utils.nested import tensors
@@ -21,7 +21,7 @@ from ..values.layout import Layout
 _MOST_ROWS_UNTRIED = 64  # a smaller batch tells the size soon enough by itself
 
 
-def _bytes(sample: Layout, layers: frozenset[int] | None, copy: Replica) -> int:
+def _bytes(sample: Layout, layers: frozenset[int] | None, copy: ModelCopy) -> int:
     sizes: list[int] = []
 
     def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:

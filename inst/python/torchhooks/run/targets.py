@@ -13,7 +13,7 @@ from torch import Tensor
 from ..hooks.conform import as_result
 from ..hooks.unpadded import by_length, has_our_padding, padded_among
 from ..hub.config import class_names
-from ..hub.tokenizer import sentences_of
+from ..hub.tokenizer import tokenizer_of
 from ..inputs.batch import Batch
 from ..inspection.infer_axes import infer_axes, is_squeezed, unsqueezed
 from ..modules.models import as_module
@@ -88,27 +88,27 @@ def versus(a: Any, b: Any) -> Versus:
 
 def token_labeller(model: Any) -> Callable[[int], str]:
     try:
-        return sentences_of(as_module(model)).label
+        return tokenizer_of(as_module(model)).label
     except InputError:
         return str
 
 
 def _token_of(text: str, model: Any) -> int:
     try:
-        sentences = sentences_of(as_module(model))
+        tokenizer = tokenizer_of(as_module(model))
     except InputError:
         raise ArgumentError(
             f"The model has no class labels, so give '{text}' by its index. A token's index is "
             f"its id{f' plus {position(0)}' if position(0) else ''}."
         ) from None
-    tokenizer = sentences.tokenizer
-    ids = sentences.tokenize(len(text) * 4 + 4, text=text, add_special_tokens=False)["input_ids"]
-    ids = ids[1:] if len(ids) == 2 and not sentences.label(ids[0]) else ids  # SentencePiece's space
-    if len(ids) != 1 or (ids[0] == tokenizer.unk_token_id and text != tokenizer.unk_token):
+    backend = tokenizer.backend
+    ids = tokenizer.tokenize(len(text) * 4 + 4, text=text, add_special_tokens=False)["input_ids"]
+    ids = ids[1:] if len(ids) == 2 and not tokenizer.label(ids[0]) else ids  # SentencePiece's space
+    if len(ids) != 1 or (ids[0] == backend.unk_token_id and text != backend.unk_token):
         hint = "" if text.startswith(" ") else " Within a text, most words begin with a space."
         raise ArgumentError(
             f"The target '{text}' is not one token: it splits into "
-            f"{listing(map(sentences.label, ids), 12) or 'none'}.{hint}"
+            f"{listing(map(tokenizer.label, ids), 12) or 'none'}.{hint}"
         )
     return int(ids[0])
 
@@ -155,9 +155,9 @@ class Target:
             return self._positions.columns(
                 scores.by_row.tokens_on(1), scores.layout, "in the output"
             )
-        columns, doubt = default_columns(scores)
-        if doubt:
-            self._warn_once("positions", f"{doubt}. Choose the token with `positions`.")
+        columns, assume = default_columns(scores)
+        if assume:
+            self._warn_once("positions", f"{assume}. Choose the token with `positions`.")
         return columns
 
     def _per_class(self, output: Any, batch: Batch) -> tuple[Tensor, list[int], list[int] | None]:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..modules.copies import Replica
+from ..modules.copies import ModelCopy
 from ..modules.layers import named_tensors
 from ..modules.models import given_module, unwrap, wrapped_module
 from ..utils.errors import ArgumentError, StateError, listing, shape_text
-from ..utils.memory import Ledger
+from ..utils.memory import MemoryCounter
 from ..utils.private import STATE_VERSIONS, own_modules
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]
@@ -46,7 +46,7 @@ class Entry:
         if isinstance(module, torch.jit.ScriptModule):
             content: Any = {name: _own_copy(value) for name, value in module.state_dict().items()}
         else:
-            content = Replica(module, _own_copy).model
+            content = ModelCopy(module, _own_copy).model
         return cls(content, list(named_tensors(module)), type(module).__name__, label)
 
     @property
@@ -68,7 +68,7 @@ class Entry:
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    Ledger.add(tensor)
+    MemoryCounter.add(tensor)
     with torch.inference_mode(False):
         return tensor.to("cpu", copy=True)
 

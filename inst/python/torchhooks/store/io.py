@@ -18,8 +18,8 @@ from ..utils.tensors import borrow, dense, tensor_bytes, widened
 from ..values import tokens
 from ..values.address import parse
 from ..values.axes import rows_first
+from ..values.keyed_rows import KeyedRows
 from ..values.results import Activations
-from ..values.row_table import Table
 from ..values.selection import pick
 from ..values.tokens import TokenColumns
 from .folder import Store, digest, import_parquet
@@ -58,7 +58,9 @@ def read_rows(store: Store, names: list[str], rows: Any, max_bytes: float | None
     all_parts = store.parts()
     parts = [all_parts[number] for number in numbers]
     check_written(store, parts, "Run the same extraction again, or choose other `rows`.")
-    table: Table[str] = Table(len(wanted), max_bytes, "Read fewer `layers` or `rows` at a time.")
+    table: KeyedRows[str] = KeyedRows(
+        len(wanted), max_bytes, "Read fewer `layers` or `rows` at a time."
+    )
     row_names, token_parts = np.full(len(wanted), None), []
     files = np.full(len(wanted), None)
     skipped: dict[int, str] = {}

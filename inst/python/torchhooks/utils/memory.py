@@ -28,7 +28,7 @@ def allocate(
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(tuple(shape))
 
 
-class Ledger:
+class MemoryCounter:
     """Counts the bytes newly put into a caller's hands, for a collector that cannot see them."""
 
     unreported = 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..modules.call_stack import Given, named_inputs
+from ..modules.call_stack import CallArguments, named_inputs
 from ..modules.models import unwrap
 from ..utils.errors import ArgumentError
 from ..utils.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_paths
@@ -18,7 +18,7 @@ from ..utils.private import as_plain_tensors
 from ..utils.rows import Rows
 from ..utils.tensors import shape_of
 from .axes import row_axis, says_batch_first
-from .inquiry import Inquiry, current_inquiry
+from .call_cache import CallCache, current_cache
 from .sequences import Sequence, sequences_in
 from .tokens import TokenColumns
 
@@ -88,7 +88,7 @@ class Layout:
 
     def __init__(
         self,
-        given: Given,
+        given: CallArguments,
         rows: Rows | None = None,
         batch: Rows | None = None,
         labels: Labels | None = None,
@@ -103,7 +103,7 @@ class Layout:
         self.rows = rows
         self.batch = rows if batch is None else batch
         self.labels = labels or Labels(self.size)
-        self.inquiry = current_inquiry.get() or Inquiry()
+        self.cache = current_cache.get() or CallCache()
 
     @cached_property
     def sequences(self) -> dict[Path, Sequence]:
@@ -215,8 +215,8 @@ class Layout:
         return self.sample(range(min(size, 2) if self.can_be_cut else size))
 
     def with_inputs(self, inputs: dict[Any, Any]) -> "Layout":
-        other = Layout(Given(self.model, self.args, self.kwargs).with_inputs(inputs))
-        other.inquiry = self.inquiry
+        other = Layout(CallArguments(self.model, self.args, self.kwargs).with_inputs(inputs))
+        other.cache = self.cache
         return other
 
     @cached_property

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..modules.call_stack import Given
+from ..modules.call_stack import CallArguments
 from ..modules.models import unwrap
 from .address import Key
 from .axes import says_batch_first
@@ -22,13 +22,13 @@ class Origin(NamedTuple):
     sequence_first: bool = False
     inner: tuple[Sequence, ...] | None = None  # of the nearest call inside the model that has any
 
-    def within(self, calls: list[Given]) -> "Origin":
+    def within(self, calls: list[CallArguments]) -> "Origin":
         """With what the calls around it say, given innermost first."""
         orders = (says_batch_first(unwrap(call.module)) for call in calls)
         batch_first = next((order for order in orders if order is not None), True)
         return self._replace(sequence_first=not batch_first, inner=self._nearest_sequences(calls))
 
-    def _nearest_sequences(self, calls: list[Given]) -> tuple[Sequence, ...] | None:
+    def _nearest_sequences(self, calls: list[CallArguments]) -> tuple[Sequence, ...] | None:
         for place, call in enumerate(calls):
             if self.layout is not None and unwrap(call.module) is self.layout.model:
                 break

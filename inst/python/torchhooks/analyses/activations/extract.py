@@ -10,7 +10,7 @@ from ...modules.models import as_module
 from ...run.extraction import Extraction
 from ...run.loop import Loop
 from ...run.row_reader import RowReader
-from ...run.shortcuts import Survey, survey
+from ...run.shortcuts import Shortcuts, find_shortcuts
 from ...utils.errors import ArgumentError, check_choice, check_count, listing, warn
 from ...utils.files import as_path
 from ...values.address import PARTS
@@ -55,7 +55,7 @@ def extract_activations(
     skips = check_choice(on_error, "on_error", ("stop", "skip")) == "skip"
     source = source_for(model, x, row_names, skips)
     with Loop(source, batch_size) as loop:
-        plan = survey(source, selected) if stop_early else Survey()
+        plan = find_shortcuts(source, selected) if stop_early else Shortcuts()
         with Extraction(loop, selected, reader, what, plan, max_bytes) as extraction:
             if destination is not None:
                 stored = extract_to_store(extraction, *destination, progress)

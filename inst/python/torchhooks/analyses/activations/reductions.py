@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...utils.errors import check_choice
 from ...utils.means import Mean, grown
-from ...utils.memory import Ledger
+from ...utils.memory import MemoryCounter
 from ...utils.rows import Rows, corner, is_padding, join_rows, padding_value, widest_float
 from ...values.axes import Names
 from ...values.layout import Labels
@@ -77,7 +77,7 @@ class AllRows(Accumulator):
             self._held.append(
                 _Held(origin.key.step, own, layout.labels, layout.rows, layout.places)
             )
-        Ledger.add(own)
+        MemoryCounter.add(own)
 
     def axes(self, of_rows: Names) -> Names:
         return of_rows

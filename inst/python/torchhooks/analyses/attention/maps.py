@@ -13,14 +13,14 @@ from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...inspection.facts import remembered
-from ...inspection.graph import flowchart_of
+from ...inspection.graph import graph_of
 from ...inspection.patch_grid import patch_grid
 from ...modules.layers import ROOT, Layers, walk
 from ...modules.models import as_module, type_name
 from ...run.extraction import Extraction
 from ...run.loop import Loop
 from ...run.row_reader import RowReader
-from ...run.shortcuts import Survey
+from ...run.shortcuts import Shortcuts
 from ...utils.errors import CaptureError, LayerError, check_count, listing
 from ...values.address import Address, Key
 from ...values.by_row import RowValue
@@ -52,7 +52,7 @@ class _Seen(NamedTuple):
 
 
 def _attentions(layout: Layout) -> _Seen:
-    chart, owners = flowchart_of(layout), dict[str, set[str]]()
+    chart, owners = graph_of(layout), dict[str, set[str]]()
     for owner in filter(None, (each.attention_of for each in chart.operations)):
         above = owners.setdefault(owner.key.site.path, {ROOT})
         above.update(call.key.site.path for call in owner.lineage)
@@ -151,7 +151,7 @@ def attention_maps(
             seen = _attentions(layout)
         selected = select_layers(module, _addresses(module, seen, layers))
         reader = RowReader(selected, None, None, None)
-        job = _Patterns(loop, selected, reader, "output", Survey(), max_bytes)
+        job = _Patterns(loop, selected, reader, "output", Shortcuts(), max_bytes)
         with job, loop.progress(source.size, progress):
             results = job.collect(None)
     job.report_silent(results.tables)

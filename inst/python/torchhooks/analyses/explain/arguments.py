@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...hub.tokenizer import Sentences, sentences_of
+from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.sounds import SoundSource
 from ...inputs.source import Source
@@ -23,9 +23,9 @@ def sound_in(source: Source) -> SoundSource | None:
     return next((member for member in members if isinstance(member, SoundSource)), None)
 
 
-def tokenizer_of(batch: Batch) -> Sentences | None:
+def tokenizer_in(batch: Batch) -> Tokenizer | None:
     try:
-        return sentences_of(batch.model)
+        return tokenizer_of(batch.model)
     except InputError:
         return None
 

@@ -29,8 +29,8 @@ from ...utils.errors import (
     position,
     warn,
 )
+from ...values.keyed_rows import KeyedRows
 from ...values.results import labelled
-from ...values.row_table import Table
 from ...values.selection import select_layers
 from . import methods
 from .arguments import data_arguments, sound_in
@@ -103,7 +103,9 @@ class _Attributing(Job):
     ) -> None:
         self._source, self._chooser, self._target = source, chooser, target
         self._settings, self._columns = settings, columns
-        self.table: Table[Any] = Table(source.size, max_bytes, "Explain fewer rows at a time.")
+        self.table: KeyedRows[Any] = KeyedRows(
+            source.size, max_bytes, "Explain fewer rows at a time."
+        )
         self.subjects: dict[str, Subject] = {}
         self.misses: dict[int, float] = {}
         self.reached: set[str] = set()

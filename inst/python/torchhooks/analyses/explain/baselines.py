@@ -21,7 +21,7 @@ from ...utils.means import Mean
 from ...utils.nested import Path, tensor_paths
 from ...values.address import Address
 from ...values.selection import Selection
-from .arguments import sound_in, tokenizer_of
+from .arguments import sound_in, tokenizer_in
 from .lookups import Lookup
 from .scoring import held_by
 
@@ -63,8 +63,8 @@ class Baseline:
         self, batch: Batch, path: Path, kind: str, lookups: list[Lookup]
     ) -> tuple[Tensor, str]:
         own = batch.argument(path)
-        if kind == "text" and (sentences := tokenizer_of(batch)):
-            ids, words = _with_token(batch, path, sentences.pad_id)
+        if kind == "text" and (tokenizer := tokenizer_in(batch)):
+            ids, words = _with_token(batch, path, tokenizer.pad_id)
             return ids, f"the padding {words}"
         if kind in ("text", "table"):
             padding = _padding_id(lookups, own) or 0
@@ -137,12 +137,12 @@ class Baseline:
 
     def _token(self, batch: Batch) -> int | None:
         """If `baseline` is one token, by its id or its text."""
-        sentences, texts = tokenizer_of(batch), as_strings(self._given, "baseline")
+        tokenizer, texts = tokenizer_in(batch), as_strings(self._given, "baseline")
         if isinstance(self._given, Real) and float(self._given).is_integer():
             return int(float(self._given))
-        if sentences is None or texts is None or len(texts) != 1:
+        if tokenizer is None or texts is None or len(texts) != 1:
             return None
-        ids = sentences.tokenize(2, text=texts[0], add_special_tokens=False)["input_ids"]
+        ids = tokenizer.tokenize(2, text=texts[0], add_special_tokens=False)["input_ids"]
         return int(ids[0]) if len(ids) == 1 else None
 
     def _other_source(self, batch: Batch, path: Path) -> Source:
@@ -167,14 +167,14 @@ def _padding_id(lookups: list[Lookup], ids: Tensor) -> int | None:
 
 
 def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
-    ids, sentences = batch.argument(path), tokenizer_of(batch)
-    if sentences is None:
+    ids, tokenizer = batch.argument(path), tokenizer_in(batch)
+    if tokenizer is None:
         return torch.full_like(ids, token), f"id {token}"
-    tokenizer = sentences.tokenizer
-    if not 0 <= token < len(tokenizer):
+    backend = tokenizer.backend
+    if not 0 <= token < len(backend):
         raise ArgumentError(f"There is no token with the id {token}.")
-    special = ids.new_tensor([i for i in tokenizer.all_special_ids if i != tokenizer.unk_token_id])
-    words = f"token {sentences.label(token)}, with the special tokens kept"
+    special = ids.new_tensor([i for i in backend.all_special_ids if i != backend.unk_token_id])
+    words = f"token {tokenizer.label(token)}, with the special tokens kept"
     return ids.where(torch.isin(ids, special), token), words
 
 

@@ -26,7 +26,7 @@ from ...utils.errors import (
 )
 from ...utils.nested import Path
 from ...values.axes import spatial_names
-from ...values.row_table import Table
+from ...values.keyed_rows import KeyedRows
 from ...values.selection import Selection, select_layers
 from .arguments import data_arguments
 from .onto_input import OntoInput
@@ -72,7 +72,9 @@ class _Maps(TargetGradients):
         super().__init__(layer, target)
         self._source, self._weights = source, _WEIGHTS[method]
         self.guessed: Grid | None = None
-        self.table: Table[str] = Table(source.size, max_bytes, "Explain fewer rows at a time.")
+        self.table: KeyedRows[str] = KeyedRows(
+            source.size, max_bytes, "Explain fewer rows at a time."
+        )
         self.responded = False
 
     def run(self, batch: Batch) -> None:

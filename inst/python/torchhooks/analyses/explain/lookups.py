@@ -55,7 +55,7 @@ class _DryRuns:
         checkpoint()
         sample = self._sample.with_inputs(set_at(self._sample.inputs, self._path, ids))
         if not runs(sample, note) and not found:
-            sample.inquiry.doubt("The model refused a dry run, so no embedding of ids was found.")
+            sample.cache.assume("The model refused a dry run, so no embedding of ids was found.")
         return found
 
     def reached_by(self, columns: list[int]) -> dict[Address, list[int]]:

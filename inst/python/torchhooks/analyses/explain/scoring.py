@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...inputs.batch import Batch
 from ...inspection.infer_axes import infer_axes
-from ...run.changes import Changes, Replacement, slopes
+from ...run.changes import Changes, Replacement, gradients_of
 from ...run.passes import Passes
 from ...run.targets import Target
 from ...utils.errors import CaptureError
@@ -91,7 +91,7 @@ class Scorer:
 
     def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
         leaves = [point.detach().requires_grad_() for point in points]
-        found = slopes(self.scores(picks, leaves).sum(), leaves)
+        found = gradients_of(self.scores(picks, leaves).sum(), leaves)
         self.reached |= {number for number, own in enumerate(found) if own is not None}
         if not self.reached:
             raise CaptureError(

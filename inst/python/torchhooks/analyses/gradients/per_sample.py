@@ -15,8 +15,8 @@ from ...run.losses import Loss, Targets
 from ...utils.errors import ArgumentError, check_count, listing
 from ...utils.memory import check_fits
 from ...values.axes import rows_first
+from ...values.keyed_rows import KeyedRows
 from ...values.results import Activations, PlainActivations, labelled
-from ...values.row_table import Table
 from ...values.selection import whole_layers
 from .methods import Methods
 from .rowwise import Parameters
@@ -49,7 +49,7 @@ class _PerSample(Job):
         self, methods: Methods, targets: Targets, rows: int, max_bytes: float | None
     ) -> None:
         self._methods, self._targets = methods, targets
-        self.table: Table[str] = Table(rows, max_bytes, "Choose fewer `params` or rows.")
+        self.table: KeyedRows[str] = KeyedRows(rows, max_bytes, "Choose fewer `params` or rows.")
 
     def run(self, batch: Batch) -> None:
         batch.target = self._targets.of(batch)

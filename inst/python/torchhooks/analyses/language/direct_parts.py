@@ -15,7 +15,7 @@ from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...inspection.block_parts import parts_in
 from ...inspection.blocks import blocks_of, stack_of
-from ...inspection.graph import flowchart_of
+from ...inspection.graph import graph_of
 from ...modules.blame import hand_on
 from ...modules.models import type_name
 from ...operations.names import name_of
@@ -85,7 +85,7 @@ class _Attribution(Job):
         )
 
     def _find_parts(self, batch: Batch) -> None:
-        chart = flowchart_of(batch.layout.few_rows())
+        chart = graph_of(batch.layout.few_rows())
         blocks, stack = blocks_of(chart), stack_of(batch.layout)
         if not blocks:
             raise self._refusal("it has no list of blocks")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...hub.files import quiet_transformers
-from ...hub.tokenizer import Sentences, sentences_of
+from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...hub.tokens import Encoded, decoded_row, token_columns
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
@@ -19,8 +19,8 @@ from ...inputs.text import IdSource, is_encoder_decoder, made_up_texts
 from ...inspection.carried_state import is_read
 from ...inspection.dry_run import attempt
 from ...inspection.facts import remembered
-from ...modules.call_stack import Given, forward_parameters
-from ...modules.copies import Replica
+from ...modules.call_stack import CallArguments, forward_parameters
+from ...modules.copies import ModelCopy
 from ...modules.model_state import one_pass
 from ...modules.models import hookable_module, type_name, unwrap
 from ...run.loop import Job, Loop
@@ -66,7 +66,7 @@ def _generates_with_padding(layout: Layout, use_cache: bool) -> bool | None:
     real = layout.kwargs["attention_mask"][-1].bool()
     alone = {name: tensor[-1:, real] for name, tensor in layout.kwargs.items()}
 
-    def logits(inputs: dict[str, Any], copy: Replica) -> Tensor:
+    def logits(inputs: dict[str, Any], copy: ModelCopy) -> Tensor:
         return torch.stack(_generate(copy.model, inputs, options).logits)[:, -1]
 
     one, other = (attempt(layout.model, partial(logits, own)) for own in (alone, layout.kwargs))
@@ -76,30 +76,30 @@ def _generates_with_padding(layout: Layout, use_cache: bool) -> bool | None:
 class _GeneratedTokens:
     """Each row's prompt and new tokens, as far as they entered the model."""
 
-    def __init__(self, sentences: Sentences, longest: int) -> None:
-        self._sentences, self.longest = sentences, longest
+    def __init__(self, tokenizer: Tokenizer, longest: int) -> None:
+        self._tokenizer, self.longest = tokenizer, longest
         self.ids: dict[int, list[int]] = {}
 
     def _encoded(self, rows: Rows) -> list[Encoded]:
-        return [decoded_row(self._sentences, self.ids[row]) for row in rows]
+        return [decoded_row(self._tokenizer, self.ids[row]) for row in rows]
 
     def token_columns(self, rows: Rows) -> TokenColumns:
-        return token_columns(self._sentences, rows, self._encoded)
+        return token_columns(self._tokenizer, rows, self._encoded)
 
 
 class _Generating(Job):
     keeps_rows = False
 
-    def __init__(self, source: Source, sentences: Sentences, options: dict[str, Any]) -> None:
-        self._source, self._sentences, self._options = source, sentences, options
+    def __init__(self, source: Source, tokenizer: Tokenizer, options: dict[str, Any]) -> None:
+        self._source, self._tokenizer, self._options = source, tokenizer, options
         self._model: Any = unwrap(source.model)
         self._continues = source.text is not None and not is_encoder_decoder(self._model)
         config: Any = self._model.generation_config
         ends = options.get("eos_token_id", config.eos_token_id)
         self._ends = set(ends) if isinstance(ends, list | tuple) else {ends}
         if not (self._continues or is_encoder_decoder(self._model)):  # as BLIP ends a caption
-            self._ends.add(sentences.tokenizer.sep_token_id)
-        self._tokens = _GeneratedTokens(sentences, source.texts.longest if source.texts else 0)
+            self._ends.add(tokenizer.backend.sep_token_id)
+        self._tokens = _GeneratedTokens(tokenizer, source.texts.longest if source.texts else 0)
         self._labels = replace(source.labels, texts=self._tokens)
         self.texts: dict[int, str] = {}
 
@@ -111,8 +111,8 @@ class _Generating(Job):
     def _can_pad(self) -> bool:
         if not (self._source.text and self._source.text.takes_mask):
             return False
-        inputs = self._inputs(made_up_texts(self._model, self._sentences), range(2))
-        layout = Layout(Given(self._model, (), inputs))
+        inputs = self._inputs(made_up_texts(self._model, self._tokenizer), range(2))
+        layout = Layout(CallArguments(self._model, (), inputs))
         return bool(_generates_with_padding(layout, self._options["use_cache"]))
 
     def _groups(self, batch: Batch, loop: Loop) -> Iterable[Rows]:
@@ -171,7 +171,7 @@ class _Generating(Job):
 
     def _decoded(self, prompt: list[int], new: list[int]) -> str:
         """With the prompt, since a tokenizer may drop a first space."""
-        decode = self._sentences.tokenizer.decode
+        decode = self._tokenizer.backend.decode
         with quiet_transformers():
             start, whole, alone = (
                 decode(own, skip_special_tokens=True) for own in (prompt, prompt + new, new)
@@ -179,13 +179,13 @@ class _Generating(Job):
         return str(whole.removeprefix(start) if whole.startswith(start) else alone)
 
 
-def _as_chats(model: nn.Module, x: Any, sentences: Sentences) -> Source:
-    prompts, tokenizer = x.items if isinstance(x, Texts) else as_strings(x), sentences.tokenizer
-    if prompts is None or not getattr(tokenizer, "chat_template", None):
+def _as_chats(model: nn.Module, x: Any, tokenizer: Tokenizer) -> Source:
+    prompts, backend = x.items if isinstance(x, Texts) else as_strings(x), tokenizer.backend
+    if prompts is None or not getattr(backend, "chat_template", None):
         raise InputError("`chat` needs texts, and a model that has a chat template.")
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    source = IdSource(model, tokenizer(texts, add_special_tokens=False)["input_ids"])
+    texts = backend.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    source = IdSource(model, backend(texts, add_special_tokens=False)["input_ids"])
     source.names = x.names if isinstance(x, Texts) else names_of_rows(x)
     return source
 
@@ -209,21 +209,21 @@ def generate_text(
     module = hookable_module(model)
     if not getattr(unwrap(module), "can_generate", lambda: False)():
         raise ModelError(f"{type_name(module)} cannot generate. Load a model with a language head.")
-    sentences = sentences_of(module)
-    settings = options_for(sentences, max_tokens, temperature, options)
-    source = _as_chats(module, x, sentences) if chat else source_for(model, x, row_names)
+    tokenizer = tokenizer_of(module)
+    settings = options_for(tokenizer, max_tokens, temperature, options)
+    source = _as_chats(module, x, tokenizer) if chat else source_for(model, x, row_names)
     source.names = names_of_rows(None, row_names) or source.names
     longest = max(map(source.text.length, source.all_rows())) if source.text else 0
     name, wanted = (
         "max_new_tokens" if "max_new_tokens" in options else "max_tokens",
         settings["max_new_tokens"],
     )
-    if not is_encoder_decoder(module) and longest + wanted - 1 > sentences.most:
+    if not is_encoder_decoder(module) and longest + wanted - 1 > tokenizer.most:
         raise InputError(
-            f"The model has {sentences.most} positions, and a prompt has {longest} tokens, which "
+            f"The model has {tokenizer.most} positions, and a prompt has {longest} tokens, which "
             f"leaves no room for {wanted} more (`{name}`)."
         )
-    job = _Generating(source, sentences, settings)
+    job = _Generating(source, tokenizer, settings)
     # The loop restores the random state, so the draw that moves it on is made here.
     seed = int(torch.randint(2**62, ())) if settings["do_sample"] else None
     with Loop(source, check_count(batch_size, "batch_size")) as loop:

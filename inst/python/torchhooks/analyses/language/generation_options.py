@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...hub.tokenizer import Sentences
+from ...hub.tokenizer import Tokenizer
 from ...utils.errors import ArgumentError, check_count
 
 _ID_LISTS = ("suppress_tokens", "begin_suppress_tokens")
@@ -26,7 +26,7 @@ def _ids(given: Any, name: str) -> list[int]:
 
 
 def options_for(
-    sentences: Sentences, max_tokens: int, temperature: float, given: dict[str, Any]
+    tokenizer: Tokenizer, max_tokens: int, temperature: float, given: dict[str, Any]
 ) -> dict[str, Any]:
     """A model's own configuration may ask for beams, which only the user is to choose."""
     if not isinstance(temperature, int | float) or not temperature >= 0:
@@ -40,7 +40,7 @@ def options_for(
     options |= {"num_beams": 1, "num_return_sequences": 1}
     options |= {"do_sample": temperature > 0} | given
     options |= {"temperature": float(temperature)} if temperature else {}
-    options |= {"tokenizer": sentences.tokenizer} if "stop_strings" in given else {}
+    options |= {"tokenizer": tokenizer.backend} if "stop_strings" in given else {}
     for name, value in given.items():
         if value is not None and name in (*_ID_LISTS, "eos_token_id"):
             options[name] = _ids(value, name)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...modules.call_stack import Given, current_pass
+from ...modules.call_stack import CallArguments, current_pass
 from ...utils.rows import Rows
 from ...values.layout import Excerpt, Generation, Labels, Layout
 
@@ -85,7 +85,7 @@ class Steps:
         """In the block, each pass has a layout that says where it stands."""
 
         def announce(module: nn.Module, args: Any, kwargs: Any) -> None:
-            run, given = current_pass(), Given(module, args, kwargs)
+            run, given = current_pass(), CallArguments(module, args, kwargs)
             if run is None or run.root != id(module):
                 return
             beams = max((Layout(given).size or 0) // len(self._rows), 1)

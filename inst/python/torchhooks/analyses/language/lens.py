@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...hub.tokenizer import sentences_of
+from ...hub.tokenizer import tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
@@ -43,7 +43,7 @@ class _Lens(Job):
         self._source, self._target, self._k, self._limit = source, target, k, limit
         self._positions = None if positions is None else Positions(positions)
         self._label = token_labeller(source.model)
-        self._mask = sentences_of(source.model).tokenizer.mask_token_id if source.text else None
+        self._mask = tokenizer_of(source.model).backend.mask_token_id if source.text else None
         self.lines: dict[int, list[Prediction]] = {}
 
     def _mention_masks(self, ids: torch.Tensor, chosen: list[list[int]]) -> None:
@@ -78,15 +78,19 @@ class _Lens(Job):
                 rows = [batch.rows[place] for place in places[0][some]]
                 best = self._target.classes_for(logits, rows)[:, None].to(logits.device)
                 ranks = (logits > logits.gather(1, best)).sum(1, keepdim=True) + 1
-            chances = (logits.gather(1, best) - logits.logsumexp(1, keepdim=True)).exp()
-            found = zip(reads[some], best.tolist(), chances.tolist(), ranks.tolist(), strict=True)
+            probabilities = (logits.gather(1, best) - logits.logsumexp(1, keepdim=True)).exp()
+            found = zip(
+                reads[some], best.tolist(), probabilities.tolist(), ranks.tolist(), strict=True
+            )
             for (place, column), *own in found:
                 row, given = batch.rows[place], self._label(int(ids[place, column]))
                 name = self._source.names[row] if self._source.names else None
                 at = row, str(layer), real[place].index(column)
-                for token, chance, rank in zip(*own, strict=True):
-                    line = Prediction(*at, self._label(token), chance, rank, token, given, name)
-                    if math.isnan(chance):  # scores that are no numbers have no order
+                for token, probability, rank in zip(*own, strict=True):
+                    line = Prediction(
+                        *at, self._label(token), probability, rank, token, given, name
+                    )
+                    if math.isnan(probability):  # scores that are no numbers have no order
                         line = line._replace(rank=None)
                         line = line if self._target else line._replace(token=None, id=None)
                     self.lines.setdefault(row, []).append(line)

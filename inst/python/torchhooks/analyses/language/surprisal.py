@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...hooks.ablation import MeanAblation
 from ...hooks.lifetime import active_edits
-from ...hub.tokenizer import Sentences, sentences_of
+from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.described import names_of_rows
 from ...inputs.text import IdSource, is_encoder_decoder, made_up_texts
@@ -53,9 +53,9 @@ class Surprisals(list[Surprisal]):
     scoring = "causal"
 
 
-def _is_masked(batch: Batch, sentences: Sentences) -> bool:
+def _is_masked(batch: Batch, tokenizer: Tokenizer) -> bool:
     name, passes = type_name(batch.model), Passes(batch)
-    if passes.stack.head is None or vocabulary_size(passes) < sentences.tokenizer.vocab_size:
+    if passes.stack.head is None or vocabulary_size(passes) < tokenizer.backend.vocab_size:
         raise ModelError(
             f"{name} predicts no tokens. Load a model that has its language-model head."
         )
@@ -76,8 +76,8 @@ def _check_edits(model: nn.Module, excerpts: list[Excerpt]) -> None:
         )
 
 
-def _word_starts(sentences: Sentences) -> Tensor:
-    vocabulary = sentences.tokenizer.get_vocab()
+def _word_starts(tokenizer: Tokenizer) -> Tensor:
+    vocabulary = tokenizer.backend.get_vocab()
     starts = [token for text, token in vocabulary.items() if text.startswith(_SPACES)]
     if not starts:
         raise ArgumentError('`space = "after"` needs a tokenizer whose words begin with a space.')
@@ -104,12 +104,12 @@ class _Scoring(Job):
 
     def _lines(self, logits: Tensor, tokens: list[int]) -> Tensor:
         logs = logits.log_softmax(-1)
-        chances = logs.exp()
-        entropy = -torch.linalg.vecdot(chances, logs.clamp(min=torch.finfo(logs.dtype).min))
+        probabilities = logs.exp()
+        entropy = -torch.linalg.vecdot(probabilities, logs.clamp(min=torch.finfo(logs.dtype).min))
         numbers = [-logs[range(len(tokens)), tokens], entropy]
         if self._starts is not None:
-            spaced = chances[:, self._starts.to(logs.device)].sum(1)
-            ending = spaced if self._end is None else spaced + chances[:, self._end]
+            spaced = probabilities[:, self._starts.to(logs.device)].sum(1)
+            ending = spaced if self._end is None else spaced + probabilities[:, self._end]
             others = logs.index_fill(1, self._starts.to(logs.device), -math.inf)
             numbers += [-ending.log(), -others.logsumexp(1)]
         return torch.stack(numbers, 1).cpu().double()
@@ -200,26 +200,26 @@ def surprisal(
     names = names_of_rows(None, row_names) or names
     if names and len(names) != len(texts):
         raise InputError(f"`x` has {len(texts)} rows, but there are {len(names)} names.")
-    sentences = sentences_of(module)
-    tokenizer, scored, waiting = sentences.tokenizer, [], []
-    with Loop(made_up_texts(module, sentences), batch_size) as loop:
-        is_masked = _is_masked(loop.source.take(range(2)), sentences)
-        if is_masked and (is_after or tokenizer.mask_token_id is None):
+    tokenizer = tokenizer_of(module)
+    backend, scored, waiting = tokenizer.backend, [], []
+    with Loop(made_up_texts(module, tokenizer), batch_size) as loop:
+        is_masked = _is_masked(loop.source.take(range(2)), tokenizer)
+        if is_masked and (is_after or backend.mask_token_id is None):
             lacking = "`space` must be 'before'" if is_after else "it needs a mask token"
             raise ModelError(f"{type_name(module)} sees the later tokens too, so {lacking}.")
-        starts = _word_starts(sentences) if is_after else None
+        starts = _word_starts(tokenizer) if is_after else None
         if by == "word" and words is None and not is_masked:
             _mention_odd_spaces(texts)
         excerpts: list[Excerpt] = []
         for row, own in enumerate(texts):
             checkpoint()
-            text = tokenized(sentences, own, words[row] if words else None)
+            text = tokenized(tokenizer, own, words[row] if words else None)
             scored.append((text, torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)))
-            start = (text.before or [sentences.lone_id]) if start_token else []
+            start = (text.before or [tokenizer.lone_id]) if start_token else []
             views = list(
-                masked_views(text, tokenizer.mask_token_id, sentences.limit, context)
+                masked_views(text, backend.mask_token_id, tokenizer.limit, context)
                 if is_masked
-                else causal_views(text, start, sentences.limit, context, is_after)
+                else causal_views(text, start, tokenizer.limit, context, is_after)
                 if text.ids
                 else ()
             )
@@ -229,7 +229,7 @@ def surprisal(
                 _check_edits(module, excerpts)
                 source = IdSource(module, [view.ids for *_, view in waiting])
                 source.labels = Labels(len(texts), has_our_padding=True, excerpts=excerpts)
-                job = _Scoring(waiting, layer, starts, tokenizer.eos_token_id)
+                job = _Scoring(waiting, layer, starts, backend.eos_token_id)
                 loop.run(job, source=source, progress=progress)
                 waiting, excerpts = [], []
     spaced = set() if starts is None else set(starts.tolist())

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ...hub.tokenizer import Sentences
+from ...hub.tokenizer import Tokenizer
 from ...hub.tokens import encoded_rows, readable_label
 from ...inputs.described import Texts, as_strings, names_of_rows
 from ...utils.errors import InputError, position
@@ -49,8 +49,8 @@ def texts_and_words(x: Any) -> tuple[list[str], list[list[str]] | None, list[str
     return [" ".join(filter(None, row)) for row in own], own, None
 
 
-def tokenized(sentences: Sentences, text: str, words: list[str] | None) -> Tokenized:
-    ((_, ids, spans),) = encoded_rows(sentences, [text], None, _UNLIMITED)
+def tokenized(tokenizer: Tokenizer, text: str, words: list[str] | None) -> Tokenized:
+    ((_, ids, spans),) = encoded_rows(tokenizer, [text], None, _UNLIMITED)
     own = [place for place, (start, _) in enumerate(spans) if start >= 0]
     first, stop = (own[0], own[-1] + 1) if own else (len(ids), len(ids))
     if words is None:
@@ -61,10 +61,10 @@ def tokenized(sentences: Sentences, text: str, words: list[str] | None) -> Token
     starts = list(accumulate((start for start, _ in spans[first:stop]), max))
     word_of = [min(bisect_right(ends, start), len(ends) - 1) for start in starts]
     groups = word_of
-    if words is None and getattr(sentences.tokenizer, "is_fast", False):
-        groups = sentences.tokenize(_UNLIMITED, text=text).word_ids()[first:stop]
+    if words is None and getattr(tokenizer.backend, "is_fast", False):
+        groups = tokenizer.tokenize(_UNLIMITED, text=text).word_ids()[first:stop]
     pairs = zip(ids[first:stop], spans[first:stop], strict=True)
-    labels = [readable_label(sentences, token, text, *span) for token, span in pairs]
+    labels = [readable_label(tokenizer, token, text, *span) for token, span in pairs]
     return Tokenized(ids[first:stop], labels, listed, word_of, groups, ids[:first], ids[stop:])
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ...inspection.graph import Flowchart, ModuleCall
+from ...inspection.graph import Graph, ModuleCall
 from ...modules.layers import ROOT
 from ...operations.names import CASTS, RESHAPES, TURNS
 from ...utils.errors import shape_text
@@ -129,7 +129,7 @@ def _label(run: list[Node]) -> str:
     return f"{name}{', ' if len(run) == 2 else ' ... '}{rest.removeprefix(f'{ROOT}:')}"
 
 
-def _drawn(chart: Flowchart, depth: int) -> tuple[Drawing, bool]:
+def _drawn(chart: Graph, depth: int) -> tuple[Drawing, bool]:
     nodes, blocks = _without_repeats(_main_flow(fold(chart, depth)), chart.calls[0])
     runs = _runs(nodes, blocks)
     place = {node: number for number, run in enumerate(runs) for node in run}
@@ -142,7 +142,7 @@ def _drawn(chart: Flowchart, depth: int) -> tuple[Drawing, bool]:
     return Drawing(boxes, list(edges), depth), shows_skips
 
 
-def drawing_of(chart: Flowchart, depth: int | None) -> Drawing:
+def drawing_of(chart: Graph, depth: int | None) -> Drawing:
     """By default at the first depth that shows a skip connection, or the last that is legible."""
     if depth is not None:
         return _drawn(chart, depth)[0]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...inspection.graph import Flowchart, ModuleCall, Operation, Shape
+from ...inspection.graph import Graph, ModuleCall, Operation, Shape
 from ...modules.layers import ROOT
 
 
@@ -29,7 +29,7 @@ def _closed_call(operation: Operation, depth: int | None) -> ModuleCall | None:
     return None if operation.call.children or len(lineage) == 1 else operation.call
 
 
-def _inputs(chart: Flowchart) -> dict[Operation, Node]:
+def _inputs(chart: Graph) -> dict[Operation, Node]:
     """The first has its address, and the others their arguments' names."""
     by_name: dict[str, Node] = {}
     for each in chart.inputs:
@@ -49,7 +49,7 @@ def _leading_somewhere(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node in needed]
 
 
-def fold(chart: Flowchart, depth: int | None) -> list[Node]:
+def fold(chart: Graph, depth: int | None) -> list[Node]:
     """In the order in which they begin, so each comes after its sources."""
     inputs = _inputs(chart)
     nodes = list(dict.fromkeys(inputs.values()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ...hub.tokenizer import sentences_of
+from ...hub.tokenizer import tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.decoder import needs_decoder_start
@@ -15,31 +15,31 @@ from ...inputs.text import made_up_texts
 from ...inspection.causality import causality
 from ...inspection.facts import Fact, stated, stated_fact
 from ...inspection.leaks import padding_leakage, randomness, row_mixing
-from ...modules.call_stack import Given
+from ...modules.call_stack import CallArguments
 from ...modules.models import hookable_module, unwrap
 from ...utils.errors import ArgumentError, InputError, TorchhooksError, check_choice
 from ...utils.random_state import kept_random_state
-from ...values.inquiry import one_call
+from ...values.call_cache import one_call
 
 _FACTS = ("causal", "padding_leaks", "mixes_rows", "random", "needs_decoder_start")
 
 
-def _two_rows(model: Any, module: nn.Module, x: Any) -> Given:
+def _two_rows(model: Any, module: nn.Module, x: Any) -> CallArguments:
     """The longest and the shortest text, or else the first rows. Without `x` they are made up."""
     try:
-        source = made_up_texts(module, sentences_of(module)) if x is None else source_for(model, x)
+        source = made_up_texts(module, tokenizer_of(module)) if x is None else source_for(model, x)
     except InputError:
         if x is not None:
             raise
         layer = first_layer(module)
         shape = fitting_shape(module, layer, None, fixed_only=False)
-        return Given(module, dummy_batch(module, layer, [(2, *shape[1:])]).args, {})
+        return CallArguments(module, dummy_batch(module, layer, [(2, *shape[1:])]).args, {})
     if source.text is not None:
-        return Given(module, *source.extremes())
+        return CallArguments(module, *source.extremes())
     if not source.can_be_split or isinstance(source, LoaderSource):
         batch = next(source.batches(2 if source.can_be_split else None))
-        return Given(module, batch.args, batch.kwargs)
-    return Given(module, *source.arguments(source.groups(source.first_rows(2))[0]))
+        return CallArguments(module, batch.args, batch.kwargs)
+    return CallArguments(module, *source.arguments(source.groups(source.first_rows(2))[0]))
 
 
 def model_facts(model: Any, x: Any = None) -> list[Fact]:

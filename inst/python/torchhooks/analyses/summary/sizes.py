@@ -10,7 +10,7 @@ from ...hooks.call import Call
 from ...hooks.watcher import Watcher
 from ...inputs.made_up import ENTRY_LAYERS, as_sizes, dummy_batch, first_layer, fitting_shape
 from ...inspection.dry_run import dry_run
-from ...modules.copies import Replica, stand_in
+from ...modules.copies import ModelCopy, stand_in
 from ...modules.guard import exclusive, looking
 from ...modules.layers import ByLayer, walk
 from ...modules.models import hookable_module
@@ -83,7 +83,7 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     (1, 512, 2, 2)
     """
 
-    def watch(copy: Replica) -> _Shapes:
+    def watch(copy: ModelCopy) -> _Shapes:
         with _Shapes(select_layers(copy.model)) as shapes:
             shapes._causes = silence.structural_causes(copy.model, shapes._selection)
             _run(copy.model, size)

@@ -11,7 +11,7 @@ from torch import nn
 from ...hooks.call import Call
 from ...inputs.batch import Batch
 from ...inspection.dry_run import attempt, dry_run
-from ...modules.copies import Itself, OnFakes, Replica, on_meta, stand_in
+from ...modules.copies import Itself, ModelCopy, OnFakes, on_meta, stand_in
 from ...modules.layers import distinct, is_container, is_leaf, is_parametrization, walk
 from ...modules.models import Placement, type_name
 from ...run.loop import JobWatcher
@@ -33,7 +33,7 @@ def _shape(value: Any) -> Shape:
 class Trace(JobWatcher):
     """A row for each module call, and the operators that could not be counted."""
 
-    def __init__(self, copy: Replica, batch: Batch, counter: CostCounter) -> None:
+    def __init__(self, copy: ModelCopy, batch: Batch, counter: CostCounter) -> None:
         super().__init__()
         self.model = model = copy.model
         self.rows: list[LayerRow] = []
@@ -88,7 +88,7 @@ def trace(model: nn.Module, batch: Batch) -> Trace:
     """On meta tensors, or else on fake ones, or else on the weights."""
     has_weights = Placement(model).device.type != "meta"
 
-    def without_values(copy: Replica) -> Trace | None:
+    def without_values(copy: ModelCopy) -> Trace | None:
         if copy.has_foreign_hooks and has_weights:
             return None  # they may change the computation, and they expect real values
         is_meta = not isinstance(copy, Itself | OnFakes)

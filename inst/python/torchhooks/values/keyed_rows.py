@@ -11,7 +11,7 @@ from ..utils.rows import Rows, RowTable
 K = TypeVar("K", bound=Hashable)
 
 
-class Table(Generic[K]):
+class KeyedRows(Generic[K]):
     """Tensors of [row, ...] by key. One that would not fit is refused at its first rows.
 
     `rows` is None where their number is not known beforehand.

@@ -11,7 +11,7 @@ from ..modules.fingerprint import Fingerprint
 from ..utils.errors import warn
 
 
-class Inquiry:
+class CallCache:
     """The answers of one call of this package, or of one pass that the user made.
 
     During a call the model is taken not to change, so it is checked once.
@@ -20,24 +20,24 @@ class Inquiry:
     def __init__(self, is_call: bool = False) -> None:
         self.is_call = is_call
         self.answers: dict[Hashable, Any] = {}
-        self.doubts: dict[str, None] = {}  # what had to be assumed for want of a dry run
+        self.assumptions: dict[str, None] = {}  # what had to be assumed for want of a dry run
         self.fingerprints: dict[nn.Module, Fingerprint] = {}
 
-    def doubt(self, message: str) -> None:
-        self.doubts[message] = None
+    def assume(self, message: str) -> None:
+        self.assumptions[message] = None
 
 
-current_inquiry: ContextVar[Inquiry | None] = ContextVar("current_inquiry", default=None)
+current_cache: ContextVar[CallCache | None] = ContextVar("current_inquiry", default=None)
 
 
 @contextmanager
 def one_call(is_call: bool = True) -> Iterator[None]:
     """Doubts are told at the end, since a dry run also fails where the real run is about to."""
-    inquiry = Inquiry(is_call)
-    token = current_inquiry.set(inquiry if is_call else None)
+    cache = CallCache(is_call)
+    token = current_cache.set(cache if is_call else None)
     try:
         yield
     finally:
-        current_inquiry.reset(token)
-    if inquiry.doubts:
-        warn("dry_run", " ".join([*inquiry.doubts, "model_facts() shows what is known."]))
+        current_cache.reset(token)
+    if cache.assumptions:
+        warn("dry_run", " ".join([*cache.assumptions, "model_facts() shows what is known."]))
