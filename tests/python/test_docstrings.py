@@ -1,4 +1,4 @@
-"""Each public function opens with an example, which must print what it says."""
+"""Each public function has an example, which must print what it says."""
 
 import doctest
 import inspect
@@ -16,7 +16,7 @@ NAMES = [name for name in th.__all__ if name[0].islower() or name in MAKERS]
 @pytest.mark.parametrize("name", NAMES)
 def test_example(name, resnet, gpt2, photos, tmp_path, monkeypatch):
     text = inspect.getdoc(getattr(th, name))
-    assert text.split("\n")[2].startswith(">>> ")
+    assert "\n>>> " in text
     monkeypatch.chdir(tmp_path)
     given = {own: getattr(th, own) for own in th.__all__} | {
         "torch": torch,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..inspection.dry_run import skips_dry_run
-from ..modules.models import as_module, is_learner, type_name
+from ..modules.models import accepts_model_keyword, as_module, is_learner, type_name
 from ..utils.errors import ArgumentError, check_function, listing
 from .call import current_layer
 from .conform import conform
@@ -69,6 +69,7 @@ class EventHook(Watcher):
         return f"<EventHook for '{self.event}'>"
 
 
+@accepts_model_keyword
 def register_hook(
     x: Any, event: str, fn: Callable[..., Any], modify: bool = False, **options: Any
 ) -> EventHook:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..modules.layers import ROOT, ByLayer, Layers
-from ..modules.models import as_module, check_hookable, is_model, type_name
+from ..modules.models import accepts_model_keyword, as_module, check_hookable, is_model, type_name
 from ..utils.errors import ArgumentError, check_function
 from ..utils.nested import Path, element_path, first_tensor, map_tensors
 from ..values.address import Address, Key
@@ -45,6 +45,15 @@ def _gathered(tensor: Tensor) -> Tensor:
     return (torch.cat(parts) if tensor.ndim else torch.stack(parts)).to(tensor.device)
 
 
+def _check_is_no_layer_name(detach: object) -> None:
+    """Catch `hook_outputs(model, "layer1")`, where fastai's order puts the name on `detach`."""
+    if isinstance(detach, str | list | tuple):
+        raise ArgumentError(
+            f"`detach` must be True or False, not {detach!r}. To choose layers, write "
+            f"hook_outputs(model, layers={detach!r})."
+        )
+
+
 class Hook(Watcher):
     """Call `hook_func(module, input, output)` whenever `m` runs, and keep its result in `stored`.
 
@@ -61,6 +70,7 @@ class Hook(Watcher):
 
     _latest: Any
 
+    @accepts_model_keyword
     def __init__(
         self,
         m: Any,
@@ -73,6 +83,7 @@ class Hook(Watcher):
     ) -> None:
         super().__init__()
         module = as_module(m)
+        _check_is_no_layer_name(detach)
         check_function(hook_func, "hook_func")
         if gather and not detach:
             raise ArgumentError("Gathered values leave the graph, so `gather` needs `detach`.")
@@ -246,6 +257,7 @@ class Hooks:
 
     _is_group = True  # a model that holds it holds its members
 
+    @accepts_model_keyword
     def __init__(
         self,
         ms: Any,
@@ -338,6 +350,7 @@ class Hooks:
         return f"<Hooks on {len(self)} layers, {state_of(self)}>"
 
 
+@accepts_model_keyword
 def hook_output(
     module: Any, detach: bool = True, cpu: bool = False, grad: bool = False, gather: bool = False
 ) -> Hook:
@@ -351,6 +364,7 @@ def hook_output(
     return Hook(module, _the_output, not grad, detach, cpu, gather)
 
 
+@accepts_model_keyword
 def hook_outputs(
     modules: Any,
     detach: bool = True,

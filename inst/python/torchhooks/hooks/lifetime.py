@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.hooks import RemovableHandle
 
 from ..modules.layers import layer_names
-from ..modules.models import given_module, held_objects, is_model, unwrap
+from ..modules.models import accepts_model_keyword, given_module, held_objects, is_model, unwrap
 from ..utils.errors import ArgumentError
 from ..utils.private import forward_hooks
 from ..values.address import Address
@@ -112,6 +112,7 @@ def _apply(x: Any, method: str) -> None:
         getattr(member, method)()
 
 
+@accepts_model_keyword
 def remove_hooks(x: Any) -> None:
     """Remove a hook, a list of hooks, or all of this package's hooks on a model.
 
@@ -131,6 +132,7 @@ def remove_quietly(x: Any) -> None:
         member.remove(quietly=True) if isinstance(member, Edit) else member.remove()
 
 
+@accepts_model_keyword
 def pause_hooks(x: Any) -> None:
     """Let passes go by unseen until `resume_hooks`.
 
@@ -148,6 +150,7 @@ def check_usable(x: Any) -> None:
         check_attached(member)
 
 
+@accepts_model_keyword
 def resume_hooks(x: Any) -> None:
     """Undo `pause_hooks`.
 
@@ -159,6 +162,7 @@ def resume_hooks(x: Any) -> None:
     _apply(x, "resume")
 
 
+@accepts_model_keyword
 def reset_hooks(x: Any) -> None:
     """Free what the hooks have captured. They stay on.
 

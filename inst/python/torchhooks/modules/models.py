@@ -1,19 +1,42 @@
 """What counts as a model, and the module inside a Learner or a wrapper."""
 
+import functools
+import inspect
 import itertools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..utils.errors import ModelError
+from ..utils.errors import ArgumentError, ModelError
 from ..utils.private import COMPILED_CHILD, HOOK_TABLES, own_modules
 from ..utils.transfers import sent
 from .offload import execution_device
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 MAX_MODULE_DEPTH = 200
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def accepts_model_keyword(function: Function) -> Function:
+    """Let `model=` stand for a first argument that has another name, such as fastai's `m`."""
+    parameters = list(inspect.signature(function).parameters.values())
+    place = 1 if function.__name__ == "__init__" else 0
+    first = parameters[place]
+    passes_keywords_on = first.kind == first.POSITIONAL_ONLY  # one of them may be called `model`
+
+    @functools.wraps(function)
+    def with_alias(*args: Any, **kwargs: Any) -> Any:
+        if "model" in kwargs and len(args) == place and first.name not in kwargs:
+            args = (*args, kwargs.pop("model"))
+        elif "model" in kwargs and not passes_keywords_on:
+            raise ArgumentError(f"`model` is another name for `{first.name}`, so give only one.")
+        return function(*args, **kwargs)
+
+    return cast(Function, with_alias)
 
 
 def is_learner(value: Any) -> bool:

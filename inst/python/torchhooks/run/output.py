@@ -63,6 +63,7 @@ def model_output(
     batch_size: int | None = None,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
+    progress: bool = False,
 ) -> PlainActivations:
     """`run_model`'s result under the model's own name, with the labels of its rows."""
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
@@ -70,7 +71,7 @@ def model_output(
     job = _Outputs(source.size, max_bytes)
     with Loop(source, batch_size) as loop:
         check_will_fit(source, batch_size, None, max_bytes, WAY_OUT)
-        loop.run(job)
+        loop.run(job, progress=progress)
     result = PlainActivations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:
         result.axis_names = {ROOT: axes_in(*job.first[:2], joined=source.size != 1)}
@@ -83,6 +84,8 @@ def run_model(
     batch_size: int | None = None,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
+    *,
+    progress: bool = False,
 ) -> Any:
     """The model's output for `x`, in eval mode and without gradients; one batch by default.
 
@@ -92,7 +95,7 @@ def run_model(
     At padding it has what the model computed, and NaN where it computed nothing. If `x` is texts
     or has names, and the output can have attributes, `axes` and `token_table` work on it.
     """
-    found = model_output(model, x, batch_size, max_bytes, row_names)
+    found = model_output(model, x, batch_size, max_bytes, row_names, progress)
     output = found[ROOT]
     if found.axis_names and hasattr(output, "__dict__"):
         vars(output).update(found.labels())

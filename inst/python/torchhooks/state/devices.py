@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modules.models import given_module
+from ..modules.models import accepts_model_keyword, given_module
 from ..utils.errors import StateError
 from ..utils.private import can_swap_data, own_buffers, own_parameters
 
@@ -24,6 +24,7 @@ def _slots(obj: Any) -> dict[Any, Tensor]:
     }
 
 
+@accepts_model_keyword
 def device(obj: Any) -> torch.device | None:
     """The device of a tensor or model; None if it is spread over several or has no tensors.
 
@@ -87,6 +88,7 @@ def _move(obj: Any, destinations: dict[Any, torch.device], optimizer: Any) -> No
 
 
 @contextmanager
+@accepts_model_keyword
 def switch_device(obj: Any, target: Any, optimizer: Any = None) -> Iterator[Any]:
     """Move a model or tensor for a block or a decorated function, then put each tensor back.
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..modules.layers import ROOT, Layers, walk
-from ..modules.models import as_module, is_learner, unwrap
+from ..modules.models import accepts_model_keyword, as_module, is_learner, unwrap
 from ..utils.errors import listing, warn
 from ..utils.private import own_parameters
 from ..values.selection import whole_layers
@@ -95,6 +95,7 @@ def _set_trainable(
     return model
 
 
+@accepts_model_keyword
 def freeze(
     module: Any,
     weight: bool = True,
@@ -114,6 +115,7 @@ def freeze(
     return _set_trainable(module, False, weight, bias, layers, except_, norm_stats)
 
 
+@accepts_model_keyword
 def unfreeze(
     module: Any,
     weight: bool = True,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ..modules.layers import ByLayer, named_tensors
-from ..modules.models import as_module, unwrap
+from ..modules.models import accepts_model_keyword, as_module, unwrap
 from ..utils.errors import ArgumentError
 
 
@@ -22,6 +22,7 @@ def _parameters(module: Any, prefix: str, recurse: bool) -> dict[str, nn.Paramet
     return {f"{prefix}.{name}" if prefix else name: value for name, value in found.items()}
 
 
+@accepts_model_keyword
 def named_parameters(
     module: Any, name: str, prefix: str = "", recurse: bool = True
 ) -> list[tuple[str, nn.Parameter]]:
@@ -43,6 +44,7 @@ def _of_kind(kind: str, module: Any, prefix: str, recurse: bool) -> ByLayer:
     return ByLayer({name: value for name, value in found.items() if kind_of(name) == kind})
 
 
+@accepts_model_keyword
 def weight_parameters(module: Any, prefix: str = "", recurse: bool = True) -> ByLayer:
     """A list of the weights, which can also be indexed by name.
 
@@ -52,6 +54,7 @@ def weight_parameters(module: Any, prefix: str = "", recurse: bool = True) -> By
     return _of_kind("weight", module, prefix, recurse)
 
 
+@accepts_model_keyword
 def bias_parameters(module: Any, prefix: str = "", recurse: bool = True) -> ByLayer:
     """A list of the biases, which can also be indexed by name.
 

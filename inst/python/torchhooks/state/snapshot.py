@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..modules.layers import ROOT
+from ..modules.models import accepts_model_keyword
 from ..utils.errors import ArgumentError, StateError, check_count, listing, position
 from ..utils.files import as_path
 from ..utils.tensors import dense
@@ -45,6 +46,7 @@ class Snapshot:
     An item is the copied model, or a state dict if it was loaded from a state file.
     """
 
+    @accepts_model_keyword
     def __init__(self, *models: Any) -> None:
         self._entries = [Entry.of(model, None) for model in models]
 

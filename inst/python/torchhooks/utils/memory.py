@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .errors import SizeError
 
+BYTES_PER_LINE = 250  # of a table, in Python
 _HUGE_BYTES, _ALIGNMENT = 1 << 22, 64
 
 

@@ -109,6 +109,8 @@ def grad_cam(
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
     method: str = "gradcam",
+    *,
+    progress: bool = False,
 ) -> Tensor:
     """Where each picture, signal or volume supports its target, scaled to at most 1.
 
@@ -128,7 +130,7 @@ def grad_cam(
     wanted = Predicted(target, model, source.size)
     job = _Maps(selected, wanted, source, check_choice(method, "method", _WEIGHTS), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
-        loop.run(job)
+        loop.run(job, progress=progress)
     job.report_silent()
     if job.guessed and len(set(job.guessed.sides)) > 1:
         warn(

@@ -63,6 +63,8 @@ def layer_gradients(
     positions: Any = None,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
+    *,
+    progress: bool = False,
 ) -> Activations:
     """The gradient of each row's target score at each layer's output.
 
@@ -82,5 +84,5 @@ def layer_gradients(
         whole = [m for at, m in selected.items() if at.part in ("", "output") and at.call is None]
         if whole and element is None:
             check_will_fit(source, batch_size, whole, max_bytes, _WAY_OUT)
-        loop.run(job)
+        loop.run(job, progress=progress)
     return job.result(source)

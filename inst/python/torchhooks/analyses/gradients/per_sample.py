@@ -67,6 +67,7 @@ def _per_sample(
     norms: bool,
     max_bytes: float | None,
     row_names: list[str] | None,
+    progress: bool,
 ) -> Activations:
     module = as_module(model)
     wanted, batch_size = _selected(module, params), check_count(batch_size, "batch_size")
@@ -80,7 +81,7 @@ def _per_sample(
         check_fits(size, max_bytes, "Choose fewer `params` or rows, or use per_sample_norms().")
     job = _PerSample(methods, targets, source.size, max_bytes)
     with Loop(source, batch_size, grad=True) as loop, unobserved(module):
-        loop.run(job)
+        loop.run(job, progress=progress)
     found = job.table.result()
     result = PlainActivations({name: found[name] for name in wanted})
     result.axis_names = {name: rows_first(v.ndim) for name, v in result.items()}
@@ -97,6 +98,8 @@ def per_sample_grads(
     method: str = "auto",
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
+    *,
+    progress: bool = False,
 ) -> Activations:
     """For each trainable parameter, [row, ...]: the gradient of each row's loss, run alone.
 
@@ -106,7 +109,9 @@ def per_sample_grads(
     `method` is "layers" (from layer inputs and output gradients), "vmap", "loop", or "auto" for
     the fastest that is right.
     """
-    return _per_sample(model, x, y, loss, params, batch_size, method, False, max_bytes, row_names)
+    return _per_sample(
+        model, x, y, loss, params, batch_size, method, False, max_bytes, row_names, progress
+    )
 
 
 def per_sample_norms(
@@ -119,13 +124,17 @@ def per_sample_norms(
     method: str = "auto",
     row_names: list[str] | None = None,
     max_bytes: float | None = None,
+    *,
+    progress: bool = False,
 ) -> Tensor:
     """[row, parameter]: the norms of `per_sample_grads`. Its `params` names the columns.
 
     >>> per_sample_norms(model, x, y, "cross_entropy").shape
     torch.Size([20, 4])
     """
-    norms = _per_sample(model, x, y, loss, params, batch_size, method, True, max_bytes, row_names)
+    norms = _per_sample(
+        model, x, y, loss, params, batch_size, method, True, max_bytes, row_names, progress
+    )
     result: Any = torch.stack(list(norms.values()), 1)
     vars(result).update(norms.labels(), params=list(norms), axis_names={ROOT: ("row", None)})
     return result

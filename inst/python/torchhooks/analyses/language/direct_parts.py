@@ -24,6 +24,7 @@ from ...run.loop import Job, Loop
 from ...run.passes import without_cache
 from ...run.targets import Target
 from ...utils.errors import ArgumentError, ModelError, check_count, listing
+from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import agree, widened
 from ...values.selection import select_layers
 from ...values.value import LayerTensor
@@ -73,8 +74,8 @@ class _Attribution(Job):
     any_order = True
     keeps_rows = False
 
-    def __init__(self, source: Source, target: Target) -> None:
-        self._source, self._target = source, target
+    def __init__(self, source: Source, target: Target, max_bytes: float | None) -> None:
+        self._source, self._target, self._max_bytes = source, target, max_bytes
         self._parts: dict[str, str] = {}
         self.lines: dict[int, list[Contribution]] = {}
 
@@ -127,6 +128,8 @@ class _Attribution(Job):
             columns += [
                 (layer, n if part == "head" else None, own, part) for n, own in enumerate(sums.T)
             ]
+        lines = (len(columns) + 1) * (self._source.size or 1)
+        check_fits(lines * BYTES_PER_LINE, self._max_bytes, "Choose fewer rows.")
         rest = scores.detach().cpu().double() - sum(column[2] for column in columns)
         for place, row in enumerate(batch.rows):
             name = self._source.names[row] if self._source.names else None
@@ -144,6 +147,8 @@ def logit_attribution(
     batch_size: int = 32,
     progress: bool = False,
     row_names: list[str] | None = None,
+    *,
+    max_bytes: float | None = None,
 ) -> list[Contribution]:
     """What the embedding, each head and each MLP add to the target's score, and the biases' rest.
 
@@ -154,7 +159,7 @@ def logit_attribution(
     if callable(target):
         raise ArgumentError("Only logits add up, so `target` must be tokens, or versus() of them.")
     source = source_for(model, x, row_names)
-    job = _Attribution(source, Target(target, model, source.size, positions))
+    job = _Attribution(source, Target(target, model, source.size, positions), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)
     return [line for row in sorted(job.lines) for line in job.lines[row]]

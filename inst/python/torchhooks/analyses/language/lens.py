@@ -14,11 +14,9 @@ from ...run.loop import Job, Loop
 from ...run.passes import Passes
 from ...run.targets import Target, token_labeller
 from ...utils.errors import ArgumentError, InputError, check_count, warn
-from ...utils.memory import check_fits
+from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...values.positions import Positions, Tokens
 from .logits import logits_at
-
-_BYTES_PER_LINE = 250
 
 
 class Prediction(NamedTuple):
@@ -67,7 +65,7 @@ class _Lens(Job):
         reads = [(place, column) for place, own in enumerate(chosen) for column in own]
         lines = len(reads) * len(passes.stack.blocks) * self._k * (self._source.size or 1)
         check_fits(
-            lines * _BYTES_PER_LINE / len(batch.rows), self._limit, "Choose fewer `positions`."
+            lines * BYTES_PER_LINE / len(batch.rows), self._limit, "Choose fewer `positions`."
         )
         places = [read[0] for read in reads], [read[1] for read in reads]
         for layer, some, logits in logits_at(passes, places, passes.stack.blocks or ["(model)"]):

@@ -12,7 +12,7 @@ from ...inputs.made_up import as_sizes, dummy_batch, first_layer, fitting_shape
 from ...inspection.dry_run import log
 from ...modules.call_stack import forward_parameters
 from ...modules.layers import is_leaf, named_tensors
-from ...modules.models import as_module, is_learner, type_name, unwrap
+from ...modules.models import accepts_model_keyword, as_module, is_learner, type_name, unwrap
 from ...utils.errors import ArgumentError, warn
 from ...utils.private import own_modules
 from ...utils.random_state import kept_random_state
@@ -77,6 +77,7 @@ def _bytes(tensors: Mapping[str, Tensor]) -> int:
     return sum(elements(tensor) * tensor.dtype.itemsize for tensor in tensors.values())
 
 
+@accepts_model_keyword
 def layer_info(
     learn: Any, /, *xb: Any, input_size: Any = None, depth: int | None = None, **inputs: Any
 ) -> LayerTable:
@@ -110,6 +111,7 @@ def layer_info(
     return table if depth is None else table.to_depth(depth)
 
 
+@accepts_model_keyword
 def count_macs(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> int:
     """Multiply-accumulates of convolutions, matrix products, attention and recurrent layers.
 
@@ -119,6 +121,7 @@ def count_macs(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> in
     return layer_info(m, *xb, input_size=input_size, **inputs).totals["macs"]
 
 
+@accepts_model_keyword
 def count_activations(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> int:
     """The number of output elements of all convolutions.
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ...modules.layers import distinct, named_tensors, walk
-from ...modules.models import Placement, as_module, type_name, unwrap
+from ...modules.models import Placement, accepts_model_keyword, as_module, type_name, unwrap
 from ...utils.errors import counted, listing, warn
 from ...utils.nested import tensor_paths
 
@@ -50,6 +50,7 @@ def warn_lazy(parameters: Mapping[str, Tensor]) -> None:
         )
 
 
+@accepts_model_keyword
 def has_params(m: Any) -> bool:
     """Whether it has any parameter.
 
@@ -59,6 +60,7 @@ def has_params(m: Any) -> bool:
     return bool(all_parameters(as_module(m)))
 
 
+@accepts_model_keyword
 def count_params(m: Any, trainable_only: bool = False) -> int:
     """The number of parameters. One that is shared or tied counts once.
 
@@ -70,6 +72,7 @@ def count_params(m: Any, trainable_only: bool = False) -> int:
     return sum(elements(p) for p in parameters.values() if p.requires_grad or not trainable_only)
 
 
+@accepts_model_keyword
 def total_params(m: Any) -> TotalParams:
     """The number of parameters, and whether any of them trains.
 

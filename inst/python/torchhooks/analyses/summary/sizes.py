@@ -13,7 +13,7 @@ from ...inspection.dry_run import dry_run
 from ...modules.copies import ModelCopy, stand_in
 from ...modules.guard import exclusive, looking
 from ...modules.layers import ByLayer, walk
-from ...modules.models import hookable_module
+from ...modules.models import accepts_model_keyword, hookable_module
 from ...run.loop import forward
 from ...utils.errors import CaptureError, ShapeError
 from ...utils.nested import first_tensor
@@ -31,6 +31,7 @@ def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | 
         return forward(model, dummy_batch(model, layer, [fitting_shape(model, layer, size)]))
 
 
+@accepts_model_keyword
 def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
     """The output for one made-up sample. `size` gives what the first layer leaves free.
 
@@ -76,6 +77,7 @@ class _Shapes(Watcher):
         call.note = None if tensor is None else torch.Size(shape_of(tensor))
 
 
+@accepts_model_keyword
 def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     """The output shape of each call of a child, for one made-up sample.
 
@@ -95,6 +97,7 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
     return ByLayer({names[call.key]: call.note for call in shapes.calls})
 
 
+@accepts_model_keyword
 def num_features_model(m: Any) -> int:
     """The number of channels or features in the model's output.
 

@@ -1,0 +1,91 @@
+"""What all public functions have in common."""
+
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import torchhooks as th
+
+X, Y = torch.ones(4, 3), torch.tensor([0, 1, 0, 1])
+OTHER_NAMES = {"m", "ms", "module", "modules", "learn", "obj", "models"}
+MORE_ARGUMENTS = {
+    "Hook": {"hook_func": print},
+    "Hooks": {"hook_func": print},
+    "named_parameters": {"name": "weight"},
+    "switch_device": {"target": "cpu"},
+    "register_hook": {"event": "forward", "fn": print},
+}
+
+
+def parameters(name):
+    return list(inspect.signature(getattr(th, name)).parameters)
+
+
+FUNCTIONS = [n for n in th.__all__ if n[0].islower()] + ["Hook", "Hooks", "Snapshot"]
+ALIASED = [
+    n for n in FUNCTIONS if parameters(n)[0] in OTHER_NAMES or n.endswith(("_hook", "_hooks"))
+]
+
+
+def cnn():
+    return nn.Sequential(nn.Conv2d(3, 2, 3), nn.ReLU())
+
+
+@pytest.mark.parametrize("name", ALIASED)
+def test_a_model_can_be_passed_as_model(name):
+    function, more = getattr(th, name), MORE_ARGUMENTS.get(name, {})
+    more = {"input_size": (3, 5, 5)} if "input_size" in parameters(name) else more
+    by_place, by_name = function(cnn(), **more), function(model=cnn(), **more)
+    assert type(by_name) is type(by_place)
+    if isinstance(by_place, int | tuple | torch.device):
+        assert by_name == by_place
+
+
+def test_two_models_are_refused_unless_one_is_an_input():
+    with pytest.raises(th.ArgumentError, match="another name for `m`"):
+        th.count_params(cnn(), model=cnn())
+
+    class Odd(nn.Linear):
+        def forward(self, model):
+            return super().forward(model)
+
+    assert th.count_macs(Odd(3, 2), model=X) == 24
+
+
+@pytest.mark.parametrize("function", [th.hook_output, th.hook_outputs])
+@pytest.mark.parametrize("layers", ["0", ["0", "1"]])
+def test_a_layer_name_in_the_place_of_detach_says_what_to_write(function, layers):
+    model = cnn()
+    with pytest.raises(th.ArgumentError, match=r"write hook_outputs\(model, layers="):
+        function(model, layers)
+    assert th.list_hooks(model) == []
+
+
+def test_whatever_runs_in_batches_has_progress():
+    only_first_batch = {"find_ops", "model_graph"}
+    batched = {n for n in FUNCTIONS if "batch_size" in parameters(n)} - only_first_batch
+    assert {n for n in batched if "progress" not in parameters(n)} == set()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda **how: th.run_model(nn.Linear(3, 2), X, **how),
+        lambda **how: th.layer_gradients(nn.Sequential(nn.Linear(3, 2)), X, "0", **how),
+        lambda **how: th.per_sample_grads(nn.Linear(3, 2), X, Y, "cross_entropy", **how),
+        lambda **how: th.per_sample_norms(nn.Linear(3, 2), X, Y, "cross_entropy", **how),
+        lambda **how: th.grad_cam(cnn(), torch.ones(4, 3, 5, 5), "0", torch.sum, 1, **how),
+    ],
+)
+def test_progress_is_shown_only_when_asked_for(call, capsys):
+    call()
+    assert capsys.readouterr().err == ""
+    call(progress=True)
+    assert "0/4" in capsys.readouterr().err
+
+
+def test_direct_parts_that_would_not_fit_are_refused(gpt2):
+    with pytest.raises(th.SizeError, match="fewer rows"):
+        th.logit_attribution(gpt2, ["One, two,"] * 100, " three", max_bytes=1e5)
