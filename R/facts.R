@@ -41,9 +41,12 @@ model_facts <- function(model, x = NULL) {
 #' @export
 `model_facts<-` <- function(model, value) {
   facts <- if (!is.null(value)) as.list(value)
-  is_statement <- function(fact) is.null(fact) || rlang::is_bool(fact)
-  ok <- is.null(facts) || rlang::is_dictionaryish(facts) && all(vapply(facts, is_statement, TRUE))
-  check_that(ok, "a list of TRUE, FALSE or NULL, named by fact", value, "value", environment())
+  is_named <- is.null(facts) || rlang::is_dictionaryish(facts)
+  check_that(is_named, "a list that is named by fact", value, "value", environment())
+  for (name in names(facts)) {
+    is_statement <- is.null(facts[[name]]) || rlang::is_bool(facts[[name]])
+    check_that(is_statement, "TRUE, FALSE or NULL", facts[[name]], name, environment())
+  }
   if (is.null(facts) || length(facts) > 0) {
     call_python("set_model_facts", model = as_model(model), facts = facts)
   }

@@ -24,7 +24,8 @@
 #'   that repeatable.
 #' @param chat Whether each prompt is a user's message, to be put into the model's chat template.
 #' @param ... Options for transformers' `generate`, such as `top_p = 0.9` or `num_beams = 4`. Token
-#'   ids among them are the tokenizer's own, from 0. A text keeps the `stop_strings` that ended it.
+#'   ids among them are the tokenizer's own, from 0. A text keeps the `stop_strings` that ended it,
+#'   but not its `eos_token_id`. Under hooks, a cache of fixed size gives way to a growing one.
 #' @param vector A number for each feature or channel, or a matrix with a row for each row of the
 #'   input. For `:heads` it is `[head, feature]`. A list named by layer gives each its own.
 #' @param scale What to multiply `vector` by.

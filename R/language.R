@@ -5,8 +5,13 @@
 #'
 #' A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
 #' first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
-#' tokens too, and count towards the next word, or the last; that gives a warning. An edit's
-#' `positions` count through the whole text, also in windows, with the start token as 1.
+#' tokens too, and count towards the next word, or the last; that gives a warning.
+#'
+#' An edit's `positions` count through the whole text, also in windows, with the start token as 1
+#' and the text's last token as -1. That last token is only predicted, so editing it changes nothing
+#' unless `space` is `"after"`. For [hook_patch()], extract from texts that begin with the start
+#' token, such as `paste0("<|endoftext|>", text)` for GPT-2. Hooks and recorders see each window as
+#' a row of its own, so use [extract_activations()] to get values by text.
 #'
 #' A text longer than the model's window is scored in windows that overlap by half, so every later
 #' token has at least half a window before it.

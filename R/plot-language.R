@@ -46,7 +46,8 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
       ggplot2::aes(
         label = .data$label, size = I(.data$size),
         colour = I(ifelse(.data$probability > 0.6, "black", "white"))
-      )
+      ),
+      na.rm = TRUE
     ) +
     ggplot2::scale_x_discrete(
       "After the token",

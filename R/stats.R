@@ -31,7 +31,8 @@
 #' @returns A live hook, which works with [with_hooks()] and its relatives. `as.data.frame()`
 #'   gives a table with the columns `step`, `layer`, `mean`, `sd`, `near_zero`, `nonfinite` and, if
 #'   asked for, `grad_norm`; it can be saved and plotted without Python. `summary()` gives a tibble
-#'   of findings with the columns `layer`, `problem`, `step` (since when) and `detail`.
+#'   of findings with the columns `layer`, `problem`, `step` and `detail`. The step is the first
+#'   with that problem, or the latest for exploding and vanishing gradients.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' torch <- reticulate::import("torch")
 #' model <- torch$nn$Sequential(torch$nn$Linear(4L, 8L), torch$nn$ReLU(), torch$nn$Linear(8L, 3L))

@@ -176,7 +176,7 @@ def test_positions_count_through_a_text_that_is_run_in_windows(options):
     plain = bits(model, text, **options)
     for edit, token in (
         (th.hook_steer(model, LAST, torch.randn(32), positions=19), 19),
-        (th.hook_steer(model, LAST, torch.randn(32), positions=-1), 79),
+        (th.hook_steer(model, LAST, torch.randn(32), positions=-2), 79),
         (th.hook_ablate(model, LAST, units=50, dim="token"), 50),
     ):
         th.pause_hooks(model), edit.resume()
@@ -279,3 +279,107 @@ def test_a_hook_from_register_hook_is_removed_with_the_models_others():
     hook = th.register_hook(model, "forward", lambda *call: None)
     th.remove_hooks(model)
     assert hook.removed
+
+
+SENTENCES = ["The old man the boats", "Time flies"]
+STARTED = [f"<|endoftext|>{text}" for text in SENTENCES]
+
+
+@pytest.mark.parametrize("space", ["before", "after"])
+@pytest.mark.parametrize("positions", [None, 2, -2, [1, -1]])
+def test_surprisal_is_unchanged_by_a_patch_of_its_own_texts(gpt2, positions, space):
+    source = th.extract_activations(gpt2, STARTED, LAST)
+    with th.hook_patch(gpt2, LAST, source, positions=positions):
+        patched = bits(gpt2, SENTENCES, space=space)
+    same(patched, bits(gpt2, SENTENCES, space=space), atol=1e-3, rtol=0)
+
+
+def test_a_patch_in_surprisal_counts_back_from_the_end_of_each_text(gpt2):
+    source = th.extract_activations(gpt2, "<|endoftext|>A big dog barks very loudly", LAST)
+    ids = th.model_input(gpt2, STARTED[0])["input_ids"]
+
+    def by_hand(module, args, output):
+        (output[0] if isinstance(output, tuple) else output)[:, -2] = source[LAST][:, -2]
+
+    with gpt2.get_submodule(LAST).register_forward_hook(by_hand), torch.no_grad():
+        logs = gpt2(ids).logits[0, :-1].log_softmax(-1)
+    with th.hook_patch(gpt2, LAST, source, positions=-2):
+        patched = bits(gpt2, SENTENCES[0], base=np.e)
+    same(patched, -logs[range(5), ids[0, 1:]], atol=1e-3, rtol=0)
+
+
+def test_a_patch_in_surprisal_must_begin_as_the_scored_texts_do(gpt2):
+    plain, started = (th.extract_activations(gpt2, x, LAST) for x in (SENTENCES, STARTED))
+    with th.hook_patch(gpt2, LAST, plain):
+        with pytest.raises(th.ArgumentError, match="made without the start token"):
+            th.surprisal(gpt2, SENTENCES)
+        patched = th.surprisal(gpt2, SENTENCES, start_token=False)
+    expected = th.surprisal(gpt2, SENTENCES, start_token=False)
+    assert patched[3].surprisal == pytest.approx(expected[3].surprisal, abs=1e-3)
+    with th.hook_patch(gpt2, LAST, started), pytest.raises(th.ArgumentError, match="made with the"):
+        th.surprisal(gpt2, SENTENCES, start_token=False)
+    with th.hook_patch(gpt2, LAST, plain[LAST]), pytest.warns(match="does not say which tokens"):
+        th.surprisal(gpt2, SENTENCES)
+
+
+def test_a_patch_that_was_hooked_in_surprisal_fits_it():
+    model = causal()
+    with th.hook_outputs(model, layers=LAST) as hooks:
+        expected = bits(model, TEXTS)
+    for positions in (None, -2):
+        with th.hook_patch(model, LAST, hooks, positions=positions):
+            same(bits(model, TEXTS), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("options", [{}, {"context": 2}, {"space": "after"}])
+def test_negative_positions_in_surprisal_count_from_the_texts_last_token(gpt2, options):
+    def ablated(positions):
+        with th.hook_ablate(gpt2, LAST, positions=positions):
+            return bits(gpt2, SENTENCES[0], **options)
+
+    same(ablated(-2), ablated(4))
+    assert not torch.equal(ablated(-2), ablated(3))
+
+
+def test_an_edit_of_tokens_that_are_never_run_says_so(gpt2):
+    with th.hook_ablate(gpt2, LAST, positions=-1), pytest.warns(match="changed nothing"):
+        th.surprisal(gpt2, SENTENCES)
+    with th.hook_ablate(gpt2, LAST, positions=99), pytest.warns(match="changed nothing"):
+        th.generate_text(gpt2, SENTENCES, 2)
+    with th.hook_ablate(gpt2, LAST, 99, "token"):
+        with pytest.warns(match="changed nothing"):
+            th.generate_text(gpt2, SENTENCES, 2)
+        with pytest.raises(th.ShapeError, match="out of range"):
+            th.surprisal(gpt2, SENTENCES)
+
+
+def test_hooks_follow_a_generation_with_a_static_cache(gpt2):
+    def run(**options):
+        with th.hook_ablate(gpt2, LAST, positions=-1), th.Recorder(gpt2, LAST) as recorder:
+            return th.generate_text(gpt2, ["Hello", SENTENCES[0]], 4, **options), recorder.data
+
+    (texts, values), (static_texts, static_values) = run(), run(cache_implementation="static")
+    assert static_texts == texts
+    same(static_values[LAST].nan_to_num(), values[LAST].nan_to_num(), atol=1e-2, rtol=1e-3)
+
+
+def test_decoder_texts_of_unequal_length_go_on_as_they_do_alone():
+    model = tiny("t5", "AutoModelForSeq2SeqLM", initializer_factor=5.0)
+    x = th.as_texts(TEXTS, decoder=["w8 w9 w10 w11", "w12"])
+    texts = th.generate_text(model, x, 3, min_new_tokens=3)
+    assert texts == th.generate_text(model, x, 3, batch_size=1, min_new_tokens=3)
+    assert all(len(text.split()) <= 3 for text in texts)
+
+
+def test_scores_that_are_nan_give_no_facts_and_no_silent_text():
+    model = causal()
+    model.transformer.h[0].mlp.c_fc.weight.data.fill_(torch.nan)
+    assert [fact.value for fact in th.model_facts(model)[:4]] == [None] * 4
+    with pytest.warns(match="scores are NaN"):
+        th.generate_text(model, TEXTS[0], 2)
+
+
+def test_options_that_generation_would_ignore_or_misread(gpt2):
+    with pytest.warns(match="`max_length` is ignored"):
+        th.generate_text(gpt2, "One, two,", 1, max_length=6)
+    assert th.generate_text(gpt2, "One, two,", 1, sequence_bias=[[262.0, 99.0]]) == [" the"]

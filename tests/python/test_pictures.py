@@ -225,7 +225,7 @@ def test_pictures_of_unequal_size_get_their_own_values(photos):
     pictures = [transforms.ToTensor()(Image.open(path))[None] for path in paths]
     expected, x = torch.cat([model(picture) for picture in pictures]), th.as_images(paths)
     same(th.extract_activations(model, x, "0", "spatial_mean", batch_size=5)["0"], expected)
-    with th.hook_outputs(model, "0") as hooks:
+    with th.hook_outputs(model, layers="0") as hooks:
         same(th.run_model(model, x), expected)
         assert hooks.stored["0"][0].isnan().any()
     with th.hook_patch(model, "0", th.extract_activations(model, x, "0")):

@@ -18,7 +18,7 @@ test_that("facts are a table, and can be stated and withdrawn", {
 test_that("what is no statement of a fact is refused", {
   model <- linear(matrix(1))
   expect_error(model_facts(model) <- list(TRUE), "named by fact")
-  expect_error(model_facts(model) <- list(causal = NA), "named by fact")
+  expect_error(model_facts(model) <- list(causal = NA), "`causal` must be TRUE")
   expect_error(model_facts(model) <- list(casual = TRUE), class = "torchhooks_argument_error")
 })
 

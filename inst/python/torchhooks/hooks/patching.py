@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..inspection.infer_axes import infer_axes
 from ..modules.layers import Layers
-from ..utils.errors import ArgumentError, ShapeError, listing
+from ..utils.errors import ArgumentError, ShapeError, listing, warn
 from ..utils.nested import element_path, get_at, map_leaves
 from ..utils.rows import corner, take_rows
 from ..utils.tensors import to_tensor
 from ..values import tokens
 from ..values.address import Address, for_key, parse
-from ..values.positions import Tokens, as_mask, followed, row_number
+from ..values.positions import Positions, Tokens, as_mask, followed, row_number
 from ..values.results import Activations
 from ..values.selection import select_layers
 from ..values.sequences import Sequence
@@ -26,12 +26,16 @@ from .reading import activations, captured, latest_calls
 from .region import DEFAULT_DIM, Region
 from .watcher import Watcher
 
+Columns = list[list[int]]  # of each row
+
 
 class _Patch(NamedTuple):
     tensor: Tensor
     has_gaps: bool  # padding, or NaN
     rows_first: bool  # known to be, as in an extraction's result
     lengths: Tensor | None  # of the texts that it was made from
+    first_ids: Tensor | None  # of those texts
+    is_bare: bool  # an array that says nothing of its tokens
 
 
 def _names_for(values: Any, addresses: Collection[Address], element: Any) -> dict[str, Any]:
@@ -52,14 +56,17 @@ def _names_for(values: Any, addresses: Collection[Address], element: Any) -> dic
 
 def _patches(values: Any, addresses: Collection[Address], element: Any) -> dict[str, _Patch]:
     """A private copy of the tensor for each layer or numbered call."""
+    from_hooks = isinstance(values, Hooks | Watcher)
     if isinstance(values, Hook) and len(addresses) == 1:
         columns = captured(values).token_columns if latest_calls(values) else None
         values = Activations({str(address): values.stored for address in addresses})
         values.token_columns = columns
-    elif isinstance(values, Hooks | Watcher):
+    elif from_hooks:
         values = activations(values)
     columns = getattr(values, "token_columns", None)
     lengths = None if columns is None else tokens.counts(columns)
+    first_ids = None if columns is None else columns["id"][columns["position"] == 0]
+    is_bare = columns is None and not from_hooks
 
     def own(leaf: Any) -> Any:
         exact = getattr(leaf, "dtype", None) if isinstance(leaf, Tensor) else torch.float64
@@ -70,7 +77,8 @@ def _patches(values: Any, addresses: Collection[Address], element: Any) -> dict[
     for name, value in map_leaves(own, _names_for(values, addresses, element)).items():
         tensor = get_at(value, element_path(value, element, name))
         rows_first = isinstance(axes.get(name), tuple) and axes[name][:1] == ("row",)
-        patches[name] = _Patch(tensor, bool(tensor.isnan().any()), rows_first, lengths)
+        has_gaps = bool(tensor.isnan().any())
+        patches[name] = _Patch(tensor, has_gaps, rows_first, lengths, first_ids, is_bare)
     return patches
 
 
@@ -78,6 +86,8 @@ def _fits_as_it_is(patch: _Patch, value: Value) -> bool:
     shape, layout = value.tensor.shape, value.layout
     if patch.tensor.shape not in (shape, (1, *shape[1:])):
         return False
+    if layout is not None and layout.labels.excerpts and patch.lengths is not None:
+        return False  # it has whole texts, and the pass lacks their last tokens
     if layout is None or not (layout.sequences or len(patch.tensor) == layout.labels.size):
         return True
     same_order = layout.is_whole_input or len(patch.tensor) != layout.labels.size
@@ -131,28 +141,74 @@ def _tokens_of(patch: _Patch, new: Tensor, rows: Any, value: Value, axis: int) -
     return followed(details, Sequence(mask, longest, (), None, True), width)
 
 
+def _check_start_token(patch: _Patch, value: Value) -> None:
+    """Refuse a patch whose texts began otherwise than those that `surprisal()` runs."""
+    layout = value.layout
+    if layout is None or layout.labels.start_token is None or layout.text is None:
+        return
+    start_id, start_text = layout.labels.start_token
+    ours = bool((layout.kwargs["input_ids"][:, 0] == start_id).all())
+    if patch.first_ids is None:
+        if patch.is_bare and value.serves_rows and value.by_row.token_axes:
+            warn(
+                "positions",
+                f"The patch for '{value.layer}' does not say which tokens it holds. It is taken to "
+                f"be {'with' if ours else 'without'} the start token, and without the last token. "
+                "To have that checked, give the whole result of extract_activations().",
+            )
+    elif bool((patch.first_ids == start_id).all()) != ours:
+        raise ArgumentError(
+            f"The patch for '{value.layer}' was made {'without' if ours else 'with'} the start "
+            f"token, and the texts are scored {'with' if ours else 'without'} it, so their tokens "
+            f"do not line up. Begin the patch's texts with {start_text!r} only if `start_token` "
+            "is true."
+        )
+
+
 def _matched(
     patch: _Patch, new: Tensor, rows: Any, value: Value, axis: int, region: Region
-) -> tuple[list[list[int]], list[list[int]]]:
-    """For each row, the columns to patch and those of the patch that go there."""
+) -> tuple[Columns, Columns]:
+    """Return, for each row, the columns to patch and those of the patch that go there."""
     layout, ours, width = value.layout, value.by_row.tokens_on(axis), new.shape[axis]
     assert layout is not None
+    size = ours.real.shape[1]
     picks = region.positions if axis == value.by_row.token_axes[0] else None
-    as_wide = width in (ours.real.shape[1], ours.width, ours.width + layout.shortfall)
+    is_as_wide = width in (size, ours.width, ours.width + layout.shortfall)
     theirs = _tokens_of(patch, new, rows, value, axis)
-    targets = picks.columns(ours, layout, f"at '{value.layer}'", True) if picks else ours.columns()
-    if as_wide and (theirs is None or not picks):
+    excerpts = layout.excerpts if layout.labels.excerpts else None
+    unseen = [excerpt.length > len(excerpt.places) for excerpt in excerpts or ()]
+    has_whole_texts = any(unseen) and patch.lengths is not None
+    if is_as_wide and (theirs is None or not picks) and not has_whole_texts:
+        where = f"at '{value.layer}'"
+        targets = picks.columns(ours, layout, where, not excerpts) if picks else ours.columns()
         # What a model computed at padding may meet padding, but no real token.
         pairs = zip(targets, theirs.columns(), strict=True) if theirs else ()
-        covered = not patch.has_gaps and all(set(own) <= set(given) for own, given in pairs)
+        covered = not patch.has_gaps and all(set(target) <= set(real) for target, real in pairs)
         if theirs is None or covered or region.picks_places(value):
             return targets, targets
-    theirs = theirs or Tokens(
-        torch.ones(len(new), width, dtype=torch.bool), width, ours.before, ours.after
-    )
+    if theirs is None:
+        theirs = Tokens(torch.ones(len(new), width).bool(), width, ours.before, ours.after)
+    if not any(unseen):
+        return _paired(ours, theirs, picks, value)
+    theirs = theirs if has_whole_texts else theirs.with_unseen(unseen)
+    targets, sources = _paired(ours.with_unseen(unseen), theirs, picks, value)
+    for row, columns in enumerate(zip(targets, sources, strict=True)):
+        seen = [(target, source) for target, source in zip(*columns, strict=True) if target < size]
+        targets[row], sources[row] = [pair[0] for pair in seen], [pair[1] for pair in seen]
+        if width in sources[row]:
+            raise ShapeError(f"The patch for '{value.layer}' lacks its last token.", value.layer)
+    return targets, sources
+
+
+def _paired(
+    ours: Tokens, theirs: Tokens, picks: Positions | None, value: Value
+) -> tuple[Columns, Columns]:
+    """Pair the chosen tokens of each row with those of its patch, or all if none are chosen."""
+    layout = value.layout
     if picks:
+        targets = picks.columns(ours, layout, f"at '{value.layer}'", True)
         return targets, picks.columns(theirs._replace(past=ours.past), layout, "in the patch", True)
-    sources = theirs.columns()
+    targets, sources = ours.columns(), theirs.columns()
     for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
         if len(target) != len(source):
             advice = "Give `positions`, or texts of equal length."
@@ -222,6 +278,7 @@ def hook_patch(
             layout and layout.generation and layout.excerpts and layout.generation.is_cached
         ):
             return value.tensor
+        _check_start_token(patch, value)
         patched = region.replace(value, *_fitted(patch, value, region))
         if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():
             raise ShapeError(f"The patch for '{value.layer}' has padding or NaN.", value.layer)

@@ -177,6 +177,10 @@ class Region:
             chosen = chosen & self.along(value, torch.tensor(True))
         if self.positions is not None:
             chosen = chosen & self._at_positions(value, self.positions)
+        layout = value.layout
+        if layout is not None and (layout.generation or layout.labels.excerpts):
+            reached = layout.cache.edits_reached
+            reached[value.layer] = reached.get(value.layer) or bool(chosen.any())
         if is_pattern and (real := value.real()) is not None:
             chosen = chosen & real  # a weight on padding would reach the real tokens
         return chosen

@@ -87,5 +87,8 @@ def _causality(layout: Layout) -> Fact | None:
 
 
 def causality(layout: Layout) -> Fact:
-    unknown = Fact("causal", None, "It takes a dry run on two tokens or more, with finite values.")
+    why = "It takes a dry run on two tokens or more, with finite values."
+    if len(layout.sequences) > 1:
+        why = "It is a fact about the decoder, so it takes a `decoder` text of two tokens or more."
+    unknown = Fact("causal", None, why)
     return stated_fact(layout.model, "causal") or _causality(layout) or unknown

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..modules.copies import ModelCopy
 from ..modules.layers import ROOT
+from ..modules.outputs import scores_of
 from ..utils.nested import Path, tensor_paths
 from ..utils.tensors import agree, dense, is_followable
 from ..values.address import Key, Site
@@ -166,6 +167,14 @@ def _draws_differ(layout: Layout) -> bool | None:
         return None
     pairs = (pair for draw in draws[1:] for pair in zip(draws[0], draw, strict=False))
     return not all(agree(one.tensor, other.tensor) for one, other in pairs)
+
+
+def gives_only_nan(layout: Layout) -> bool:
+    """Return whether the prediction has no finite value. Such outputs agree whatever is done."""
+    output = attempt(layout.model, partial(watch, layout.few_rows()))
+    if not any(is_followable(tensor) for _, tensor in tensor_paths(output)):
+        return False
+    return not dense(scores_of(output)).isfinite().any()
 
 
 def randomness(layout: Layout) -> Fact:

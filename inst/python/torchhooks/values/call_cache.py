@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..modules.fingerprint import Fingerprint
-from ..utils.errors import warn
+from ..utils.errors import listing, warn
 
 
 class CallCache:
@@ -21,6 +21,7 @@ class CallCache:
         self.is_call = is_call
         self.answers: dict[Hashable, Any] = {}
         self.assumptions: dict[str, None] = {}  # what had to be assumed for want of a dry run
+        self.edits_reached: dict[str, bool] = {}  # by layer, whether its chosen tokens were run
         self.fingerprints: dict[nn.Module, Fingerprint] = {}
 
     def assume(self, message: str) -> None:
@@ -41,3 +42,9 @@ def one_call(is_call: bool = True) -> Iterator[None]:
         current_cache.reset(token)
     if cache.assumptions:
         warn("dry_run", " ".join([*cache.assumptions, "model_facts() shows what is known."]))
+    if missed := [layer for layer, reached in cache.edits_reached.items() if not reached]:
+        warn(
+            "silent_layer",
+            f"The edit of {listing(missed)} changed nothing, as the model was not given the tokens "
+            "that it chooses. A text's last token is only predicted, and never enters the model.",
+        )

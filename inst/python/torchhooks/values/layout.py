@@ -46,6 +46,7 @@ class Labels:
     texts: Texts | None = None
     has_our_padding: bool = False
     excerpts: list[Excerpt] | None = None
+    start_token: tuple[int, str] | None = None  # its id and text, if the user may leave it out
 
 
 class Generation(NamedTuple):

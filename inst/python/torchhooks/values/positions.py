@@ -33,6 +33,11 @@ class Tokens(NamedTuple):
         """The same, without those that the model added."""
         return [real[self.before : len(real) - self.after] for real in self.columns()]
 
+    def with_unseen(self, unseen: list[bool]) -> "Tokens":
+        """Add a last column for the rows whose text has one more token than was run."""
+        column = torch.tensor(unseen, device=self.real.device)[:, None]
+        return self._replace(real=torch.cat([self.real, column], 1))
+
 
 def _past(sequence: Sequence) -> list[int] | None:
     cached = sequence.real.shape[1] - sequence.length

@@ -19,19 +19,19 @@ from ...inputs.text import IdSource, is_encoder_decoder, made_up_texts
 from ...inspection.carried_state import is_read
 from ...inspection.dry_run import attempt
 from ...inspection.facts import remembered
-from ...modules.call_stack import CallArguments, forward_parameters
+from ...modules.call_stack import CallArguments
 from ...modules.copies import ModelCopy
 from ...modules.model_state import one_pass
 from ...modules.models import hookable_module, type_name, unwrap
 from ...run.loop import Job, Loop
-from ...utils.errors import ArgumentError, InputError, ModelError, check_count
+from ...utils.errors import ArgumentError, InputError, ModelError, check_count, warn
 from ...utils.interrupts import interruptible
 from ...utils.random_state import seed_device
 from ...utils.rows import Rows
 from ...utils.tensors import agree
 from ...values.layout import Layout
 from ...values.tokens import TokenColumns
-from .generation_options import counts_padding, needs_single_rows, options_for
+from .generation_options import counts_padding, for_hooks, needs_single_rows, options_for
 from .generation_steps import Steps
 
 
@@ -122,7 +122,8 @@ class _Generating(Job):
             return singly
         if text is None or len({text.lengths(row) for row in rows}) == 1:
             return [rows]
-        if counts_padding(self._model, self._options):
+        has_decoder_texts = len(text.lengths(rows[0])) > 1  # which would go on after their padding
+        if has_decoder_texts or counts_padding(self._model, self._options):
             minds_order = any(watcher._minds_batches for watcher in loop.watchers)
             return singly if minds_order else text.by_length(rows, None, padded=False)
         return [rows] if self._can_pad() else singly
@@ -133,8 +134,7 @@ class _Generating(Job):
 
     def _run(self, rows: Rows, loop: Loop, layout: Layout) -> None:
         inputs, options = self._inputs(self._source, rows), self._options
-        if loop.watchers and "logits_to_keep" in forward_parameters(self._model):
-            options = {"logits_to_keep": 0} | options  # so that the head has the prompt too
+        options = for_hooks(self._model, options) if loop.watchers else options
         if options["num_beams"] > 1 and any(w._kind == "recorder" for w in loop.watchers):
             raise ArgumentError(
                 "Beam search tries several texts for each row, so a Recorder cannot follow it. "
@@ -153,16 +153,20 @@ class _Generating(Job):
             announced = steps.announced(self._model, self._source.labels, self._labels, end)
             with announced, one_pass(self._source.model, partial(is_read, layout)):
                 made = _generate(self._model, inputs, options).tolist()
+            if steps.gave_nan:
+                warn("not_finite", "The model's scores are NaN, so the new text means nothing.")
             shown = steps.texts(self._ends)
             counts = [count for _, count in shown] or None
         finally:
             end(counts)
         for place, row in enumerate(rows):
             prompt = [] if prompts is None else prompts[place].tolist()
+            if "decoder_input_ids" in inputs:
+                prompt = made[place][: steps.prompt_width]
             is_as_given = made[place][: len(prompt)] == prompt  # BLIP rewrites its prompt
             new = made[place][len(prompt) if is_as_given else steps.prompt_width :]
             # A decoder may also begin with its end token.
-            ends = (n for n, token in enumerate(new) if token in self._ends and (n or continues))
+            ends = (n for n, token in enumerate(new) if token in self._ends and (n or prompt))
             prompt = prompt if mask is None else prompt[-int(mask[place].sum()) :]
             new = new[: next(ends, len(new))]
             self.texts[row] = self._decoded(prompt, new)

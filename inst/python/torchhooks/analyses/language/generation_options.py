@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...hub.tokenizer import Tokenizer
-from ...utils.errors import ArgumentError, check_count
+from ...modules.call_stack import forward_parameters
+from ...utils.errors import ArgumentError, check_count, warn
 
 _ID_LISTS = ("suppress_tokens", "begin_suppress_tokens")
 _WORD_LISTS = ("bad_words_ids", "force_words_ids")
@@ -13,7 +14,7 @@ _WORD_LISTS = ("bad_words_ids", "force_words_ids")
 _FOR_ONE_ROW = ("prompt_lookup_num_tokens", "assistant_model", "stop_strings", "stopping_criteria")
 # Any other option may count the prompt's padding, as `min_length` and `repetition_penalty` do.
 _BLIND_TO_PADDING = {
-    *("max_new_tokens", "min_new_tokens", "max_length", "use_cache", "cache_implementation"),
+    *("max_new_tokens", "min_new_tokens", "max_length", "use_cache"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "suppress_tokens"),
     *("num_beams", "num_return_sequences", "early_stopping", "length_penalty"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
@@ -33,6 +34,8 @@ def options_for(
         raise ArgumentError(f"`temperature` must be a number of at least 0, not {temperature!r}.")
     if given.keys() & {"num_return_sequences", "return_dict_in_generate", "trust_remote_code"}:
         raise ArgumentError("generate_text() gives one text for each row. Repeat a row for more.")
+    if given.get("max_length") is not None:
+        warn("options", "`max_length` is ignored. Set the number of new tokens with `max_tokens`.")
     options: dict[str, Any] = {
         "max_new_tokens": check_count(max_tokens, "max_tokens"),
         "use_cache": True,
@@ -47,6 +50,8 @@ def options_for(
         elif value is not None and name in _WORD_LISTS:
             words = value if np.iterable(value) else [value]
             options[name] = [_ids(word, name) for word in words]
+        elif name == "sequence_bias" and isinstance(value, list | tuple):
+            options[name] = [[_ids(tokens, name), float(bias)] for tokens, bias in value]
     options["max_new_tokens"] = check_count(options["max_new_tokens"], "max_new_tokens")
     return options
 
@@ -54,6 +59,16 @@ def options_for(
 def _in_force(model: Any, options: dict[str, Any]) -> set[str]:
     settings = model.generation_config.to_diff_dict() | options
     return {name for name, value in settings.items() if value is not None}
+
+
+def for_hooks(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Return options under which hooks can follow each pass. They change no text."""
+    if "logits_to_keep" in forward_parameters(model):
+        options = {"logits_to_keep": 0} | options  # so that the head has the prompt too
+    cache = options.get("cache_implementation", model.generation_config.cache_implementation)
+    if cache not in (None, "quantized"):  # a cache of fixed size hides which tokens are real
+        options = options | {"cache_implementation": "dynamic"}
+    return options
 
 
 def needs_single_rows(model: Any, options: dict[str, Any]) -> bool:

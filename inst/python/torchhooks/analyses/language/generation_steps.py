@@ -28,6 +28,7 @@ class Steps:
             self._padding = [prompts.shape[1] - length for length in lengths]
         self.ids: Tensor | None = None
         self._passes = self.prompt_width = 0
+        self.gave_nan: Tensor | bool = False
 
     def _follow(self, inputs: dict[Any, Any], restart: Callable[[], None]) -> bool:
         """Add a pass's tokens to `ids`, and tell whether the earlier ones are in a cache."""
@@ -95,10 +96,15 @@ class Steps:
             if generates:
                 run.layout.generation = self._generation(self._follow(given.inputs, restart), beams)
 
+        def notice_nan(module: nn.Module, args: Any, output: Any) -> None:
+            if (logits := getattr(output, "logits", None)) is not None:
+                self.gave_nan = logits[:, -1].isnan().any() | self.gave_nan
+
         parts: Any = [module for module in model.modules() if hasattr(module, "main_input_name")]
         parts += [model.get_encoder()] if model.config.is_encoder_decoder else []  # type: ignore[operator, union-attr]
         with ExitStack() as stack:
             for module in dict.fromkeys(parts):
                 hook = module.register_forward_pre_hook(announce, prepend=True, with_kwargs=True)
                 stack.enter_context(hook)
+            stack.enter_context(model.register_forward_hook(notice_nan))
             yield

@@ -14,7 +14,7 @@ from ...inputs.made_up import dummy_batch, first_layer, fitting_shape
 from ...inputs.text import made_up_texts
 from ...inspection.causality import causality
 from ...inspection.facts import Fact, stated, stated_fact
-from ...inspection.leaks import padding_leakage, randomness, row_mixing
+from ...inspection.leaks import gives_only_nan, padding_leakage, randomness, row_mixing
 from ...modules.call_stack import CallArguments
 from ...modules.models import hookable_module, unwrap
 from ...utils.errors import ArgumentError, InputError, TorchhooksError, check_choice
@@ -61,8 +61,12 @@ def model_facts(model: Any, x: Any = None) -> list[Fact]:
             unknown = "No input could be made up, so give `x`."
             return [stated_fact(unwrap(module), n) or Fact(n, None, unknown) for n in _FACTS]
         layout = Batch.of(*given, range(2)).layout
-        tests = (causality, padding_leakage, row_mixing, randomness)
-        return [*(test(layout) for test in tests), needs_decoder_start(given)]
+        if gives_only_nan(layout):
+            unknown = "The model's output has no finite value."
+            facts = [stated_fact(layout.model, n) or Fact(n, None, unknown) for n in _FACTS[:-1]]
+        else:
+            facts = [test(layout) for test in (causality, padding_leakage, row_mixing, randomness)]
+        return [*facts, needs_decoder_start(given)]
 
 
 def set_model_facts(model: Any, facts: Mapping[str, bool | None] | None) -> None:

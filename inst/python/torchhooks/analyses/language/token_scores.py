@@ -1,0 +1,175 @@
+"""The surprisal and entropy of each token of some texts, in nats."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...hooks.ablation import MeanAblation
+from ...hooks.lifetime import active_edits
+from ...hub.tokenizer import Tokenizer
+from ...inputs.batch import Batch
+from ...inputs.text import IdSource
+from ...run.loop import Job, Loop
+from ...run.passes import Passes
+from ...utils.errors import ArgumentError
+from ...utils.interrupts import checkpoint
+from ...values.layout import Excerpt, Labels
+from .logits import logits_at
+from .windows import Tokenized, View, causal_views, masked_views, tokenized
+
+_VIEWS_AT_ONCE = 50_000
+_LOGITS_IN_CACHE = 1 << 19
+_SPACES = ("\u0120", "\u2581", " ")  # as byte-level and SentencePiece vocabularies spell them
+# The columns of a text's table. The last two are the surprisal of any token that ends a word, and
+# of any that does not begin with a space.
+_SURPRISAL, _ENTROPY, _ENDING, _BEGINNING = range(4)
+
+
+class ScoredText(NamedTuple):
+    """A text with a number for each token, which is NaN where nothing predicts the token."""
+
+    text: Tokenized
+    surprisals: list[float]
+    entropies: list[float]
+
+
+@dataclass
+class Scoring:
+    """The settings by which texts are scored."""
+
+    tokenizer: Tokenizer
+    masked: bool
+    context: int | None
+    start_token: bool
+    space_after: bool
+    layer: str | None
+
+    @cached_property
+    def word_starts(self) -> Tensor:
+        """The ids of the tokens that begin with a space."""
+        vocabulary = self.tokenizer.backend.get_vocab()
+        starts = [token for text, token in vocabulary.items() if text.startswith(_SPACES)]
+        if not starts:
+            raise ArgumentError(
+                '`space = "after"` needs a tokenizer whose words begin with a space.'
+            )
+        return torch.tensor(sorted(starts))
+
+    def start_of(self, text: Tokenized) -> list[int]:
+        return text.before or [self.tokenizer.lone_id]
+
+    def views(self, text: Tokenized) -> tuple[list[View], int]:
+        """Return the passes that score a text, and its length with the special tokens."""
+        window, context = self.tokenizer.limit, self.context
+        if self.masked:
+            views = masked_views(text, self.tokenizer.backend.mask_token_id, window, context)
+            return list(views), len(text.before + text.ids + text.after)
+        start = self.start_of(text) if self.start_token else []
+        views = causal_views(text, start, window, context, self.space_after)
+        return list(views) if text.ids else [], len(start + text.ids)
+
+
+class _Pass(NamedTuple):
+    view: View
+    excerpt: Excerpt
+    text: Tokenized
+    table: Tensor  # the text's, with a line for each token and one for its end
+
+
+class _FillingTables(Job):
+    any_order = True
+    keeps_rows = False
+
+    def __init__(self, passes: list[_Pass], scoring: Scoring) -> None:
+        self._passes, self._scoring = passes, scoring
+
+    def _lines(self, logits: Tensor, tokens: list[int]) -> Tensor:
+        logs = logits.log_softmax(-1)
+        probabilities = logs.exp()
+        entropy = -torch.linalg.vecdot(probabilities, logs.clamp(min=torch.finfo(logs.dtype).min))
+        columns = [-logs[range(len(tokens)), tokens], entropy]
+        if self._scoring.space_after:
+            starts = self._scoring.word_starts.to(logs.device)
+            ending = probabilities[:, starts].sum(1)
+            if (end := self._scoring.tokenizer.backend.eos_token_id) is not None:
+                ending = ending + probabilities[:, end]
+            without_space = logs.index_fill(1, starts, -math.inf)
+            columns += [-ending.log(), -without_space.logsumexp(1)]
+        return torch.stack(columns, 1).cpu().double()
+
+    def _lines_in_slices(self, logits: Tensor, tokens: list[int]) -> Tensor:
+        """Give a processor a few lines at a time, which then stay in its cache."""
+        step = max(_LOGITS_IN_CACHE // logits.shape[1], 1) if logits.is_cpu else len(tokens)
+        starts = range(0, len(tokens), step)
+        return torch.cat([self._lines(logits[i : i + step], tokens[i : i + step]) for i in starts])
+
+    def run(self, batch: Batch) -> None:
+        rows, columns, predicted = [], [], []
+        for place, row in enumerate(batch.rows):
+            for column, token in self._passes[row].view.reads:
+                rows.append(place)
+                columns.append(column)
+                predicted.append((self._passes[row], token))
+        layers = None if self._scoring.layer is None else [self._scoring.layer]
+        for _, part, logits in logits_at(Passes(batch), (rows, columns), layers):
+            # The line for a text's end predicts no token, so any id will do.
+            ids = [
+                run.text.ids[min(token, len(run.text.ids) - 1)] for run, token in predicted[part]
+            ]
+            lines = self._lines_in_slices(logits, ids)
+            for (run, token), line in zip(predicted[part], lines, strict=True):
+                run.table[token, : len(line)] = line
+
+
+def _run(loop: Loop, scoring: Scoring, passes: list[_Pass], rows: int, progress: bool) -> None:
+    excerpts = [run.excerpt for run in passes]
+    edits = active_edits(loop.model)
+    needs_whole_texts = any(e._kind == "patch" or isinstance(e, MeanAblation) for e in edits)
+    if needs_whole_texts and len({excerpt.row for excerpt in excerpts}) < len(excerpts):
+        raise ArgumentError(
+            "A patch or a mean ablation needs one pass for each text, and these take several "
+            "passes: the model is masked, there is a `context`, or a text is very long."
+        )
+    start_id = scoring.start_of(passes[0].text)[0]
+    start = None if scoring.masked else (start_id, scoring.tokenizer.label(start_id))
+    source = IdSource(loop.model, [run.view.ids for run in passes])
+    source.labels = Labels(rows, has_our_padding=True, excerpts=excerpts, start_token=start)
+    loop.run(_FillingTables(passes, scoring), source=source, progress=progress)
+
+
+def _with_spaces_after(text: Tokenized, table: Tensor, word_starts: set[int]) -> Tensor:
+    """Make a word pay for its own end, and not for the previous word's (Pimentel and Meister)."""
+    begins = torch.tensor([token in word_starts for token in text.ids] + [True])
+    values = table[:-1, _SURPRISAL] - torch.where(begins[:-1], table[:-1, _ENDING], 0)
+    values[0] -= 0 if begins[0] else table[0, _BEGINNING]
+    return values + torch.where(begins[1:], table[1:, _ENDING], 0)
+
+
+def score_texts(
+    loop: Loop, scoring: Scoring, texts: list[str], words: list[list[str]] | None, progress: bool
+) -> list[ScoredText]:
+    """Score every token of the texts, in as many passes as their lengths and the model need."""
+    word_starts = set(scoring.word_starts.tolist()) if scoring.space_after else set()
+    tables: list[tuple[Tokenized, Tensor]] = []
+    waiting: list[_Pass] = []
+    for row, string in enumerate(texts):
+        checkpoint()
+        text = tokenized(scoring.tokenizer, string, words[row] if words else None)
+        table = torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)
+        tables.append((text, table))
+        views, length = scoring.views(text)
+        waiting += [_Pass(view, Excerpt(row, view.places, length), text, table) for view in views]
+        if waiting and (len(waiting) >= _VIEWS_AT_ONCE or row == len(texts) - 1):
+            _run(loop, scoring, waiting, len(texts), progress)
+            waiting = []
+    scored = []
+    for text, table in tables:
+        surprisals = table[:-1, _SURPRISAL]
+        if scoring.space_after and text.ids:
+            surprisals = _with_spaces_after(text, table, word_starts)
+        scored.append(ScoredText(text, surprisals.tolist(), table[:-1, _ENTROPY].tolist()))
+    return scored
