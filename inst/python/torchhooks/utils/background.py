@@ -14,7 +14,8 @@ from .nested import tensors
 
 T = TypeVar("T")
 
-_MOST_THREADS, _AHEAD_BYTES = 16, 256_000_000
+_MOST_THREADS = 16
+_AHEAD_BYTES = 256_000_000
 _starting = threading.Lock()
 
 
@@ -23,43 +24,47 @@ def usable_cores() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-def _without_teams(pool: ThreadPoolExecutor, count: int) -> None:
-    """Or each thread would get an OpenMP team of its own, which spins while the model needs cores.
+def _limit_to_one_core_each(pool: ThreadPoolExecutor, count: int) -> None:
+    """Limit each of the pool's `count` threads to one core.
 
-    torch's setting is for the calling thread and for all that start later, so a last thread, of
-    no other use, sets it back.
+    Otherwise each would get an OpenMP team of its own, which spins while the model needs cores.
+    torch's setting is for the calling thread and for all that start later, so a last thread, of no
+    other use, sets it back.
     """
-    everyone = threading.Barrier(count)
+    barrier = threading.Barrier(count)
 
-    def alone() -> None:
+    def use_one_core() -> None:
         torch.get_num_threads()  # a thread's first use would overwrite the setting
         torch.set_num_threads(1)
-        everyone.wait()
+        barrier.wait()
 
-    with _starting, ThreadPoolExecutor(1) as last:
-        before = torch.get_num_threads()
+    with _starting, ThreadPoolExecutor(1) as resetter:
+        former_count = torch.get_num_threads()
         try:
-            for started in [pool.submit(alone) for _ in range(count)]:
+            for started in [pool.submit(use_one_core) for _ in range(count)]:
                 started.result()
         finally:
-            everyone.abort()
-            last.submit(torch.set_num_threads, before).result()
+            barrier.abort()
+            resetter.submit(torch.set_num_threads, former_count).result()
 
 
 @contextmanager
 def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
-    """None outlives the block, as they may read memory that belongs to the caller."""
+    """Yield a pool whose threads end with the block, as they may read the caller's memory."""
     pool = ThreadPoolExecutor(count, "torchhooks")
     try:
         if torch.backends.openmp.is_available():
-            _without_teams(pool, count)
+            _limit_to_one_core_each(pool, count)
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 class Ahead(Generic[T]):
-    """Makes rows before they are asked for. A row's error is raised when it is asked for."""
+    """A function that returns a row, and starts to make the next rows in other threads.
+
+    A row's error is raised when that row is asked for.
+    """
 
     def __init__(
         self, make: Callable[[int], T], rows: Iterable[int], most: int, pool: ThreadPoolExecutor
@@ -86,7 +91,7 @@ class Ahead(Generic[T]):
 
 @contextmanager
 def ahead(make: Callable[[int], T], rows: Iterable[int], batch_size: int) -> Iterator[Ahead[T]]:
-    """Up to two batches, or as many rows as fit."""
+    """Prepare rows in the background: up to two batches, or as many rows as fit."""
     cores = usable_cores()
     with _threads(cores) as pool:
         yield Ahead(make, rows, 2 * max(batch_size, cores), pool)
@@ -94,7 +99,7 @@ def ahead(make: Callable[[int], T], rows: Iterable[int], batch_size: int) -> Ite
 
 @contextmanager
 def behind() -> Iterator[Callable[[Callable[[], Any]], None]]:
-    """Gives a function that starts a task, once the one before has ended or raised its error.
+    """Yield a function that starts a task, once the one before has ended or raised its error.
 
     The last task is finished however the block ends.
     """

@@ -12,7 +12,16 @@ index_origin: ContextVar[int] = ContextVar("index_origin", default=0)
 
 
 class TorchhooksError(Exception):
-    """Base of every error raised here. `kind` names the cause and `layer` the place."""
+    """The base class of every error that this package raises.
+
+    Args:
+        message: What went wrong.
+        layer: The layer at fault, if there is one.
+
+    Attributes:
+        kind: A name for the cause, such as "shape". Each subclass has its own.
+        layer: The layer at fault, or None.
+    """
 
     kind = "general"
 
@@ -22,52 +31,81 @@ class TorchhooksError(Exception):
 
 
 class ArgumentError(TorchhooksError, ValueError):
+    """An error for an argument whose value or type is not allowed."""
+
     kind = "argument"
 
 
 class InputError(TorchhooksError, ValueError):
+    """An error for data that cannot be read, converted or given to the model."""
+
     kind = "input"
 
 
 class LayerError(TorchhooksError, LookupError):
+    """An error for a layer name or selection that does not fit the model or the call."""
+
     kind = "layer"
 
 
 class ModelError(TorchhooksError, TypeError):
+    """An error for something that is no model, or a model of a kind that the call cannot use."""
+
     kind = "model"
 
 
 class ShapeError(TorchhooksError, RuntimeError):
+    """An error for a tensor of the wrong shape, or a layer that failed on its input."""
+
     kind = "shape"
 
 
 class CaptureError(TorchhooksError, RuntimeError):
+    """An error for a layer's value that cannot be read as asked."""
+
     kind = "capture"
 
 
 class SizeError(TorchhooksError, MemoryError):
+    """An error for a result or a pass that would take too much memory."""
+
     kind = "size"
 
 
 class DryRunError(SizeError):
-    """No dry run could be made, which says nothing about the model."""
+    """An error for a dry run that could not be made, which says nothing about the model."""
 
 
 class StoreError(TorchhooksError, OSError):
+    """An error for a file or folder that cannot be written or read back."""
+
     kind = "store"
 
 
 class StateError(TorchhooksError, RuntimeError):
+    """An error for a snapshot or a move to a device that cannot be made or applied."""
+
     kind = "state"
 
 
 class MissingPackageError(TorchhooksError, ImportError):
+    """An error for an optional package that is needed but missing.
+
+    Attributes:
+        packages: The names of the packages to install.
+    """
+
     kind = "missing_package"
     packages: tuple[str, ...] = ()
 
 
 class TorchhooksWarning(UserWarning):
-    """Every warning raised here. `kind` names the cause."""
+    """The class of every warning that this package gives.
+
+    Args:
+        message: What the user should know.
+        kind: A name for the cause, such as "dry_run". It is kept as an attribute.
+    """
 
     def __init__(self, message: str, kind: str = "general") -> None:
         super().__init__(message)
@@ -87,6 +125,7 @@ def warn(kind: str, message: str) -> None:
 
 @contextmanager
 def counting_from(origin: int) -> Iterator[None]:
+    """Make the messages in the block count positions from `origin`."""
     token = index_origin.set(origin)
     try:
         yield
@@ -95,18 +134,21 @@ def counting_from(origin: int) -> Iterator[None]:
 
 
 def position(index: int) -> int:
-    """A 0-based index as the caller would write it."""
+    """Return a 0-based index as the caller's language would write it."""
     return index + index_origin.get() if index >= 0 else index
 
 
 def listing(items: Iterable[object], most: int = 6, quote: str = "'") -> str:
+    """Join the first `most` items for a message, and say how many more there are."""
     shown = [f"{quote}{item}{quote}" for item in items]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, as in "1 row" or "2 rows"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def shape_text(shape: Iterable[int]) -> str:
@@ -122,12 +164,12 @@ def check_count(value: Any, name: str, minimum: int = 1) -> int:
     return int(value)
 
 
-def check_choice(value: Any, name: str, choices: Iterable[str]) -> str:
+def check_choice(value: object, name: str, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"`{name}` must be one of {listing(choices, 12)}, not {value!r}.")
     return value
 
 
-def check_function(value: Any, name: str) -> None:
+def check_function(value: object, name: str) -> None:
     if not callable(value):
         raise ArgumentError(f"`{name}` must be a function, not {type(value).__name__}.")

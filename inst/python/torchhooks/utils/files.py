@@ -22,7 +22,10 @@ def as_path(path: object, name: str = "path") -> Path:
 
 
 def _lock(file: BinaryIO) -> None:
-    """Until it is closed or its process dies. Windows refuses by itself to delete an open file."""
+    """Lock a file until it is closed or its process dies.
+
+    Windows needs no lock, as it refuses to delete an open file.
+    """
     if sys.platform != "win32":
         import fcntl
 
@@ -39,7 +42,7 @@ def _is_in_use(draft: Path) -> bool:
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:
-    """What killed processes left of their attempts at files whose names fit the pattern."""
+    """Delete the drafts that killed processes left of files whose names fit the pattern."""
     for draft in folder.glob(f".{pattern}.*.tmp"):
         with suppress(OSError):
             if not _is_in_use(draft):
@@ -48,7 +51,9 @@ def remove_drafts(folder: Path, pattern: str) -> None:
 
 @contextmanager
 def _claimed(path: Path) -> Iterator[None]:
-    claim, since = path.with_name(f".{path.name}.claim"), time.monotonic()
+    """Reserve a name by a marker file. After a wait, another's marker counts as abandoned."""
+    claim = path.with_name(f".{path.name}.claim")
+    since = time.monotonic()
     while time.monotonic() - since < _LONGEST_CLAIM:
         with suppress(FileExistsError):
             claim.touch(exist_ok=False)
@@ -61,6 +66,7 @@ def _claimed(path: Path) -> Iterator[None]:
 
 
 def _take_free_name(draft: Path, path: Path) -> None:
+    """Give a draft its real name, or raise FileExistsError if that is taken."""
     try:
         os.link(draft, path)
     except (FileExistsError, FileNotFoundError):
@@ -81,7 +87,8 @@ def _through_draft(path: Path, write: Callable[[BinaryIO], object], overwrite: b
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        (os.replace if overwrite else _take_free_name)(draft, path)
+        rename = os.replace if overwrite else _take_free_name
+        rename(draft, path)
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -95,7 +102,7 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object], overwrite: bool
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         for _ in range(_TRIES - 1):
-            with suppress(FileNotFoundError):  # another writer could not tell that it was in use
+            with suppress(FileNotFoundError):  # another writer removed our draft as abandoned
                 return _through_draft(path, write, overwrite)
         _through_draft(path, write, overwrite)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError

@@ -1,4 +1,4 @@
-"""Where work may be broken off, for a host language that holds interrupts back elsewhere."""
+"""Places where work may be broken off, for a host language that otherwise delays interrupts."""
 
 from collections.abc import Callable
 from types import CodeType
@@ -11,12 +11,15 @@ checks: list[Callable[[], None]] = []  # each raises KeyboardInterrupt if one ha
 
 
 def interruptible(function: F) -> F:
-    """It waits for other libraries, and an exception from those at any moment leaves no mess."""
+    """Mark a function that may be interrupted at any moment.
+
+    Such a function waits for other libraries, and an exception from those leaves no mess.
+    """
     waiting_code.add(function.__code__)
     return function
 
 
 def checkpoint() -> None:
-    """For each turn of a long loop."""
+    """Raise any interrupt that was held back. Call this at each turn of a long loop."""
     for check in checks:
         check()

@@ -9,21 +9,24 @@ from .rows import widest_float
 
 
 def grown(tensor: Tensor, shape: Sequence[int], filling: float = 0) -> Tensor:
-    """Filled up at its ends to at least that shape."""
-    more = [max(size - own, 0) for size, own in zip(shape, tensor.shape, strict=True)]
-    ends = [count for extra in reversed(more) for count in (0, extra)]
-    return torch.nn.functional.pad(tensor, ends, value=filling) if any(more) else tensor
+    """Pad a tensor at the end of each axis to at least `shape`."""
+    missing = [max(size - current, 0) for size, current in zip(shape, tensor.shape, strict=True)]
+    ends = [count for extra in reversed(missing) for count in (0, extra)]
+    return torch.nn.functional.pad(tensor, ends, value=filling) if any(missing) else tensor
 
 
 class Mean:
-    """Over some axes of batches that may differ in size. Those axes stay, with a size of one."""
+    """A running mean over some axes of batches that may differ in size.
+
+    The averaged axes stay, with a size of one.
+    """
 
     def __init__(self) -> None:
         self.sums: Tensor | None = None
         self.counts = torch.zeros(())
 
     def add(self, batch: Tensor, axes: Sequence[int], real: Tensor | None = None) -> "Mean":
-        """`real` broadcasts against the batch, and is false where that has padding."""
+        """Add a batch. The mask `real` broadcasts against it, and is false where it has padding."""
         real = batch.new_ones((), dtype=torch.bool) if real is None else real
         dtype = torch.promote_types(batch.dtype, widest_float(batch.device))
         sums = batch.where(real, 0).sum(list(axes), True, dtype=dtype)
@@ -36,6 +39,6 @@ class Mean:
 
     @property
     def value(self) -> Tensor:
-        """Zero where there was nothing but padding."""
+        """Return the mean so far, which is zero where there was nothing but padding."""
         assert self.sums is not None
         return self.sums / self.counts.clamp(min=1)

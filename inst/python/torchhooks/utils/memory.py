@@ -12,14 +12,19 @@ from torch import Tensor
 
 from .errors import SizeError
 
-BYTES_PER_LINE = 250  # of a table, in Python
-_HUGE_BYTES, _ALIGNMENT = 1 << 22, 64
+BYTES_PER_LINE = 250  # the memory that one line of a table takes in Python
+_HUGE_BYTES = 1 << 22
+_ALIGNMENT = 64
 
 
 def allocate(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """An empty tensor. NumPy asks Linux for huge pages, which are quicker to touch at first."""
+    """Return an uninitialised tensor.
+
+    Large ones come from NumPy, which asks Linux for huge pages; those are quicker to touch at
+    first.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_BYTES or str(device) != "cpu":
         return torch.empty(tuple(shape), dtype=dtype, device=device)
@@ -30,7 +35,7 @@ def allocate(
 
 
 class MemoryCounter:
-    """Counts the bytes newly put into a caller's hands, for a collector that cannot see them."""
+    """A count of the bytes newly handed to a caller whose garbage collector cannot see them."""
 
     unreported = 0
 
@@ -48,7 +53,7 @@ def bytes_text(size: float) -> str:
 
 
 def _container_limits(root: Path) -> Iterator[int]:
-    """Of this process's control group and those around it, in either version of cgroups."""
+    """Yield the memory limits of this process's cgroup and its parents, in either version."""
     groups = root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -63,18 +68,22 @@ def _container_limits(root: Path) -> Iterator[int]:
 
 @cache
 def total_memory(root: Path = Path("/")) -> int:
-    """The machine's, or the lower limit of a container or a cluster's job. 16 GB on Windows."""
+    """Return the machine's memory in bytes, or the lower limit of a container or cluster job.
+
+    On Windows it is taken to be 16 GB.
+    """
     if os.name == "nt":
         return 16_000_000_000
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits(root)])
 
 
 def default_limit() -> int:
-    """A quarter of the memory: a copy in doubles takes twice as much again."""
+    """Return a quarter of the memory, since a copy in doubles takes twice as much again."""
     return total_memory() // 4
 
 
 def check_fits(size: float, limit: float | None, way_out: str) -> None:
+    """Raise a SizeError that ends with the advice `way_out` if `size` bytes exceed the limit."""
     limit = default_limit() if limit is None else limit
     if size > limit:
         raise SizeError(

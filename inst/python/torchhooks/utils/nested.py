@@ -10,15 +10,16 @@ from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 from .errors import CaptureError, listing, position
+from .types import Element, Nested
 
 MAX_DEPTH = 32
 
 Path = tuple[Any, ...]
 
 
-def children(value: Any) -> dict[Any, Any] | None:
-    """A container's members by key, or None for a leaf."""
-    if type(value) is tuple or type(value) is list:  # every call's arguments, so first
+def children(value: Nested) -> dict[Any, Any] | None:
+    """Return a container's members by key, or None for a leaf."""
+    if type(value) is tuple or type(value) is list:  # the commonest case, so tested first
         return dict(enumerate(value))
     if value is None or isinstance(value, Tensor | Module):
         return None
@@ -35,8 +36,8 @@ def children(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def rebuild(container: Any, members: dict[Any, Any]) -> Any:
-    """A container of the same type with other members."""
+def rebuild(container: Nested, members: dict[Any, Any]) -> Any:
+    """Return a container of the same type with other members."""
     if isinstance(container, PackedSequence):
         return tuple.__new__(type(container), (members["data"], *container[1:]))
     if isinstance(container, tuple) and hasattr(container, "_make"):
@@ -61,7 +62,7 @@ def check_depth(depth: int) -> None:
         raise CaptureError(f"A value is nested more than {MAX_DEPTH} levels deep, or holds itself.")
 
 
-def map_leaves(fn: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
+def map_leaves(fn: Callable[[Any], Any], value: Nested, depth: int = 0) -> Any:
     """Apply `fn` to each leaf. A container in which nothing changes is returned itself."""
     members = children(value)
     if members is None:
@@ -73,7 +74,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     return rebuild(value, mapped)
 
 
-def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(fn: Callable[[Tensor], Any], value: Nested) -> Any:
     """Apply `fn` once to each tensor, so one that appears twice stays one tensor."""
     if isinstance(value, Tensor):
         return fn(value)
@@ -89,7 +90,8 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(visit, value)
 
 
-def tensor_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+def tensor_paths(value: Nested, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each tensor in a nested value, with the keys that lead to it."""
     if isinstance(value, Tensor):
         yield path, value
         return
@@ -98,22 +100,22 @@ def tensor_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
         yield from tensor_paths(member, (*path, key))
 
 
-def tensors(value: Any) -> list[Tensor]:
+def tensors(value: Nested) -> list[Tensor]:
     return [tensor for _, tensor in tensor_paths(value)]
 
 
-def first_tensor(value: Any) -> Tensor | None:
+def first_tensor(value: Nested) -> Tensor | None:
     return next((tensor for _, tensor in tensor_paths(value)), None)
 
 
-def get_at(value: Any, path: Path) -> Any:
+def get_at(value: Nested, path: Path) -> Any:
     for key in path:
         value = (children(value) or {})[key]
     return value
 
 
-def set_at(value: Any, path: Path, replacement: Any) -> Any:
-    """A copy of `value` with the member at `path` replaced."""
+def set_at(value: Nested, path: Path, replacement: object) -> Any:
+    """Return a copy of `value` with the member at `path` replaced."""
     if not path:
         return replacement
     members = children(value) or {}
@@ -121,11 +123,11 @@ def set_at(value: Any, path: Path, replacement: Any) -> Any:
     return rebuild(value, members)
 
 
-def element_path(value: Any, element: Any, layer: str) -> Path:
-    """Where the wanted tensor is: the first one, in or under `element` if that is given.
+def element_path(value: Nested, element: Element, layer: str) -> Path:
+    """Return the path of the first tensor in `value`, in or under `element` if that is given.
 
-    `element` is a name, a position, or a sequence of those. A bare tensor has no elements to
-    choose from, so it is taken as it is.
+    `element` is a name, a position, or a sequence of those. A bare tensor has no elements to choose
+    from, so it is taken as it is.
     """
     steps = () if element is None or isinstance(value, Tensor) else element
     path: Path = ()
@@ -140,8 +142,8 @@ def element_path(value: Any, element: Any, layer: str) -> Path:
                 f"Layer '{layer}' has no element {shown[0]!r}; it has {listing(shown[1:])}.", layer
             )
         path, value = (*path, step), members[step]
-    for found, _ in tensor_paths(value, path):
-        return found
+    for tensor_path, _ in tensor_paths(value, path):
+        return tensor_path
     raise CaptureError(
         f"Layer '{layer}' gave {type(value).__name__}, which holds no tensor.", layer
     )

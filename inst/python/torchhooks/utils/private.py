@@ -53,12 +53,15 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often its memory was written to. Inference tensors keep no count."""
+    """Return how often a tensor's memory was written to. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def as_plain_tensors() -> AbstractContextManager[object]:
-    """Subclasses such as fastai's would wrap each result in a new graph node."""
+    """Return a context in which tensor subclasses act as plain tensors.
+
+    Subclasses such as fastai's would wrap each result in a new graph node.
+    """
     return torch._C.DisableTorchFunctionSubclass()
 
 
@@ -71,12 +74,16 @@ def in_backward() -> bool:
 
 
 def in_custom_function() -> bool:
-    """An autograd Function's forward runs with both kinds of differentiation off."""
+    """Return whether the `forward` of an autograd Function is running.
+
+    That is the case when both kinds of differentiation are off, outside inference mode.
+    """
     off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
     return off and not torch.is_inference_mode_enabled()
 
 
 def next_node_number() -> int:
+    """Return the sequence number that autograd will give to its next graph node."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -85,7 +92,7 @@ def node_number(node: Any) -> int:
 
 
 def set_backward_threads(enabled: bool) -> bool:
-    """Whether autograd may use threads of its own. Returns the former setting."""
+    """Set whether autograd may use threads of its own, and return the former setting."""
     former = torch._C._is_multithreading_enabled()
     torch._C._set_multithreading_enabled(enabled)
     return former
@@ -101,7 +108,10 @@ def in_transform() -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Required. Unlike the address of the data, it tells empty and meta tensors apart."""
+    """Return a number that identifies a tensor's storage. Required.
+
+    Unlike the address of the data, it tells empty and meta tensors apart.
+    """
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -114,7 +124,10 @@ def storage_users(tensor: Tensor) -> int:
 
 
 def can_swap_data(tensor: Tensor, other: Tensor) -> bool:
-    """Without the check, a move that cannot be made fails with torch's own error."""
+    """Return whether `other` can be assigned to `tensor.data`.
+
+    Where torch lacks the check, a move that cannot be made fails with torch's own error.
+    """
     check = getattr(torch, "_has_compatible_shallow_copy_type", None)
     return check is None or bool(check(tensor, other))
 
@@ -124,16 +137,17 @@ uncompiled: Callable[..., Any] = getattr(torch, "_disable_dynamo", None) or torc
 
 
 def has_compiler() -> bool:
-    """Nothing is compiled before the compiler is imported."""
+    """Return whether torch's compiler has been imported. Nothing is compiled before that."""
     return "torch._dynamo" in sys.modules
 
 
 class OperatorMode(_python_dispatch.TorchDispatchMode):
-    """Sees every operator. Required for layer tables, and to name axes."""
+    """A dispatch mode, which sees every operator. Required for layer tables, and to name axes."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Such modes run eagerly anyway. Where this is not asked, the first imports the compiler.
+        # Such modes run eagerly anyway. Where torch does not ask this, the first mode to run
+        # imports the compiler.
         return False
 
 
@@ -141,13 +155,16 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 
 def outside_operator_modes() -> AbstractContextManager[object]:
-    """Without it, other libraries' modes also see our dry runs."""
+    """Return a context in which all dispatch modes are off.
+
+    Where torch lacks this, other libraries' modes also see our dry runs.
+    """
     return getattr(_python_dispatch, "_disable_current_modes", nullcontext)()
 
 
 # Function modes and a module's call. Required for operations.
 def remove_function_mode(mode: object) -> None:
-    """Wherever it is in the stack."""
+    """Remove a function mode from torch's stack, wherever in the stack it is."""
     stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
     for other in reversed(stack):
         if other is not mode:
@@ -156,11 +173,11 @@ def remove_function_mode(mode: object) -> None:
 
 @cache
 def without_dispatch(function: Any) -> Any:
-    """One of torch's Python functions, such that a mode sees its steps rather than its call."""
+    """Copy one of torch's Python functions, so that a mode sees its steps rather than its call."""
     scope = {**function.__globals__, "has_torch_function": lambda operands: False}
-    opened = FunctionType(function.__code__, scope, None, function.__defaults__)
-    opened.__kwdefaults__ = function.__kwdefaults__
-    return opened
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 _CALL_WITH_HOOKS = nn.Module._call_impl.__code__
@@ -175,13 +192,16 @@ def _calls_hook(file: str, line: int) -> bool:
 
 
 def is_calling_a_hook(frame: FrameType) -> bool:
-    """Without torch's source, the operations of a module's hooks count as its own."""
+    """Return whether a frame is a module's call that is running one of its hooks.
+
+    Where torch's source is missing, the operations of a module's hooks count as its own.
+    """
     code = frame.f_code
     return id(code) in _RUNS_HOOKS and _calls_hook(code.co_filename, frame.f_lineno)
 
 
 def fake_tensors() -> Any:
-    """The module that makes them. Required for meta models that check their data."""
+    """Return torch's module for fake tensors. Required for meta models that check their data."""
     from torch._subclasses import fake_tensor
 
     return fake_tensor
@@ -207,19 +227,19 @@ def _in_checkpoint_module(frame: FrameType, function: str) -> bool:
 
 
 def open_checkpoints() -> Iterator[tuple[object, str]]:
-    """For each checkpoint in progress, the object and the attribute that will recompute it."""
+    """Yield, for each checkpoint in progress, the object and attribute that will recompute it."""
     for frame in _frames():
         if (context := _checkpoint_context(frame, "forward")) is not None:
             yield context, "run_function"
         elif _in_checkpoint_module(frame, "checkpoint"):
-            steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-            record = steps and steps.f_locals.get("new_frame")
+            generator_frame = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+            record = generator_frame.f_locals.get("new_frame") if generator_frame else None
             if hasattr(record, "recompute_fn"):
                 yield record, "recompute_fn"
 
 
 def in_recomputation() -> bool:
-    """Whether one of the checkpoints that `open_checkpoints` can find is recomputing."""
+    """Return whether one of the checkpoints that `open_checkpoints` can find is recomputing."""
     return any(
         _checkpoint_context(frame, "backward") is not None
         or _in_checkpoint_module(frame, "recompute_fn")

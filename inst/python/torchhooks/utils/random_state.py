@@ -14,6 +14,9 @@ from .errors import check_count
 def set_seed(seed: int) -> None:
     """Seed Python's, NumPy's and torch's random numbers, on every device.
 
+    Args:
+        seed: A whole number of at least -2**31. It is taken modulo 2**32.
+
     >>> set_seed(1)
     >>> first = torch.rand(1)
     >>> set_seed(1)
@@ -36,18 +39,19 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 
 def random_state(device: torch.device) -> tuple[Any, ...]:
-    """Something that changes whenever a random number is drawn."""
+    """Return a value that changes whenever a random number is drawn."""
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
     elif device.type == "mps":
         states.append(torch.mps.get_rng_state())
-    _, keys, place, *_ = np.random.get_state()
-    return random.getstate(), bytes(keys), place, [state.numpy().tobytes() for state in states]
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), bytes(keys), position, [state.numpy().tobytes() for state in states]
 
 
 @contextmanager
 def kept_random_state() -> Iterator[None]:
+    """Restore Python's, NumPy's and torch's random state after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     apple_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None

@@ -22,12 +22,13 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def padding_value(dtype: torch.dtype, device: torch.device = _PADDING.device) -> Tensor:
-    """The padding marker, in the narrowest type that holds both it and `dtype`."""
+    """Return the padding marker, in the narrowest type that holds both it and `dtype`."""
     narrow = dtype.is_floating_point and dtype != torch.float64
     return _PADDING.to(torch.float32 if narrow else widest_float(device)).to(device)
 
 
 def is_padding(tensor: Tensor) -> Tensor:
+    """Return a mask of the elements that are the padding marker, and not just any NaN."""
     if tensor.dtype not in (torch.float32, torch.float64):
         return torch.zeros_like(tensor, dtype=torch.bool)
     bits = torch.int32 if tensor.dtype == torch.float32 else torch.int64
@@ -35,10 +36,12 @@ def is_padding(tensor: Tensor) -> Tensor:
 
 
 def padded(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a new tensor that holds nothing but padding."""
     return padding_value(dtype).expand(*shape).clone(memory_format=torch.contiguous_format)
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    """Return the index of the first `shape` elements of a larger tensor."""
     return tuple(slice(0, size) for size in shape)
 
 
@@ -46,10 +49,10 @@ Rows = Sequence[int]
 
 
 class RowTable:
-    """Rows written in any order. Shorter rows, and rows that never come, are padded.
+    """A tensor whose rows are written in any order. Shorter and missing rows are padded.
 
     `rows` is how many to make room for, and the table grows if there are more. It lives on
-    `device`, by default that of the first rows, and gradients flow through it.
+    `device`, by default the CPU and with None that of the first rows. Gradients flow through it.
     """
 
     def __init__(self, layer: str, rows: int, device: str | None = "cpu") -> None:
@@ -60,7 +63,10 @@ class RowTable:
         self._places: list[Rows] = []
 
     def write(self, rows: Rows, batch: Tensor, keep: bool = False) -> None:
-        """With `keep` the batch is ours, so if it is the whole table it is not copied."""
+        """Write a batch into the given rows.
+
+        With `keep` the table may keep the batch, so one that is the whole table is not copied.
+        """
         whole = isinstance(rows, range) and rows == range(self._expected)
         if keep and whole and self._data is None:
             self._data = batch.to(self._device or batch.device)
@@ -75,6 +81,7 @@ class RowTable:
         self.written += len(rows)
 
     def _with_room(self, rows: int, batch: Tensor) -> Tensor:
+        """Return the table's tensor, enlarged if need be to hold `rows` rows like the batch's."""
         old = self._data
         if old is None:
             shape = (rows, *batch.shape[1:])
@@ -102,6 +109,7 @@ class RowTable:
         return self._data
 
     def result(self, rows: int) -> Tensor:
+        """Return the first `rows` rows, with padding in those that were never written."""
         assert self._data is not None
         data = self._with_room(rows, self._data)
         data = data if len(data) == rows else data[:rows]
@@ -128,7 +136,7 @@ def take_rows(tensor: Tensor, rows: Rows) -> Tensor:
 def join_rows(
     batches: Sequence[Tensor], places: Sequence[Rows] | None = None, layer: str = ""
 ) -> Tensor:
-    """The batches as one tensor on their device: at their `places`, or one after the other."""
+    """Join batches into one tensor on their device: at their `places`, or one after the other."""
     total = sum(map(len, batches))
     table = RowTable(layer, total, None)
     for number, batch in enumerate(batches):
@@ -138,5 +146,5 @@ def join_rows(
 
 
 def unpack(sequence: PackedSequence) -> Tensor:
-    """A packed sequence as [row, step, ...], padded."""
+    """Return a packed sequence as a padded tensor of [row, step, ...]."""
     return join_rows([row[None] for row in unpack_sequence(sequence)])

@@ -17,7 +17,7 @@ _lock = threading.RLock()
 
 
 def process_wide(switch: Callable[..., Iterator[None]]) -> Callable[..., AbstractContextManager]:
-    """Like `contextmanager`, but where threads overlap, the first enters and the last leaves."""
+    """Make a context manager that threads share: the first enters it and the last leaves it."""
     users: Counter[Any] = Counter()
     entered: dict[Any, ExitStack] = {}
 
@@ -40,7 +40,8 @@ def process_wide(switch: Callable[..., Iterator[None]]) -> Callable[..., Abstrac
 
 
 @process_wide
-def switched(owner: Any, setting: str, value: Any) -> Iterator[None]:
+def switched(owner: object, setting: str, value: object) -> Iterator[None]:
+    """Set an attribute of `owner` for the length of the block."""
     former = getattr(owner, setting)
     setattr(owner, setting, value)
     try:
@@ -51,7 +52,7 @@ def switched(owner: Any, setting: str, value: Any) -> Iterator[None]:
 
 @process_wide
 def unfused_attention() -> Iterator[None]:
-    """torch's fused encoder hides its operations, and does not call its submodules."""
+    """Turn off torch's fused encoder, which hides its operations and skips its submodules."""
     with ExitStack() as stack:
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -72,16 +73,19 @@ def eagerly() -> AbstractContextManager[object]:
 
 @process_wide
 def quietly() -> Iterator[None]:
-    """Hide what a model says of a made-up input. Another thread may still need our warnings."""
+    """Hide a model's warnings and log messages about a made-up input.
+
+    This package's own warnings stay on, as another thread may still need them.
+    """
     actions = (
         action
         for action, text, category, *_ in warnings.filters
         if text is None and issubclass(TorchhooksWarning, category)
     )
-    ours: Any = next(actions, "default")
+    our_action: Any = next(actions, "default")
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.simplefilter("ignore")
-        warnings.simplefilter(ours, TorchhooksWarning)
+        warnings.simplefilter(our_action, TorchhooksWarning)
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
         yield

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from .errors import ArgumentError, CaptureError, InputError
 from .memory import allocate
 from .private import is_transformed
 from .rows import join_rows, widest_float
+from .types import ArrayLike
 
 _BLOCK_ELEMENTS = 1 << 18
 
@@ -23,7 +23,10 @@ def check_has_values(tensor: Tensor) -> None:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The same numbers as an ordinary strided tensor outside the graph. It may share memory."""
+    """Return the same numbers as an ordinary strided tensor outside the autograd graph.
+
+    The result may share memory with `tensor`.
+    """
     check_has_values(tensor)
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -38,12 +41,12 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Half and quarter precision as float32; anything else as it is."""
+    """Return half and quarter precision as float32, and any other tensor as it is."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """All elements in one dimension, without the copy that a permuted tensor would need."""
+    """Flatten a tensor in the order of its memory, so that a permuted one needs no copy."""
     if tensor.is_contiguous():
         return tensor.view(-1)
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
@@ -51,21 +54,24 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Return a tensor's shape. A nested tensor has the shape that padding would give it."""
     if not tensor.is_nested:
         return tuple(tensor.shape)
     shapes = [row.shape for row in tensor.unbind()]
     return (len(shapes), *(max(sizes) for sizes in zip(*shapes, strict=True)))
 
 
-def _blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Tiles that fit the cache and keep long runs at both ends of the shape."""
+def _tiles(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Yield tiles that fit the CPU's cache and keep long runs at both ends of the shape."""
     tile = list(shape)
     inner = list(range(1, len(shape) - 1))
     while math.prod(tile) > _BLOCK_ELEMENTS:
         axis = next((i for i in inner if tile[i] > 1), None)
-        axis = max(range(len(tile)), key=tile.__getitem__) if axis is None else axis
+        if axis is None:
+            axis = max(range(len(tile)), key=tile.__getitem__)
         tile[axis] = (tile[axis] + 1) // 2
-    for index in np.ndindex(*(-(-size // step) for size, step in zip(shape, tile, strict=True))):
+    counts = (math.ceil(size / step) for size, step in zip(shape, tile, strict=True))
+    for index in np.ndindex(*counts):
         yield tuple(slice(i * step, (i + 1) * step) for i, step in zip(index, tile, strict=True))
 
 
@@ -74,7 +80,7 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
     if source.ndim < 2 or source.numel() <= _BLOCK_ELEMENTS or source.stride() == target.stride():
         return target.copy_(source)
     narrower = min(source.dtype, target.dtype, key=lambda dtype: dtype.itemsize)
-    for block in _blocks(source.shape):
+    for block in _tiles(source.shape):
         tile = source[block]
         # Beyond two dimensions a tile is scattered, and packing it first nearly halves the time.
         target[block].copy_(tile.to(narrower, copy=True) if source.ndim > 2 else tile)
@@ -82,7 +88,7 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
 
 
 def borrow(array: np.ndarray) -> Tensor:
-    """A tensor on the array's own memory where torch can use that, even if it is read-only."""
+    """Return a tensor on the array's own memory, even if read-only, where torch can use that."""
     if array.dtype.kind not in "biufc":
         raise InputError(f"Expected numbers, but got values of type {array.dtype}.")
     misaligned = array.ctypes.data % array.itemsize  # torch would crash
@@ -92,24 +98,30 @@ def borrow(array: np.ndarray) -> Tensor:
 
 
 def unlocked(array: np.ndarray) -> np.ndarray:
+    """Return the array, or a writable view of it if it is read-only."""
     return array if array.flags.writeable else np.asarray(_Unlocked(array))
 
 
 class _Unlocked:
+    """A wrapper that presents a read-only array's memory to NumPy as writable."""
+
     def __init__(self, array: np.ndarray) -> None:
         self.owner = array
         self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
 
 
 def is_whole(tensor: Tensor) -> bool:
+    """Return whether every element is a whole number."""
     return not tensor.is_floating_point() or not bool(tensor.frac().any())
 
 
-def as_dtype(dtype: Any) -> torch.dtype:
-    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
-    if not isinstance(found, torch.dtype):
+def as_dtype(dtype: object) -> torch.dtype:
+    resolved = (
+        getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    )
+    if not isinstance(resolved, torch.dtype):
         raise ArgumentError(f"`dtype` must be a torch type such as 'float32', not {dtype!r}.")
-    return found
+    return resolved
 
 
 def _check_integers(source: Tensor, dtype: torch.dtype) -> None:
@@ -120,14 +132,18 @@ def _check_integers(source: Tensor, dtype: torch.dtype) -> None:
         raise InputError(f"Some values lie outside the range of {dtype}, {low} to {high}.")
 
 
-def to_tensor(x: Any, dtype: Any = None) -> Tensor:
+def to_tensor(x: ArrayLike, dtype: torch.dtype | str | None = None) -> Tensor:
     """Copy an array into a new contiguous tensor.
+
+    Args:
+        x: A NumPy array, a tensor of any layout, or numbers in nested lists. A tensor stays on
+            its device.
+        dtype: A torch type or its name, such as "float64". By default a tensor keeps its type;
+            otherwise real numbers become torch's default floating type, and integers int64.
+            A conversion to integers that would cut off a fraction or overflow is an error.
 
     >>> to_tensor([[1, 2]], "float32")
     tensor([[1., 2.]])
-
-    Real numbers become torch's default floating type and integers int64, unless `dtype` says
-    otherwise. A conversion that would cut off a fraction or overflow is an error.
     """
     try:
         source = dense(x) if isinstance(x, Tensor) else borrow(np.asarray(x))
@@ -151,6 +167,10 @@ def to_tensor(x: Any, dtype: Any = None) -> Tensor:
 def to_array(x: Tensor) -> np.ndarray:
     """Copy a tensor of any kind into a NumPy array.
 
+    Args:
+        x: A tensor of any type, layout and device. Floating types of less than 32 bits become
+            float32, and the shorter rows of a nested tensor are padded with NaN.
+
     >>> to_array(torch.eye(2).to_sparse()).tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
@@ -164,12 +184,18 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the device, in float32 if that has no float64. R's numbers are all doubles."""
+    """Move a tensor to a device, as float32 if it is float64 and the device lacks that type.
+
+    The case is common, as R's numbers are all doubles.
+    """
     return (tensor.to(widest_float(device)) if tensor.dtype == torch.float64 else tensor).to(device)
 
 
 def agree(one: Tensor, other: Tensor) -> bool:
-    """To half of their digits, which is more than another order of summation changes."""
+    """Return whether two tensors are equal to about half of their digits.
+
+    That allows for more than another order of summation changes.
+    """
     if one.shape != other.shape or not one.is_floating_point():
         return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
     tolerance = torch.finfo(one.dtype).eps ** 0.5
@@ -178,10 +204,11 @@ def agree(one: Tensor, other: Tensor) -> bool:
 
 
 def laid_out_like(old: Tensor, new: Tensor) -> Tensor:
-    """A later view() may depend on the order in memory."""
+    """Return `new` with the type and strides of `old`, on which a later `view()` may depend."""
     same = new.stride() == old.stride() or private.in_transform()
     return new.to(old.dtype) if same else torch.empty_like(old).copy_(new)
 
 
 def is_followable(tensor: Tensor) -> bool:
+    """Return whether a tensor has a plain strided storage, by which a dry run can follow it."""
     return tensor.layout == torch.strided and not (tensor.is_nested or is_transformed(tensor))

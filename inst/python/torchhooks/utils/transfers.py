@@ -18,7 +18,10 @@ def _can_pin(tensor: Tensor) -> bool:
 
 
 def sent(tensor: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = False) -> Tensor:
-    """A plain copy to a GPU would first wait for all the work that is queued there."""
+    """Send a tensor to a device, through pinned memory where that is possible.
+
+    A plain copy to a GPU would first wait for all the work that is queued there.
+    """
     if device.type == "cuda" and tensor.is_cpu and _can_pin(tensor):
         pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
         return pinned.to(device, non_blocking=True)
@@ -26,6 +29,7 @@ def sent(tensor: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = 
 
 
 def _goes_by_itself(tensor: Tensor) -> bool:
+    """Return whether a tensor can be copied to the CPU without blocking."""
     return tensor.is_cuda and _can_pin(tensor)
 
 
@@ -43,13 +47,14 @@ class InTransit(Generic[K]):
         }
         devices = {tensor.device for tensor in tensors.values() if _goes_by_itself(tensor)}
         self._events = [_event_after_queued_work(device) for device in devices]
-        # Then none shares memory with the original, which may change before it is read.
+        # Reading can wait only if none shares memory with its original, which may change.
         self.can_wait = bool(tensors) and all(map(_goes_by_itself, tensors.values()))
 
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)
 
     def arrived(self) -> dict[K, Tensor]:
+        """Wait for the copies to end, and return the tensors on the CPU."""
         for event in self._events:
             event.synchronize()
         return self._tensors
