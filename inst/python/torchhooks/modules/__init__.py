@@ -1,1 +1,1 @@
-"""What counts as a model, finding its layers, copying it, and leaving it as it was."""
+"""Helpers that recognise a model, find its layers, copy it, and leave it as it was."""

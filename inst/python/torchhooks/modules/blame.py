@@ -1,7 +1,7 @@
-"""Whose fault an error is, and at which layer a forward pass failed."""
+"""Telling whose fault an error is, and at which layer a forward pass failed."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,40 +27,43 @@ _EXPECTS = {
 }
 
 
-def _expectation(module: nn.Module, given: Tensor | None) -> str:
-    """What the layer takes, unless the input has that and the fault lies elsewhere."""
+def _expectation(module: nn.Module, first_input: Tensor | None) -> str:
+    """Say what size the layer takes, unless the input has it and the fault lies elsewhere."""
     for attribute, (axis, text) in _EXPECTS.items():
         size = getattr(module, attribute, None)
-        shape = () if given is None else shape_of(given)
+        shape = () if first_input is None else shape_of(first_input)
         if isinstance(size, int) and (axis is None or len(shape) < 2 or shape[axis] != size):
             return f"takes {text.format(size)}, and "
     return ""
 
 
-def _hint(module: nn.Module, given: Tensor | None) -> str:
-    if given is None or given.is_nested:
+def _hint(module: nn.Module, first_input: Tensor | None) -> str:
+    if first_input is None or first_input.is_nested:
         return ""
-    if isinstance(module, nn.Linear) and given.ndim == 1:
+    if isinstance(module, nn.Linear) and first_input.ndim == 1:
         return ". A vector is not a table: give a matrix with one row per sample."
-    if isinstance(module, BatchNorm) and given.shape[:1] == (1,):
-        return (
-            ". If the last batch has a single row, choose another `batch_size`." * module.training
-        )
+    if isinstance(module, BatchNorm) and first_input.shape[:1] == (1,) and module.training:
+        return ". If the last batch has a single row, choose another `batch_size`."
     return ""
 
 
-def hand_on(function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
+def hand_on(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None = None
+) -> Any:
     """Make a call on the model's behalf, so that an error in it counts as the model's."""
     return function(*args, **kwargs or {})
 
 
 def is_models_fault(error: BaseException) -> bool:
-    """False for a fault in this package's own code, even if the model had called that code."""
+    """Return whether an error is the model's fault.
+
+    A fault in this package's own code is not, even if the model had called that code.
+    """
     if isinstance(error, TorchhooksError):
         return error.__cause__ is None or is_models_fault(error.__cause__)
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    ours = [f for f in frames if f.f_globals.get("__name__", "").startswith("torchhooks.")]
-    return ours[-1].f_code in (hand_on.__code__, *waiting_code)
+    our_frames = [f for f in frames if f.f_globals.get("__name__", "").startswith("torchhooks.")]
+    return our_frames[-1].f_code in (hand_on.__code__, *waiting_code)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

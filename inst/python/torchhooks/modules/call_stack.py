@@ -1,13 +1,13 @@
-"""What the Python call stack says about the forward pass in progress.
+"""The forward pass in progress, as read from the Python call stack.
 
-Reading the stack finds the pass around any layer without a hook on the model or a global hook,
-so a hook on a bare module still tells a second call from a second pass.
+Reading the stack finds the pass around any layer without a hook on the model or a global hook, so a
+hook on a bare module still tells a second call from a second pass.
 """
 
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
@@ -27,7 +27,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
 
 
 class StopPass(BaseException):
-    """Ends a forward pass from a hook. A model's own handlers of errors cannot swallow it."""
+    """A signal by which a hook ends a forward pass. A model's error handlers cannot swallow it."""
 
 
 class Pass:
@@ -51,7 +51,7 @@ _announced: ContextVar[Pass | None] = ContextVar("announced", default=None)
 
 @contextmanager
 def announcing(run: Pass | None) -> Iterator[None]:
-    """Layers that are called in the block belong to `run`, whatever else is on the stack."""
+    """Assign the layers that are called in the block to `run`, whatever else is on the stack."""
     token = _announced.set(run)
     try:
         yield
@@ -60,26 +60,30 @@ def announcing(run: Pass | None) -> Iterator[None]:
 
 
 def _is_forward_method(frame: FrameType) -> bool:
-    """`model.forward(x)` and `model.forward_features(x)` are passes too."""
+    """Return whether a frame named `forward...` belongs to a module's method.
+
+    `model.forward(x)` and `model.forward_features(x)` are passes too.
+    """
     return isinstance(frame.f_locals.get("self"), nn.Module)
 
 
 def _module_frames() -> list[FrameType]:
-    """Frames that may be module calls, innermost first."""
-    found = []
+    """Return the frames that may be module calls, innermost first."""
+    frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL or code.co_name.startswith("forward"):
-            found.append(frame)
+            frames.append(frame)
         frame = frame.f_back
-    return found
+    return frames
 
 
 def _outermost_call() -> FrameType | None:
-    """As the last of `_module_frames`, but quicker, since every hook asks.
+    """Return the frame of the outermost module call or `forward` method, if there is one.
 
-    Each reading of `f_code` calls the process's audit hooks, of which filelock installs one.
+    This is quicker than going through `_module_frames`, which matters since every hook asks. Each
+    reading of `f_code` calls the process's audit hooks, of which filelock installs one.
     """
     in_torch = []
     frame = above = sys._getframe(1).f_back
@@ -87,21 +91,24 @@ def _outermost_call() -> FrameType | None:
         if frame.f_globals is _MODULE_GLOBALS:
             in_torch.append(frame)
         frame = frame.f_back
-    found = None
-    while in_torch and found is None:
+    outermost = None
+    while in_torch and outermost is None:
         if (frame := in_torch.pop()).f_code is MODULE_CALL:
-            found, above = frame, frame.f_back
+            outermost, above = frame, frame.f_back
     while above is not None:
         if above.f_code.co_name.startswith("forward") and _is_forward_method(above):
-            found = above
+            outermost = above
         above = above.f_back
-    return found
+    return outermost
 
 
 def current_pass(begun: Pass | None = None) -> Pass | None:
-    """`begun` is the one that a call in progress on this thread began in, if that is known."""
-    if (known := _announced.get() or begun) is not None:
-        return known
+    """Return the pass in progress on this thread, or None outside any module's call.
+
+    `begun` is the pass that a call in progress on this thread began in, if that is known.
+    """
+    if (known_pass := _announced.get() or begun) is not None:
+        return known_pass
     if (frame := _outermost_call()) is None:
         return None
     scope = frame.f_locals
@@ -112,8 +119,8 @@ def current_pass(begun: Pass | None = None) -> Pass | None:
 
 
 @lru_cache(maxsize=1024)
-def _parameter_names(forward: Any) -> tuple[tuple[str, ...], int]:
-    """The names after `self`, and how many of them can be given by position."""
+def _parameter_names(forward: Callable[..., Any]) -> tuple[tuple[str, ...], int]:
+    """Return the parameters' names after `self`, and how many can be given by position."""
     try:
         parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):
@@ -127,6 +134,7 @@ def forward_parameters(module: nn.Module) -> tuple[str, ...]:
 
 
 def accepts(module: nn.Module, keyword: str) -> bool:
+    """Return whether the module's `forward` takes this keyword argument."""
     parameters = inspect.signature(type(module).forward).parameters
     return keyword in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
@@ -134,7 +142,7 @@ def accepts(module: nn.Module, keyword: str) -> bool:
 def named_inputs(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[Any, Any]:
-    """A call's arguments in the order of `forward`'s signature, by name where they have one."""
+    """Return a call's arguments in the order of `forward`'s signature, by name if they have one."""
     names, positional = _parameter_names(type(module).forward)
     inputs: dict[Any, Any] = {names[i] if i < positional else i: a for i, a in enumerate(args)}
     inputs.update({name: kwargs[name] for name in names if name in kwargs})
@@ -158,6 +166,7 @@ class CallArguments(NamedTuple):
 
 
 def frame_call(frame: FrameType) -> CallArguments:
+    """Read the module and its arguments from the frame of a module call or `forward` method."""
     scope = frame.f_locals
     if frame.f_code is MODULE_CALL:
         return CallArguments(scope["self"], scope["args"], scope["kwargs"])
@@ -166,7 +175,7 @@ def frame_call(frame: FrameType) -> CallArguments:
 
 
 def enclosing_calls() -> list[CallArguments]:
-    """Each module call in progress, innermost first."""
+    """Return each module call in progress, innermost first."""
     frames = _module_frames()
     last_call = max((i for i, f in enumerate(frames) if f.f_code is MODULE_CALL), default=-1)
     return [

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
@@ -23,6 +23,7 @@ from ..utils.private import (
     own_parameters,
 )
 from ..utils.switches import switched
+from ..utils.types import Nested
 from . import offload
 from .blame import hand_on
 from .guard import looking
@@ -58,7 +59,8 @@ class ModelCopy:
                 self._reserve(inner)
             self._memo[id(module)] = self._memo[id(inner)]
         originals = [module for module in modules if unwrap(module) is module]
-        self._memo.update({id(own): own for m in originals for own in offload.weight_stores(m)})
+        for module in originals:  # offloaded weights are shared, not copied
+            self._memo.update({id(store): store for store in offload.weight_stores(module)})
         for module in originals:
             dropped = _DROPPED + (() if dispatched else offload.added_attributes(module))
             state = {k: self._copy(v) for k, v in vars(module).items() if k not in dropped}
@@ -68,23 +70,24 @@ class ModelCopy:
         self.model = self.of(model)
 
     def of(self, module: nn.Module) -> nn.Module:
-        """The copy of one of the model's modules."""
+        """Return the copy of one of the model's modules."""
         return self._memo[id(module)]
 
-    def given(self, inputs: Any) -> Any:
-        """The inputs as the copy takes them."""
+    def given(self, inputs: Nested) -> Any:
+        """Convert inputs in the way that the copy's tensors were converted."""
         return map_tensors(self._convert, inputs)
 
-    def call(self, args: Any, kwargs: Any) -> Any:
-        """The copy's output for inputs that are `given` to it."""
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the copy's output for inputs that `given` has converted."""
         with one_pass(self.model):
             return hand_on(self.model, args, kwargs)
 
     def running(self) -> AbstractContextManager[object]:
-        """The context in which the copy is to run."""
+        """Return the context in which the copy is to run."""
         return looking(self.model, is_dry=True)
 
     def _reserve(self, module: nn.Module) -> None:
+        """Put an empty copy of a module into the memo, with its tensors and empty hook tables."""
         state = vars(module)
         self._memo[id(module)] = object.__new__(type(module))
         for name in (*HOOK_TABLES, *HOOK_FLAGS):
@@ -111,11 +114,11 @@ class ModelCopy:
             return self._memo[id(value)]
         if type(value) in (dict, OrderedDict, set) and not value:
             return self._memo.setdefault(id(value), type(value)())
-        known = len(self._memo)
+        memo_size = len(self._memo)
         try:
             return copy.deepcopy(value, self._memo)
         except (TypeError, RuntimeError, copy.Error):
-            while len(self._memo) > known:  # forget the half-made copies
+            while len(self._memo) > memo_size:  # forget the half-made copies
                 self._memo.popitem()
         # Locks, open files and tensors inside a graph cannot be copied.
         if type(value) in (list, tuple):
@@ -127,13 +130,13 @@ class ModelCopy:
     def _copy_hooks(self, module: nn.Module, foreign_hooks: bool) -> None:
         source, target = vars(module), vars(self.of(module))
         for name in HOOK_TABLES:
-            for key, listed in source[name].items():
-                hook = getattr(listed, "plain_hook", listed)  # which a run may have wrapped
+            for key, registered in source[name].items():
+                hook = getattr(registered, "plain_hook", registered)  # a run may have wrapped it
                 owner = getattr(hook, "__self__", hook)
-                home = str(getattr(owner, "__module__", ""))
-                if home.startswith(("torchhooks.", "transformers.utils.")):
+                defined_in = str(getattr(owner, "__module__", ""))
+                if defined_in.startswith(("torchhooks.", "transformers.utils.")):
                     continue
-                if id(owner) in self._memo or home.startswith("torch.nn.utils"):
+                if id(owner) in self._memo or defined_in.startswith("torch.nn.utils"):
                     target[name][key] = self._copy(hook)
                 else:
                     self.has_foreign_hooks = True
@@ -146,21 +149,22 @@ class ModelCopy:
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:
-    found = {id(model): model}
+    modules = {id(model): model}
     pending = [model]
     while pending:
         for child in own_modules(pending.pop()).values():
-            if child is not None and id(child) not in found:
-                found[id(child)] = child
+            if child is not None and id(child) not in modules:
+                modules[id(child)] = child
                 pending.append(child)
-    return list(found.values())
+    return list(modules.values())
 
 
 class Itself(ModelCopy):
-    """The model in the place of a copy."""
+    """The model itself behind the interface of a copy, for a model whose copy cannot run."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self._convert = model, torch.clone
+        self.model = model
+        self._convert = torch.clone
         self.has_foreign_hooks = False
 
     def of(self, module: nn.Module) -> nn.Module:
@@ -168,7 +172,10 @@ class Itself(ModelCopy):
 
 
 class OnFakes(ModelCopy):
-    """Slower than meta tensors, but libraries know to skip their checks of the data for these."""
+    """A copy of a model on fake tensors, which have shapes but no values.
+
+    They are slower than meta tensors, but libraries know to skip their checks of the data for them.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._mode = fake_tensors().FakeTensorMode()
@@ -180,13 +187,13 @@ class OnFakes(ModelCopy):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        errors = logging.getLogger(fake_tensors().__name__)
-        with switched(errors, "disabled", True), self._mode, looking(self.model, is_dry=True):
+        logger = logging.getLogger(fake_tensors().__name__)
+        with switched(logger, "disabled", True), self._mode, looking(self.model, is_dry=True):
             yield
 
 
 def stand_in(model: nn.Module, foreign_hooks: bool = True) -> ModelCopy:
-    """A copy on the same weights, for a dry run that this package's hooks do not see."""
+    """Return a copy on the same weights, for a dry run that this package's hooks do not see."""
     weights = {id(p.untyped_storage()) for p in model.parameters() if _has_storage(p)}
 
     def share_weights(tensor: Tensor) -> Tensor:
@@ -197,7 +204,7 @@ def stand_in(model: nn.Module, foreign_hooks: bool = True) -> ModelCopy:
 
 
 def bare_copy(model: nn.Module) -> ModelCopy:
-    """For a dry run that nobody's hooks should see, also of a model that has no weights."""
+    """Return a copy for a dry run that nobody's hooks see, even if the model has no weights."""
     return OnFakes(model) if Placement(model).device.type == "meta" else stand_in(model, False)
 
 
@@ -210,4 +217,5 @@ def _meta(tensor: Tensor) -> Tensor:
 
 
 def on_meta(model: nn.Module) -> ModelCopy:
+    """Return a copy whose tensors are all on the meta device."""
     return ModelCopy(model, _meta, foreign_hooks=True)

@@ -12,26 +12,27 @@ from ..utils.private import CAPTURING_FLAG, own_buffers, own_parameters
 from .model_state import left_behind
 
 _NOT_SETTINGS = {*vars(nn.Module()), CAPTURING_FLAG}
-_DEEPEST, _MOST_MEMBERS = 4, 200
+_DEEPEST = 4
+_MOST_MEMBERS = 200
 _MOST_TABLE_ROWS = 1024  # of an embedding table, of which a pass too reads only a few
 
 
-def _described(value: Any, depth: int, seen: set[int]) -> Any:
-    """Something hashable that holds no reference to the value."""
+def _described(value: object, depth: int, seen: set[int]) -> Any:
+    """Return a hashable description that holds no reference to the value."""
     if value is None or isinstance(value, bool | int | str | torch.dtype | Enum):
         return value
     if isinstance(value, float):
         return repr(value)  # as NaN is not equal to itself
     if isinstance(value, Tensor):
-        return (
-            None if is_lazy(value) or value.is_nested else (value.shape, value.dtype, value.device)
-        )
+        if is_lazy(value) or value.is_nested:
+            return None
+        return value.shape, value.dtype, value.device
     if callable(value) or id(value) in seen or not depth:
         return id(getattr(value, "__code__", type(value)))
     if isinstance(value, list | tuple | dict):
         members = value.items() if isinstance(value, dict) else value
-        few = members if len(value) <= _MOST_MEMBERS else ()
-        return len(value), *(_described(member, depth - 1, seen) for member in few)
+        described = members if len(value) <= _MOST_MEMBERS else ()
+        return len(value), *(_described(member, depth - 1, seen) for member in described)
     seen.add(id(value))
     return _described(getattr(value, "__dict__", None), depth + 1, seen) if depth > 1 else None
 
@@ -41,7 +42,7 @@ def _sum_of_bytes(tensor: Tensor) -> Tensor:
 
 
 class Fingerprint:
-    """Each part is computed when it is first asked for, and then stays as it is."""
+    """Three hashes of a model. Each is computed when first asked for, and then stays as it is."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -57,32 +58,33 @@ class Fingerprint:
             for name, value in vars(module).items():
                 is_ours = name in _NOT_SETTINGS or type(value).__module__.startswith("torchhooks")
                 if not (is_ours or name in skipped):
-                    counts = type(value) in (int, float, list, dict) or isinstance(value, Tensor)
-                    (numbers if counts else structure).append(_described(value, _DEEPEST, seen))
+                    varies = type(value) in (int, float, list, dict) or isinstance(value, Tensor)
+                    part = numbers if varies else structure
+                    part.append(_described(value, _DEEPEST, seen))
         return hash(tuple(structure)), hash(tuple(numbers))
 
     @property
     def structure(self) -> int:
-        """Of its layers, their options, and its configuration."""
+        """Return a hash of the model's layers, their options, and its configuration."""
         return self._parts[0]
 
     @property
     def numbers(self) -> int:
-        """Of its tensors' shapes and types, and of the attributes that might count its passes."""
+        """Return a hash of tensor shapes and types, and of attributes that may count passes."""
         return self._parts[1]
 
     @cached_property
     def weights(self) -> int:
-        """Of their values, since a change through `.data` leaves no other trace."""
+        """Return a hash of the weights' values, as a change through `.data` leaves no trace."""
         modules = list(self._model.modules())
         tables = {id(m.weight) for m in modules if isinstance(m, nn.Embedding)}
         norms = []
         for tensor in (*self._model.parameters(), *self._model.buffers()):
             is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
             if is_plain and not (tensor.is_meta or tensor.is_quantized):
-                values = (
-                    tensor.detach()[:_MOST_TABLE_ROWS] if id(tensor) in tables else tensor.detach()
-                )
+                values = tensor.detach()
+                if id(tensor) in tables:
+                    values = values[:_MOST_TABLE_ROWS]
                 has_norm = values.is_floating_point() and values.itemsize > 1
                 summary = torch.linalg.vector_norm if has_norm else _sum_of_bytes
                 norms.append(summary(values))

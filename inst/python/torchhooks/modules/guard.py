@@ -18,7 +18,9 @@ _in_use: list[tuple[int, set[int]]] = []  # a thread, and the ids of the modules
 @contextmanager
 def exclusive(model: nn.Module) -> Iterator[None]:
     """Wait until no other thread runs any of the model's layers through this package."""
-    thread, modules = claim = threading.get_ident(), set(map(id, model.modules()))
+    thread = threading.get_ident()
+    modules = set(map(id, model.modules()))
+    claim = thread, modules
     try:
         with _turns:
             _turns.wait_for(lambda: all(t == thread or modules.isdisjoint(m) for t, m in _in_use))
@@ -53,7 +55,7 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 @contextmanager
 def looking(model: nn.Module, grad: bool = False, **state_options: bool) -> Iterator[None]:
-    """Eval mode for the block; the model and the random state are as before after it."""
+    """Put a model in eval mode for the block, then restore it and the random state."""
     with ExitStack() as stack:
         stack.enter_context(kept_random_state())
         stack.enter_context(ModelState(model, **state_options))

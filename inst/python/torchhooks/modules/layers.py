@@ -27,7 +27,10 @@ def child_layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]
 
 
 def is_leaf(module: nn.Module) -> bool:
-    """Parametrizations compute a weight; they do not make their layer a parent."""
+    """Return whether a module has no child layers.
+
+    Parametrizations compute a weight; they do not make their layer a parent.
+    """
     members = own_modules(unwrap(module)).items()
     return all(child is None or key == "parametrizations" for key, child in members)
 
@@ -37,11 +40,12 @@ def is_parametrization(name: str) -> bool:
 
 
 def is_container(module: nn.Module) -> bool:
+    """Return whether a module only holds others, as a ModuleList does, and cannot be called."""
     return isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward
 
 
 def walk(module: nn.Module, name: str = ROOT) -> Iterator[tuple[str, nn.Module]]:
-    """Every path, parents first. A shared module appears under each of its paths."""
+    """Yield every path and its module, parents first. A shared module comes once for each path."""
     pending: list[tuple[str, nn.Module, tuple[int, ...]]] = [(name, module, ())]
     while pending:
         name, module, ancestors = pending.pop()
@@ -55,7 +59,7 @@ def walk(module: nn.Module, name: str = ROOT) -> Iterator[tuple[str, nn.Module]]
 
 
 def distinct(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
-    """Each module once, under its first name."""
+    """Return each module once, under its first name."""
     first: dict[int, tuple[str, nn.Module]] = {}
     for name, module in layers:
         first.setdefault(id(module), (name, module))
@@ -63,15 +67,16 @@ def distinct(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
 
 
 def layer_names(model: nn.Module) -> dict[int, str]:
-    """Each layer's first path, by the id of the module inside any wrapper."""
+    """Return each layer's first path, by the id of the module inside any wrapper."""
     return {id(unwrap(module)): name for name, module in reversed(list(walk(model)))}
 
 
 def named_tensors(model: nn.Module, buffers: bool = False) -> dict[str, Any]:
-    """Parameters or buffers by dotted path, each once, without wrapper prefixes."""
+    """Return the parameters or the buffers by dotted path, each once, without wrapper prefixes."""
     first: dict[int, tuple[str, Any]] = {}
+    tensors_of = own_buffers if buffers else own_parameters
     for name, module in walk(model):
-        for key, tensor in (own_buffers if buffers else own_parameters)(unwrap(module)).items():
+        for key, tensor in tensors_of(unwrap(module)).items():
             if tensor is not None:
                 first.setdefault(id(tensor), (key if name == ROOT else f"{name}.{key}", tensor))
     return dict(first.values())
@@ -86,17 +91,19 @@ def as_patterns(patterns: str | Iterable[str], what: str = "layer") -> list[str]
 
 
 def matching(names: Collection[str], pattern: str) -> list[str]:
+    """Return the names that a path or glob matches. `*` stops at dots, and `**` crosses them."""
     if pattern in names:
         return [pattern]
     if "*" not in pattern:
         return []
-    wild = {"**.": r"(?:.*\.)?", "**": ".*", "*": "[^.]*"}
+    wildcards = {"**.": r"(?:.*\.)?", "**": ".*", "*": "[^.]*"}
     parts = re.split(r"((?<![^.])\*\*\.|\*\*|\*)", re.sub(r"\*{3,}", "**", pattern))
-    regex = re.compile("".join(wild.get(part) or re.escape(part) for part in parts))
+    regex = re.compile("".join(wildcards.get(part) or re.escape(part) for part in parts))
     return [name for name in names if name != ROOT and regex.fullmatch(name)]
 
 
 def no_match(names: Collection[str], pattern: str, what: str = "layer") -> LayerError:
+    """Return the error for a pattern that matches nothing, with names that may have been meant."""
     near = difflib.get_close_matches(pattern, names, n=3, cutoff=0.5)
     near = near or [name for name in names if name.endswith(f".{pattern}")]
     hint = f"Did you mean {listing(near)}?" if near else f"There are {listing(names)}."
@@ -104,18 +111,27 @@ def no_match(names: Collection[str], pattern: str, what: str = "layer") -> Layer
 
 
 def match(names: Iterable[str], patterns: str | Iterable[str], what: str = "layer") -> list[str]:
-    """The names that any pattern matches, in their own order."""
-    known = dict.fromkeys(names)
-    found: set[str] = set()
+    """Return the names that any pattern matches, in their own order. Each pattern must match."""
+    candidates = dict.fromkeys(names)
+    matched: set[str] = set()
     for pattern in as_patterns(patterns, what):
-        if not (hits := matching(known, pattern)):
-            raise no_match(known, pattern, what)
-        found.update(hits)
-    return [name for name in known if name in found]
+        if not (hits := matching(candidates, pattern)):
+            raise no_match(candidates, pattern, what)
+        matched.update(hits)
+    return [name for name in candidates if name in matched]
 
 
 class ByLayer(list[Any]):
-    """A list that can also be indexed by layer name."""
+    """A list with one item for each layer, which can also be indexed by layer name.
+
+    A glob as an index gives the item of the first layer that it matches.
+
+    Args:
+        values: The items, by the names of their layers.
+
+    Attributes:
+        names: The layers' names, in the order of the items.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__(values.values())
@@ -131,4 +147,5 @@ class ByLayer(list[Any]):
         return {name: place for place, name in enumerate(self.names)}
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the items in a dictionary, by layer name."""
         return dict(zip(self.names, self, strict=True))

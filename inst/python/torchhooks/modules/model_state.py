@@ -35,6 +35,7 @@ def _has_values(buffer: Tensor) -> bool:
 
 
 def _changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Return the names that were added, removed or bound to another object."""
     if len(before) == len(now) and all(map(is_, before.values(), now.values())):
         return []
     names = (before.keys() | now.keys()) - {CAPTURING_FLAG}
@@ -42,6 +43,8 @@ def _changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 class _Buffer(NamedTuple):
+    """A module's buffer, with the values and the version that it had at first."""
+
     module: nn.Module
     name: str
     tensor: Tensor
@@ -49,7 +52,10 @@ class _Buffer(NamedTuple):
     version: int
 
     def is_overwritten(self, is_last_check: bool = False) -> bool:
-        """Until the last check, a GPU buffer's version stands for its values, to spare a wait."""
+        """Return whether the buffer was changed in place.
+
+        Until the last check, a GPU buffer's version stands for its values, to spare a wait.
+        """
         tensor = self.tensor
         is_compared = is_last_check or (tensor.is_cpu and tensor.is_floating_point())
         return version_of(tensor) != self.version or (is_compared and not tensor.equal(self.values))
@@ -63,8 +69,8 @@ class _Buffer(NamedTuple):
         return is_unsaved and new is not None and new.shape != self.values.shape
 
 
-def _parts(module: nn.Module) -> tuple[int, ...]:
-    """Something that changes when a layer gets weights or further children."""
+def _build_stamp(module: nn.Module) -> tuple[int, ...]:
+    """Return a value that changes when a layer gets weights or further children."""
     return (
         len(own_modules(module)),
         "_initialize_hook" in vars(module),
@@ -73,10 +79,11 @@ def _parts(module: nn.Module) -> tuple[int, ...]:
 
 
 class ModelState:
-    """In its block, each pass starts from the model's first state, unless that `carries_over`.
+    """A context that restores a model's buffers and attributes at its end.
 
-    What a pass only leaves behind, such as attention weights, stays for the user to see, unless the
-    pass `is_dry`.
+    Each pass in it starts from the model's first state, unless the state `carries_over`. What a
+    pass only leaves behind, such as attention weights, stays for the user to see, unless the pass
+    `is_dry`.
     """
 
     def __init__(self, model: nn.Module, carries_over: bool = False, is_dry: bool = False) -> None:
@@ -101,7 +108,10 @@ class ModelState:
         restored = {id(table) for table, _, _ in self._replaced}
         while self._replaced:
             table, name, former = self._replaced.pop()
-            table.pop(name, None) if former is _ABSENT else table.update({name: former})
+            if former is _ABSENT:
+                table.pop(name, None)
+            else:
+                table.update({name: former})
         for saved in self._buffers:
             # A cache whose length is kept out of our sight would contradict its older buffer.
             if saved.is_resized_cache() and id(vars(saved.module)) not in restored:
@@ -114,10 +124,12 @@ class ModelState:
 
     @contextmanager
     def one_pass(self, is_read: Reader | None) -> Iterator[None]:
+        """Restore the state unless it carries over, then note what the pass changes."""
         if not self._carries_over:
             self._restore(is_last=False)
         before = {
-            m: (vars(m).copy(), dict(own_modules(m).items()), _parts(m)) for m in self._modules
+            m: (vars(m).copy(), dict(own_modules(m).items()), _build_stamp(m))
+            for m in self._modules
         }
         try:
             yield
@@ -126,7 +138,7 @@ class ModelState:
                 names = _changed(attributes, vars(module))
                 # A model that has just built some of itself keeps all that goes with that.
                 if names and all(
-                    _parts(m) == before[m][2] for m in module.modules() if m in before
+                    _build_stamp(m) == before[m][2] for m in module.modules() if m in before
                 ):
                     self._note_changes(module, names, attributes, is_read)
                     now = own_modules(module)
@@ -137,26 +149,31 @@ class ModelState:
     def _note_changes(
         self, module: nn.Module, names: list[str], former: dict[str, Any], is_read: Reader | None
     ) -> None:
+        """Note which of the changed attributes `names` are to be restored."""
         buffers = [saved for saved in self._buffers if saved.module is module]
-        state, now = names, vars(module)
+        to_restore = names
+        now = vars(module)
         try:
             if any(saved.is_replaced() or saved.is_overwritten() for saved in buffers):
                 return
             raises_flag = any(former.get(name) is False and now.get(name) is True for name in names)
             if raises_flag and any(True for _ in module.parameters()):
-                state = []  # it has set its weights from its first input, as ActNorm does
+                to_restore = []  # it has set its weights from its first input, as ActNorm does
                 return
             read = [
                 name for name in names if self._is_dry or is_read is None or is_read(module, name)
             ]
-            # No dry run sees a test for None, so such an attribute goes with those that are read.
-            state = [name for name in names if name in read or (read and former.get(name) is None)]
-            left_behind.setdefault(module, set()).update(set(names) - set(state))
+            # No dry run sees a test for None, so an attribute that was None is restored along
+            # with any that are read.
+            to_restore = [
+                name for name in names if name in read or (read and former.get(name) is None)
+            ]
+            left_behind.setdefault(module, set()).update(set(names) - set(to_restore))
         finally:
-            self._replaced += [(now, name, former.get(name, _ABSENT)) for name in state]
+            self._replaced += [(now, name, former.get(name, _ABSENT)) for name in to_restore]
 
 
 def one_pass(model: nn.Module, is_read: Reader | None = None) -> AbstractContextManager[None]:
-    """The context of each pass that this package makes."""
+    """Return the context that each pass made by this package runs in."""
     state = next((state for state in reversed(_guarded.get()) if state.model is model), None)
     return nullcontext() if state is None else state.one_pass(is_read)

@@ -1,4 +1,4 @@
-"""What counts as a model, and the module inside a Learner or a wrapper."""
+"""Recognising a model, and finding the module inside a Learner or a wrapper."""
 
 import functools
 import inspect
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..utils.errors import ArgumentError, ModelError
 from ..utils.private import COMPILED_CHILD, HOOK_TABLES, own_modules
 from ..utils.transfers import sent
+from ..utils.types import Model
 from .offload import execution_device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,17 +40,17 @@ def accepts_model_keyword(function: Function) -> Function:
     return cast(Function, with_alias)
 
 
-def is_learner(value: Any) -> bool:
+def is_learner(value: object) -> bool:
     fastai = sys.modules.get("fastai.learner")
     return fastai is not None and isinstance(value, fastai.Learner)
 
 
-def is_model(value: Any) -> bool:
+def is_model(value: object) -> bool:
     return isinstance(value, nn.Module) or is_learner(value)
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """What a compile or data-parallel wrapper wraps."""
+    """Return the module inside a compile or data-parallel wrapper, or None for any other."""
     if isinstance(module, _PARALLEL):
         return module.module
     members = own_modules(module)  # a TorchScript module's are no dictionary
@@ -57,13 +58,14 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside all compile and data-parallel wrappers."""
     while (inner := wrapped_module(module)) is not None:
         module = inner
     return module
 
 
 def entry_point(module: nn.Module) -> nn.Module:
-    """The module to hook and to call.
+    """Return the module to hook and to call.
 
     A compile wrapper is kept, as its own hooks always fire. A parallel wrapper is not, as calling
     it would wait for the other processes.
@@ -74,7 +76,10 @@ def entry_point(module: nn.Module) -> nn.Module:
 
 
 def _check_depth(model: nn.Module) -> None:
-    """Level by level, since torch's own walks recurse."""
+    """Refuse modules that are nested too deeply.
+
+    The check goes level by level, since torch's own walks recurse.
+    """
     level, seen = {id(model): model}, set[int]()
     for _ in range(MAX_MODULE_DEPTH + 1):
         seen.update(level)
@@ -85,8 +90,8 @@ def _check_depth(model: nn.Module) -> None:
     raise ModelError(f"Modules are nested more than {MAX_MODULE_DEPTH} levels deep.")
 
 
-def given_module(model: Any) -> nn.Module:
-    """The module, or the Learner's, with any wrappers still on."""
+def given_module(model: Model) -> nn.Module:
+    """Return the module, or the Learner's module, with any wrappers still on."""
     module = model.model if is_learner(model) else model
     if not isinstance(module, nn.Module):
         raise ModelError(
@@ -96,7 +101,8 @@ def given_module(model: Any) -> nn.Module:
     return module
 
 
-def as_module(model: Any) -> nn.Module:
+def as_module(model: Model) -> nn.Module:
+    """Return the module to hook and to call for a module or a Learner."""
     return entry_point(given_module(model))
 
 
@@ -113,14 +119,14 @@ def type_name(module: nn.Module) -> str:
     return type(unwrap(module)).__name__
 
 
-def hookable_module(model: Any) -> nn.Module:
+def hookable_module(model: Model) -> nn.Module:
     module = as_module(model)
     check_hookable(type_name(module), module)
     return module
 
 
 def held_objects(model: nn.Module) -> set[int]:
-    """The ids of what the model's layers hold as attributes, alone or in a collection."""
+    """Return the ids of what the model's layers hold as attributes, alone or in a collection."""
     held: set[int] = set()
     for module in model.modules():
         for value in (value for name, value in vars(module).items() if name not in HOOK_TABLES):
@@ -142,7 +148,10 @@ class Placement:
             self.device = execution_device(model) or self.device
 
     def move(self, tensor: Tensor, copy: bool = True) -> Tensor:
-        """By default a copy, since an in-place first layer would overwrite the user's tensor."""
+        """Move a tensor to the model's device and floating type.
+
+        The default is to copy, since an in-place first layer would overwrite the user's tensor.
+        """
         dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
         device = tensor.device if self.dtype is None else self.device
         return sent(tensor, device, dtype, copy)

@@ -20,22 +20,24 @@ def _hooks(module: nn.Module) -> list[Any]:
 
 
 def added_attributes(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of the attributes that accelerate may have put on a module."""
     return _ADDED if _HOOK in vars(module) else ()
 
 
 def weight_stores(module: nn.Module) -> list[Any]:
+    """Return the mappings from which a module's hooks fetch its offloaded weights."""
     return [hook.weights_map for hook in _hooks(module) if getattr(hook, "offload", False)]
 
 
 def execution_device(model: nn.Module) -> torch.device | None:
-    """Where the first of its layers that has such a hook computes."""
+    """Return the device on which the first layer with an accelerate hook computes."""
     hooks = (hook for module in model.modules() for hook in _hooks(module))
     devices = (getattr(hook, "execution_device", None) for hook in hooks)
     return next((torch.device(device) for device in devices if device is not None), None)
 
 
 def fetched(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[Tensor]:
-    """Some of the model's tensors, given by name, with their values: one at a time."""
+    """Yield the model's named `tensors` one at a time, with the values of offloaded ones."""
     for name, tensor in tensors.items():
         steps = name.split(".")
         for depth in reversed(range(len(steps) if tensor.is_meta else 0)):
