@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from ..utils.nested import map_tensors, tensors
 from ..utils.private import base_of
 from ..utils.tensors import agree, laid_out_like
-from .attention_parts import AttentionWatchers, Heads, has_values, refuse_chunks
+from .attention_parts import AttentionWatchers, HeadLayout, has_values, refuse_chunks
 from .names import CASTS, PRODUCTS, RESHAPES, TURNS
 
 _KEEP_WEIGHTS = CASTS | RESHAPES | {"dropout", "masked_fill", "where", "mul", "getitem", "copy"}
 _INSTEAD = "take the layers that make those, or its ':pattern'"
-_END_SCORES = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm")
+_ENDS_SCORES = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm")
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -31,41 +31,47 @@ def _inverse(order: list[int]) -> list[int]:
 
 
 class Product(NamedTuple):
-    """Two operands as for `left @ right`: each is its tensor with the dimensions in an order."""
+    """Two operands, with the orders of dimensions that make their product `left @ right`."""
 
     operands: tuple[Tensor, Tensor]
     orders: tuple[list[int], list[int], list[int]] | None = None  # the third is the result's
 
     def side(self, which: int, tensor: Tensor) -> Tensor:
+        """Permute the left operand (0), the right one (1) or the result (2) into that order."""
         return tensor if self.orders is None else tensor.permute(self.orders[which])
 
-    def own(self, which: int, tensor: Tensor) -> Tensor:
+    def from_side(self, which: int, tensor: Tensor) -> Tensor:
+        """Permute a tensor back from the order that `side` gives to the model's own."""
         return tensor if self.orders is None else tensor.permute(_inverse(self.orders[which]))
 
 
 def _einsum(equation: str, left: Tensor, right: Tensor) -> Product | None:
-    given, _, out = equation.replace(" ", "").partition("->")
+    """Read an einsum as a batched matrix product, or return None if it is not one."""
+    inputs, _, output = equation.replace(" ", "").partition("->")
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    first = given.partition(",")[0]
+    first = inputs.partition(",")[0]
     ellipsis = spare[: max(left.ndim - len(first.replace("...", "")), 0)]
-    one, _, other = given.replace("...", ellipsis).partition(",")
-    out = out.replace("...", ellipsis)
-    batch = [letter for letter in one if letter in other and letter in out]
+    left_term, _, right_term = inputs.replace("...", ellipsis).partition(",")
+    output = output.replace("...", ellipsis)
+    batch = [letter for letter in left_term if letter in right_term and letter in output]
     rest = [
-        [letter for letter in own if letter not in batch and letter in also]
-        for own, also in ((one, out), (one, other), (other, out))
+        [letter for letter in term if letter not in batch and letter in other_term]
+        for term, other_term in ((left_term, output), (left_term, right_term), (right_term, output))
     ]
-    if [len(own) for own in (*rest, one, other)] != [1, 1, 1, *[len(batch) + 2] * 2]:
+    rank = len(batch) + 2
+    if [len(term) for term in (*rest, left_term, right_term)] != [1, 1, 1, rank, rank]:
         return None
-    (ahead,), (inner,), (behind,) = rest
-    wanted = ((one, ahead, inner), (other, inner, behind), (out, ahead, behind))
-    orders = [[own.index(letter) for letter in (*batch, *last)] for own, *last in wanted]
+    (row,), (inner,), (column,) = rest
+    wanted = ((left_term, row, inner), (right_term, inner, column), (output, row, column))
+    orders = [[term.index(letter) for letter in (*batch, *last)] for term, *last in wanted]
     return Product((left, right), (orders[0], orders[1], orders[2]))
 
 
 def as_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Product | None:
-    """None unless it multiplies two batches of activations."""
-    operands = tensors((args, kwargs))[int(name == "baddbmm") :] if name in PRODUCTS else []
+    """Return an operation as a `Product` if it multiplies two batches of activations, else None."""
+    operands = tensors((args, kwargs)) if name in PRODUCTS else []
+    if name == "baddbmm":
+        operands = operands[1:]  # the first is added, not multiplied
     if len(operands) != 2 or any(t.ndim < 3 or t.is_nested or _is_weight(t) for t in operands):
         return None
     if name == "einsum":
@@ -75,6 +81,8 @@ def as_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prod
 
 @dataclass(eq=False)
 class Step:
+    """One operation on the way from queries and keys to weights, kept so that it can be rerun."""
+
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -82,34 +90,35 @@ class Step:
     result: Tensor
     parents: dict[int, "Step"] = field(default_factory=dict)  # by the ids of their results
     product: Product | None = None
-    is_scaling: bool = False  # of what is not yet a score
-    softmax: "Step | None" = None  # whose weights these still are
+    is_scaling: bool = False  # it scales what is not yet a score, such as the queries
+    softmax: "Step | None" = None  # the softmax whose weights the result still holds
     calls: list[Any] = field(default_factory=list)  # of a softmax: the module calls around it
 
     def lineage(self) -> list["Step"]:
+        """Return this step and those that it comes from, as far back as a product."""
         earlier = [] if self.product else list(self.parents.values())
         return [self, *dict.fromkeys(step for parent in earlier for step in parent.lineage())]
 
     def with_operands(self, new: dict[int, Tensor]) -> Any:
+        """Rerun the operation with some operands replaced, which `new` has by their ids."""
         args, kwargs = map_tensors(lambda t: new.get(id(t), t), (self.args, self.kwargs))
         result = self.function(*args, **kwargs)
         return args[0] if self.name == "setitem" else result
 
     def again(self, done: dict["Step", Tensor]) -> Tensor:
-        """Its result, had the steps in `done` given those."""
+        """Return the result that this step would have, had the steps in `done` given those."""
         if self not in done:
             new = {key: parent.again(done) for key, parent in self.parents.items()}
             if self.name == "dropout" and self.args[0] is not self.result:  # with the same mask
-                done[self] = (
-                    new[id(self.args[0])] * (self.result / self.args[0]).nan_to_num().detach()
-                )
+                mask = (self.result / self.args[0]).nan_to_num().detach()
+                done[self] = new[id(self.args[0])] * mask
             else:
                 done[self] = self.with_operands(new)
         return done[self]
 
 
-class Finder:
-    """Follows scores and weights through the operations of one attention."""
+class AttentionFinder:
+    """A tracker that follows scores and weights through the operations of one attention."""
 
     def __init__(self) -> None:
         self._steps: dict[int, Step] = {}
@@ -119,19 +128,21 @@ class Finder:
         self._steps, self._reshaped = {}, {}
 
     def shape_before(self, tensor: Tensor) -> tuple[int, ...]:
-        """The one that it was reshaped from, if it was."""
+        """Return the shape that a tensor was reshaped from, or () if it was not reshaped."""
         return self._reshaped.get(id(tensor), (None, ()))[1]
 
     def note(self, step: Step) -> None:
+        """Keep a step if it may be on the way to attention weights."""
         name, operands = step.name, tensors((step.args, step.kwargs))
-        known = {id(t): self._steps[id(t)] for t in operands if id(t) in self._steps}
-        scores = {key: parent for key, parent in known.items() if not parent.is_scaling}
+        parents = {id(t): self._steps[id(t)] for t in operands if id(t) in self._steps}
+        scores = {key: parent for key, parent in parents.items() if not parent.is_scaling}
         step.product = as_product(name, step.args, step.kwargs)
         if step.product is not None:
-            step.parents = {key: parent for key, parent in known.items() if parent.is_scaling}
-        elif name == "softmax" or (scores and name not in (*_END_SCORES, *PRODUCTS)):
+            step.parents = {key: parent for key, parent in parents.items() if parent.is_scaling}
+        elif name == "softmax" or (scores and name not in (*_ENDS_SCORES, *PRODUCTS)):
             weights = (p.softmax for p in scores.values() if p.softmax and name in _KEEP_WEIGHTS)
-            step.parents, step.softmax = scores, step if name == "softmax" else next(weights, None)
+            step.parents = scores
+            step.softmax = step if name == "softmax" else next(weights, None)
         elif name in ("mul", "div") and len(operands) == 1 and operands[0] is not step.result:
             step.is_scaling = True
         else:
@@ -142,11 +153,13 @@ class Finder:
         self._steps[id(step.result)] = step
 
     def weights_in(self, product: Product) -> Step | None:
+        """Return the step that made a product's left operand, if that holds attention weights."""
         step = self._steps.get(id(product.operands[0]))
         if step is None or step.softmax is None:
             return None
-        over = step.softmax.result.shape[_softmax_axis(step.softmax)]
-        return step if over - product.side(0, step.result).shape[-1] in (0, 1) else None  # a sink
+        softmax_size = step.softmax.result.shape[_softmax_axis(step.softmax)]
+        dropped = softmax_size - product.side(0, step.result).shape[-1]  # 1 for an attention sink
+        return step if dropped in (0, 1) else None
 
 
 def _softmax_axis(step: Step) -> int:
@@ -155,7 +168,7 @@ def _softmax_axis(step: Step) -> int:
 
 
 def _scores_of(weights: Step, pattern: Tensor) -> Step | None:
-    """The one product of queries and keys, if the weights come from it in its own order."""
+    """Return the one product of queries and keys, if the weights come from it in its own order."""
     lineage = weights.lineage()
     products = [step for step in lineage if step.product is not None]
     turned = any(step.name in TURNS for step in lineage)
@@ -171,22 +184,27 @@ def _scores_of(weights: Step, pattern: Tensor) -> Step | None:
 def _with_queries_and_keys(
     weights: Step, pattern: Tensor, rows: int, watchers: AttentionWatchers
 ) -> Any:
-    """The weights anew, if the model must go on with other queries or keys."""
+    """Show the queries and keys to the watchers, and return new weights if they replace either."""
     scores = _scores_of(weights, pattern)
     if scores is None or scores.product is None:
         for part in ("query", "key"):
             watchers.refuse(part, f"its scores are not one product of queries and keys; {_INSTEAD}")
         return None
-    product, new = scores.product, {}
-    shaped = Heads(tuple(scores.result.shape[:-2]), rows)
+    product = scores.product
+    new = {}  # the operands to replace, by place
+    layout = HeadLayout(tuple(scores.result.shape[:-2]), rows)
     for which, part in enumerate(("query", "key")):
         operand = product.operands[which]
         scaling = scores.parents.get(id(operand))  # a scale belongs to the attention
-        before = operand if scaling is None else tensors((scaling.args, scaling.kwargs))[0]
-        side = product.side(which, before)
-        if (told := shaped.pass_on(watchers, part, side.mT if which else side)) is not None:
-            told = product.own(which, told.mT if which else told)
-            new[which] = told if scaling is None else scaling.with_operands({id(before): told})
+        unscaled = operand if scaling is None else tensors((scaling.args, scaling.kwargs))[0]
+        side = product.side(which, unscaled)
+        if (replacement := layout.pass_on(watchers, part, side.mT if which else side)) is not None:
+            replacement = product.from_side(which, replacement.mT if which else replacement)
+            new[which] = (
+                replacement
+                if scaling is None
+                else scaling.with_operands({id(unscaled): replacement})
+            )
     if not new:
         return None
     if has_values(pattern):
@@ -200,33 +218,46 @@ def _with_queries_and_keys(
 
 
 def _multiplied(step: Step, new: dict[int, Tensor]) -> Tensor:
-    """By place, since both operands may be one tensor."""
+    """Rerun a product with the operands in `new`.
+
+    They are given by place, and not by id, since both operands may be one tensor.
+    """
     assert step.product is not None
-    left, right = (new.get(which, own) for which, own in enumerate(step.product.operands))
+    left, right = (new.get(which, old) for which, old in enumerate(step.product.operands))
+    if step.name == "einsum":
+        return step.function(step.args[0], left, right)
     if step.name != "baddbmm":
-        return step.function(*step.args[: step.name == "einsum"], left, right)
-    options = {name: own for name, own in step.kwargs.items() if not isinstance(own, Tensor)}
+        return step.function(left, right)
+    options = {name: value for name, value in step.kwargs.items() if not isinstance(value, Tensor)}
     return tensors((step.args, step.kwargs))[0].baddbmm(left, right, **options)
 
 
 def by_hand(last: Step, weights: Step, watchers: AttentionWatchers, heads: int | None) -> Tensor:
-    """`last` is the product with the values, as the model has just computed it."""
+    """Show the parts of a written-out attention to the watchers, and return its result.
+
+    `last` is the product with the values, as the model has just computed it.
+    """
     product = last.product
     assert product is not None
-    pattern, value = (product.side(which, own) for which, own in enumerate(product.operands))
+    pattern, value = (
+        product.side(which, operand) for which, operand in enumerate(product.operands)
+    )
     result = product.side(2, last.result)
     if refuse_chunks(watchers, tuple(result.shape[:-2]), value):
         return last.result
-    shaped, new = Heads.of(tuple(result.shape[:-2]), heads, watchers.rows), {}
+    layout = HeadLayout.of(tuple(result.shape[:-2]), heads, watchers.rows)
+    new = {}  # the operands to replace, by place
     if watchers.wants("query") or watchers.wants("key"):
-        again = _with_queries_and_keys(weights, pattern, shaped.rows, watchers)
-        if again is not None:
-            new[0], pattern = again, product.side(0, again)
+        new_weights = _with_queries_and_keys(weights, pattern, layout.rows, watchers)
+        if new_weights is not None:
+            new[0], pattern = new_weights, product.side(0, new_weights)
     for which, part, tensor in ((1, "value", value), (0, "pattern", pattern)):
-        if (told := shaped.pass_on(watchers, part, tensor)) is not None:
-            new[which] = product.own(which, told)
+        if (replacement := layout.pass_on(watchers, part, tensor)) is not None:
+            new[which] = product.from_side(which, replacement)
     result = product.side(2, _multiplied(last, new)) if new else result
-    told = shaped.pass_on(watchers, "heads", result)
-    if told is None and not new:
+    replacement = layout.pass_on(watchers, "heads", result)
+    if replacement is None and not new:
         return last.result
-    return laid_out_like(last.result, product.own(2, result if told is None else told))
+    return laid_out_like(
+        last.result, product.from_side(2, result if replacement is None else replacement)
+    )

@@ -14,15 +14,17 @@ from torch.overrides import TorchFunctionMode
 from ..modules.blame import hand_on
 from ..modules.call_stack import MODULE_CALL
 from ..utils import private
-from .attention_by_hand import Finder, Step, as_product, by_hand
+from ..utils.types import Nested
+from .attention_by_hand import AttentionFinder, Step, as_product, by_hand
 from .attention_parts import AttentionWatchers, fused
 from .names import ATTENTION_PARTS, FUSED, is_in_place, name_of
 
-_MULTI_HEAD, _ITS_HEADS = "multi_head_attention_forward", 4
+_MULTI_HEAD = "multi_head_attention_forward"
+_NUM_HEADS_PLACE = 4  # among that function's arguments
 
 
 class Port(Protocol):
-    """Where a watcher is told of one part of a module, for the length of one call."""
+    """A connection that tells a watcher of one part of a module, for the length of one call."""
 
     part: str
     edits: bool
@@ -34,7 +36,7 @@ class Port(Protocol):
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]: ...
 
-    def end(self, value: Any) -> Any: ...
+    def end(self, value: Nested) -> Any: ...
 
     def attends_in(self, owner: nn.Module) -> None: ...
 
@@ -42,22 +44,29 @@ class Port(Protocol):
 
 
 class Observer(Protocol):
-    """Of a dry run, which is told of everything. Modules are listed from the innermost."""
+    """A listener that is told of every operation and attention in a dry run.
 
-    def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None: ...
+    Modules are listed from the innermost.
+    """
+
+    def operation(
+        self, owner: nn.Module | None, name: str, arguments: Nested, result: Nested
+    ) -> None: ...
 
     def attention(self, modules: list[nn.Module]) -> AttentionWatchers: ...
 
 
 @dataclass(eq=False)
 class Scope:
+    """One module call in progress, with the ports that are open in it."""
+
     frame: FrameType  # of the module's call
     ports: list[Port] = field(default_factory=list)
-    note: Any = None  # of whoever opened it
+    note: Any = None  # whatever its opener needs when it closes
 
 
 def _module_frames() -> Iterator[tuple[FrameType, bool]]:
-    """The calls in progress, from the innermost, and whether each is in its `forward`."""
+    """Yield the calls in progress, innermost first, and whether each is in its `forward`."""
     frame: FrameType | None = sys._getframe(1)
     in_forward = True
     while frame is not None:
@@ -70,7 +79,7 @@ def _module_frames() -> Iterator[tuple[FrameType, bool]]:
 
 
 def _forward_frames() -> list[FrameType]:
-    """Those of the calls in progress, as far out as the first that is running a hook."""
+    """Return the frames of the calls in progress, up to the first that is running a hook."""
     frames = []
     for frame, in_forward in _module_frames():
         if not in_forward:
@@ -79,13 +88,14 @@ def _forward_frames() -> list[FrameType]:
     return frames
 
 
-def _own_frame() -> FrameType | None:
+def _innermost_forward() -> FrameType | None:
+    """Return the frame of the innermost module call, unless that is running a hook."""
     frame, in_forward = next(_module_frames(), (None, False))
     return frame if in_forward else None
 
 
 class _Ports:
-    """An audience."""
+    """The `AttentionWatchers` that open ports make up. Those that edit are told first."""
 
     def __init__(self, ports: list[Port]) -> None:
         self._ports = sorted(ports, key=lambda port: (not port.edits, port.order))
@@ -113,58 +123,83 @@ class _Ports:
 
 
 class _Session(TorchFunctionMode):
+    """A function mode that passes operations to the open ports, or to a dry run's observer."""
+
     def __init__(self, observer: Observer | None = None) -> None:
         super().__init__()
         self.scopes: list[Scope] = []
-        self.observer, self.finder = observer, Finder()
-        self.is_busy = False  # with an operation, during which torch has taken it off
+        self.observer = observer
+        self.finder = AttentionFinder()
+        self.is_busy = False  # it is handling an operation, for which torch takes the mode off
         self.wanted: set[str] = set()
         self._heads: int | None = None  # of the MultiheadAttention that is running
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        follows = self.observer is not None or not self.wanted.isdisjoint(ATTENTION_PARTS)
+        follows_attention = self.observer is not None or not self.wanted.isdisjoint(ATTENTION_PARTS)
         if name == _MULTI_HEAD:
-            return self._inside(func, args, kwargs)
-        if not (name in self.wanted or (name and follows) or self.observer):
+            return self._step_through(func, args, kwargs)
+        if not (name in self.wanted or (name and follows_attention) or self.observer):
             return hand_on(func, args, kwargs)
         self.is_busy = True
         try:
-            return self._operation(name, func, args, kwargs, follows)
+            return self._operation(name, func, args, kwargs, follows_attention)
         finally:
             self.is_busy = False
 
-    def _inside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._heads = args[_ITS_HEADS]
+    def _step_through(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run torch's multi-head attention with the mode on, so that its steps are seen."""
+        self._heads = args[_NUM_HEADS_PLACE]
         try:
             with self:
                 return hand_on(private.without_dispatch(func), args, kwargs)
         finally:
             self._heads = None
 
-    def _operation(self, name: str, func: Any, args: Any, kwargs: Any, follows: bool) -> Any:
-        frame = _own_frame() if name in self.wanted or self.observer else None
+    def _operation(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        follows_attention: bool,
+    ) -> Any:
+        frame = _innermost_forward() if name in self.wanted or self.observer else None
         ports = [p for s in self.scopes if s.frame is frame for p in s.ports if p.part == name]
-        # On a copy, as autograd may need the operation's own result unchanged.
+        # An in-place operation runs on a copy, as autograd may need its own result unchanged.
         target = args[0] if any(p.routes for p in ports) and is_in_place(func, kwargs) else None
-        own = args if target is None else (target.clone(), *args[1:])
+        call_args = args if target is None else (target.clone(), *args[1:])
         for port in ports:
-            own, kwargs = port.begin(own, kwargs)
-        result, attended = self._attention(name, func, own, kwargs) if follows else (None, False)
-        result = result if attended else hand_on(func, own, kwargs)
+            call_args, kwargs = port.begin(call_args, kwargs)
+        result, is_attention = (
+            self._attention(name, func, call_args, kwargs) if follows_attention else (None, False)
+        )
+        if not is_attention:
+            result = hand_on(func, call_args, kwargs)
         for port in ports:
             result = port.end(result)
-        result = result if target is None else target.copy_(result)
+        if target is not None:
+            result = target.copy_(result)
         made = args[0] if name == "setitem" else result
-        if follows and name and not attended and isinstance(made, Tensor):
+        if follows_attention and name and not is_attention and isinstance(made, Tensor):
             calls = _forward_frames() if name == "softmax" else []
             self.finder.note(Step(name, func, args, kwargs, made, calls=calls))
         if self.observer is not None:
-            self.observer.operation(frame and frame.f_locals["self"], name, (args, kwargs), made)
+            owner = frame.f_locals["self"] if frame else None
+            self.observer.operation(owner, name, (args, kwargs), made)
         return result
 
-    def _attention(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
-        """The result, if the operation completes an attention."""
+    def _attention(
+        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, bool]:
+        """Run an operation that completes an attention, and return its result and True.
+
+        For any other operation, return None and False.
+        """
         if name == FUSED:
             query = args[0] if args else kwargs["query"]
             before = self.finder.shape_before(query)
@@ -175,14 +210,15 @@ class _Session(TorchFunctionMode):
             is_packed = is_packed and before[1] == query.shape[1] * query.shape[2]
             return fused(func, args, kwargs, watchers, self._heads, is_packed), True
         product = as_product(name, args, kwargs)
-        weights = product and self.finder.weights_in(product)
+        weights = self.finder.weights_in(product) if product else None
         if weights is None or weights.softmax is None:
             return None, False
         frames = [frame for frame in _forward_frames() if frame in weights.softmax.calls]
         last = Step(name, func, args, kwargs, hand_on(func, args, kwargs), product=product)
-        if watchers := self._attention_watchers(frames):
-            self.finder.clear()
-        return by_hand(last, weights, watchers, self._heads) if watchers else last.result, True
+        if not (watchers := self._attention_watchers(frames)):
+            return last.result, True
+        self.finder.clear()
+        return by_hand(last, weights, watchers, self._heads), True
 
     def _attention_watchers(self, frames: list[FrameType]) -> AttentionWatchers | None:
         if self.observer is not None:
@@ -194,6 +230,7 @@ class _Session(TorchFunctionMode):
         return _Ports(ports) if ports else None
 
     def drop(self, is_over: Callable[[Scope], bool]) -> None:
+        """Drop the scopes that are over, and end the session once nobody is listening."""
         self.scopes = [scope for scope in self.scopes if not is_over(scope)]
         self.wanted = {port.part for scope in self.scopes for port in scope.ports}
         if not self.scopes and self.observer is None:
@@ -210,7 +247,10 @@ _thread = _Thread()
 
 
 def open_scope(port: Port) -> Scope | None:
-    """From a module's pre-hook. None in compiled code, which has no frames."""
+    """Open a port for the module whose pre-hook is running, and return that call's scope.
+
+    The result is None in compiled code, which has no frames.
+    """
     drop_stale_scopes()
     frame = next(_module_frames(), (None,))[0]
     if frame is None:
@@ -227,16 +267,22 @@ def open_scope(port: Port) -> Scope | None:
 
 
 def close_scope() -> Scope | None:
-    """From a module's hook. Returns its scope, unless another hook has closed that already."""
-    frame, session = next(_module_frames(), (None,))[0], next(reversed(_thread.sessions), None)
-    found = next((s for s in session.scopes if s.frame is frame), None) if session else None
-    if session is not None and found is not None:
-        session.drop(lambda scope: scope is found)
-    return found
+    """Close and return the scope of the module whose hook is running.
+
+    The result is None if another hook has closed it already.
+    """
+    if not _thread.sessions:
+        return None
+    session = _thread.sessions[-1]
+    frame = next(_module_frames(), (None,))[0]
+    closed = next((scope for scope in session.scopes if scope.frame is frame), None)
+    if closed is not None:
+        session.drop(lambda scope: scope is closed)
+    return closed
 
 
 def drop_stale_scopes() -> None:
-    """Those of calls that were broken off, after which torch runs no hook."""
+    """Drop the scopes of calls that were broken off, after which torch runs no hook."""
     if _thread.sessions:
         running = {frame for frame, _ in _module_frames()}
         for session in reversed(list(_thread.sessions)):
@@ -245,6 +291,7 @@ def drop_stale_scopes() -> None:
 
 @contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
+    """Tell an observer of every operation in the block."""
     session = _Session(observer)
     _thread.sessions.append(session)
     try:

@@ -1,6 +1,7 @@
 """The names that operations have in addresses."""
 
 import re
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -27,42 +28,49 @@ _SYNONYMS = {
 _NO_OPERATIONS = {"__get__", "__set__", "requires_grad_", "detach_", "resize_", "set_"} | {
     f"{name}_" for name in ("squeeze", "unsqueeze", "transpose", "t", "as_strided")
 }
-_met: set[str] = set()  # other libraries' operators, too
+_seen_names: set[str] = set()  # every name seen so far, other libraries' operators included
 
 
 @lru_cache(maxsize=4096)
-def _from_own_name(own: str) -> str:
-    if own in _NO_OPERATIONS:
+def _canonical_name(python_name: str) -> str:
+    if python_name in _NO_OPERATIONS:
         return ""
-    name = own.partition(".")[0].strip("_")
+    name = python_name.partition(".")[0].strip("_")
     if match := _REFLECTED_OR_IN_PLACE.fullmatch(name):
         name = match[1]
-    _met.add(name := _SYNONYMS.get(name, name))
+    name = _SYNONYMS.get(name, name)
+    _seen_names.add(name)
     return name
 
 
-def name_of(function: Any) -> str:
-    """Empty for what is no operation. `+`, `+=` and `torch.add` are all "add"."""
-    return _from_own_name(getattr(function, "__name__", "__get__"))
+def name_of(function: object) -> str:
+    """Return the name of a function's operation, or "" if it is no operation.
+
+    `+`, `+=` and `torch.add` are all "add".
+    """
+    return _canonical_name(getattr(function, "__name__", "__get__"))
 
 
-def is_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
-    own = function.__name__
-    if own.startswith("__"):
-        return own[2] == "i" and bool(_REFLECTED_OR_IN_PLACE.fullmatch(own.strip("_")))
-    return own.endswith("_") or bool(kwargs.get("inplace"))
+def is_in_place(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    python_name = function.__name__
+    if python_name.startswith("__"):
+        return python_name[2] == "i" and bool(
+            _REFLECTED_OR_IN_PLACE.fullmatch(python_name.strip("_"))
+        )
+    return python_name.endswith("_") or bool(kwargs.get("inplace"))
 
 
 @cache
-def _meet_torchs_own() -> None:
+def _collect_torch_names() -> None:
     for functions in torch.overrides.get_overridable_functions().values():
         for function in functions:
             name_of(function)
     for name in dir(torch):
         if callable(getattr(torch, name)) and name.islower():
-            _from_own_name(name)
+            _canonical_name(name)
 
 
 def known_names() -> set[str]:
-    _meet_torchs_own()
-    return _met
+    """Return the names of torch's operations, and of any others that have been seen."""
+    _collect_torch_names()
+    return _seen_names
