@@ -10,6 +10,7 @@ from ..modules.copies import ModelCopy
 from ..utils import private
 from ..utils.nested import Path, tensor_paths
 from ..utils.tensors import is_followable
+from ..utils.types import Nested
 from ..values.axes import Axis, Form, names_by_type
 from ..values.layout import Layout
 from ..values.sequences import is_waveform
@@ -21,15 +22,16 @@ from .traced_axes import Sizes, traced_form
 from .watching import watch
 
 # Sizes that few layers have. The lengths of several sequences differ, to tell them apart.
-_ROWS, _LENGTHS = 3, (7, 5, 11, 13)
+_ROWS = 3
+_LENGTHS = (7, 5, 11, 13)
 
-# A module by its id, whether it is the input or else the part inside it, the number of the call,
-# and the place in the value.
+# One tensor of a pass: the module's id; True for its input, False for its output, or the name of a
+# part inside it; the number of the call; and the tensor's path in that value.
 TensorId = tuple[int, bool | str, int, Path]
 
 
-def _begin(flow: AxisTracer, sample: Layout, inputs: dict[Any, Any]) -> AxisTracer:
-    """Label the inputs."""
+def _label_inputs(tracer: AxisTracer, sample: Layout, inputs: dict[Any, Any]) -> AxisTracer:
+    """Label the axes of the inputs, and return the tracer as the context for the pass."""
     rows = input_axis(sample.size or 0, "row")
     tokens = {n: input_axis(s.length, "token", n) for n, s in sample.sequences.items()}
     for path, tensor in tensor_paths(inputs):
@@ -39,19 +41,21 @@ def _begin(flow: AxisTracer, sample: Layout, inputs: dict[Any, Any]) -> AxisTrac
             if (name := sample.sequence_of(path)) is not None:
                 axes[1 - axis] = tokens[name]
                 if path == sample.sequences[name].ids:
-                    flow.ids[name] = tensor
+                    tracer.ids[name] = tensor
             elif is_waveform(path, tensor):
                 axes[1] = input_axis(tensor.shape[1], "token")
         for name, sequence in sample.sequences.items():
-            axes[2:] = [tokens[name]] if path == sequence.spectrogram else axes[2:]
-        flow.label(tensor, axes)
-    return flow
+            if path == sequence.spectrogram:
+                axes[2:] = [tokens[name]]
+        tracer.label(tensor, axes)
+    return tracer
 
 
 class AxisTrace:
-    """One dry run. What a tensor's labels mean is read afterwards, when all evidence is in.
+    """The axis labels of every layer's tensors in one dry run.
 
-    Only one that looks `inside` has the operations. It `is_short` if its texts were cut down.
+    What a tensor's labels mean is read afterwards, when all evidence is in. Only a trace that looks
+    `inside` has the operations. It `is_short` if its texts were cut down.
     """
 
     def __init__(self, sample: Layout, inside: bool, is_short: bool, copy: ModelCopy) -> None:
@@ -59,25 +63,31 @@ class AxisTrace:
         self._sizes = Sizes(sample.size, {n: s.length for n, s in sample.sequences.items()})
         self._seen: dict[TensorId, tuple[Memory, Geometry]] = {}
         self._forms: dict[TensorId, Form | None] = {}
-        self._misread, self._inside, self._is_short = False, inside, is_short
+        self._inside, self._is_short = inside, is_short
+        self._is_misread = False  # the input's tokens were taken for its rows
         self.input_sizes = sample.sizes
-        self.map_sizes: list[tuple[int, ...]] = []  # of what each convolution gave
-        flow = AxisTracer()
-        inner = partial(self._note_inner, flow) if inside else None
-        watch(sample, copy, partial(self._note, flow), partial(_begin, flow, sample), inner)
+        self.map_sizes: list[tuple[int, ...]] = []  # the spatial size of each convolution's output
+        tracer = AxisTracer()
+        inner = partial(self._note_inner, tracer) if inside else None
+        watch(
+            sample, copy, partial(self._note, tracer), partial(_label_inputs, tracer, sample), inner
+        )
 
     def _note_inner(
-        self, flow: AxisTracer, module: nn.Module, part: str, number: int, value: Any
+        self, tracer: AxisTracer, module: nn.Module, part: str, number: int, value: Nested
     ) -> None:
         for path, tensor in tensor_paths(value):
             if is_followable(tensor):
-                self._seen[id(module), part, number, path] = (
-                    flow.memory(tensor),
-                    Geometry.of(tensor),
-                )
+                tensor_id = id(module), part, number, path
+                self._seen[tensor_id] = tracer.memory(tensor), Geometry.of(tensor)
 
     def _note(
-        self, flow: AxisTracer, module: nn.Module, number: int, inputs: dict[Any, Any], output: Any
+        self,
+        tracer: AxisTracer,
+        module: nn.Module,
+        number: int,
+        inputs: dict[Any, Any],
+        output: Nested,
     ) -> None:
         if isinstance(module, private.Convolution) and isinstance(output, torch.Tensor):
             self.map_sizes.append(tuple(output.shape[2:]))
@@ -86,32 +96,35 @@ class AxisTrace:
                 if not is_followable(tensor):
                     continue
                 tensor_id = id(module), on_input, number, path
-                self._seen[tensor_id] = flow.memory(tensor), Geometry.of(tensor)
+                self._seen[tensor_id] = tracer.memory(tensor), Geometry.of(tensor)
                 names = names_by_type(module, path, tensor.ndim)
                 if any(names):
-                    axes = flow.axes(tensor)
+                    axes = tracer.axes(tensor)
                     name_dimensions(axes, names)
                     batch = axes[names.index("row")]
                     if len(batch) == 1 and is_lost(batch) and batch[0].size == self._sizes.rows:
                         batch[0].dimension.name = "row"
                     # The model's input has its tokens first, and nothing said so.
-                    self._misread |= any(
+                    self._is_misread |= any(
                         name == "token" and names_in(parts) == ("row",)
                         for name, parts in zip(names, axes, strict=True)
                     )
 
     def saw(self, tensor_id: TensorId) -> bool:
-        return tensor_id in self._seen and not self._misread
+        """Return whether the dry run has usable labels for this very tensor."""
+        return tensor_id in self._seen and not self._is_misread
 
     def _traced_form(self, tensor_id: TensorId) -> Form | None:
-        """A call that the dry run did not make is taken to be like the first."""
-        seen = self._seen.get(tensor_id) or self._seen.get((*tensor_id[:2], 0, tensor_id[3]))
-        if seen is None or self._misread:
+        """Read a tensor's form. A call that the dry run did not make counts as the first call."""
+        module_id, part, _, path = tensor_id
+        seen = self._seen.get(tensor_id) or self._seen.get((module_id, part, 0, path))
+        if seen is None or self._is_misread:
             return None
         memory, geometry = seen
         return traced_form(memory.read(geometry), geometry.shape, memory.derived, self._sizes)
 
     def form(self, tensor_id: TensorId, layout: Layout) -> Form | None:
+        """Return a tensor's form. A second dry run checks any positions that the model added."""
         if tensor_id not in self._forms:
             form = self._traced_form(tensor_id)
             followed = [a for a in form.axes if a.sequence and not a.thinned] if form else []
@@ -126,15 +139,15 @@ class AxisTrace:
         return self._forms[tensor_id]
 
 
-def _short_sample(layout: Layout, more: int) -> Layout:
-    """The fullest row, with its first and last token and some of those between."""
+def _short_sample(layout: Layout, extra_tokens: int) -> Layout:
+    """Return copies of the fullest row, cut to its first and last token and some between."""
     sequences = layout.sequences
     row = int(next(iter(sequences.values())).current.sum(1).argmax())
     columns = {}
     for place, (name, sequence) in enumerate(sequences.items()):
         real = sequence.current[row].nonzero()[:, 0].cpu()
         real = real if len(real) else torch.zeros(1, dtype=torch.int64)
-        length = _LENGTHS[place % len(_LENGTHS)] + more
+        length = _LENGTHS[place % len(_LENGTHS)] + extra_tokens
         columns[name] = real[torch.linspace(0, len(real) - 1, length).round().long()][None]
     return layout.sample([row] * _ROWS, columns)
 
@@ -144,9 +157,10 @@ def _has_values(layout: Layout) -> bool:
 
 
 def _confirmed(axis: Axis, longer: Axis) -> Axis:
-    """Added positions are the model's own if a sequence of one more token gets as many.
+    """Correct an axis by what it became in a dry run on one more token.
 
-    If it gets one fewer at its end, they fill it up to a multiple of something, and are padding.
+    Added positions are the model's own if the longer sequence gets as many. If it gets one fewer at
+    its end, they fill it up to a multiple of something, and are padding.
     """
     change = (longer.before - axis.before, longer.after - axis.after, longer.extra - axis.extra)
     if axis.sequence is None or change == (0, 0, 0):
@@ -163,9 +177,14 @@ def _one_token_longer(layout: Layout, inside: bool) -> AxisTrace | None:
 
 @remembered()
 def axis_trace_of(layout: Layout, inside: bool, *sizes: torch.Size) -> AxisTrace | None:
-    """On the least that the model takes. With `sizes`, it serves inputs of those sizes alone."""
+    """Trace the axes on the smallest sample that the model takes, or return None if it takes none.
+
+    With `sizes`, the trace serves inputs of those sizes alone.
+    """
     few = layout.few_rows()
-    samples = [(few, False)] + [(layout, False)] * (few.size != layout.size)
+    samples = [(few, False)]
+    if few.size != layout.size:
+        samples.append((layout, False))
     if layout.can_be_cut and layout.sequences and _has_values(layout):
         samples.insert(0, (_short_sample(layout, 0), True))
     for sample, is_short in samples:

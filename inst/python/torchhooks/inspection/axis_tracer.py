@@ -20,10 +20,10 @@ from .memory_labels import (
     Part,
     Parts,
     as_one,
-    fresh,
+    informativeness,
     is_lost,
     names_in,
-    worth,
+    new_axis,
 )
 
 Axes = list[Parts]
@@ -41,12 +41,12 @@ def name_dimensions(axes: Axes, names: Names) -> None:
 
 
 def _resized(parts: Parts, size: int, stride: int | None = None) -> Parts:
-    """An axis after an operator that may have changed its size, such as a convolution."""
+    """Return an axis after an operator that may have changed its size, such as a convolution."""
     if not parts or size == 1:
-        return fresh(size)
+        return new_axis(size)
     if len(parts) > 1:
         same = size == torch.Size(part.size for part in parts).numel()
-        return parts if same else fresh(size)
+        return parts if same else new_axis(size)
     if size == parts[0].size:
         return parts
     dimension = parts[0].dimension
@@ -54,24 +54,26 @@ def _resized(parts: Parts, size: int, stride: int | None = None) -> Parts:
 
 
 def _extended(parts: Parts, size: int, before: int, after: int) -> Parts:
+    """Return an axis after positions were added `before` and `after` it."""
     if not parts or "row" in names_in(parts):
-        return fresh(size)
+        return new_axis(size)
     part = as_one(parts, size - before - after)
     return (Part(part.dimension, size, part.before + before, max(part.after + after, 0)),)
 
 
 class AxisTracer(OperatorMode):
-    """Labels the memory of each result from the labels of the operands."""
+    """A dispatch mode that labels the memory of each result from the labels of the operands."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.ids: dict[Path, Tensor] = {}  # of each sequence
+        self.ids: dict[Path, Tensor] = {}  # the token ids of each sequence
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
 
     def memory(self, tensor: Tensor) -> Memory:
         return self._memories.setdefault(tensor.untyped_storage(), Memory())
 
     def label(self, tensor: Tensor, axes: Axes) -> None:
+        """Label a tensor's axes, and mark it as derived from the model's input."""
         memory = self.memory(tensor)
         memory.derived = True
         memory.write(Geometry.of(tensor), axes)
@@ -83,59 +85,72 @@ class AxisTracer(OperatorMode):
         memory = self._memories.get(tensor.untyped_storage()) if is_followable(tensor) else None
         return memory is not None and memory.derived
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = hand_on(func, args, kwargs)
         operands = [tensor for tensor in tensors((args, kwargs)) if is_followable(tensor)]
         if not func.is_view and any(map(self._is_derived, operands)):
             names = (argument.name for argument in schema_of(func).arguments)
-            given = dict(zip(names, args, strict=False)) | (kwargs or {})
+            arguments = dict(zip(names, args, strict=False)) | (kwargs or {})
             for output in filter(is_followable, tensors(result)):
-                self._follow(func, given, operands, output)
+                self._follow(func, arguments, operands, output)
         return result
 
-    def _follow(self, func: Any, given: Arguments, operands: list[Tensor], output: Tensor) -> None:
+    def _follow(
+        self, func: Any, arguments: Arguments, operands: list[Tensor], output: Tensor
+    ) -> None:
+        """Label one output of an operator by the rule that fits the operator."""
         name = func.overloadpacket.__name__
         pointwise = torch.Tag.pointwise in func.tags or name in _FILL
         if any(output.untyped_storage() is operand.untyped_storage() for operand in operands):
-            was_derived, self.memory(output).derived = self._is_derived(output), True
+            was_derived = self._is_derived(output)
+            self.memory(output).derived = True
             if pointwise:
                 self._pointwise(operands, output)
             elif not was_derived and _fills_storage(output):
-                self.label(output, [fresh(size) for size in output.shape])
+                self.label(output, [new_axis(size) for size in output.shape])
         elif pointwise:
             self.label(output, self._pointwise(operands, output))
         elif (rule := _RULES.get(name)) is not None:
-            self.label(output, rule(self, given, output))
+            self.label(output, rule(self, arguments, output))
         else:
-            self.label(output, self._like_first(name, given, operands, output))
+            self.label(output, self._like_first(name, arguments, operands, output))
 
     def _pointwise(self, operands: list[Tensor], output: Tensor) -> Axes:
-        """Each axis by the operand that knows it best. The others learn it from that one."""
-        known = [(operand, self.axes(operand)) for operand in operands]
+        """Label each axis like the operand that knows it best. The others learn from that one."""
+        labelled = [(operand, self.axes(operand)) for operand in operands]
         merged = []
         for axis in range(-output.ndim, 0):
-            choices = [axes[axis] for operand, axes in known if operand.ndim >= -axis]
-            merged.append(max(filter(None, choices), key=worth, default=fresh(output.shape[axis])))
-        for operand, axes in known:
+            choices = [axes[axis] for operand, axes in labelled if operand.ndim >= -axis]
+            merged.append(
+                max(
+                    filter(None, choices), key=informativeness, default=new_axis(output.shape[axis])
+                )
+            )
+        for operand, axes in labelled:
             if any(parts and is_lost(parts) for parts in axes) and _fills_storage(operand):
-                theirs = merged[len(merged) - operand.ndim :]
-                better = [b if a and is_lost(a) else a for a, b in zip(axes, theirs, strict=True)]
+                matching = merged[len(merged) - operand.ndim :]
+                better = [
+                    new if old and is_lost(old) else old
+                    for old, new in zip(axes, matching, strict=True)
+                ]
                 self.memory(operand).write(Geometry.of(operand), better)
         return merged
 
     def _like_first(
-        self, name: str, given: Arguments, operands: list[Tensor], output: Tensor
+        self, name: str, arguments: Arguments, operands: list[Tensor], output: Tensor
     ) -> Axes:
-        """Most operators keep their first operand's axes, less those that they reduce."""
+        """Keep the first operand's axes, less any that are reduced, as most operators do."""
         first = next(filter(self._is_derived, operands))
         axes = self.axes(first)
-        dims = given.get("dim", given.get("dims", -1 if name in _MOVE_POSITIONS else ()))
+        dims = arguments.get("dim", arguments.get("dims", -1 if name in _MOVE_POSITIONS else ()))
         listed = [dims] if isinstance(dims, int) else dims or ()
         chosen = {dim % first.ndim for dim in listed if first.ndim}
         if output.ndim == first.ndim - len(chosen):
             axes = [parts for axis, parts in enumerate(axes) if axis not in chosen]
         elif output.ndim != first.ndim:
-            return [fresh(size) for size in output.shape]
+            return [new_axis(size) for size in output.shape]
         elif name in _MOVE_POSITIONS:
             axes = [_moved(parts) if axis in chosen else parts for axis, parts in enumerate(axes)]
         if "attention" in name and output.ndim > 2:
@@ -143,78 +158,88 @@ class AxisTracer(OperatorMode):
                 name_dimensions(self.axes(tensor)[-2:-1], ("token",))
         return [_resized(parts, size) for parts, size in zip(axes, output.shape, strict=True)]
 
-    def _product(self, given: Arguments, output: Tensor) -> Axes:
-        left, right = [value for value in given.values() if isinstance(value, Tensor)][-2:]
-        lefts, rights = self.axes(left), self.axes(right)
+    def _product(self, arguments: Arguments, output: Tensor) -> Axes:
+        left, right = [value for value in arguments.values() if isinstance(value, Tensor)][-2:]
+        left_axes, right_axes = self.axes(left), self.axes(right)
         if not self._is_derived(right):
-            name_dimensions(lefts[-1:], ("feature",))
-        if lefts[-2] and lefts[-2] == rights[-1] and output.ndim == 3:  # it attends to itself
-            name_dimensions(lefts[-2:-1], ("token",))
-        batch = [max(a, b, key=worth) for a, b in zip(lefts[:-2], rights[:-2], strict=True)]
+            name_dimensions(left_axes[-1:], ("feature",))
+        if (
+            left_axes[-2] and left_axes[-2] == right_axes[-1] and output.ndim == 3
+        ):  # it attends to itself
+            name_dimensions(left_axes[-2:-1], ("token",))
+        batch = [
+            max(a, b, key=informativeness)
+            for a, b in zip(left_axes[:-2], right_axes[:-2], strict=True)
+        ]
         sides = [
-            parts if self._is_derived(operand) else fresh(size, "feature")
+            parts if self._is_derived(operand) else new_axis(size, "feature")
             for operand, parts, size in (
-                (left, lefts[-2], output.shape[-2]),
-                (right, rights[-1], output.shape[-1]),
+                (left, left_axes[-2], output.shape[-2]),
+                (right, right_axes[-1], output.shape[-1]),
             )
         ]
         return batch + sides
 
-    def _convolved(self, given: Arguments, output: Tensor) -> Axes:
-        axes = self.axes(given["input"])
+    def _convolved(self, arguments: Arguments, output: Tensor) -> Axes:
+        axes = self.axes(arguments["input"])
         names = spatial_names(output.ndim - 2)
         name_dimensions(axes[1:], ("channel", *names))
-        strides = (list(given["stride"]) * len(names))[: len(names)]
+        strides = (list(arguments["stride"]) * len(names))[: len(names)]
         spatial = [
-            _resized(parts, size, stride) if parts else fresh(size, name)
+            _resized(parts, size, stride) if parts else new_axis(size, name)
             for parts, size, stride, name in zip(
                 axes[2:], output.shape[2:], strides, names, strict=True
             )
         ]
-        return [axes[0], fresh(output.shape[1], "channel"), *spatial]
+        return [axes[0], new_axis(output.shape[1], "channel"), *spatial]
 
-    def _embedding(self, given: Arguments, output: Tensor) -> Axes:
-        indices = given["indices"]
+    def _embedding(self, arguments: Arguments, output: Tensor) -> Axes:
+        indices = arguments["indices"]
         axes = self.axes(indices)
         if indices.ndim == 2 and len(axes[1]) == 1:
             name_dimensions(axes[1:], ("token",))
             dimension = axes[1][0].dimension
             ids = None if dimension.sequence is None else self.ids.get(dimension.sequence)
             if ids is not None and ids.shape == indices.shape and not _equal(ids, indices):
-                axes[1] = (Part(replace(dimension, own=True), indices.shape[1]),)
-        return [*axes, fresh(output.shape[-1], "feature")]
+                axes[1] = (Part(replace(dimension, of_decoder=True), indices.shape[1]),)
+        return [*axes, new_axis(output.shape[-1], "feature")]
 
-    def _cat(self, given: Arguments, output: Tensor) -> Axes:
-        pieces = [tensor for tensor in given["tensors"] if tensor.ndim == output.ndim]
-        dim = given.get("dim", 0) % output.ndim
-        known = [self.axes(piece) for piece in pieces]
-        axes = [max(choices, key=worth) for choices in zip(*known, strict=True)]
+    def _cat(self, arguments: Arguments, output: Tensor) -> Axes:
+        pieces = [tensor for tensor in arguments["tensors"] if tensor.ndim == output.ndim]
+        dim = arguments.get("dim", 0) % output.ndim
+        piece_axes = [self.axes(piece) for piece in pieces]
+        axes = [max(choices, key=informativeness) for choices in zip(*piece_axes, strict=True)]
         sizes = [piece.shape[dim] for piece in pieces]
-        best = max(range(len(pieces)), key=lambda i: (worth(known[i][dim]), sizes[i]))
+        best = max(
+            range(len(pieces)), key=lambda i: (informativeness(piece_axes[i][dim]), sizes[i])
+        )
         before, after = sum(sizes[:best]), sum(sizes[best + 1 :])
-        axes[dim] = _extended(known[best][dim], output.shape[dim], before, after)
-        if sum(any(p.dimension.sequence is not None for p in each[dim]) for each in known) > 1:
+        axes[dim] = _extended(piece_axes[best][dim], output.shape[dim], before, after)
+        if (
+            sum(any(p.dimension.sequence is not None for p in labels[dim]) for labels in piece_axes)
+            > 1
+        ):
             axes[dim] = _moved(axes[dim])  # there may be padding in the middle
         if names_in(axes[dim]) == ("token",) and names_in(axes[-1]) == ("channel",):
-            axes[-1] = fresh(output.shape[-1], "feature")  # a picture has become a sequence
+            axes[-1] = new_axis(output.shape[-1], "feature")  # a picture has become a sequence
         return axes
 
-    def _stacked(self, given: Arguments, output: Tensor) -> Axes:
-        axes = self.axes(next(filter(self._is_derived, given["tensors"])))
-        dim = given.get("dim", 0) % output.ndim
-        return [*axes[:dim], fresh(output.shape[dim]), *axes[dim:]]
+    def _stacked(self, arguments: Arguments, output: Tensor) -> Axes:
+        axes = self.axes(next(filter(self._is_derived, arguments["tensors"])))
+        dim = arguments.get("dim", 0) % output.ndim
+        return [*axes[:dim], new_axis(output.shape[dim]), *axes[dim:]]
 
-    def _pad(self, given: Arguments, output: Tensor) -> Axes:
-        axes, pads = self.axes(given["self"]), given["pad"]
-        for back, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
+    def _pad(self, arguments: Arguments, output: Tensor) -> Axes:
+        axes, pads = self.axes(arguments["self"]), arguments["pad"]
+        for from_end, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
             if before or after:
-                axes[-back] = _extended(axes[-back], output.shape[-back], before, after)
+                axes[-from_end] = _extended(axes[-from_end], output.shape[-from_end], before, after)
         return axes
 
-    def _index(self, given: Arguments, output: Tensor) -> Axes:
-        source, indices = given["self"], given["indices"]
+    def _index(self, arguments: Arguments, output: Tensor) -> Axes:
+        source, indices = arguments["self"], arguments["indices"]
         used = [axis for axis, index in enumerate(indices) if index is not None]
-        axes, lost = self.axes(source), [fresh(size) for size in output.shape]
+        axes, lost = self.axes(source), [new_axis(size) for size in output.shape]
         if used != list(range(used[0], used[-1] + 1)):
             return lost
         ahead, behind = axes[: used[0]], axes[used[-1] + 1 :]
@@ -225,11 +250,13 @@ class AxisTracer(OperatorMode):
 
 
 def _moved(parts: Parts) -> Parts:
+    """Return an axis after its positions were reordered or picked out."""
     size = torch.Size(part.size for part in parts).numel()
-    return (Part(parts[0].dimension.unaligned(), size),) if len(parts) == 1 else fresh(size)
+    return (Part(parts[0].dimension.unaligned(), size),) if len(parts) == 1 else new_axis(size)
 
 
 def _fills_storage(tensor: Tensor) -> bool:
+    """Return whether a tensor covers its whole storage, rather than a slice of it."""
     spanned = torch.Size(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
     return spanned.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
 
@@ -239,6 +266,7 @@ def _equal(one: Tensor, other: Tensor) -> bool:
 
 
 def input_axis(size: int, name: str | None = None, sequence: Path | None = None) -> Parts:
+    """Return the label for an axis of the model's input."""
     return (Part(Dimension(name, sequence), size),) if size > 1 else ()
 
 

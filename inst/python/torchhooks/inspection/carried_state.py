@@ -1,4 +1,4 @@
-"""Which of the attributes that a pass has written would steer the next pass."""
+"""A test of whether an attribute that one pass has written would steer the next pass."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +15,7 @@ from .watching import watch
 
 
 class _Unusable:
-    """It stands in for an attribute, and any use of it but counting up is an error."""
+    """A stand-in for an attribute, any use of which is an error, except counting up."""
 
     __bool__ = __eq__ = __ne__ = None  # type: ignore[assignment]
 
@@ -23,8 +23,11 @@ class _Unusable:
         return self
 
 
-def _run_without(sample: Layout, kind: type | None, name: str, copy: ModelCopy) -> list[Tensor]:
-    tables = [vars(m) for m in copy.model.modules() if type(m) is kind and name in vars(m)]
+def _run_without(
+    sample: Layout, module_type: type | None, name: str, copy: ModelCopy
+) -> list[Tensor]:
+    """Return the output's tensors when that attribute is unusable in all modules of that type."""
+    tables = [vars(m) for m in copy.model.modules() if type(m) is module_type and name in vars(m)]
     with ExitStack() as stack:
         for table in tables:
             stack.callback(table.update, {name: table[name]})  # the copy may be the model itself
@@ -34,10 +37,11 @@ def _run_without(sample: Layout, kind: type | None, name: str, copy: ModelCopy) 
 
 
 @remembered()
-def _is_read(layout: Layout, kind: type, name: str) -> bool | None:
+def _is_read(layout: Layout, module_type: type, name: str) -> bool | None:
     sample = layout.few_rows()
     usual, without = (
-        attempt(layout.model, partial(_run_without, sample, each, name)) for each in (None, kind)
+        attempt(layout.model, partial(_run_without, sample, affected, name))
+        for affected in (None, module_type)
     )
     if usual is None:
         return None
@@ -45,5 +49,5 @@ def _is_read(layout: Layout, kind: type, name: str) -> bool | None:
 
 
 def is_read(layout: Layout, module: nn.Module, name: str) -> bool:
-    """Whether a pass depends on the attribute's former value. If that is not known, it may."""
+    """Return whether a pass depends on the attribute's former value. If unknown, assume so."""
     return _is_read(layout, type(module), name) is not False

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -29,20 +29,26 @@ needed_hooks: ContextVar[set[int] | None] = ContextVar("needed_hooks", default=N
 
 
 def skips_dry_run(hook: object, made_in: set[int] | None = None) -> bool:
-    """Whether a hook sits out the dry run in progress. `made_in` is `needed_hooks` as it was."""
+    """Return whether a hook sits out the dry run in progress.
+
+    `made_in` is the value that `needed_hooks` had when the hook was made.
+    """
     needed = needed_hooks.get()
     return needed is not None and needed is not made_in and id(hook) not in needed
 
 
 class _Fence:
-    """Stops a copy that calls a layer of the original, as a `forward` that is a closure does."""
+    """A global pre-hook that stops a copy from calling a layer of the original.
+
+    A copy does that if its `forward` is a closure.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.crossed = False
         self._originals = set(map(id, model.modules()))
         self._thread = threading.get_ident()
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
+    def __call__(self, module: nn.Module, args: object) -> None:
         if id(module) in self._originals and threading.get_ident() == self._thread:
             self.crossed = True
             raise ModelError("A copy of the model called a layer of the original.")
@@ -86,7 +92,7 @@ def dry_run(model: nn.Module, run: Callable[[ModelCopy], T], copier: Copier = ba
 def attempt(
     model: nn.Module, run: Callable[[ModelCopy], T], copier: Copier = bare_copy, tries: int = 2
 ) -> T | None:
-    """A quiet `dry_run` that gives None if the model refuses it.
+    """Make a quiet `dry_run`, and return None if the model refuses it.
 
     One failure may be an accident, so it takes `tries` of them to make a refusal. A lack of memory
     is no refusal either, and nor is a fault in this package's own code.

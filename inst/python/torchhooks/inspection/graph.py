@@ -19,6 +19,7 @@ from ..operations.function_mode import observed_by
 from ..utils.nested import first_tensor, map_tensors, tensor_paths, tensors
 from ..utils.private import base_of
 from ..utils.tensors import is_followable, shape_of
+from ..utils.types import Nested
 from ..values.address import Address, Key, Site, names_of
 from ..values.layout import Layout
 from .dry_run import attempt, dry_run
@@ -31,26 +32,28 @@ _FIRST_OPERAND_ONLY = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 @dataclass(eq=False)
 class ModuleCall:
+    """One call of a module, with the calls and operations inside it."""
+
     key: Key
     type: str
     parent: "ModuleCall | None"
     weights: tuple[tuple[int, ...], ...]  # the shapes of all its parameters
     given: "Operation | None"  # what made its first input
     children: list["ModuleCall"] = field(default_factory=list)
-    operations: list["Operation"] = field(default_factory=list)  # with its children's
-    gave: "Operation | None" = None  # and its first output
+    operations: list["Operation"] = field(default_factory=list)  # its children's included
+    gave: "Operation | None" = None  # what made its first output
     outputs: list["Operation"] = field(default_factory=list)
     shape: Shape = None
 
     @property
     def lineage(self) -> list["ModuleCall"]:
-        """From the model down to itself."""
+        """Return the calls from the model's down to this one."""
         return [*(self.parent.lineage if self.parent else ()), self]
 
 
 @dataclass(eq=False)
 class Operation:
-    """Or one of the model's inputs, which has no `call`."""
+    """One operation of a pass, or one of the model's inputs, which has no `call`."""
 
     name: str
     key: Key | None  # None for what has no address
@@ -63,7 +66,11 @@ class Operation:
 
 
 class Graph:
-    """The observer of its own dry run, and the audience of no attention."""
+    """The module calls and operations of one dry run, which making the graph runs.
+
+    It is that run's `Observer`. It also acts as `AttentionWatchers` that want no part, in order to
+    learn which operations complete an attention.
+    """
 
     def __init__(self, layout: Layout, copy: ModelCopy) -> None:
         self.calls: list[ModuleCall] = []
@@ -71,12 +78,14 @@ class Graph:
         self.rows: int | None = layout.size
         self._open: list[tuple[nn.Module, ModuleCall]] = []
         self._counts: Counter[Site] = Counter()
-        self._makers: Any = WeakIdKeyDictionary()
+        self._producers: Any = WeakIdKeyDictionary()
         self._writers: Any = WeakIdKeyDictionary()  # by storage, for casts that no mode sees
         self._attending: ModuleCall | None = None
         args, kwargs = map_tensors(torch.clone, copy.given((layout.args, layout.kwargs)))
         self.inputs = [
-            self._made(tensor, Operation(str(path[0]), None, None, [], *_about(tensor)))
+            self._set_producer(
+                tensor, Operation(str(path[0]), None, None, [], *_shape_and_is_floating(tensor))
+            )
             for path, tensor in tensor_paths(named_inputs(copy.model, args, kwargs))
         ]
         with ExitStack() as stack:
@@ -87,70 +96,83 @@ class Graph:
                     stack.enter_context(module.register_forward_hook(self._end))
             with observed_by(self), naming_the_layer(copy.model):
                 copy.call(args, kwargs)
-        self._makers.clear()
+        self._producers.clear()
         self._writers.clear()
-        own = [each.key for each in self.operations if each.key is not None]
-        self.names = names_of([*(call.key for call in self.calls), *own])
+        operation_keys = [
+            operation.key for operation in self.operations if operation.key is not None
+        ]
+        self.names = names_of([*(call.key for call in self.calls), *operation_keys])
 
     def _key(self, site: Site) -> Key:
         self._counts[site] += 1
         return Key(site, self._counts[site] - 1)
 
-    def _makers_of(self, value: Any) -> list[Operation]:
-        found = (self._makers.get(t) or self._writers.get(_storage(t)) for t in tensors(value))
-        return list(dict.fromkeys(filter(None, found)))
+    def _producers_of(self, value: Nested) -> list[Operation]:
+        """Return the operations that made the tensors in a value, each once."""
+        producers = (
+            self._producers.get(t) or self._writers.get(_storage(t)) for t in tensors(value)
+        )
+        return list(dict.fromkeys(filter(None, producers)))
 
-    def _made(self, tensor: Tensor, operation: Operation) -> Operation:
-        self._makers[tensor] = operation
+    def _set_producer(self, tensor: Tensor, operation: Operation) -> Operation:
+        self._producers[tensor] = operation
         if not operation.has_weights or operation.sources:
             self._writers[_storage(tensor)] = operation
         return operation
 
-    def _begin(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _begin(
+        self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         parent = self._open[-1][1] if self._open else None
         weights = tuple(tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p))
-        given = self._makers_of(first_tensor(named_inputs(module, args, kwargs)))
+        sources = self._producers_of(first_tensor(named_inputs(module, args, kwargs)))
         call = ModuleCall(
-            self._key(Site(path)), type_name(module), parent, weights, next(iter(given), None)
+            self._key(Site(path)), type_name(module), parent, weights, next(iter(sources), None)
         )
         if parent is not None:
             parent.children.append(call)
         self.calls.append(call)
         self._open.append((module, call))
 
-    def _end(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _end(self, module: nn.Module, args: object, output: Nested) -> None:
         call, first = self._open[-1][1], first_tensor(output)
-        if not call.operations:  # so that a layer that does nothing is still in the flow
+        if not call.operations:  # so that a layer that does nothing is still in the graph
             self.operation(None, "", first, first)
-        call.gave = next(iter(self._makers_of(first)), None)
-        call.outputs = self._makers_of(output)
+        call.gave = next(iter(self._producers_of(first)), None)
+        call.outputs = self._producers_of(output)
         call.shape = None if first is None else shape_of(first)
         self._open.pop()
 
-    def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None:
+    def operation(
+        self, owner: nn.Module | None, name: str, arguments: Nested, result: Nested
+    ) -> None:
         if not self._open:
             return
         module, call = self._open[-1]
         key = self._key(Site(call.key.site.path, name)) if name and owner is module else None
-        if not (made := tensors(result)):
+        if not (outputs := tensors(result)):
             return
-        operands = tensors(given)[: 1 if name in _FIRST_OPERAND_ONLY else None]
-        operands = [] if name.startswith("new_") or name.endswith("_like") else operands
-        key = None if name == "setitem" else key  # it returns nothing that could be read
-        operation = Operation(name, key, call, self._makers_of(operands), *_about(made[0]))
+        operands = tensors(arguments)[: 1 if name in _FIRST_OPERAND_ONLY else None]
+        if name.startswith("new_") or name.endswith("_like"):
+            operands = []
+        if name == "setitem":  # it returns nothing that could be read
+            key = None
+        operation = Operation(
+            name, key, call, self._producers_of(operands), *_shape_and_is_floating(outputs[0])
+        )
         operation.has_weights = any(
-            isinstance(each, nn.Parameter) for t in operands for each in (t, base_of(t))
+            isinstance(candidate, nn.Parameter) for t in operands for candidate in (t, base_of(t))
         )
         operation.attention_of, self._attending = self._attending, None
         self.operations.append(operation)
-        for _, around in self._open:
-            around.operations.append(operation)
-        for tensor in made:
+        for _, open_call in self._open:
+            open_call.operations.append(operation)
+        for tensor in outputs:
             base = base_of(tensor)
             if name in ("setitem", "copy") and base is not None:
-                operation.sources += self._makers_of(base)
-                self._made(base, operation)
-            self._made(tensor, operation)
+                operation.sources += self._producers_of(base)
+                self._set_producer(base, operation)
+            self._set_producer(tensor, operation)
 
     def attention(self, modules: list[nn.Module]) -> "Graph":
         self._attending = next((c for m, c in reversed(self._open) if m is modules[0]), None)
@@ -162,13 +184,13 @@ class Graph:
     edits = wants
 
     def tell(self, part: str, tensor: Tensor) -> None:
-        """It wants none."""
+        """Do nothing, as the graph wants no part of an attention."""
 
     def refuse(self, part: str, reason: str) -> None:
-        """Nor any refusal."""
+        """Do nothing, as a part that is not wanted cannot be missed."""
 
     def address(self, call: ModuleCall, part: str) -> str:
-        """Of a part of this very call."""
+        """Return the address of a part of this very call, numbered if the module has several."""
         numbered = self.names[call.key] != str(call.key.site)
         return str(Address(call.key.site.path, part, call.key.call if numbered else None))
 
@@ -177,12 +199,17 @@ def _storage(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if is_followable(tensor) else tensor
 
 
-def _about(tensor: Tensor) -> tuple[Shape, bool]:
+def _shape_and_is_floating(tensor: Tensor) -> tuple[Shape, bool]:
     return shape_of(tensor), tensor.is_floating_point()
 
 
 def graph_of(layout: Layout) -> Graph:
-    """On the weights if there are any, since a model may take another way for want of values."""
+    """Return the graph of a pass over the layout's inputs.
+
+    The pass runs on the weights if there are any, since a model may take another way for want of
+    values.
+    """
     model, run = layout.model, partial(Graph, layout)
     is_meta = Placement(model).device.type == "meta"
-    return (attempt(model, run, on_meta, tries=1) if is_meta else None) or dry_run(model, run)
+    graph = attempt(model, run, on_meta, tries=1) if is_meta else None
+    return graph or dry_run(model, run)

@@ -1,6 +1,7 @@
 """Noticing when a tensor's values may steer a model's code, or its memory shape a result."""
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -30,11 +31,16 @@ _HANDING_ON = (observed_by.__module__, hand_on.__module__)  # the model's own ca
 
 
 class ValueReads(TorchFunctionMode):
-    """Whether a tensor's values were `seen` while the mode was on, or the order of its `memory`."""
+    """A function mode that notes what the model's own code reads of its tensors.
+
+    `seen` is whether it read their values, and `memory` whether it used their order in memory.
+    """
 
     seen = memory = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors(args[1]))
         if name in _READS or masked or (name == "where" and len(args) == 1 and not kwargs):

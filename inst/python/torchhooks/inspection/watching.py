@@ -15,6 +15,7 @@ from ..modules.layers import walk
 from ..modules.models import unwrap
 from ..operations.function_mode import observed_by
 from ..utils.nested import map_tensors
+from ..utils.types import Nested
 from ..values.layout import Layout
 from .dry_run import attempt
 
@@ -22,24 +23,29 @@ from .dry_run import attempt
 InnerListener = Callable[[nn.Module, str, int, Any], None]
 
 
-class Numbering:
-    """An observer, and the audience of each attention. It has every part of every module."""
+class _PartCounter:
+    """An `Observer` and `AttentionWatchers` that numbers every part of every module.
+
+    It tells `listener` of each, with the number of its call.
+    """
 
     def __init__(self, rows: int | None, listener: InnerListener) -> None:
         self.rows, self._listener = rows, listener
         self._counts: Counter[tuple[int, str]] = Counter()
         self._around: list[nn.Module] = []
 
-    def _note(self, module: nn.Module, part: str, value: Any) -> None:
+    def _note(self, module: nn.Module, part: str, value: Nested) -> None:
         key = id(unwrap(module)), part
         self._counts[key] += 1
         self._listener(module, part, self._counts[key] - 1, value)
 
-    def operation(self, owner: nn.Module | None, name: str, given: Any, result: Any) -> None:
+    def operation(
+        self, owner: nn.Module | None, name: str, arguments: Nested, result: Nested
+    ) -> None:
         if owner is not None and name:
             self._note(owner, name, result)
 
-    def attention(self, modules: list[nn.Module]) -> "Numbering":
+    def attention(self, modules: list[nn.Module]) -> "_PartCounter":
         self._around = modules
         return self
 
@@ -54,7 +60,7 @@ class Numbering:
             self._note(module, part, tensor)
 
     def refuse(self, part: str, reason: str) -> None:
-        """Whoever asks for it will be told."""
+        """Ignore the refusal. Whoever asks for the part in a real run will be told."""
 
 
 Listener = Callable[[nn.Module, int, dict[Any, Any], Any], None]
@@ -62,13 +68,15 @@ Listener = Callable[[nn.Module, int, dict[Any, Any], Any], None]
 
 @contextmanager
 def _listening(model: nn.Module, copy: ModelCopy, listener: Listener) -> Iterator[None]:
+    """Tell `listener` of each module call in the copy, under the original's module."""
     counts: Counter[int] = Counter()
 
     def tell(original: nn.Module, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         counts[id(original)] += 1
         listener(original, counts[id(original)] - 1, named_inputs(module, args, kwargs), output)
 
-    originals = {id(inner): inner for _, m in walk(model) for inner in [unwrap(m)]}
+    unwrapped = (unwrap(module) for _, module in walk(model))
+    originals = {id(module): module for module in unwrapped}
     with ExitStack() as stack:
         for module in originals.values():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -80,34 +88,36 @@ def _listening(model: nn.Module, copy: ModelCopy, listener: Listener) -> Iterato
 def _observing(
     sample: Layout, copy: ModelCopy, inner: InnerListener
 ) -> AbstractContextManager[None]:
+    """Return a context that tells `inner` of the copy's operations, by the original modules."""
     originals = {id(copy.of(module)): module for module in sample.model.modules()}
 
-    def tell(module: nn.Module, part: str, number: int, value: Any) -> None:
+    def tell(module: nn.Module, part: str, number: int, value: Nested) -> None:
         inner(unwrap(originals.get(id(module), module)), part, number, value)
 
-    return observed_by(Numbering(sample.size, tell))
+    return observed_by(_PartCounter(sample.size, tell))
 
 
 def watch(
     sample: Layout,
     copy: ModelCopy,
     listener: Listener | None = None,
-    flow: Callable[..., Any] | None = None,
+    pass_context: Callable[[dict[Any, Any]], AbstractContextManager[object]] | None = None,
     inner: InnerListener | None = None,
 ) -> Any:
-    """Run a sample through a dry run's copy, tell `listener` of each call, and give the output.
+    """Run a sample through a dry run's copy, tell `listener` of each call, and return the output.
 
-    `flow` gets the inputs, and returns a context for the pass. `inner` is told of operations.
+    `pass_context` gets the inputs, and returns a context for the pass. `inner` is told of
+    operations.
     """
     args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
     with (
         _listening(sample.model, copy, listener) if listener else nullcontext(),
-        flow(named_inputs(sample.model, args, kwargs)) if flow else nullcontext(),
+        pass_context(named_inputs(sample.model, args, kwargs)) if pass_context else nullcontext(),
         _observing(sample, copy, inner) if inner else nullcontext(),
     ):
         return copy.call(args, kwargs)
 
 
 def runs(sample: Layout, listener: Listener | None = None) -> bool:
-    """Whether the model gets through a dry run on the sample."""
+    """Return whether the model gets through a dry run on the sample."""
     return attempt(sample.model, lambda copy: [watch(sample, copy, listener)]) is not None
