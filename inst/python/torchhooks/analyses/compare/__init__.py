@@ -1,1 +1,1 @@
-"""Comparing and probing representations, from memory or from a store."""
+"""Comparisons and probes of representations, read from memory or from a store."""

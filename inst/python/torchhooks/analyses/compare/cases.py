@@ -1,7 +1,6 @@
-"""What a probe's cases are: rows, tokens or words, each with an outcome and a group."""
+"""The cases of a probe: rows, tokens or words, each with an outcome and a group."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from ...utils.errors import ArgumentError, InputError, counted, warn
 from ...utils.memory import check_fits
 from ...utils.rows import is_padding
 from ...utils.tensors import to_array
+from ...utils.types import ArrayLike
 from .linear import Array
 from .matching import places_of
 from .representation import Representation
@@ -18,43 +18,53 @@ from .representation import Representation
 
 @dataclass
 class Variable:
-    """An outcome or the groups. With `lengths`, it came as one vector for each row."""
+    """A probe's outcome or its groups, as one array.
+
+    If it came as one vector for each row, `values` has them joined and `lengths` has their lengths.
+    """
 
     values: Array
     names: list[str] | None = None
     lengths: list[int] | None = None
 
     @classmethod
-    def of(cls, given: Any) -> "Variable":
-        if isinstance(given, Variable):
-            return given
-        if isinstance(given, list | tuple) and given and all(np.ndim(own) for own in given):
-            flat = [value for own in given for value in _array(own).tolist()]
-            return cls(np.asarray(flat), lengths=[len(own) for own in given])
-        return cls(np.atleast_1d(_array(given)))
+    def of(cls, values: "Variable | ArrayLike") -> "Variable":
+        """Convert an array, or a list with one vector for each row."""
+        if isinstance(values, Variable):
+            return values
+        if isinstance(values, list | tuple) and values and all(np.ndim(row) for row in values):
+            flat = [value for row in values for value in _array(row).tolist()]
+            return cls(np.asarray(flat), lengths=[len(row) for row in values])
+        return cls(np.atleast_1d(_array(values)))
 
     def is_missing(self) -> Array:
-        values = self.values
-        return (values != values) | (values == np.array(None) if values.dtype == object else False)
+        is_nan = self.values != self.values
+        if self.values.dtype == object:
+            return is_nan | (self.values == np.array(None))
+        return is_nan
 
 
-def _array(given: Any) -> Array:
-    return to_array(given) if isinstance(given, Tensor) else np.asarray(given)
+def _array(values: ArrayLike) -> Array:
+    return to_array(values) if isinstance(values, Tensor) else np.asarray(values)
 
 
 def _real_places(block: Tensor) -> Tensor:
+    """Return a mask [row, place] that is false at padding."""
     return ~is_padding(block.flatten(2)).all(2)
 
 
 def _lengths(layer: Representation) -> Array | None:
-    """Of each row, if the layer can be [row, token or word, ...]."""
+    """Return each row's unpadded length, or None if the layer is not [row, token or word, ...]."""
     if len(layer.shape) < 2 or layer.axes[1:2] not in ((), (None,), ("token",), ("word",)):
         return None
     return torch.cat([_real_places(block).sum(1) for _, block in layer.blocks()]).numpy()
 
 
 def _without_padding(outcome: Variable, layer: Representation) -> Variable:
-    """If it is [row, token] and padded like the layer, which then has no features by row."""
+    """Drop the padding from an outcome that is [row, token] and padded like the layer.
+
+    Such an outcome cannot be a matrix of numbers by row, as a padded layer has no features by row.
+    """
     values = outcome.values
     lengths = _lengths(layer) if values.ndim == 2 and len(values) == len(layer) else None
     if lengths is None or not lengths.min() < lengths.max() == values.shape[1]:
@@ -64,11 +74,17 @@ def _without_padding(outcome: Variable, layer: Representation) -> Variable:
 
 
 class Cases:
+    """The cases that a probe learns from, which `by` says are rows, tokens or words.
+
+    `rows` has the row of each case, and `kept` marks those with an outcome. `outcome` and `groups`
+    cover only the kept cases.
+    """
+
     def __init__(self, layer: Representation, outcome: Variable, groups: Variable | None) -> None:
         self.by = "row"
-        self._places: Array | None = None  # how many real ones each row has on its second axis
-        self._words: Tensor | None = None  # of each token, if those are averaged
-        self._counts = np.ones(len(layer), np.int64)  # of cases in each row
+        self._places: Array | None = None  # each row's unpadded length on its second axis
+        self._words: Tensor | None = None  # each token's case, if tokens are averaged into words
+        self._counts = np.ones(len(layer), np.int64)  # the number of cases in each row
         outcome = _without_padding(outcome, layer)
         if outcome.lengths is not None or len(outcome.values) != layer.size:
             self._find_places(layer, outcome)
@@ -89,55 +105,62 @@ class Cases:
             self.groups = np.unique(groups.values[self.kept], return_inverse=True)[1]
 
     def _find_places(self, layer: Representation, outcome: Variable) -> None:
-        """By the length of the outcome: the layer's own places, or else the words of its tokens."""
+        """Decide from the outcome's length whether the cases are tokens or words.
+
+        The layer's own second axis is tried first, and then the words that its tokens make up.
+        """
         self._places = places = _lengths(layer)
         options = {}
         if places is not None:
             options["word" if "word" in layer.axes else "token"] = places
             tokens = None if layer.has_own_tokens else layer.tokens(layer.order.tolist())
             if tokens and "word" not in options and len(tokens["word"]) == places.sum():
-                counts = torch.zeros(len(layer), dtype=torch.int64)
-                counts.scatter_reduce_(0, tokens["row"], tokens["word"].long() + 1, "amax")
-                options["word"] = counts.numpy()
+                word_counts = torch.zeros(len(layer), dtype=torch.int64)
+                word_counts.scatter_reduce_(0, tokens["row"], tokens["word"].long() + 1, "amax")
+                options["word"] = word_counts.numpy()
         for by, counts_by_row in options.items():
             if counts_by_row.sum() == len(outcome.values):
                 self.by, self._counts = by, counts_by_row
                 if counts_by_row is not places and tokens:
-                    first = (counts.cumsum(0) - counts)[tokens["row"]]
-                    self._words = torch.where(tokens["word"] < 0, -1, first + tokens["word"])
+                    first_word = (word_counts.cumsum(0) - word_counts)[tokens["row"]]
+                    self._words = torch.where(tokens["word"] < 0, -1, first_word + tokens["word"])
                 return
-        known = [counted(layer.size, "row")] + [
-            counted(int(n.sum()), by) for by, n in options.items()
-        ]
+        sizes = [counted(layer.size, "row")]
+        sizes += [counted(int(n.sum()), by) for by, n in options.items()]
         raise InputError(
             f"`outcome` has {counted(len(outcome.values), 'value')}, but {layer} has "
-            f"{' and '.join(known)}. There must be one for each."
+            f"{' and '.join(sizes)}. There must be one for each."
         )
 
-    def _by_case(self, layer: Representation, given: Variable, what: str) -> tuple[Variable, bool]:
-        """In the layer's order, and whether names changed it."""
-        rows = len(given.values if given.lengths is None else given.lengths)
-        if given.lengths is None and self.by != "row" and rows == len(self.rows):
-            return given, False
+    def _by_case(
+        self, layer: Representation, variable: Variable, argument: str
+    ) -> tuple[Variable, bool]:
+        """Return a value for each case in the layer's order, and whether names reordered them."""
+        rows = len(variable.values if variable.lengths is None else variable.lengths)
+        if variable.lengths is None and self.by != "row" and rows == len(self.rows):
+            return variable, False
         if rows != layer.size:
-            raise InputError(f"`{what}` has {counted(rows, 'row')}, but `x` has {layer.size:,}.")
+            raise InputError(
+                f"`{argument}` has {counted(rows, 'row')}, but `x` has {layer.size:,}."
+            )
         order = np.arange(rows)
-        if given.names and layer.names:
-            order = places_of(layer.names, given.names, "`x`", f"`{what}`").numpy()
+        if variable.names and layer.names:
+            order = places_of(layer.names, variable.names, "`x`", f"`{argument}`").numpy()
         was_moved = bool((np.diff(order) < 0).any())
-        if given.lengths is None:
-            return Variable(given.values[order[self.rows]]), was_moved
-        pieces = np.split(given.values, np.cumsum(given.lengths)[:-1])
+        if variable.lengths is None:
+            return Variable(variable.values[order[self.rows]]), was_moved
+        pieces = np.split(variable.values, np.cumsum(variable.lengths)[:-1])
         pieces = [pieces[row] for row in order[layer.order.numpy()]]
         for place, (piece, count) in enumerate(zip(pieces, self._counts, strict=True)):
             if len(piece) != count:
                 raise InputError(
-                    f"`{what}` has {counted(len(piece), 'value')} for {layer.row_text(place)}, "
+                    f"`{argument}` has {counted(len(piece), 'value')} for {layer.row_text(place)}, "
                     f"which has {counted(int(count), self.by)}. token_table() lists them."
                 )
         return Variable(np.concatenate(pieces)), was_moved
 
     def _complete(self, outcome: Variable) -> Array:
+        """Return a mask of the cases whose outcome is not missing."""
         missing = outcome.is_missing().reshape(len(outcome.values), -1)
         if (missing.any(1) & ~missing.all(1)).any():
             raise InputError(
@@ -150,7 +173,10 @@ class Cases:
         return ~missing[:, 0]
 
     def features(self, layer: Representation, max_bytes: float | None) -> Array:
-        """[case, feature] in doubles. Fitting takes a copy."""
+        """Return the kept cases' features as [case, feature] in doubles.
+
+        The check of memory counts them twice, as fitting takes a copy.
+        """
         width = layer.width // (1 if self._places is None else layer.shape[0])
         check_fits(16 * len(self.rows) * width, max_bytes, f"Pool {layer}, or take fewer rows.")
         if self._places is None:
@@ -158,11 +184,14 @@ class Cases:
             return layer.matrix(slice(None)).numpy()[self.kept]
         if not np.array_equal(np.asarray(_lengths(layer)), self._places):
             raise InputError(f"The {self.by}s of {layer} are not the first layer's. Use `layers`.")
-        found = torch.cat([b[_real_places(b)].flatten(1) for _, b in layer.blocks()]).double()
+        features = torch.cat([b[_real_places(b)].flatten(1) for _, b in layer.blocks()]).double()
         if self._words is not None:
-            words, sums = self._words[self._words >= 0], found.new_zeros(len(self.rows), width)
-            found = sums.index_add_(0, words, found[self._words >= 0])
-            found /= words.bincount(minlength=len(found))[:, None]
-        if not (found := found[self.kept]).isfinite().all():
+            in_word = self._words >= 0
+            words = self._words[in_word]
+            sums = features.new_zeros(len(self.rows), width)
+            features = sums.index_add_(0, words, features[in_word])
+            features /= words.bincount(minlength=len(features))[:, None]
+        features = features[self.kept]
+        if not features.isfinite().all():
             raise InputError(f"There are missing or infinite values in {layer}.")
-        return found.numpy()
+        return features.numpy()

@@ -20,7 +20,7 @@ Pair = tuple[int, int]
 
 
 class Strips(NamedTuple):
-    """Some columns of each of two layers."""
+    """A range of columns from each of two layers, whose cross-product is computed in one piece."""
 
     pair: Pair
     left: slice
@@ -36,12 +36,12 @@ def _zeros(*shape: int) -> Tensor:
 
 
 def _passes(layers: list[Centred], pairs: list[Pair]) -> Iterator[list[Strips]]:
-    """As many cross-products at a time as fit."""
+    """Yield groups of strips whose cross-products fit into memory together."""
     group: list[Strips] = []
     for pair in pairs:
         for columns in product(*(slices(layers[i].layer.width, _WIDEST_STRIP) for i in pair)):
             strips = Strips(pair, *columns)
-            if 8 * sum(math.prod(each.shape) for each in (*group, strips)) > _SUMS_BYTES:
+            if 8 * sum(math.prod(member.shape) for member in (*group, strips)) > _SUMS_BYTES:
                 yield group
                 group = []
             group.append(strips)
@@ -49,7 +49,10 @@ def _passes(layers: list[Centred], pairs: list[Pair]) -> Iterator[list[Strips]]:
 
 
 def _by_features(layers: list[Centred], pairs: list[Pair], progress: bool) -> Tensor:
-    """tr(KL) as the sum of the squared cross-products of features. It is linear in the rows."""
+    """Compute tr(KL) as the sum of the squared cross-products of features.
+
+    The cost is linear in the number of rows.
+    """
     traces = _zeros(len(layers), len(layers))
     for group in tracked(list(_passes(layers, pairs)), progress):
         sums = [_zeros(*strips.shape) for strips in group]
@@ -65,7 +68,10 @@ def _by_features(layers: list[Centred], pairs: list[Pair], progress: bool) -> Te
 
 
 def _tiles(size: int, side: int) -> list[tuple[slice, slice]]:
-    """Of the upper triangle. Those on the diagonal are smaller, as half of each is wasted."""
+    """Cover the upper triangle of a square matrix with tiles, each a pair of slices.
+
+    Those on the diagonal are smaller, as half of each is wasted.
+    """
     runs = slices(size, side)
     tiles = list(combinations(runs, 2))
     for run in runs:
@@ -75,36 +81,45 @@ def _tiles(size: int, side: int) -> list[tuple[slice, slice]]:
 
 
 def _by_rows(layers: list[Centred], progress: bool) -> Tensor:
-    """tr(KL) from the Gram matrices, a tile at a time. It is linear in the features."""
-    size, traces = len(layers[0].layer), _zeros(len(layers), len(layers))
+    """Compute tr(KL) from the Gram matrices, a tile at a time.
+
+    The cost is linear in the number of features.
+    """
+    size = len(layers[0].layer)
+    traces = _zeros(len(layers), len(layers))
     side = min(size, max(1, math.isqrt(_TILES_BYTES // (8 * len(layers)))))
     side = math.ceil(size / math.ceil(size / side))
-    room = _zeros(len(layers), side * side)
+    buffer = _zeros(len(layers), side * side)
     for rows, columns in tracked(_tiles(size, side), progress):
-        cells = room[:, : (rows.stop - rows.start) * (columns.stop - columns.start)]
-        for layer, own in zip(layers, cells, strict=True):
-            layer.gram(rows, columns, own.view(rows.stop - rows.start, -1))
+        cells = buffer[:, : (rows.stop - rows.start) * (columns.stop - columns.start)]
+        for layer, tile in zip(layers, cells, strict=True):
+            layer.gram(rows, columns, tile.view(rows.stop - rows.start, -1))
         traces.addmm_(cells, cells.T, alpha=1 if rows == columns else 2)
     return traces
 
 
 def _traces(layers: list[Centred], pairs: list[Pair], progress: bool) -> Tensor:
-    """By the route that takes fewer multiplications."""
-    if any(each.layer.distance for each in layers):
+    """Compute tr(KL) for the layers' Gram matrices, by the route with fewer multiplications."""
+    if any(centred.layer.distance for centred in layers):
         return _by_rows(layers, progress)
-    widths = [each.layer.width for each in layers]
+    widths = [centred.layer.width for centred in layers]
     if len(layers[0].layer) * sum(widths) < 2 * sum(widths[i] * widths[j] for i, j in pairs):
         return _by_rows(layers, progress)
     return _by_features(layers, pairs, progress)
 
 
 def _normalised(hsic: Tensor, is_flat: Tensor) -> Tensor:
-    own = hsic.diagonal(0, -2, -1).masked_fill(is_flat, torch.nan).sqrt()
-    return hsic / (own[..., :, None] * own[..., None, :])
+    """Turn HSIC into CKA, with NaN for the layers that `is_flat` marks."""
+    norms = hsic.diagonal(0, -2, -1).masked_fill(is_flat, torch.nan).sqrt()
+    return hsic / (norms[..., :, None] * norms[..., None, :])
 
 
 def _weighted_hsic(grams: list[Tensor], pairs: list[Pair], counts: Tensor) -> Tensor:
-    """[sample, layer, layer]. The U-statistic over rows that are not copies of each other."""
+    """Return the HSIC of each resample, as [sample, layer, layer].
+
+    It is the U-statistic over rows that are not copies of each other. `twos`, `threes` and `fours`
+    count a resample's tuples of so many different rows.
+    """
     w, squared = counts, counts.square()
     p1, p2, p3, p4 = (counts.pow(power).sum(1) for power in (1, 2, 3, 4))
     twos, threes = p1**2 - p2, p1**3 - 3 * p1 * p2 + 2 * p3
@@ -124,24 +139,27 @@ def _weighted_hsic(grams: list[Tensor], pairs: list[Pair], counts: Tensor) -> Te
 
 
 def cka(
-    given: list[Representation], pairs: list[Pair], counts: Tensor, progress: bool
+    representations: list[Representation], pairs: list[Pair], counts: Tensor, progress: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """[layer, layer], and the same for each resample, which `counts` gives as [sample, row].
+    """Return CKA as [layer, layer], and as [sample, layer, layer] if there are resamples.
 
-    Only the cells of `pairs` and their mirror images mean anything.
+    `counts` is [sample, row], and says how often each row was drawn. Only the cells of `pairs` and
+    their mirror images mean anything.
     """
-    for each in given:
-        if each.distance not in (None, "euclidean"):
+    for layer in representations:
+        if layer.distance not in (None, "euclidean"):
             raise InputError(
-                f"CKA needs features or Euclidean distances, but {each} has other distances. Use "
+                f"CKA needs features or Euclidean distances, but {layer} has other distances. Use "
                 "the method 'rsa'."
             )
-    layers, n = [Centred(each) for each in given], len(given[0])
-    traces, squares = _traces(layers, pairs, progress), torch.stack([c.squares for c in layers])
+    layers = [Centred(layer) for layer in representations]
+    n = len(representations[0])
+    traces = _traces(layers, pairs, progress)
+    squares = torch.stack([layer.squares for layer in layers])
     totals = squares.sum(1)
     hsic = traces - n / (n - 2) * squares @ squares.T + totals.outer(totals) / ((n - 1) * (n - 2))
     is_flat = hsic.diagonal() <= 1e-11 * traces.diagonal()
-    if flat := [given[i] for i in is_flat.nonzero().flatten()]:
+    if flat := [representations[i] for i in is_flat.nonzero().flatten()]:
         warn(
             "constant",
             f"CKA is undefined for {listing(flat, quote='')}, where the rows are all alike or "
@@ -149,8 +167,8 @@ def cka(
         )
     if not len(counts):
         return _normalised(hsic, is_flat), None
-    every = slice(0, n)
-    grams = [layer.gram(every, every, _zeros(n, n)).fill_diagonal_(0) for layer in layers]
+    all_rows = slice(0, n)
+    grams = [layer.gram(all_rows, all_rows, _zeros(n, n)).fill_diagonal_(0) for layer in layers]
     parts = tracked(counts.split(200), progress)
     samples = torch.cat([_weighted_hsic(grams, pairs, part) for part in parts])
     return _normalised(hsic, is_flat), _normalised(samples, is_flat)

@@ -11,13 +11,17 @@ INNER_FOLDS = 3
 
 
 def _splits(outcome: Array, groups: Array | None, count: int, seed: int) -> list[Split]:
-    """Fewer if the groups do not reach. `outcome` is class numbers, or [row, column]."""
+    """Split the rows into `count` folds, or fewer if there are not enough rows or groups.
+
+    `outcome` is class numbers, or numbers as [row, column].
+    """
     by_class = outcome.ndim == 1
     count = min(count, len(outcome) if groups is None else len(np.unique(groups)))
     if count < 2:
         return []
-    stratified = by_class and count <= np.bincount(outcome).max()
-    name = "Stratified" * bool(stratified) + "Group" * (groups is not None) + "KFold"
+    name = "KFold" if groups is None else "GroupKFold"
+    if by_class and count <= np.bincount(outcome).max():
+        name = f"Stratified{name}"
     splitter = getattr(sklearn("model_selection"), name)(count, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")  # the score allows for it
@@ -25,7 +29,10 @@ def _splits(outcome: Array, groups: Array | None, count: int, seed: int) -> list
 
 
 class Validation:
-    """The folds are drawn once, so that layers differ by their features alone."""
+    """The outer and inner folds for one outcome.
+
+    They are drawn once, so that layers differ by their features alone.
+    """
 
     def __init__(self, outcome: Array, groups: Array | None, folds: int) -> None:
         self.outcome = outcome
@@ -34,38 +41,40 @@ class Validation:
         self._inner = []
         for number, (train, test) in enumerate(self.outer):
             self.fold[test] = number
-            within = _splits(
-                outcome[train], groups if groups is None else groups[train], INNER_FOLDS, 0
-            )
+            train_groups = None if groups is None else groups[train]
+            within = _splits(outcome[train], train_groups, INNER_FOLDS, 0)
             self._inner.append([(train[a], train[b]) for a, b in within])
 
     def unlearnable(self) -> list[int]:
-        """The classes that are all in one fold."""
+        """Return the classes whose rows are all in one fold."""
         classes = np.unique(self.outcome) if self.outcome.ndim == 1 else ()
         return [int(c) for c in classes if np.ptp(self.fold[self.outcome == c]) == 0]
 
     def predictions(self, features: Array) -> Array:
-        """For each row, by a model that has not seen its fold."""
+        """Predict each row with a model that has not seen its fold."""
         predict = predict_classes if self.outcome.ndim == 1 else predict_numbers
-        found = np.empty_like(self.outcome)
+        predicted = np.empty_like(self.outcome)
         for split, inner in zip(self.outer, self._inner, strict=True):
             checkpoint()
-            found[split[1]] = predict(features, self.outcome, split, inner)
-        return found
+            predicted[split[1]] = predict(features, self.outcome, split, inner)
+        return predicted
 
     def scores(self, predicted: Array, rows: Array | slice = slice(None)) -> Array:
-        """Balanced accuracy, or each column's R squared, of these rows' predictions together.
+        """Return balanced accuracy, or each column's R squared, over all of `rows` together.
 
         A mean over folds would be biased by those that lack a class or have little variance.
         """
         truth, predicted = self.outcome[rows], predicted[rows]
         if truth.ndim == 1:
             return np.array([np.mean([(predicted[truth == c] == c).mean() for c in set(truth)])])
-        spread = np.where(np.ptp(truth, axis=0) > 0, truth.var(0), np.nan)
-        return 1 - np.square(predicted - truth).mean(0) / spread
+        variance = np.where(np.ptp(truth, axis=0) > 0, truth.var(0), np.nan)
+        return 1 - np.square(predicted - truth).mean(0) / variance
 
     def standard_error(self, predicted: Array) -> float:
-        """The jackknife over folds, which for a plain mean is their sd over their number's root."""
-        each = np.stack([self.scores(predicted, train) for train, _ in self.outer])
-        usable = each[:, ~np.isnan(each).any(0)]
-        return float(usable.mean(1).std() * np.sqrt(len(each) - 1)) if usable.size else np.nan
+        """Estimate the score's standard error by the jackknife over folds.
+
+        For a plain mean, that is the folds' sd divided by the square root of their number.
+        """
+        scores = np.stack([self.scores(predicted, train) for train, _ in self.outer])
+        usable = scores[:, ~np.isnan(scores).any(0)]
+        return float(usable.mean(1).std() * np.sqrt(len(scores) - 1)) if usable.size else np.nan

@@ -1,11 +1,10 @@
-"""From what users pass as `x` or `y` to representations."""
+"""The conversion of what users pass as `x` or `y` into representations."""
 
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from ...store.io import StoredRows
 from ...utils import nested
 from ...utils.errors import ArgumentError, InputError, warn
 from ...utils.tensors import borrow, dense, widened
+from ...utils.types import ArrayLike, FilePath, Nested
 from ...values import tokens
 from ...values.address import parse
 from ...values.selection import pick
@@ -26,7 +26,10 @@ from .representation import Representation
 
 @dataclass
 class Named:
-    """An array with row names of its own, or with `distance`, the cells above a diagonal."""
+    """An array with row names of its own.
+
+    With `distance`, `values` holds the cells above the diagonal of a distance matrix.
+    """
 
     values: Tensor
     names: list[str] | None
@@ -34,25 +37,27 @@ class Named:
 
 
 def _rows_of(value: Tensor, rows: Tensor) -> Tensor:
-    first, is_run = int(rows[0]), bool((rows.diff() == 1).all())
+    first = int(rows[0])
+    is_run = bool((rows.diff() == 1).all())
     return widened(value[first : first + len(rows)] if is_run else value[rows]).cpu()
 
 
 def _square_rows(cells: Tensor, size: int, rows: Tensor) -> Tensor:
+    """Rebuild some rows of a distance matrix from the cells above its diagonal."""
     columns = torch.arange(size)
     low, high = torch.minimum(rows[:, None], columns), torch.maximum(rows[:, None], columns)
     place = low * size - low * (low + 1) // 2 + high - low - 1
     return cells[place.clamp(min=0)].masked_fill(low == high, 0)
 
 
-def _as_tensor(value: Any, what: str) -> Tensor:
+def _as_tensor(value: ArrayLike, subject: str) -> Tensor:
     if not isinstance(value, Tensor):
         try:
             value = borrow(np.asarray(value))
         except ValueError as error:
-            raise ArgumentError(f"{what} must be an array of numbers. {error}") from error
+            raise ArgumentError(f"{subject} must be an array of numbers. {error}") from error
     if not value.ndim or not value.numel() or value.is_complex():
-        raise ArgumentError(f"{what} must be an array of real numbers, with rows and columns.")
+        raise ArgumentError(f"{subject} must be an array of real numbers, with rows and columns.")
     return dense(value)
 
 
@@ -62,7 +67,8 @@ def _is_symmetric(value: Tensor) -> bool:
     return all(torch.allclose(value[rows], value.T[rows]) for rows in (0, slice(None)))
 
 
-def _in_memory(name: str, value: Any, result: Any, owner: str) -> Representation:
+def _in_memory(name: str, value: Nested, result: object, owner: str) -> Representation:
+    """Wrap one layer's value, with whatever labels its `result` carries."""
     names = getattr(result, "row_names", None)
     names = (getattr(result, "other_row_names", None) or {}).get(name, names)
     axes = (getattr(result, "axis_names", None) or {}).get(name) or ()
@@ -72,16 +78,18 @@ def _in_memory(name: str, value: Any, result: Any, owner: str) -> Representation
             fetch = partial(_square_rows, value.values, size)
             return Representation(name, owner, size, fetch, value.names, distance=value.distance)
         value, names = value.values, value.names
-    for path, first in list(nested.tensor_paths(value))[:1]:
-        value, axes = first, axes and nested.get_at(axes, path)
+    if leaves := list(nested.tensor_paths(value)):
+        path, value = leaves[0]
+        axes = nested.get_at(axes, path) if axes else ()
     value = _as_tensor(value, f"`{owner}`" if name == owner else f"'{name}' of `{owner}`")
     axes = tuple(axes) if len(axes) == value.ndim else ()
     if "row" in axes:
         value = value.movedim(axes.index("row"), 0)
         axes = ("row", *(axis for axis in axes if axis != "row"))
     value = value if value.ndim > 1 else value[:, None]
-    columns, files = (getattr(result, label, None) for label in ("token_columns", "files"))
-    found = Representation(
+    columns = getattr(result, "token_columns", None)
+    files = getattr(result, "files", None)
+    layer = Representation(
         name,
         owner,
         len(value),
@@ -89,27 +97,28 @@ def _in_memory(name: str, value: Any, result: Any, owner: str) -> Representation
         list(map(str, names)) if names is not None and len(names) == len(value) else None,
         axes,
         getattr(result, "skipped", None) or (),
-        lambda rows: columns and tokens.of_rows(columns, rows),
+        lambda rows: tokens.of_rows(columns, rows) if columns else None,
         lambda rows: [files[row] for row in rows] if files and len(files) == len(value) else None,
         name in getattr(result, "own_tokens", ()),
     )
     if _is_symmetric(value):
-        _read_as_pairs(found, value, getattr(result, "distance", "given"))
-    return found
+        _read_as_pairs(layer, value, getattr(result, "distance", "given"))
+    return layer
 
 
-def _read_as_pairs(found: Representation, square: Tensor, distance: str) -> None:
+def _read_as_pairs(layer: Representation, square: Tensor, distance: str) -> None:
+    """Take a symmetric matrix as distances if its diagonal is zero, and warn if it is not."""
     if square.diagonal().abs().max() <= 1e-6 * square.abs().max() and square.any():
-        found.distance = distance
+        layer.distance = distance
     elif square.triu(1).any():
         warn(
             "symmetric",
-            f"The columns of {found} are taken as features, but it is symmetric. If it holds "
+            f"The columns of {layer} are taken as features, but it is symmetric. If it holds "
             "similarities, turn them into distances, with zeros on the diagonal.",
         )
 
 
-def _stored(path: Any, layers: Layers, owner: str) -> list[Representation]:
+def _stored(path: FilePath, layers: Layers, owner: str) -> list[Representation]:
     stored = StoredRows(path)
     return [
         Representation(
@@ -133,8 +142,11 @@ def _chosen(names: list[str], layers: Layers) -> list[str]:
     return names if layers is None else pick({name: parse(name) for name in names}, layers)
 
 
-def representations(x: Any, owner: str = "x", layers: Layers = None) -> list[Representation]:
-    """Of a result, hooks, a store's path, a mapping of arrays, or one array."""
+def representations(x: object, owner: str = "x", layers: Layers = None) -> list[Representation]:
+    """Return the chosen layers of a result, hooks, a store's path, a mapping of arrays or an array.
+
+    `owner` is the argument that `x` came in, for messages.
+    """
     if isinstance(x, str | os.PathLike):
         return _stored(x, layers, owner)
     if is_model(x):
@@ -146,11 +158,12 @@ def representations(x: Any, owner: str = "x", layers: Layers = None) -> list[Rep
     return [_in_memory(n, by_layer[n], result, owner) for n in _chosen(list(by_layer), layers)]
 
 
-def features_of(x: Any, layers: Layers) -> list[Representation]:
-    found = representations(x, "x", layers)
-    for each in found:
-        if each.distance:
+def features_of(x: object, layers: Layers) -> list[Representation]:
+    """Return the chosen layers of `x`, and refuse any that holds distances."""
+    chosen = representations(x, "x", layers)
+    for layer in chosen:
+        if layer.distance:
             raise InputError(
-                f"This needs a row of features for each row, but {each} has distances."
+                f"This needs a row of features for each row, but {layer} has distances."
             )
-    return found
+    return chosen

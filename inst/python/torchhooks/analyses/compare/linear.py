@@ -1,4 +1,4 @@
-"""The linear models behind a probe. All that they learn, they learn from the training rows."""
+"""The linear models behind a probe, which learn from the training rows alone."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -13,12 +13,13 @@ from ...utils.packages import require
 Array = np.ndarray
 Split = tuple[Array, Array]  # the rows to learn from, and those to test on
 
-# Times the number of features, and from the strongest, which wins a tie.
+# Penalties are multiplied by the number of features. The strongest comes first, and wins a tie.
 RIDGE_PENALTIES = np.logspace(4, -5, 19)
 LOGISTIC_PENALTIES = np.logspace(2, -3, 6)
 
 
 def sklearn(module: str) -> Any:
+    """Import a module of scikit-learn, which is an optional package."""
     return require(f"sklearn.{module}", "scikit-learn")
 
 
@@ -58,31 +59,40 @@ class Rotated:
         self.train, self.test, self.squares = train.numpy(), test.numpy(), squares.numpy()
         self.width = features.shape[1]
 
-    def ridge(self, outcome: Array, penalties: Sequence[Any] | Array) -> Iterator[Array]:
-        """Predictions of [row, column]. A penalty is one number, or one for each column."""
+    def ridge(self, outcome: Array, penalties: Sequence[float | Array] | Array) -> Iterator[Array]:
+        """Yield the test rows' predictions as [row, column], for each penalty in turn.
+
+        A penalty is one number, or one for each column.
+        """
         mean = outcome.mean(0)
         products = self.train.T @ (outcome - mean)
         for penalty in penalties:
             yield mean + self.test @ (products / (self.squares[:, None] + penalty * self.width))
 
-    def logistic(self, classes: Array, count: int, penalties: Array) -> Iterator[Array]:
-        """Probabilities as [row, class], with every class weighing the same."""
+    def logistic(self, classes: Array, class_count: int, penalties: Array) -> Iterator[Array]:
+        """Yield the test rows' probabilities as [row, class], for each penalty in turn.
+
+        Every class weighs the same in the fit.
+        """
         seen = np.unique(classes)
         model = sklearn("linear_model").LogisticRegression(
             class_weight="balanced", max_iter=2000, warm_start=True
         )
         for penalty in penalties:
             checkpoint()
-            found = np.zeros((len(self.test), count))
-            found[:, seen] = 1 / len(seen)
+            probabilities = np.zeros((len(self.test), class_count))
+            probabilities[:, seen] = 1 / len(seen)
             if len(seen) > 1 and len(self.squares):
                 _fit(model, penalty * self.width, self.train, classes)
-                found[:, seen] = model.predict_proba(self.test)
-            yield found
+                probabilities[:, seen] = model.predict_proba(self.test)
+            yield probabilities
 
 
 def predict_numbers(features: Array, outcome: Array, split: Split, inner: list[Split]) -> Array:
-    """Each column gets the penalty with the least squared error in the inner folds."""
+    """Predict the test rows by ridge regression.
+
+    Each column gets the penalty with the least squared error in the inner folds.
+    """
     errors = np.zeros((len(RIDGE_PENALTIES), outcome.shape[1]))
     for train, test in inner:
         path = Rotated(features, (train, test)).ridge(outcome[train], RIDGE_PENALTIES)
@@ -92,8 +102,12 @@ def predict_numbers(features: Array, outcome: Array, split: Split, inner: list[S
 
 
 def predict_classes(features: Array, classes: Array, split: Split, inner: list[Split]) -> Array:
-    """With the penalty of the least balanced log loss in the inner folds."""
-    count, losses = int(classes.max()) + 1, np.zeros(len(LOGISTIC_PENALTIES))
+    """Predict the test rows' classes by logistic regression.
+
+    The penalty is the one with the least balanced log loss in the inner folds.
+    """
+    count = int(classes.max()) + 1
+    losses = np.zeros(len(LOGISTIC_PENALTIES))
     for train, test in inner:
         truth = classes[test]
         weights = np.isin(truth, classes[train]) / np.bincount(truth)[truth]

@@ -1,4 +1,4 @@
-"""A number for each pair of rows, in bounded memory."""
+"""Matrices with a number for each pair of rows, computed in bounded memory."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,7 +11,7 @@ _HELD_BYTES = 8 * BLOCK_BYTES  # the more rows are held, the less often the othe
 
 
 def _within(outer: slice, step: int) -> Iterator[tuple[slice, slice]]:
-    """Runs of it, counted from its start and from zero."""
+    """Cut `outer` into runs, each as a slice relative to its start and as an absolute slice."""
     from_start = slices(outer.stop - outer.start, step)
     return zip(from_start, slices(outer.stop, step, outer.start), strict=True)
 
@@ -28,25 +28,31 @@ def paired(
     prepare: Callable[[Tensor], Tensor],
     combine: Callable[[Tensor, Tensor, Tensor], None] = _products,
 ) -> Tensor:
-    """Fills [row, column] by `combine`, which must be symmetric, from the prepared features."""
-    for down, own in _within(rows, layer.rows_in(_HELD_BYTES)):
-        left = prepare(layer.matrix(own))
-        for across, other in _within(columns, layer.rows_in(BLOCK_BYTES)):
+    """Fill `out` with a number for each of `rows` against each of `columns`, and return it.
+
+    Blocks of features go through `prepare` and then `combine`, which must be symmetric.
+    """
+    for down, left_rows in _within(rows, layer.rows_in(_HELD_BYTES)):
+        left = prepare(layer.matrix(left_rows))
+        for across, right_rows in _within(columns, layer.rows_in(BLOCK_BYTES)):
             if rows == columns and across.stop <= down.start:
                 out[down, across] = out[across, down].T
             else:
-                right = left if other == own else prepare(layer.matrix(other))
+                right = left if right_rows == left_rows else prepare(layer.matrix(right_rows))
                 combine(left, right, out[down, across])
     return out
 
 
 def above_diagonal(size: int) -> Tensor:
-    """A mask, which picks cells in the order of R's `dist` and SciPy's `pdist`."""
+    """Return a mask that picks cells in the order of R's `dist` and SciPy's `pdist`."""
     return torch.ones(size, size, dtype=torch.bool, device="cpu").triu_(1)
 
 
 class Centred:
-    """A layer around its mean, where sums of products keep their precision."""
+    """A layer with its mean subtracted, so that sums of products keep their precision.
+
+    `squares` holds each row's squared distance from the mean.
+    """
 
     def __init__(self, layer: Representation) -> None:
         self.layer = layer
@@ -61,9 +67,8 @@ class Centred:
         total = torch.zeros_like(first)
         for rows, block in layer.blocks():
             layer.check_block(rows, block)
-            total += sum(
-                (own.double() - first).sum(0) for own in block.flatten(1).split(blocks[0].stop)
-            )
+            pieces = block.flatten(1).split(blocks[0].stop)
+            total += sum((piece.double() - first).sum(0) for piece in pieces)
         self.mean = first + total / len(layer)
         self.squares = torch.cat([self.features(rows).square_().sum(1) for rows in blocks])
 
@@ -71,7 +76,10 @@ class Centred:
         return self.layer.matrix(rows).sub_(self.mean)
 
     def gram(self, rows: slice, columns: slice, out: Tensor) -> Tensor:
-        """Products of rows. From Euclidean distances, they follow by the law of cosines."""
+        """Fill `out` with a tile of the Gram matrix, the inner products of centred rows.
+
+        From Euclidean distances, they follow by the law of cosines.
+        """
         if self.layer.distance:
             squared = self.layer.matrix(rows)[:, columns].square()
             return out.copy_((self.squares[rows, None] + self.squares[columns] - squared) / 2)

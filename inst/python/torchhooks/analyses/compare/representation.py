@@ -25,6 +25,7 @@ def slices(stop: int, step: int, first: int = 0) -> list[slice]:
 
 
 def tracked(steps: Sequence[T], show: bool) -> Iterator[T]:
+    """Yield the steps, with a progress bar if `show`, and allow an interrupt before each."""
     with torch.hub.tqdm(total=len(steps), disable=not show, leave=False) as bar:
         for step in steps:
             checkpoint()
@@ -34,17 +35,23 @@ def tracked(steps: Sequence[T], show: bool) -> Iterator[T]:
 
 @dataclass(eq=False)
 class Representation:
+    """One layer's rows with their labels, whether they are in memory or in a store.
+
+    `size` counts all the rows, and `len()` those that take part.
+    """
+
     name: str
     owner: str  # the argument that it came in
     size: int
-    fetch: Callable[[Tensor], Tensor]  # its own rows by number, as [row, ...] on the CPU
+    fetch: Callable[[Tensor], Tensor]  # reads rows by their original numbers, as [row, ...] on CPU
     names: list[str] | None = None
     axes: Names = ()
     skipped: Collection[int] = ()
-    tokens: Callable[[list[int]], TokenColumns | None] = lambda rows: None  # numbered anew
+    # The token table of some rows, in which those are numbered anew.
+    tokens: Callable[[list[int]], TokenColumns | None] = lambda rows: None
     files: Callable[[list[int]], list[str] | None] = lambda rows: None
-    has_own_tokens: bool = False  # so its token axis is not the text's
-    distance: str | None = None  # if it is [row, row] of distances: which, or "given"
+    has_own_tokens: bool = False  # if true, its token axis is not the text's
+    distance: str | None = None  # for a [row, row] matrix of distances, their kind or "given"
     is_stored: bool = False
     order: Tensor = field(init=False)  # the rows that take part, in the order that all share
 
@@ -59,7 +66,7 @@ class Representation:
 
     @cached_property
     def shape(self) -> torch.Size:
-        """Of one row."""
+        """Return the shape of one row."""
         return self.fetch(self.order[:1]).shape[1:]
 
     @property
@@ -67,21 +74,28 @@ class Representation:
         return math.prod(self.shape)
 
     def row_text(self, place: int) -> str:
+        """Name the row at a place in `order`, for a message."""
         row = int(self.order[place])
         return f"row {position(row)}" + (f" ('{self.names[row]}')" if self.names else "")
 
-    def rows_in(self, size: int) -> int:
-        """How many fit into so many bytes, as doubles."""
-        return max(1, size // (8 * max(self.width, 1)))
+    def rows_in(self, byte_count: int) -> int:
+        """Return how many rows fit into so many bytes as doubles, and at least one."""
+        return max(1, byte_count // (8 * max(self.width, 1)))
 
     def blocks(self, copies: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        """Smaller ones for work that makes many `copies` of each."""
+        """Yield each block's slice of `order`, and its values.
+
+        Blocks are smaller for work that makes many `copies` of each.
+        """
         for rows in slices(len(self), self.rows_in(BLOCK_BYTES // copies)):
             checkpoint()
             yield rows, self.fetch(self.order[rows])
 
     def matrix(self, rows: slice) -> Tensor:
-        """[row, feature] in doubles, for the caller to write to. Call `check_numbers` first."""
+        """Return some rows as [row, feature] in doubles, which the caller may overwrite.
+
+        Call `check_numbers` first.
+        """
         checkpoint()
         block = self.fetch(self.order[rows])
         if self.distance:
@@ -90,6 +104,7 @@ class Representation:
         return flat.view(len(block), -1)
 
     def check_numbers(self) -> None:
+        """Refuse a layer that has padding, or missing or infinite values."""
         for rows, block in self.blocks():
             self.check_block(rows, block)
 
