@@ -1,1 +1,1 @@
-"""Why a model predicts what it does, in terms of its input."""
+"""Explanations of a model's predictions in terms of its input."""

@@ -1,4 +1,4 @@
-"""Which of a model's arguments are its data, and of what kind."""
+"""The arguments of a model that hold its data, and the kind of data in each."""
 
 import re
 from collections.abc import Iterator
@@ -14,16 +14,18 @@ from ...utils.errors import InputError
 from ...utils.nested import Path, tensor_paths
 from ...values.sequences import is_waveform
 
-# Beside other arguments, these say how the data is to be read.
-_DIRECTIONS = re.compile(r"(.*_)?(masks?|lengths?|labels|sizes|positions?)|.+_ids|decoder_.*")
+# Arguments with these names, such as masks, only say how the others are to be read.
+_AUXILIARY = re.compile(r"(.*_)?(masks?|lengths?|labels|sizes|positions?)|.+_ids|decoder_.*")
 
 
 def sound_in(source: Source) -> SoundSource | None:
+    """Return the source of sounds that `source` is or contains, if there is one."""
     members = getattr(source, "members", {0: source}).values()
     return next((member for member in members if isinstance(member, SoundSource)), None)
 
 
 def tokenizer_in(batch: Batch) -> Tokenizer | None:
+    """Return the tokenizer of the batch's model, if it has one."""
     try:
         return tokenizer_of(batch.model)
     except InputError:
@@ -41,21 +43,27 @@ def _kind(source: Source, batch: Batch, path: Path, tensor: Tensor) -> str:
 
 
 def _with_rows(batch: Batch) -> Iterator[tuple[Path, Tensor]]:
+    """Yield the real-valued, non-empty arguments whose first axis is the batch's rows."""
     for path, tensor in tensor_paths(batch.layout.inputs):
         if tensor.shape[:1] == (len(batch.rows),) and tensor.numel() and not tensor.is_complex():
             yield path, tensor
 
 
 def data_arguments(source: Source, batch: Batch) -> dict[Path, str]:
-    """The kind of each. Masks, and what a decoder is given, are not among them."""
+    """Return the kind of each argument that holds data, by its path.
+
+    The kinds are "text", "picture", "sound", "table" and "array". Masks and a decoder's inputs are
+    left out, unless there is nothing else.
+    """
     layout = batch.layout
     if not layout.is_dense or layout.size != len(batch.rows):
         raise InputError("To be explained, `x` must be ordinary arrays with the rows first.")
-    given = dict(_with_rows(batch))
+    arguments = dict(_with_rows(batch))
     data = {
         path: tensor
-        for path, tensor in given.items()
+        for path, tensor in arguments.items()
         if path[-1] == "input_ids"
-        or not (tensor.dtype == torch.bool or _DIRECTIONS.fullmatch(str(path[-1])))
+        or not (tensor.dtype == torch.bool or _AUXILIARY.fullmatch(str(path[-1])))
     }
-    return {path: _kind(source, batch, path, tensor) for path, tensor in (data or given).items()}
+    data = data or arguments
+    return {path: _kind(source, batch, path, tensor) for path, tensor in data.items()}

@@ -1,4 +1,4 @@
-"""What each row is compared with."""
+"""The baseline of an attribution: the input that each row is compared with."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -19,65 +19,80 @@ from ...run.loop import Job, Loop
 from ...utils.errors import ArgumentError, InputError, shape_text, warn
 from ...utils.means import Mean
 from ...utils.nested import Path, tensor_paths
+from ...utils.types import Input, Model
 from ...values.address import Address
 from ...values.selection import Selection
 from .arguments import sound_in, tokenizer_in
-from .lookups import Lookup
+from .lookups import Lookup, embeddings_of
 from .scoring import held_by
 
 _FEWEST_FOR_MEANS = 10
 
 
 class Baseline:
-    """`words` say which was used, once it has been."""
+    """The user's `baseline`, or the default for each kind of data.
 
-    def __init__(self, given: Any, model: Any, x: Any, loop: Loop) -> None:
+    Once it has been applied to a batch, `words` describes it for each argument.
+    """
+
+    def __init__(self, baseline: Input, model: Model, x: Input, loop: Loop) -> None:
         self.words: dict[Path, str] = {}
-        self._given, self._model, self._x, self._source = given, model, x, loop.source
-        self._loop = loop
+        self._baseline, self._model, self._x = baseline, model, x
+        self._loop, self._source = loop, loop.source
         self._means: dict[Path | Address, Tensor] = {}
         self._other: Source | None = None
-        if isinstance(given, Real) and not np.isfinite(float(given)):
-            raise ArgumentError(f"`baseline` must be finite, not {given}.")
+        if isinstance(baseline, Real) and not np.isfinite(float(baseline)):
+            raise ArgumentError(f"`baseline` must be finite, not {baseline}.")
 
     def of(
         self, batch: Batch, kinds: dict[Path, str], lookups: dict[Path, list[Lookup]]
     ) -> tuple[Batch, dict[Address, Tensor]]:
-        """The batch with other data, and the values of the look-ups that have no id to take."""
-        other, vectors = batch, dict[Address, Tensor]()
+        """Return the batch with the baseline as its data, and mean vectors for some embeddings.
+
+        The vectors are for the look-ups whose baseline no id can stand for.
+        """
+        baseline_batch = batch
+        vectors: dict[Address, Tensor] = {}
         for path, kind in kinds.items():
-            own = batch.argument(path)
-            if self._given is not None:
-                new, words = self._from_given(batch, path, kind)
-            elif kind == "table" and _padding_id(lookups[path], own) is None:
-                new, words = self._column_means(batch, path, lookups), self._table_words
+            argument = batch.argument(path)
+            if self._baseline is not None:
+                new, words = self._from_user(batch, path, kind)
+            elif kind == "table" and _padding_id(lookups[path], argument) is None:
+                new = self._column_means(batch, path, lookups)
+                words = self._table_words
                 looked_up = (lookup.address for lookup in lookups[path])
                 vectors |= {address: self._means[address] for address in looked_up}
             else:
                 new, words = self._default(batch, path, kind, lookups[path])
-            other = other.with_argument(path, new.to(own).expand_as(own))
+            new = new.to(argument).expand_as(argument)
+            baseline_batch = baseline_batch.with_argument(path, new)
             self.words[path] = words
-        return other, vectors
+        return baseline_batch, vectors
 
     def _default(
         self, batch: Batch, path: Path, kind: str, lookups: list[Lookup]
     ) -> tuple[Tensor, str]:
-        own = batch.argument(path)
+        """Return padding, silence or zero, as suits the kind of data, with its description."""
+        argument = batch.argument(path)
         if kind == "text" and (tokenizer := tokenizer_in(batch)):
             ids, words = _with_token(batch, path, tokenizer.pad_id)
             return ids, f"the padding {words}"
         if kind in ("text", "table"):
-            padding = _padding_id(lookups, own) or 0
-            return torch.full_like(own, padding), f"the id {padding}"
+            padding = _padding_id(lookups, argument) or 0
+            return torch.full_like(argument, padding), f"the id {padding}"
         sound = sound_in(self._source)
         silence = sound.silence().get(path[-1]) if sound else None
         words = {"sound": "silence", "picture": "zero after normalisation"}.get(kind, "zero")
-        return own.new_zeros(()) if silence is None else silence, words
+        return (argument.new_zeros(()) if silence is None else silence), words
 
     @cached_property
     def _table(self) -> Source:
-        """One row is its own mean, so a Learner's training data stands in."""
-        size, train = self._source.size, getattr(getattr(self._model, "dls", None), "train", None)
+        """Return the rows whose column means are the baseline.
+
+        One row would be its own mean, so a Learner's training data then stands in.
+        """
+        size = self._source.size
+        train = getattr(getattr(self._model, "dls", None), "train", None)
         if size and 1 < size < _FEWEST_FOR_MEANS and getattr(train, "n", None):
             warn(
                 "baseline",
@@ -99,67 +114,78 @@ class Baseline:
         return f"the column means of {whose}"
 
     def _column_means(self, batch: Batch, path: Path, lookups: dict[Path, list[Lookup]]) -> Tensor:
-        """Ids stay as they are, and their vectors get the mean."""
-        own = batch.argument(path)
-        if not (own.is_floating_point() or lookups[path]):
+        """Return the argument with each column at its mean, except for columns of ids.
+
+        Ids stay as they are, and their embeddings' vectors get the mean.
+        """
+        argument = batch.argument(path)
+        if not (argument.is_floating_point() or lookups[path]):
             raise InputError(f"Argument '{path[-1]}' holds ids, with no mean. Give `baseline`.")
         if not self._means:
-            layers = {each.address: each.module for own in lookups.values() for each in own}
-            job, table = _Means(layers, batch), self._table
-            self._loop.run(job, source=table)
+            job = _Means(embeddings_of(lookups), batch)
+            self._loop.run(job, source=self._table)
             self._means = {key: mean.value for key, mean in job.means.items()}
-        if not own.is_floating_point():
-            return own
-        means = self._means[path].to(own).expand_as(own).clone()
-        ids = [column for each in lookups[path] for column in (each.columns or {}).values()]
-        means.view(len(own), -1)[:, ids] = own.reshape(len(own), -1)[:, ids]
+        if not argument.is_floating_point():
+            return argument
+        means = self._means[path].to(argument).expand_as(argument).clone()
+        ids = [column for lookup in lookups[path] for column in (lookup.columns or {}).values()]
+        means.view(len(argument), -1)[:, ids] = argument.reshape(len(argument), -1)[:, ids]
         return means
 
-    def _from_given(self, batch: Batch, path: Path, kind: str) -> tuple[Tensor, str]:
-        given, own = self._given, batch.argument(path)
-        if (token := self._token(batch) if kind == "text" else None) is not None:
+    def _from_user(self, batch: Batch, path: Path, kind: str) -> tuple[Tensor, str]:
+        """Return the user's baseline for one argument, with its description."""
+        baseline = self._baseline
+        argument = batch.argument(path)
+        token = self._token(batch) if kind == "text" else None
+        if token is not None:
             ids, words = _with_token(batch, path, token)
             return ids, f"the {words}"
-        if isinstance(given, Real):
-            if not (own.is_floating_point() or float(given).is_integer()):
-                raise ArgumentError(f"Argument '{path[-1]}' holds ids, which cannot be {given}.")
-            return torch.full_like(own, float(given)), f"{float(given):g} in every cell"
-        other = self._other = self._other or self._other_source(batch, path)
-        theirs = other.take([0] if other.size == 1 else batch.rows)
-        found = dict(tensor_paths(theirs.layout.inputs)).get(path)
-        if found is None or found.shape[1:] != own.shape[1:]:
-            has = "nothing" if found is None else f"rows of {shape_text(found.shape[1:])}"
+        if isinstance(baseline, Real):
+            if not (argument.is_floating_point() or float(baseline).is_integer()):
+                raise ArgumentError(f"Argument '{path[-1]}' holds ids, which cannot be {baseline}.")
+            return torch.full_like(argument, float(baseline)), f"{float(baseline):g} in every cell"
+        self._other = self._other or self._other_source(batch, path)
+        other = self._other
+        baseline_batch = other.take([0] if other.size == 1 else batch.rows)
+        values = dict(tensor_paths(baseline_batch.layout.inputs)).get(path)
+        if values is None or values.shape[1:] != argument.shape[1:]:
+            has = "nothing" if values is None else f"rows of {shape_text(values.shape[1:])}"
             raise InputError(
-                f"For argument '{path[-1]}', `x` has rows of {shape_text(own.shape[1:])}, but "
+                f"For argument '{path[-1]}', `x` has rows of {shape_text(argument.shape[1:])}, but "
                 f"`baseline` has {has}."
             )
-        return found, "the given row" if other.size == 1 else "the given rows"
+        return values, "the given row" if other.size == 1 else "the given rows"
 
     def _token(self, batch: Batch) -> int | None:
-        """If `baseline` is one token, by its id or its text."""
-        tokenizer, texts = tokenizer_in(batch), as_strings(self._given, "baseline")
-        if isinstance(self._given, Real) and float(self._given).is_integer():
-            return int(float(self._given))
+        """Return the id of the one token that the baseline names by id or by text, or else None."""
+        tokenizer = tokenizer_in(batch)
+        texts = as_strings(self._baseline, "baseline")
+        if isinstance(self._baseline, Real) and float(self._baseline).is_integer():
+            return int(float(self._baseline))
         if tokenizer is None or texts is None or len(texts) != 1:
             return None
         ids = tokenizer.tokenize(2, text=texts[0], add_special_tokens=False)["input_ids"]
         return int(ids[0]) if len(ids) == 1 else None
 
     def _other_source(self, batch: Batch, path: Path) -> Source:
-        given, source = self._given, self._source
-        if isinstance(self._x, Images) and as_strings(given, "baseline"):
-            given = as_images(given, *self._x.settings)
-        elif hasattr(given, "columns") and hasattr(self._x, "columns"):
-            given = with_columns_of(self._x, given, "baseline")
-        elif getattr(as_array(given), "shape", None) == batch.argument(path).shape[1:]:
-            given = as_array(given)[None]
-        other = source_for(self._model, given)
-        source.check_partner(other, "baseline")
+        """Read a baseline that is an input of its own, prepared in the same way as `x`."""
+        baseline = self._baseline
+        if isinstance(self._x, Images) and as_strings(baseline, "baseline"):
+            baseline = as_images(baseline, *self._x.settings)
+        elif hasattr(baseline, "columns") and hasattr(self._x, "columns"):
+            baseline = with_columns_of(self._x, baseline, "baseline")
+        elif getattr(as_array(baseline), "shape", None) == batch.argument(path).shape[1:]:
+            baseline = as_array(baseline)[None]
+        other = source_for(self._model, baseline)
+        self._source.check_partner(other, "baseline")
         return other
 
 
 def _padding_id(lookups: list[Lookup], ids: Tensor) -> int | None:
-    """Where one layer looks up all the columns, and has an id for padding, they are tokens."""
+    """Return the padding id of the one embedding that looks up all the columns, or else None.
+
+    Columns that have such an embedding are taken to be tokens.
+    """
     if len(lookups) != 1 or ids.ndim != 2 or ids.is_floating_point():
         return None
     takes_all = lookups[0].columns is None or len(lookups[0].columns) == ids.shape[1] > 1
@@ -167,6 +193,7 @@ def _padding_id(lookups: list[Lookup], ids: Tensor) -> int | None:
 
 
 def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
+    """Return the ids with `token` in place of all but the special tokens, and a description."""
     ids, tokenizer = batch.argument(path), tokenizer_in(batch)
     if tokenizer is None:
         return torch.full_like(ids, token), f"id {token}"
@@ -179,23 +206,29 @@ def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
 
 
 class _Means(Job):
-    """Over the rows, of the layers, and of each argument that is a table of floats in `like`."""
+    """A job that averages layers' values, and tables of floats, over the rows.
+
+    The tables are those among the arguments of the batch `like`.
+    """
 
     keeps_rows = False
 
     def __init__(self, layers: Selection, like: Batch) -> None:
-        self._layers, given = layers, tensor_paths(like.layout.inputs)
+        self._layers = layers
         self._paths = [
-            path for path, own in given if own.ndim in (1, 2) and own.is_floating_point()
+            path
+            for path, tensor in tensor_paths(like.layout.inputs)
+            if tensor.ndim in (1, 2) and tensor.is_floating_point()
         ]
         self.means: dict[Path | Address, Mean] = defaultdict(Mean)
 
     def run(self, batch: Batch) -> None:
-        found: dict[Any, Tensor] = {path: batch.argument(path) for path in self._paths}
+        tensors: dict[Any, Tensor] = {path: batch.argument(path) for path in self._paths}
         with Changes(self._layers, keep=True, as_edit=True) as changes, torch.no_grad():
             if self._layers:
                 changes.forward(batch.model, batch.copy())
-        for key, own in (found | {at: v.tensor for at, v in held_by(changes).items()}).items():
-            if key in self.means and self.means[key].counts.shape[1:] != own.shape[1:]:
+        tensors |= {address: value.tensor for address, value in held_by(changes).items()}
+        for key, tensor in tensors.items():
+            if key in self.means and self.means[key].counts.shape[1:] != tensor.shape[1:]:
                 raise InputError("Rows of unequal length have no column means. Give `baseline`.")
-            self.means[key].add(own, [0])
+            self.means[key].add(tensor, [0])

@@ -2,29 +2,31 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...utils.errors import ArgumentError, check_count, counted, shape_text
+from ...utils.types import ArrayLike
 from .scoring import Scorer, as_scores
 from .subject import Subject, channel_axis
 
-_WINDOWS_PER_AXIS = {1: 50, 2: 14}, 6  # by default, by the number of axes
+_WINDOWS_PER_AXIS = {1: 50, 2: 14}  # the default, by the number of axes that the window moves along
+_WINDOWS_PER_VOLUME_AXIS = 6
 
 Sides = tuple[int, ...]
 
 
-def as_sides(sides: Any, name: str) -> Sides | None:
+def as_sides(sides: ArrayLike, name: str) -> Sides | None:
+    """Check the argument called `name`, and return it as a tuple of positive whole numbers."""
     if sides is None:
         return None
     return tuple(check_count(side, name) for side in np.atleast_1d(sides).tolist())
 
 
 def _spread(sides: Sides, subject: Subject, along: list[int], name: str) -> Sides:
-    """A side for every axis. Those that the window does not move `along` are taken whole."""
+    """Return a side for every axis. Axes that the window does not move `along` are taken whole."""
     if len(sides) == len(subject.shape):
         return sides
     if len(sides) not in (1, len(along)):
@@ -32,26 +34,29 @@ def _spread(sides: Sides, subject: Subject, along: list[int], name: str) -> Side
             f"`{name}` has {counted(len(sides), 'number')}, but a row of {subject.name} is "
             f"{shape_text(subject.shape)}. Give one number, or one for each axis."
         )
-    given = dict(zip(along, itertools.cycle(sides)))
-    return tuple(given.get(axis, size) for axis, size in enumerate(subject.shape))
+    by_axis = dict(zip(along, itertools.cycle(sides)))
+    return tuple(by_axis.get(axis, size) for axis, size in enumerate(subject.shape))
 
 
 def _default_window(subject: Subject, along: list[int]) -> Sides:
     has_units = subject.kind == "layer" and len(along) == 1
     if subject.kind in ("text", "table") or has_units:
         return (1,)
-    by_axes, otherwise = _WINDOWS_PER_AXIS
-    return tuple(math.ceil(subject.shape[n] / by_axes.get(len(along), otherwise)) for n in along)
+    count = _WINDOWS_PER_AXIS.get(len(along), _WINDOWS_PER_VOLUME_AXIS)
+    return tuple(math.ceil(subject.shape[axis] / count) for axis in along)
 
 
-def _windows(subject: Subject, window: Sides | None, stride: Sides | None) -> list[Any]:
+def _windows(
+    subject: Subject, window: Sides | None, stride: Sides | None
+) -> list[tuple[slice, ...]]:
+    """Return every position of the window, as a slice for each axis of a row."""
     whole = channel_axis(subject.axes, (0, *subject.shape)) if len(subject.shape) > 1 else None
     along = [axis for axis in range(len(subject.shape)) if axis + 1 != whole]
     window = _spread(window or _default_window(subject, along), subject, along, "window")
     stride = window if stride is None else _spread(stride, subject, along, "stride")
     runs = []
     for size, side, step in zip(subject.shape, window, stride, strict=True):
-        if step > side < size:
+        if step > side and side < size:
             raise ArgumentError("`stride` must not exceed `window`, or some cells are left out.")
         runs.append([slice(at, at + side) for at in range(0, max(size - side, 0) + step, step)])
     return list(itertools.product(*runs))
@@ -60,17 +65,23 @@ def _windows(subject: Subject, window: Sides | None, stride: Sides | None) -> li
 def occlusion(
     scorer: Scorer, subject: Subject, scores: Tensor, window: Sides | None, stride: Sides | None
 ) -> Tensor:
-    """Each cell gets the mean over the windows that cover it. `scorer` has the subject's parts."""
+    """Return each cell's mean loss of score, over the windows that cover it.
+
+    `scorer` must have the subject's parts. Windows in which a row equals its baseline are not run.
+    """
     windows = _windows(subject, window, stride)
     differs = subject.cells([(part.value != part.baseline).float() for part in subject.parts]) > 0
-    covers, pairs = torch.zeros(subject.shape, device=scorer.device), []
+    covers = torch.zeros(subject.shape, device=scorer.device)
+    pairs = []  # of a row and a window's number
     for number, cells in enumerate(windows):
         covers[cells] += 1
         rows = differs[(slice(None), *cells)].reshape(len(differs), -1).any(1).nonzero()
         pairs.append(torch.cat([rows, torch.full_like(rows, number)], 1))
     total = torch.zeros_like(differs, dtype=scores.dtype)
-    for some in torch.cat(pairs).split(scorer.at_once) if differs.any() else ():
-        picks, (numbers, places) = some[:, 0], some[:, 1].unique(return_inverse=True)
+    passes = torch.cat(pairs).split(scorer.at_once) if differs.any() else ()
+    for pass_pairs in passes:
+        picks = pass_pairs[:, 0]
+        numbers, places = pass_pairs[:, 1].unique(return_inverse=True)
         masks = differs.new_zeros(len(numbers), *subject.shape)
         for mask, number in zip(masks, numbers.tolist(), strict=True):
             mask[windows[number]] = True

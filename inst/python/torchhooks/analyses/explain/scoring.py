@@ -1,4 +1,4 @@
-"""Passes in which parts have other values: any rows of a batch, each as often as is wanted."""
+"""Forward passes that score copies of a batch's rows, with other values for their parts."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -21,42 +21,45 @@ from ...values.selection import Selection
 from ...values.value import LayerTensor
 from .subject import Part
 
-_NUMBERS_PER_PASS = {"cpu": 2**20}, 2**23
+_NUMBERS_PER_CPU_PASS, _NUMBERS_PER_GPU_PASS = 2**20, 2**23
 _NUMBERS_PER_TOKEN, _MOST_ROWS = 1024, 1024
 
 
 def putting_in(new: Mapping[Address, Tensor]) -> dict[Address, Replacement]:
-    """Replacements by tensors that have their rows first."""
+    """Return replacements that put these tensors, which have their rows first, into layers."""
 
-    def replacement(rows: Tensor, raw: LayerTensor) -> Tensor:
-        value = infer_axes(raw)
+    def replacement(rows: Tensor, layer_tensor: LayerTensor) -> Tensor:
+        value = infer_axes(layer_tensor)
         return value.from_rows(rows.reshape(value.by_row.tensor.shape).clone())
 
     return {address: partial(replacement, rows) for address, rows in new.items()}
 
 
 def held_by(changes: Changes) -> dict[Address, RowValue]:
+    """Return the values that `changes` kept, by the address of each call."""
     return {Address(*key.site, key.call): value for key, value in changes.by_row().items()}
 
 
-def as_scores(found: Tensor) -> Tensor:
-    """On the CPU, and fit to be subtracted, even if the model gives classes."""
-    return widened(dense(found if found.is_floating_point() else found.float())).cpu()
+def as_scores(scores: Tensor) -> Tensor:
+    """Return scores as floats on the CPU, which can be subtracted even if they were classes."""
+    return widened(dense(scores if scores.is_floating_point() else scores.float())).cpu()
 
 
 def rows_per_pass(batch: Batch, parts: list[Part]) -> int:
-    """As many as keep the memory of a pass about the same for any input."""
+    """Choose how many rows to run at once, so that a pass takes similar memory for any input."""
     layout = batch.layout
     tokens = sum(s.length for s in layout.sequences.values() if s.ids) * _NUMBERS_PER_TOKEN
-    given = sum(tensor.numel() for _, tensor in tensor_paths(layout.inputs))
-    size = max(given, sum(part.value.numel() for part in parts)) // len(batch.rows)
-    by_device, otherwise = _NUMBERS_PER_PASS
-    room = by_device.get(parts[0].value.device.type, otherwise)
+    input_size = sum(tensor.numel() for _, tensor in tensor_paths(layout.inputs))
+    size = max(input_size, sum(part.value.numel() for part in parts)) // len(batch.rows)
+    room = _NUMBERS_PER_CPU_PASS if parts[0].value.is_cpu else _NUMBERS_PER_GPU_PASS
     return min(max(room // max(size, tokens, 1), 1), _MOST_ROWS)
 
 
 class Scorer:
-    """Of one batch, for which `target` has settled what it reads."""
+    """The target's score for one batch, as a function of its parts' values.
+
+    `target` must already have settled what it reads for this batch.
+    """
 
     def __init__(
         self, batch: Batch, parts: list[Part], layers: Selection, target: Target, at_once: int
@@ -68,15 +71,16 @@ class Scorer:
         self._target = target
 
     def pairs(self, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each of the rows with each number below `count`, a pass at a time."""
+        """Yield each of `rows` paired with each number below `count`, a pass at a time."""
         for start in range(0, len(rows) * count, self.at_once):
             pairs = torch.arange(start, min(start + self.at_once, len(rows) * count))
             yield rows[pairs // count].to(self.device), (pairs % count).to(self.device)
 
     def scores(self, picks: Tensor, points: list[Tensor]) -> Tensor:
-        """`picks` are places in the batch, and `points` the parts' values for each."""
+        """Score the batch's rows at `picks`, with `points` as the parts' values for each."""
         checkpoint()
-        batch, target = self.batch.repeated(picks.tolist()), self._target.repeated(picks.tolist())
+        batch = self.batch.repeated(picks.tolist())
+        target = self._target.repeated(picks.tolist())
         for part, point in zip(self.parts, points, strict=True):
             if part.argument is not None:
                 shape = (len(point), *batch.argument(part.argument).shape[1:])
@@ -90,20 +94,23 @@ class Scorer:
             return target.of_logits(logits[0], batch)
 
     def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
+        """Return the gradient of the scores at each of `points`, or zeros where there is none."""
         leaves = [point.detach().requires_grad_() for point in points]
-        found = gradients_of(self.scores(picks, leaves).sum(), leaves)
-        self.reached |= {number for number, own in enumerate(found) if own is not None}
+        gradients = gradients_of(self.scores(picks, leaves).sum(), leaves)
+        self.reached |= {number for number, grad in enumerate(gradients) if grad is not None}
         if not self.reached:
             raise CaptureError(
                 "The target has no gradient there: the model, or `target`, takes a step that is "
                 'not differentiable. `method = "occlusion"` needs none.'
             )
         return [
-            widened(torch.zeros_like(leaf) if own is None else dense(own))
-            for leaf, own in zip(leaves, found, strict=True)
+            widened(torch.zeros_like(leaf) if grad is None else dense(grad))
+            for leaf, grad in zip(leaves, gradients, strict=True)
         ]
 
     def of_all_rows(self, points: list[Tensor]) -> Tensor:
+        """Score every row of the batch once, with `points` as the parts' values."""
         with torch.no_grad():
-            each = self.pairs(torch.arange(len(self.batch.rows)), 1)
-            return torch.cat([self.scores(picks, [p[picks] for p in points]) for picks, _ in each])
+            passes = self.pairs(torch.arange(len(self.batch.rows)), 1)
+            scores = [self.scores(picks, [p[picks] for p in points]) for picks, _ in passes]
+            return torch.cat(scores)

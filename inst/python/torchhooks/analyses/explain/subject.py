@@ -1,4 +1,4 @@
-"""What an attribution is about: cells of the input or of a layer, and the tensors behind them."""
+"""The subject of an attribution: cells of the input or of a layer, and the tensors behind them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,10 @@ class Part(NamedTuple):
     real: Tensor | None = None  # false at padding, which is never varied
 
     def held(self, varied: Tensor, picks: Tensor | slice = slice(None)) -> Tensor:
-        """Points for some rows, with their padding and their other places as they were."""
+        """Return `varied`, with padding and places that stand for no cell held at their values.
+
+        `picks` says which row of the batch each row of `varied` belongs to.
+        """
         if self.real is not None:
             varied = varied.where(self.real[picks], self.value[picks])
         if self.columns is not None:
@@ -43,9 +46,11 @@ class Part(NamedTuple):
         return varied
 
     def _along(self, by_place: Tensor) -> Tensor:
+        """Add trailing axes to a tensor [..., place], so that it broadcasts against the value."""
         return by_place.reshape(*by_place.shape, *[1] * (self.value.ndim - 2))
 
     def cells(self, by_element: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Sum a tensor that is shaped as the value into the subject's cells."""
         if self.columns is None:
             return by_element
         by_place = by_element.reshape(len(by_element), len(self.columns), -1).sum(2)
@@ -54,7 +59,7 @@ class Part(NamedTuple):
         return cells.index_add(1, self.columns % (shape[0] + 1), by_place)[:, :-1]
 
     def elements(self, cells: Tensor) -> Tensor:
-        """From a mask of cells [n, ...] to one that broadcasts against the value."""
+        """Turn a mask of cells [n, ...] into one that broadcasts against the value."""
         if self.columns is None:
             return cells
         return self._along(cells[:, self.columns] & (self.columns >= 0))
@@ -62,25 +67,27 @@ class Part(NamedTuple):
 
 @dataclass
 class Subject:
-    """One array of the result."""
+    """One array of the result, with the parts that are varied to compute it."""
 
     name: str
     parts: list[Part]
     shape: tuple[int, ...]  # of one row
-    axes: Names  # with the rows'
+    axes: Names  # including the axis of rows
     kind: str  # "text", "table", "picture", "sound", "layer" or "array"
     known: Tensor | None = None  # false where the result is NaN
 
     def cells(self, by_part: list[Tensor]) -> Tensor:
+        """Sum a tensor for each part into one array of cells."""
         first, *others = (p.cells(t, self.shape) for p, t in zip(self.parts, by_part, strict=True))
         return sum(others, first)
 
     def marked(self, cells: Tensor) -> Tensor:
+        """Put NaN into the cells that have no result."""
         return cells if self.known is None else cells.where(self.known, torch.nan)
 
 
 def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
-    """Of [row, ...], the axis that a window takes whole and a map sums over.
+    """Return the axis of [row, ...] that a window takes whole and a map sums over.
 
     A lone channel has no name, as a dry run cannot follow an axis of size one.
     """
@@ -91,13 +98,16 @@ def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
 
 
 def argument_axes(batch: Batch, path: Path) -> Names:
-    """By the layers that it reaches."""
+    """Name an argument's axes, judging by the layers that it reaches."""
     origin = Origin(Key(Site(ROOT), 0), batch.model, batch.layout, on_input=True)
     return infer_axes(LayerTensor(origin, path, batch.argument(path)), row_axis=0).axes
 
 
 def real_places(layout: Layout, path: Path) -> Tensor | None:
-    """Where an argument is no padding, shaped to broadcast; None if it has none."""
+    """Return a mask that is false at an argument's padding, or None if it has no padding.
+
+    The mask broadcasts against the argument.
+    """
     name = layout.sequence_of(path)
     if name is None or not layout.sequences[name].is_padded:
         return None
@@ -106,6 +116,6 @@ def real_places(layout: Layout, path: Path) -> Tensor | None:
 
 
 def picture_in(batch: Batch, path: Path) -> Tensor:
-    """An argument of rank 4 as [row, channel, height, width]."""
+    """Return an argument of rank 4 as [row, channel, height, width]."""
     pixels = batch.argument(path)
     return pixels.movedim(channel_axis(argument_axes(batch, path), pixels.shape) or 1, 1)
