@@ -1,4 +1,4 @@
-"""The fast path: one backward pass for the batch, then each layer's rule."""
+"""The fast path to per-sample gradients: one backward pass, then each layer's rule."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -21,6 +21,7 @@ from ...utils import private
 from ...utils.errors import ShapeError, shape_text
 from ...utils.nested import first_tensor
 from ...utils.tensors import dense
+from ...utils.types import Nested
 from ...values.selection import as_selection
 from .rowwise import Parameters, row_losses
 from .rules import RULES, as_steps, is_built_in, is_plain_linear, linear_weight_norms, row_norms
@@ -30,27 +31,29 @@ Owners = list[tuple[Call, str]]  # the calls that use a parameter, and its name 
 
 
 class _Use(NamedTuple):
-    given: Tensor | None
+    """A call's input with its version at the time, and the autograd nodes that the call made."""
+
+    input: Tensor | None
     version: int
     first_node: int
     last_node: int = -1
 
 
 class _Uses(Changes):
-    """Also notes each call's input, and which autograd nodes it made."""
+    """A watcher of gradients that also notes a `_Use` on each call."""
 
     def _start(self, call: Call) -> None:
-        given = first_tensor(call.inputs)
-        version = -1 if given is None else private.version_of(given)
-        call.note = _Use(given, version, private.next_node_number())
+        layer_input = first_tensor(call.inputs)
+        version = -1 if layer_input is None else private.version_of(layer_input)
+        call.note = _Use(layer_input, version, private.next_node_number())
 
-    def _value(self, call: Call, value: Any) -> Any:
+    def _value(self, call: Call, value: Nested) -> Nested:
         call.note = call.note._replace(last_node=private.next_node_number())
         return super()._value(call, value)
 
 
 def _users(total: Tensor) -> dict[int, list[int]]:
-    """For each leaf of the graph, the numbers of the nodes that read it."""
+    """Return the numbers of the autograd nodes that read each leaf, by the leaf's id."""
     users = defaultdict(list)
     pending: list[Any] = [total.grad_fn] if total.grad_fn else []
     seen = set(pending)
@@ -65,12 +68,13 @@ def _users(total: Tensor) -> dict[int, list[int]]:
     return users
 
 
-def _may_alter(hook: Any) -> bool:
+def _may_alter(hook: object) -> bool:
     tap = getattr(hook, "__self__", None)
     return tap.edits if isinstance(tap, Tap) else True
 
 
 def _objection(module: nn.Module) -> str | None:
+    """Return why a layer cannot take the fast path, or None if it can."""
     if type(module) not in RULES or "forward" in vars(module):
         return f"there is no rule for {type_name(module)}"
     if any(map(_may_alter, private.forward_hooks(module).values())):
@@ -79,15 +83,17 @@ def _objection(module: nn.Module) -> str | None:
 
 
 class LayerPath:
+    """The fast path for one model. `reasons` says why it leaves out some wanted parameters."""
+
     def __init__(self, model: nn.Module, wanted: Parameters) -> None:
         self._model, self._wanted = model, wanted
         names = {id(parameter): name for name, parameter in wanted.items()}
         self._layers: dict[str, nn.Module] = {}
-        self._owned: dict[str, dict[str, str]] = {}  # layer: its own names to the full ones
+        self._owned: dict[str, dict[str, str]] = {}  # by layer, parameters' local to full names
         self.reasons: Reasons = {}
         for layer, module in distinct((n, unwrap(m)) for n, m in walk(model)).items():
             parameters = private.own_parameters(module).items()
-            owned = {own: names[id(p)] for own, p in parameters if id(p) in names}
+            owned = {local: names[id(p)] for local, p in parameters if id(p) in names}
             if owned and (objection := _objection(module)):
                 self.reasons.update(dict.fromkeys(owned.values(), objection))
             elif owned:
@@ -97,12 +103,12 @@ class LayerPath:
                 break
 
     def by_users_rules(self) -> dict[str, str]:
-        """The parameters whose layers have a registered rule, with those layers' types."""
+        """Return the parameters that a user's rule covers, each with its layer's type."""
         ruled = {name: module for name, module in self._layers.items() if not is_built_in(module)}
         return {n: type_name(m) for layer, m in ruled.items() for n in self._owned[layer].values()}
 
     def run(self, batch: Batch, loss: Loss, norms: bool) -> Parameters:
-        """Gradients or norms of the parameters it can do; `reasons` gains those it cannot."""
+        """Return the gradients or norms that this path can give, and add the rest to `reasons`."""
         if self.reasons.keys() == self._wanted.keys():
             return {}
         with _Uses(as_selection(self._layers), grad=True) as uses:
@@ -117,18 +123,18 @@ class LayerPath:
             uses.backward(total)
         reached = self._reached(uses, users, len(batch.rows))
         with torch.no_grad():
-            found = _linear_norms(reached, uses) if norms else {}
-            rest = {name: owners for name, owners in reached.items() if name not in found}
+            results = _linear_norms(reached, uses) if norms else {}
+            rest = {name: owners for name, owners in reached.items() if name not in results}
             for name, gradients in self._by_rules(rest, uses, len(batch.rows)):
-                found[name] = row_norms(gradients) if norms else gradients
-        return found
+                results[name] = row_norms(gradients) if norms else gradients
+        return results
 
     def _reached(self, uses: _Uses, users: dict[int, list[int]], rows: int) -> dict[str, Owners]:
-        """For each parameter that suits this path, its calls that got a gradient."""
+        """Return the calls that got a gradient, for each parameter that suits this path."""
         owners = defaultdict(list)
         for call in uses.calls:
-            for own, name in self._owned[call.layer].items():
-                owners[name].append((call, own))
+            for local, name in self._owned[call.layer].items():
+                owners[name].append((call, local))
         reached = (call for call in uses.calls if call.key in uses.gradients)
         faults = {call: _fault(call, uses.gradients[call.key].tensor, rows) for call in reached}
         for name, parameter in self._wanted.items():
@@ -146,33 +152,38 @@ class LayerPath:
     def _by_rules(
         self, reached: dict[str, Owners], uses: _Uses, rows: int
     ) -> Iterator[tuple[str, Tensor]]:
-        """Runs each call's rule once, and lets go of a parameter's sum after its last call."""
+        """Yield each parameter's gradients, summed over its calls.
+
+        Each call's rule runs once, and a parameter's sum is let go after its last call.
+        """
         for name in (name for name, owners in reached.items() if not owners):
             yield name, self._wanted[name].new_zeros(rows, *self._wanted[name].shape)
-        left = {name: len(owners) for name, owners in reached.items()}
+        calls_left = {name: len(owners) for name, owners in reached.items()}
         sums: Parameters = {}
         for call in uses.calls:
-            owned = {own: n for own, n in self._owned[call.layer].items() if n in reached}
+            owned = {local: n for local, n in self._owned[call.layer].items() if n in reached}
             if not owned or call.key not in uses.gradients:
                 continue
-            given, gradient = dense(call.note.given), uses.gradients[call.key].tensor
-            parts = RULES[type(call.module)](call.module, given, gradient)
-            for own, name in owned.items():
-                part = _gradient_in(parts, call, own, rows)
+            layer_input = dense(call.note.input)
+            gradient = uses.gradients[call.key].tensor
+            parts = RULES[type(call.module)](call.module, layer_input, gradient)
+            for local, name in owned.items():
+                part = _gradient_in(parts, call, local, rows)
                 sums[name] = sums[name] + part if name in sums else part
-                left[name] -= 1
-                if not left[name]:
+                calls_left[name] -= 1
+                if not calls_left[name]:
                     yield name, sums.pop(name)
 
 
-def _gradient_in(parts: Any, call: Call, own: str, rows: int) -> Tensor:
-    parameter = call.module.get_parameter(own)
-    value = parts.get(own) if isinstance(parts, Mapping) else None
+def _gradient_in(parts: object, call: Call, name: str, rows: int) -> Tensor:
+    """Take one parameter's gradients from what a rule returned, and check their size."""
+    parameter = call.module.get_parameter(name)
+    value = parts.get(name) if isinstance(parts, Mapping) else None
     if value is not None and not isinstance(value, Tensor):
         value = tensor_like(value, parameter)
     if value is None or value.numel() != rows * parameter.numel():
         raise ShapeError(
-            f"The rule for {type_name(call.module)} must return an element '{own}' of shape "
+            f"The rule for {type_name(call.module)} must return an element '{name}' of shape "
             f"{shape_text((rows, *parameter.shape))} for layer '{call.layer}'.",
             call.layer,
         )
@@ -180,20 +191,26 @@ def _gradient_in(parts: Any, call: Call, own: str, rows: int) -> Tensor:
 
 
 def _used_outside(calls: list[Call], users: list[int]) -> bool:
-    """The calls follow each other, so a node can only be in the last that began by then."""
+    """Return whether any of the autograd nodes in `users` was made outside all the calls.
+
+    The calls follow each other, so a node can only be in the last that began by then.
+    """
     starts = [call.note.first_node for call in calls]
     places = ((user, bisect_right(starts, user)) for user in users)
     return any(not place or user >= calls[place - 1].note.last_node for user, place in places)
 
 
 def _fault(call: Call, gradient: Tensor, rows: int) -> str | None:
-    given = call.note.given
-    batched = given is not None and given.shape[:1] == gradient.shape[:1] == (rows,)
-    if batched and given.is_floating_point():  # a lone sample may have as many features as rows
-        batched = given.ndim > len(getattr(call.module, "kernel_size", ())) + 1
+    """Return why a rule cannot be applied to this call, or None if it can."""
+    layer_input = call.note.input
+    batched = layer_input is not None and layer_input.shape[:1] == gradient.shape[:1] == (rows,)
+    if (
+        batched and layer_input.is_floating_point()
+    ):  # a lone sample may have as many features as rows
+        batched = layer_input.ndim > len(getattr(call.module, "kernel_size", ())) + 1
     if not batched:
         return "its layer's first dimension is not the batch"
-    if private.version_of(given) != call.note.version:
+    if private.version_of(layer_input) != call.note.version:
         return "its layer's input is overwritten later"
     if is_built_in(call.module) and gradient.dtype != call.module.weight.dtype:
         return "its layer runs in mixed precision"
@@ -201,7 +218,10 @@ def _fault(call: Call, gradient: Tensor, rows: int) -> str | None:
 
 
 def _linear_norms(reached: dict[str, Owners], uses: _Uses) -> Parameters:
-    """Of the parameters that only plain `Linear` layers use, whose calls count as more steps."""
+    """Return the norms for the parameters that only plain `Linear` layers use.
+
+    Several calls count as one call with more steps.
+    """
 
     def steps(parts: list[Tensor]) -> Tensor:
         joined = [as_steps(dense(part)) for part in parts]
@@ -215,6 +235,6 @@ def _linear_norms(reached: dict[str, Owners], uses: _Uses) -> Parameters:
         if owners[0][1] == "bias":
             norms[name] = row_norms(gradient if gradient.shape[1] == 1 else gradient.sum(1))
         else:
-            given = steps([call.note.given for call, _ in owners])
-            norms[name] = linear_weight_norms(given, gradient)
+            inputs = steps([call.note.input for call, _ in owners])
+            norms[name] = linear_weight_norms(inputs, gradient)
     return norms
