@@ -1,1 +1,1 @@
-"""Running and training in batches, and the statistics of layers meanwhile."""
+"""Runs and training in batches, and the statistics of layers during them."""

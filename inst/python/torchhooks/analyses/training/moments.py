@@ -19,11 +19,16 @@ _OUTSIDE = torch.ops.aten.hardshrink_backward.grad_input
 
 @dataclass(frozen=True)
 class NearZero:
+    """The rule for which values count as near zero."""
+
     threshold: float
     signed: bool  # as fastai does, which counts every negative value
 
     def others(self, values: Tensor, one: Tensor, scratch: Tensor) -> Tensor:
-        """1 where a value is not near zero. Two activations' gradients are just that comparison."""
+        """Write 1 into `scratch` where a value is not near zero, and 0 elsewhere.
+
+        The backward kernels of `threshold` and `hardshrink` make just that comparison.
+        """
         compare = _ABOVE if self.signed else _OUTSIDE
         return compare(one, values, self.threshold, grad_input=scratch)
 
@@ -34,17 +39,22 @@ def _as_floats(values: Tensor) -> Tensor:
 
 @lru_cache(maxsize=4)
 def _workspace(dtype: torch.dtype, thread: int) -> tuple[Tensor, Tensor]:
-    """Kept, since touching fresh memory for each layer would cost more than the arithmetic."""
+    """Return a scalar 1 and a scratch buffer for one thread.
+
+    They are cached, since touching fresh memory for each layer would cost more than the arithmetic.
+    """
     with torch.inference_mode(False):
         scratch = torch.empty(_CHUNK, dtype=dtype, device="cpu")
         return scratch.new_ones(()), scratch
 
 
 def _centre_and_spread(chunk: Tensor, scratch: Tensor) -> tuple[float, float]:
-    """The mean and the sum of squared deviations, by the cheapest way that keeps their digits."""
-    size, origin, values = chunk.numel(), 0.0, chunk
-    for _ in range(2):
-        centre, squares = values.sum().item() / size, torch.dot(values, values).item()
+    """Return the mean and the sum of squared deviations, by the cheapest way that is accurate."""
+    size = chunk.numel()
+    origin, values = 0.0, chunk
+    for _ in range(2):  # around zero, and if that cancels too many digits, around the mean
+        centre = values.sum().item() / size
+        squares = torch.dot(values, values).item()
         if not 1e-20 < squares < math.inf:
             break
         spread = squares - size * centre * centre
@@ -58,7 +68,8 @@ def _centre_and_spread(chunk: Tensor, scratch: Tensor) -> tuple[float, float]:
 
 
 def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
-    count, mean, squares, small, nonfinite = 0, 0.0, 0.0, 0.0, 0.0
+    count = 0
+    mean = squares = small = nonfinite = 0.0
     for chunk in map(_as_floats, flat.split(_CHUNK) if flat.numel() > _CHUNK else [flat]):
         size = chunk.numel()
         one, scratch = _workspace(chunk.dtype, threading.get_ident())
@@ -77,10 +88,10 @@ def _on_cpu(flat: Tensor, near_zero: NearZero) -> list[float]:
 
 
 def _on_device(flat: Tensor, near_zero: NearZero) -> Tensor:
-    """Reads no value, as that would wait for the device.
+    """Compute the moments without reading any value, as that would wait for the device.
 
-    A norm of order 0 counts what is not zero in one pass, where summing flags would first turn
-    them all into 64-bit integers.
+    A norm of order 0 counts what is not zero in one pass, where summing flags would first turn them
+    all into 64-bit integers.
     """
     flat = _as_floats(flat)
     sd, mean = torch.std_mean(flat)  # by Welford's method, which keeps its digits
@@ -94,18 +105,23 @@ def _on_device(flat: Tensor, near_zero: NearZero) -> Tensor:
 
 
 def moments(tensor: Tensor, near_zero: NearZero) -> Tensor | list[float]:
-    """Mean, sd, share near zero and non-finite count. A tensor is for `finished`, later."""
+    """Return the mean, sd, share near zero and non-finite count.
+
+    Off the CPU, the result is a tensor, whose numbers go to `finished` once they have been copied.
+    """
     return (_on_cpu if tensor.is_cpu else _on_device)(in_memory_order(tensor), near_zero)
 
 
 def finished(from_device: list[float], size: int) -> list[float]:
+    """Turn the numbers from a device into moments, for a tensor of `size` elements."""
     mean, sd, others, nonfinite = from_device
     return [mean, sd, max(size - others, 0) / size, nonfinite]
 
 
 def merged(one: list[float], size: int, other: list[float], other_size: int) -> list[float]:
-    """The moments of two tensors as those of one."""
-    count, shift = size + other_size, other[0] - one[0]
+    """Combine the moments of two tensors into those of all their values together."""
+    count = size + other_size
+    shift = other[0] - one[0]
     within = sum(m[1] ** 2 * (n - 1) for m, n in ((one, size), (other, other_size)) if n > 1)
     squares = within + shift * shift * size * other_size / count
     share = (one[2] * size + other[2] * other_size) / count
@@ -119,6 +135,7 @@ _BIAS, _EXPONENTS = 127, 256  # of float32
 
 
 def histogram_edges(linear: bool) -> list[float]:
+    """Return the edges of the bins that `histogram` counts in."""
     if linear:
         return [i / 4 for i in range(41)]
     side = [2.0**power for power in range(-_REACH, _REACH + 1)] + [math.inf]
@@ -126,7 +143,10 @@ def histogram_edges(linear: bool) -> list[float]:
 
 
 def _sample(flat: Tensor) -> Tensor:
-    """An even sample. The step shares no factor with the length, so it meets every column."""
+    """Take an evenly spaced sample.
+
+    The step shares no factor with the length, so it meets every column.
+    """
     step = max(len(flat) // _SAMPLE, 1)
     while math.gcd(step, len(flat)) > 1:
         step += 1
@@ -134,7 +154,10 @@ def _sample(flat: Tensor) -> Tensor:
 
 
 def _counts(values: Tensor, bins: int, top: float) -> Tensor:
-    """In even bins from 0 to `top`. CUDA has no deterministic `histc`."""
+    """Count the values in equal bins from 0 to `top`.
+
+    CUDA has no deterministic `histc`, so in deterministic mode they are added up by index.
+    """
     if not torch.are_deterministic_algorithms_enabled():
         return values.histc(bins, 0, top)
     inside = (values >= 0) & (values <= top)
@@ -143,7 +166,10 @@ def _counts(values: Tensor, bins: int, top: float) -> Tensor:
 
 
 def histogram(tensor: Tensor, linear: bool) -> Tensor:
-    """Counts in fastai's 40 bins from 0 to 10, or estimated counts in bins of a factor of two."""
+    """Count values in fastai's 40 `linear` bins from 0 to 10, or in bins of a factor of two.
+
+    The latter counts are estimated from a sample.
+    """
     flat = in_memory_order(tensor)
     if linear:
         return _counts(flat.float(), 40, 10)

@@ -21,6 +21,7 @@ from ...utils.nested import first_tensor
 from ...utils.rows import is_padding
 from ...utils.tensors import dense, widened
 from ...utils.transfers import InTransit
+from ...utils.types import Model, Nested
 from ...values.address import Key
 from ...values.selection import select_layers
 from .diagnose import Finding, StatsRow, diagnose
@@ -31,6 +32,8 @@ _MOST_LEFT_ON_DEVICE = 4096
 
 @dataclass(slots=True)
 class _Record:
+    """The statistics of one layer call, as tensors until they have left the device."""
+
     step: int
     key: Key
     size: int = 0
@@ -41,41 +44,48 @@ class _Record:
 
 
 class _Delivery:
-    """Records' numbers on their way off the device, in one copy that no hook waits for."""
+    """A copy of some records' numbers off the device, which no hook waits for."""
 
     def __init__(self, records: list[_Record]) -> None:
-        self._fields: dict[Any, list[tuple[_Record, str, Tensor]]] = defaultdict(list)
+        self._fields: dict[object, list[tuple[_Record, str, Tensor]]] = defaultdict(list)
         for record in records:
             for field in ("moments", "histogram", "grad_norm"):
                 if isinstance(value := getattr(record, field), Tensor):
                     self._fields[value.device, value.dtype].append((record, field, value))
-        self.numbers = InTransit(
-            {kind: torch.cat([v.view(-1) for *_, v in own]) for kind, own in self._fields.items()}
-        )
+        joined = {
+            kind: torch.cat([tensor.view(-1) for _, _, tensor in fields])
+            for kind, fields in self._fields.items()
+        }
+        self.numbers = InTransit(joined)
 
     def unpack(self) -> None:
+        """Wait for the numbers, and put them in place of the records' tensors."""
         for kind, flat in self.numbers.arrived().items():
             numbers = iter(flat.tolist())
             for record, field, value in self._fields[kind]:
-                own = list(islice(numbers, value.numel()))
-                if getattr(record, field) is value:  # or a later backward pass has replaced it
-                    own = finished(own, record.size) if field == "moments" else own
-                    setattr(record, field, own if value.ndim else own[0])
+                arrived = list(islice(numbers, value.numel()))
+                if getattr(record, field) is not value:  # a later backward pass has replaced it
+                    continue
+                if field == "moments":
+                    arrived = finished(arrived, record.size)
+                setattr(record, field, arrived if value.ndim else arrived[0])
 
 
 def _together(one: _Record, other: _Record) -> _Record:
-    """Of two parts of one batch."""
+    """Merge the records of two parts of one batch."""
     norms = [record.grad_norm for record in (one, other) if record.grad_norm is not None]
+    counts = list(map(operator.add, one.histogram, other.histogram)) if one.histogram else None
     return replace(
         one,
         size=one.size + other.size,
         moments=merged(one.moments, one.size, other.moments, other.size),
-        histogram=one.histogram and list(map(operator.add, one.histogram, other.histogram)),
+        histogram=counts,
         grad_norm=math.hypot(*norms) if norms else None,
     )
 
 
 def _values(tensor: Tensor) -> Tensor:
+    """Return a tensor's values without padding, and complex ones as their magnitudes."""
     values = dense(tensor)
     values = values[~is_padding(values)] if tensor.is_nested else values
     return values.abs() if values.is_complex() else values
@@ -89,7 +99,7 @@ class Statistics(Watcher):
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         layers: Layers,
         every: int,
         hist: bool,
@@ -116,6 +126,7 @@ class Statistics(Watcher):
         self._attach(selected)
 
     def reset(self) -> None:
+        """Forget what was recorded, and count the steps from 0 again."""
         self.steps = 0
         self._sampled = False
         self._ended = 0
@@ -126,9 +137,10 @@ class Statistics(Watcher):
     def _start(self, call: Call) -> None:
         if self._is_new_step(call):
             model = call.module if self._model is None else self._model
-            counts = model.training or not self._training_only
-            self._sampled = counts and self.steps % self.every == 0
-            self.steps += counts
+            is_step = model.training or not self._training_only
+            self._sampled = is_step and self.steps % self.every == 0
+            if is_step:
+                self.steps += 1
             if len(self._records) - self._sent > _MOST_LEFT_ON_DEVICE:
                 self._send()
             while self._deliveries and self._deliveries[0].numbers.has_arrived():
@@ -138,11 +150,12 @@ class Statistics(Watcher):
             call.note = _Record(self.steps - 1, call.key)
             self._records.append(call.note)
 
-    def _value(self, call: Call, value: Any) -> None:
+    def _value(self, call: Call, value: Nested) -> None:
         tensor = first_tensor(value)
         if tensor is None or not tensor.numel():
             return
-        values, record = _values(tensor), call.note
+        values = _values(tensor)
+        record = call.note
         record.size = values.numel()
         self._ended = record.ended = self._ended + 1
         with torch.autocast(values.device.type, enabled=False):
@@ -150,7 +163,7 @@ class Statistics(Watcher):
             if self.hist_edges:
                 record.histogram = histogram(values, self._linear_bins)
 
-    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
+    def _gradients(self, call: Call, inputs: Nested, output: Nested) -> None:
         gradient = first_tensor(inputs if call.on_input else output)
         if gradient is not None and call.note is not None:
             call.note.grad_norm = torch.linalg.vector_norm(widened(_values(gradient)))
@@ -160,7 +173,7 @@ class Statistics(Watcher):
         self._sent = len(self._records)
 
     def rows(self) -> list[StatsRow]:
-        """One row for each sampled step and layer call."""
+        """Return one row for each sampled step and layer call."""
         self._send()
         while self._deliveries:
             self._deliveries.popleft().unpack()
@@ -187,14 +200,14 @@ class Statistics(Watcher):
         ]
 
     def summary(self) -> list[Finding]:
-        """The layers that look dead, exploding or vanishing, and the first non-finite value."""
+        """Return the first non-finite value, and layers that look dead, exploding or vanishing."""
         if not (rows := self.rows()):
             warn("no_data", "No step has been recorded, so nothing is known of the layers' health.")
         return diagnose(rows, self._near_zero.signed)
 
 
 def hook_stats(
-    model: Any,
+    model: Model,
     layers: Layers = None,
     every: int = 1,
     hist: bool = False,
@@ -205,12 +218,31 @@ def hook_stats(
 ) -> Statistics:
     """Record each layer's mean, sd, share near zero and non-finite count at every training step.
 
+    A step is a forward pass in training mode. Of a nested output, the first tensor is measured. No
+    activations are kept.
+
+    Args:
+        model: A module or a fastai Learner, or a list or mapping of modules.
+        layers: The addresses or patterns of the layers to watch. By default, they are the model's
+            children.
+        every: Record every so many steps, starting with the first.
+        hist: Whether to keep a histogram too, with a bin for each factor of two from 2^-14 to 2^14
+            on each side of zero. For large outputs it is estimated from a sample.
+        grad: Whether to record the norm of the gradient at the output too. Under a gradient scaler,
+            it is the scaled one.
+        near_zero: "abs" counts values with `abs(x) <= threshold`. "fastai" counts those with `x <=
+            threshold`, which includes every negative value.
+        threshold: The limit for `near_zero`.
+        training_only: If false, passes in eval mode count as steps too.
+
+    Returns:
+        A live hook, which is removed by `remove()` or at the end of a `with` block. Its `rows()`
+        gives a `StatsRow` for each recorded step and layer call, and its `summary()` a `Finding`
+        for each problem.
+
     >>> with hook_stats(model) as stats:
     ...     _ = model(x)
     >>> [row.layer for row in stats.rows()], stats.summary()
     (['0', '1', '2'], [])
-
-    A step is a forward pass in training mode. Near zero is `abs(x) <= threshold`, or with
-    `near_zero="fastai"` `x <= threshold`. `grad` adds the norm of the gradient at the output.
     """
     return Statistics(model, layers, every, hist, grad, near_zero, threshold, training_only)
