@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 from ...modules.blame import hand_on
 from ...utils.errors import ModelError
 from ...utils.private import OperatorMode, schema_of
+from ...utils.types import Nested
 
 # An operator with such a name does work that belongs in the count.
 _SHOULD_COUNT = re.compile(
@@ -21,16 +22,16 @@ _SHOULD_COUNT = re.compile(
 )
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> int:
+def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: object) -> int:
     return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
-def _bilinear(left: Tensor, weight: Tensor, right: Tensor, *rest: Any) -> int:
+def _bilinear(left: Tensor, weight: Tensor, right: Tensor, *rest: object) -> int:
     outputs, _, right_features = weight.shape
     return len(left) * (weight.numel() + outputs * right_features)
 
 
-# What torch's counter lacks, as functions of the operator's arguments.
+# The MACs of operators that torch's counter lacks, as functions of their arguments.
 _MORE_MACS: dict[str, Callable[..., int]] = {
     "aten.mv": lambda matrix, *rest: matrix.numel(),
     "aten.addmv": lambda bias, matrix, *rest: matrix.numel(),
@@ -47,19 +48,21 @@ _NO_MACS = ("aten._thnn_fused_lstm_cell", "aten._thnn_fused_gru_cell")  # gates 
 
 @dataclass
 class Cost:
+    """The work of one module call, and the names of the operators that could not be counted."""
+
     macs: int = 0
     activations: int = 0
     uncounted: set[str] = field(default_factory=set)
 
 
 class CostCounter(OperatorMode):
-    """Charges each operator to `current`, the cost of the innermost module call."""
+    """A mode that charges each operator to `current`, the cost of the innermost module call."""
 
     def __init__(self) -> None:
         super().__init__()
         self.current = Cost()
 
-    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Nested:
         return hand_on(operator, args, kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,49 +81,56 @@ class CostCounter(OperatorMode):
         return output
 
 
-def _has_sparse(args: Any) -> bool:
+def _has_sparse(args: Sequence[object]) -> bool:
     return any(isinstance(a, Tensor) and (a.is_nested or a.layout != torch.strided) for a in args)
 
 
 class MetaCostCounter(CostCounter):
-    """On the meta device. Shape rules there are slow Python, so repeated blocks reuse results."""
+    """A cost counter for the meta device, which caches the shapes of operators' results.
+
+    Shape rules on that device are slow Python, and repeated blocks need them only once.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._results: dict[Any, Any] = {}
+        self._cache: dict[Any, Any] = {}
 
-    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Nested:
         key = (operator, _signature(args), _signature(tuple(kwargs.items())))
         schema = schema_of(operator)
         if schema.is_mutable or any(result.alias_info for result in schema.returns):
-            if key in self._results:
+            if key in self._cache:
                 return args[0]
             output = hand_on(operator, args, kwargs)
             if output is args[0] and torch.Tag.pointwise in operator.tags:
-                self._results[key] = None
+                self._cache[key] = None
             return output
-        if key in self._results:
-            return _empty_like(self._results[key])
+        if key in self._cache:
+            return _empty_like(self._cache[key])
         output = hand_on(operator, args, kwargs)
         outputs = output if isinstance(output, tuple) else (output,)
-        if all(isinstance(each, Tensor) and each.is_meta for each in outputs):
-            self._results[key] = _empty_like(output)
+        if all(isinstance(item, Tensor) and item.is_meta for item in outputs):
+            self._cache[key] = _empty_like(output)
         return output
 
 
-def _signature(value: Any) -> Any:
+def _signature(value: Nested) -> object:
+    """Return a cache key for an operator's argument, which for a tensor is its layout and type.
+
+    Lazy tensors and those with real values get a fresh `object()`, so that they match nothing.
+    """
     if torch.nn.parameter.is_lazy(value):
         return object()
     if isinstance(value, torch.nn.Parameter) and not value.is_meta:
         raise ModelError("The model reaches a parameter by a way that its copy does not have.")
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta or object()
+        return value.shape, value.stride(), value.dtype, "meta" if value.is_meta else object()
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     return type(value), value
 
 
-def _empty_like(value: Any) -> Any:
+def _empty_like(value: Nested) -> Nested:
     if isinstance(value, tuple):
         return tuple(map(_empty_like, value))
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")

@@ -1,4 +1,4 @@
-"""A flowchart as a graph in which each module call below some depth is one node."""
+"""The folding of a model's graph, so that each module call at some depth becomes one node."""
 
 from dataclasses import dataclass, field
 
@@ -8,6 +8,8 @@ from ...modules.layers import ROOT
 
 @dataclass(eq=False)
 class Node:
+    """A node of the folded graph: an input, a module call, an operation or the output."""
+
     layer: str
     kind: str
     type: str
@@ -21,7 +23,7 @@ class Node:
 
 
 def _closed_call(operation: Operation, depth: int | None) -> ModuleCall | None:
-    """The one whose node holds the operation."""
+    """Return the module call whose node holds the operation, or None if no call's node does."""
     assert operation.call is not None
     lineage = operation.call.lineage
     if depth is not None and len(lineage) > depth:
@@ -29,19 +31,21 @@ def _closed_call(operation: Operation, depth: int | None) -> ModuleCall | None:
     return None if operation.call.children or len(lineage) == 1 else operation.call
 
 
-def _inputs(chart: Graph) -> dict[Operation, Node]:
-    """The first has its address, and the others their arguments' names."""
+def _inputs(graph: Graph) -> dict[Operation, Node]:
+    """Return the node of each model input.
+
+    The first is named by its address, and the others also by their arguments' names.
+    """
     by_name: dict[str, Node] = {}
-    for each in chart.inputs:
-        layer = f"{ROOT}:input" + (f" {each.name}" if by_name else "")
-        by_name.setdefault(
-            each.name, Node(layer, "input", each.name, each.shape, [], each.is_floating)
-        )
-    return {each: by_name[each.name] for each in chart.inputs}
+    for argument in graph.inputs:
+        layer = f"{ROOT}:input" + (f" {argument.name}" if by_name else "")
+        node = Node(layer, "input", argument.name, argument.shape, [], argument.is_floating)
+        by_name.setdefault(argument.name, node)
+    return {argument: by_name[argument.name] for argument in graph.inputs}
 
 
 def _leading_somewhere(nodes: list[Node]) -> list[Node]:
-    """Without the operations that only check something."""
+    """Drop the operations whose results no other node needs, as they only check something."""
     needed = {node for node in nodes if node.kind != "operation"}
     for node in reversed(nodes):
         if node in needed:
@@ -49,13 +53,17 @@ def _leading_somewhere(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node in needed]
 
 
-def fold(chart: Graph, depth: int | None) -> list[Node]:
-    """In the order in which they begin, so each comes after its sources."""
-    inputs = _inputs(chart)
+def fold(graph: Graph, depth: int | None) -> list[Node]:
+    """Return the nodes of the graph with module calls closed at `depth`, or else at the leaves.
+
+    The nodes are in the order in which they begin, so each comes after its sources.
+    """
+    inputs = _inputs(graph)
     nodes = list(dict.fromkeys(inputs.values()))
-    homes = {each: [node] for each, node in inputs.items()}
+    # For each operation, the nodes that its result comes from.
+    homes = {argument: [node] for argument, node in inputs.items()}
     closed: dict[ModuleCall, Node] = {}
-    for operation in chart.operations:
+    for operation in graph.operations:
         sources = [node for source in operation.sources for node in homes[source]]
         call = _closed_call(operation, depth)
         for source in operation.sources:
@@ -67,20 +75,23 @@ def fold(chart: Graph, depth: int | None) -> list[Node]:
             continue
         if call is None:
             assert operation.key is not None and operation.call is not None
-            name, around = chart.names[operation.key], operation.call.lineage
-            nodes.append(node := Node(name, "operation", operation.name, operation.shape, around))
+            name = graph.names[operation.key]
+            node = Node(name, "operation", operation.name, operation.shape, operation.call.lineage)
+            nodes.append(node)
         elif call in closed:
             node = closed[call]
         else:
-            node = Node(chart.names[call.key], "module", call.type, call.shape, call.lineage[:-1])
-            node.call, closed[call] = call, node
+            node = Node(graph.names[call.key], "module", call.type, call.shape, call.lineage[:-1])
+            node.call = call
+            closed[call] = node
             nodes.append(node)
-        node.is_floating = (call.gave if call and call.gave else operation).is_floating
+        producer = call.gave if call and call.gave else operation
+        node.is_floating = producer.is_floating
         node.has_weights |= operation.has_weights
         node.sources = [s for s in dict.fromkeys((*node.sources, *sources)) if s is not node]
         homes[operation] = [node]
-    output = Node(ROOT, "output", "output", chart.calls[0].shape, [])
+    output = Node(ROOT, "output", "output", graph.calls[0].shape, [])
     output.sources = list(
-        dict.fromkeys(node for each in chart.calls[0].outputs for node in homes[each])
+        dict.fromkeys(node for result in graph.calls[0].outputs for node in homes[result])
     )
     return _leading_somewhere([*nodes, output])

@@ -1,7 +1,6 @@
 """`layer_info` and the totals that come from it."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -16,22 +15,27 @@ from ...modules.models import accepts_model_keyword, as_module, is_learner, type
 from ...utils.errors import ArgumentError, warn
 from ...utils.private import own_modules
 from ...utils.random_state import kept_random_state
+from ...utils.types import Input, Model
 from ...values.selection import select_layers
 from .params import all_parameters, elements, packed_weights, warn_lazy
 from .table import LayerRow, LayerTable, nearest_ancestor
 from .trace import Trace, trace
 
+InputSize = int | Sequence[int] | Sequence[Sequence[int]] | None
 
-def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_size: Any) -> Batch:
+
+def _example(
+    learn: Model, args: tuple[Input, ...], kwargs: dict[str, Input], input_size: InputSize
+) -> Batch:
+    """Return the batch to trace: the user's inputs, a Learner's row, or a made-up sample."""
     model = as_module(learn)
     layer = first_layer(model)
     if input_size is not None:
         if args or kwargs:
             raise ArgumentError("Give example inputs or `input_size`, not both.")
-        several = isinstance(input_size, Iterable) and all(
-            isinstance(s, Iterable) for s in input_size
-        )
-        sizes = input_size if several else [input_size]
+        sizes: Iterable[object] = [input_size]
+        if isinstance(input_size, Iterable) and all(isinstance(s, Iterable) for s in input_size):
+            sizes = input_size  # one for each of several inputs
         return dummy_batch(model, layer, [(1, *as_sizes(size, "input_size")) for size in sizes])
     if not (args or kwargs):
         if not is_learner(learn):
@@ -40,7 +44,8 @@ def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_si
     if args and kwargs:
         names = dict(zip(forward_parameters(unwrap(model)), args, strict=False))
         args, kwargs = (), names | kwargs
-    source = source_for(learn, kwargs or (args[0] if len(args) == 1 else args))
+    positional = args[0] if len(args) == 1 else args
+    source = source_for(learn, kwargs or positional)
     one_row = isinstance(source, LoaderSource)
     groups = source.groups(range(1) if one_row else source.all_rows())
     if len(groups) > 1:
@@ -49,13 +54,14 @@ def _example(learn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_si
 
 
 def _own_parameters(module: nn.Module) -> list[Tensor]:
+    """Return a module's direct parameters, including packed and parametrized weights."""
     derived = own_modules(module).get("parametrizations")
-    own = [*module.parameters(recurse=False), *packed_weights(module).values()]
-    return [*own, *(derived.parameters() if derived else ())]
+    direct = [*module.parameters(recurse=False), *packed_weights(module).values()]
+    return [*direct, *(derived.parameters() if derived else ())]
 
 
 def _with_parameters(traced: Trace) -> list[LayerRow]:
-    """The rows with their parameters, each at its first owner, then the owners that never ran."""
+    """Charge each parameter to its first owner's row, and add rows for owners that never ran."""
     rows = list(traced.rows)
     first_call = {row.layer: row for row in reversed(rows)}
     for name, module in traced.modules.items():
@@ -69,7 +75,8 @@ def _with_parameters(traced: Trace) -> list[LayerRow]:
             if id(parameter) not in counted:
                 counted[id(parameter)] = parameter  # or an unpacked weight's id would be reused
                 row.params += elements(parameter)
-                row.trainable_params += elements(parameter) * parameter.requires_grad
+                if parameter.requires_grad:
+                    row.trainable_params += elements(parameter)
     return rows
 
 
@@ -79,15 +86,34 @@ def _bytes(tensors: Mapping[str, Tensor]) -> int:
 
 @accepts_model_keyword
 def layer_info(
-    learn: Any, /, *xb: Any, input_size: Any = None, depth: int | None = None, **inputs: Any
+    learn: Model,
+    /,
+    *xb: Input,
+    input_size: InputSize = None,
+    depth: int | None = None,
+    **inputs: Input,
 ) -> LayerTable:
-    """A row for each module call, with its shapes, parameters and costs.
+    """Return a table with a row for each module call, with its shapes, parameters and costs.
+
+    It follows one forward pass through a copy of the model, without values where the model allows
+    that. Without example inputs or `input_size`, a Learner supplies one row of its data, and other
+    models get a made-up sample.
+
+    Args:
+        learn: A module or a fastai Learner. It may also be passed as `model`.
+        *xb: Example inputs, which are the model's positional arguments.
+        input_size: One sample's shape, which is run as a batch of one, or a list of shapes for
+            several inputs. It cannot be combined with example inputs.
+        depth: Leave out deeper rows, and add their counts to their ancestors. The model itself is
+            at depth 0.
+        **inputs: Example inputs that are the model's keyword arguments.
+
+    Returns:
+        A `LayerTable` in the order in which the calls start, with the model first. Modules that own
+        parameters and never ran come last.
 
     >>> [(row.layer, row.params) for row in layer_info(model, x)]
     [('(model)', 0), ('0', 40), ('1', 0), ('2', 27)]
-
-    Give example inputs, or `input_size` (one sample's shape), or neither for a Learner's own
-    batch or a made-up one. Rows below `depth` are rolled up into their ancestors.
     """
     select_layers(learn)  # refuses what cannot be hooked
     with kept_random_state():
@@ -98,7 +124,8 @@ def layer_info(
             "uncounted",
             f"The MACs leave out {where}. Give such a module a method macs(out, *inputs).",
         )
-    parameters, buffers = all_parameters(traced.model), named_tensors(traced.model, buffers=True)
+    parameters = all_parameters(traced.model)
+    buffers = named_tensors(traced.model, buffers=True)
     warn_lazy(parameters)
     table = LayerTable(
         _with_parameters(traced),
@@ -112,8 +139,18 @@ def layer_info(
 
 
 @accepts_model_keyword
-def count_macs(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> int:
-    """Multiply-accumulates of convolutions, matrix products, attention and recurrent layers.
+def count_macs(m: Model, /, *xb: Input, input_size: InputSize = None, **inputs: Input) -> int:
+    """Count the multiply-accumulates of convolutions, matrix products, attention and RNNs.
+
+    Biases, norms and activation functions are left out, and attention counts in full even if it is
+    causal. The count is for one pass over all the example rows, as in `layer_info`.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
+        *xb: Example inputs, which are the model's positional arguments.
+        input_size: One sample's shape, or a list of shapes for several inputs, in place of
+            examples.
+        **inputs: Example inputs that are the model's keyword arguments.
 
     >>> count_macs(model, x[:1])
     56
@@ -122,8 +159,19 @@ def count_macs(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> in
 
 
 @accepts_model_keyword
-def count_activations(m: Any, /, *xb: Any, input_size: Any = None, **inputs: Any) -> int:
-    """The number of output elements of all convolutions.
+def count_activations(
+    m: Model, /, *xb: Input, input_size: InputSize = None, **inputs: Input
+) -> int:
+    """Count the output elements of all convolutions.
+
+    The count is for one pass over all the example rows, as in `layer_info`.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
+        *xb: Example inputs, which are the model's positional arguments.
+        input_size: One sample's shape, or a list of shapes for several inputs, in place of
+            examples.
+        **inputs: Example inputs that are the model's keyword arguments.
 
     >>> count_activations(nn.Conv2d(3, 2, 3), input_size=(3, 5, 5))
     18

@@ -1,8 +1,8 @@
-"""Counting parameters."""
+"""Counts of a model's parameters."""
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -11,33 +11,46 @@ from ...modules.layers import distinct, named_tensors, walk
 from ...modules.models import Placement, accepts_model_keyword, as_module, type_name, unwrap
 from ...utils.errors import counted, listing, warn
 from ...utils.nested import tensor_paths
+from ...utils.types import Model
 
 
 class TotalParams(NamedTuple):
+    """The result of `total_params`.
+
+    Attributes:
+        params: The number of parameters.
+        trainable: Whether any of them requires a gradient.
+    """
+
     params: int
     trainable: bool
 
 
 def elements(tensor: Tensor) -> int:
+    """Return a tensor's number of elements, which is 0 while it is lazy."""
     return 0 if is_lazy(tensor) else tensor.numel()
 
 
 def packed_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Those of a quantised layer, which torch keeps outside its parameters."""
-    layer: Any = unwrap(module)
+    """Return a quantised layer's weights, which torch keeps outside its parameters."""
+    layer = unwrap(module)
     if not any(kind.__module__.startswith("torch.ao.nn.") for kind in type(layer).__mro__):
         return {}
-    found: dict[str, Tensor] = {}
+    weights: dict[str, Tensor] = {}
     for name in ("weight", "bias"):
         getter = getattr(layer, f"get_{name}", None) or getattr(layer, name, None)
         value = getter() if inspect.ismethod(getter) else None
-        found |= {f"{name}{''.join(path)}": tensor for path, tensor in tensor_paths(value)}
-    return found
+        weights |= {f"{name}{''.join(path)}": tensor for path, tensor in tensor_paths(value)}
+    return weights
 
 
 def all_parameters(model: nn.Module) -> dict[str, Tensor]:
-    layers = distinct(walk(model)).items()
-    packed = {f"{n}.{own}": t for n, layer in layers for own, t in packed_weights(layer).items()}
+    """Return a model's parameters by name, with the packed weights of quantised layers."""
+    packed = {
+        f"{path}.{name}": weight
+        for path, layer in distinct(walk(model)).items()
+        for name, weight in packed_weights(layer).items()
+    }
     return named_tensors(model) | packed
 
 
@@ -51,8 +64,11 @@ def warn_lazy(parameters: Mapping[str, Tensor]) -> None:
 
 
 @accepts_model_keyword
-def has_params(m: Any) -> bool:
-    """Whether it has any parameter.
+def has_params(m: Model) -> bool:
+    """Return whether a model has any parameter.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
 
     >>> has_params(model[0]), has_params(model[1])
     (True, False)
@@ -61,8 +77,14 @@ def has_params(m: Any) -> bool:
 
 
 @accepts_model_keyword
-def count_params(m: Any, trainable_only: bool = False) -> int:
-    """The number of parameters. One that is shared or tied counts once.
+def count_params(m: Model, trainable_only: bool = False) -> int:
+    """Count a model's parameters.
+
+    One that is shared or tied counts once. The weights of quantised layers count too.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
+        trainable_only: Whether to leave out frozen parameters.
 
     >>> count_params(model)
     67
@@ -73,8 +95,11 @@ def count_params(m: Any, trainable_only: bool = False) -> int:
 
 
 @accepts_model_keyword
-def total_params(m: Any) -> TotalParams:
-    """The number of parameters, and whether any of them trains.
+def total_params(m: Model) -> TotalParams:
+    """Return the number of a model's parameters, and whether any of them trains.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
 
     >>> tuple(total_params(model))
     (67, True)
@@ -82,10 +107,11 @@ def total_params(m: Any) -> TotalParams:
     return TotalParams(count_params(m), any(p.requires_grad for p in as_module(m).parameters()))
 
 
-def heading(model: Any) -> str:
-    """Its size, precision and place, in a line."""
+def heading(model: Model) -> str:
+    """Describe a model's type, size, precision and device in one line."""
     module = as_module(model)
     parameters = all_parameters(module).values()
     types = dict.fromkeys(str(p.dtype).removeprefix("torch.") for p in parameters)
-    count, device = counted(sum(map(elements, parameters)), "parameter"), Placement(module).device
+    count = counted(sum(map(elements, parameters)), "parameter")
+    device = Placement(module).device
     return f"<{type_name(module)}> {count} in {' and '.join(types) or 'no type'}, on {device}"

@@ -1,6 +1,6 @@
 """Output sizes, from a run on made-up input."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -19,21 +19,34 @@ from ...utils.errors import CaptureError, ShapeError
 from ...utils.nested import first_tensor
 from ...utils.private import Convolution
 from ...utils.tensors import shape_of
+from ...utils.types import Model, Nested
 from ...values.selection import Selection, select_layers
+
+FreeSize = int | Sequence[int] | None  # the input's dimensions that the first layer leaves free
 
 # A tuple of its own, so that identity tells the default from the same numbers given on purpose.
 DEFAULT_SIZE = tuple(64 for _ in range(2))
 _SIDES_TO_TRY = (None, 128, 256, 512, 1024, 2048)
 
 
-def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | None) -> Any:
+def _run_for(model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | None) -> Nested:
     with looking(model):
         return forward(model, dummy_batch(model, layer, [fitting_shape(model, layer, size)]))
 
 
 @accepts_model_keyword
-def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
-    """The output for one made-up sample. `size` gives what the first layer leaves free.
+def dummy_eval(m: Model, size: FreeSize = DEFAULT_SIZE) -> Nested:
+    """Return a model's output for one made-up sample.
+
+    The first convolution, `Linear`, `Embedding` or recurrent layer decides the input's type and
+    width. The model is left as it was.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
+        size: The dimensions that the first layer leaves free: the sides for a convolution, the
+            length for an embedding or recurrent layer, and any leading dimensions for a `Linear`.
+            If it is left out, they are 64 each (none for a `Linear`), or the image size that the
+            model insists on.
 
     >>> dummy_eval(resnet).shape
     torch.Size([1, 1000])
@@ -45,7 +58,8 @@ def dummy_eval(m: Any, size: Any = DEFAULT_SIZE) -> Any:
         return _run(model, size)
 
 
-def _run(model: nn.Module, size: Any) -> Any:
+def _run(model: nn.Module, size: FreeSize) -> Nested:
+    """Run a sample made for the first layer, or failing that, for the layer that refused it."""
     sizes = None if size is None or size is DEFAULT_SIZE else as_sizes(size, "size")
     assumed = first_layer(model)
     try:
@@ -62,6 +76,8 @@ def _run(model: nn.Module, size: Any) -> Any:
 
 
 class _Shapes(Watcher):
+    """A watcher that notes the output shape of each call in the latest pass."""
+
     def __init__(self, layers: Selection) -> None:
         super().__init__()
         self.calls: list[Call] = []
@@ -72,14 +88,22 @@ class _Shapes(Watcher):
             self.calls = []
         self.calls.append(call)
 
-    def _value(self, call: Call, value: Any) -> None:
+    def _value(self, call: Call, value: Nested) -> None:
         tensor = first_tensor(value)
         call.note = None if tensor is None else torch.Size(shape_of(tensor))
 
 
 @accepts_model_keyword
-def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
-    """The output shape of each call of a child, for one made-up sample.
+def model_sizes(m: Model, size: FreeSize = DEFAULT_SIZE) -> ByLayer:
+    """Return the output shape of each call of a model's children, for one made-up sample.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
+        size: The input's dimensions that the first layer leaves free, as for `dummy_eval`.
+
+    Returns:
+        The shape of the first tensor that each call returns, or None if it returns no tensor, by
+        the call's address.
 
     >>> tuple(model_sizes(resnet, (64, 64))["layer4"])
     (1, 512, 2, 2)
@@ -98,8 +122,11 @@ def model_sizes(m: Any, size: Any = DEFAULT_SIZE) -> ByLayer:
 
 
 @accepts_model_keyword
-def num_features_model(m: Any) -> int:
-    """The number of channels or features in the model's output.
+def num_features_model(m: Model) -> int:
+    """Return the number of channels or features in a model's output for a made-up sample.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
 
     >>> num_features_model(model)
     3
@@ -108,6 +135,7 @@ def num_features_model(m: Any) -> int:
 
 
 def _features(model: nn.Module) -> int:
+    """Count the output's features, trying larger inputs if a convolutional model needs them."""
     layer = first_layer(model)
     for side in _SIDES_TO_TRY:
         try:

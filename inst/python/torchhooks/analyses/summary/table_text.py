@@ -15,6 +15,7 @@ _NARROWEST_NAME = 12
 
 
 def count_text(count: float) -> str:
+    """Abbreviate a count, such as 1234567 to "1.23M"."""
     if count < 1000:
         return f"{count:.0f}"
     for unit in "kMG":
@@ -25,11 +26,13 @@ def count_text(count: float) -> str:
 
 
 def _names(rows: Sequence[Any], short: bool) -> list[str]:
+    """Return the rows' indented names. If `short`, they leave out their parents' paths."""
     calls = Counter(row.layer for row in rows)
     names = []
     parents: dict[int, str] = {}
     for row in rows:
-        name, prefix = row.layer, parents.get(row.depth - 1, "") + "."
+        name = row.layer
+        prefix = parents.get(row.depth - 1, "") + "."
         if short and row.call and name.startswith(prefix):
             name = name[len(prefix) - 1 :]
         parents[row.depth] = row.layer
@@ -45,14 +48,11 @@ def _shapes_text(*shapes: tuple[int, ...]) -> str:
 
 def _columns(rows: Sequence[Any]) -> dict[str, list[str]]:
     def output(row: Any) -> str:
-        shape = row.output_shape
-        return (
-            "not called"
-            if not row.call
-            else ""
-            if shape is None
-            else _shapes_text(shape, *row.other_shapes)
-        )
+        if not row.call:
+            return "not called"
+        if row.output_shape is None:
+            return ""
+        return _shapes_text(row.output_shape, *row.other_shapes)
 
     return {
         "layer": _names(rows, short=False),
@@ -70,10 +70,12 @@ def _widths(columns: dict[str, list[str]]) -> dict[str, int]:
 
 
 def _excess(columns: dict[str, list[str]], width: int) -> int:
+    """Return by how many characters the table is wider than `width`."""
     return sum(_widths(columns).values()) + 2 * (len(columns) - 1) - width
 
 
 def _fit(rows: Sequence[Any], width: int) -> dict[str, list[str]]:
+    """Fit the columns into `width`, by shortening names, dropping columns and cutting names."""
     columns = _columns(rows)
     if _excess(columns, width) > 0:
         columns["layer"] = _names(rows, short=True)
@@ -86,14 +88,12 @@ def _fit(rows: Sequence[Any], width: int) -> dict[str, list[str]]:
 
 
 def format_table(rows: Sequence[Any], totals: dict[str, int], width: int | None = None) -> str:
+    """Lay out `LayerRow`s and their totals as text, by default as wide as the terminal at most."""
     columns = _fit(rows, width or shutil.get_terminal_size().columns)
-    aligned = [
-        [
-            (str.ljust if title in _LEFT_ALIGNED else str.rjust)(c, size)
-            for c in [title, *columns[title]]
-        ]
-        for title, size in _widths(columns).items()
-    ]
+    aligned = []
+    for title, size in _widths(columns).items():
+        justify = str.ljust if title in _LEFT_ALIGNED else str.rjust
+        aligned.append([justify(cell, size) for cell in [title, *columns[title]]])
     header, *lines = ("  ".join(cells) for cells in zip(*aligned, strict=True))
     rule = "-" * len(header)
     weights, outputs = bytes_text(totals["weight_bytes"]), bytes_text(totals["output_bytes"])

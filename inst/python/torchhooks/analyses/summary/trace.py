@@ -3,7 +3,6 @@
 import inspect
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,20 +17,19 @@ from ...run.loop import JobWatcher
 from ...utils.nested import first_tensor, tensors
 from ...utils.switches import switched
 from ...utils.tensors import shape_of
+from ...utils.types import Nested
 from ...values.selection import as_selection
 from .costs import Cost, CostCounter, MetaCostCounter
 from .table import LayerRow, Shape
 
-_FUSING = ("mkldnn", "cudnn")
 
-
-def _shape(value: Any) -> Shape:
+def _shape(value: Nested) -> Shape:
     tensor = first_tensor(value)
     return None if tensor is None else shape_of(tensor)
 
 
 class Trace(JobWatcher):
-    """A row for each module call, and the operators that could not be counted."""
+    """The record of one pass: a row for each module call, and the operators left uncounted."""
 
     def __init__(self, copy: ModelCopy, batch: Batch, counter: CostCounter) -> None:
         super().__init__()
@@ -49,8 +47,9 @@ class Trace(JobWatcher):
         args, kwargs = copy.given((batch.args, batch.kwargs))
         self._attach(as_selection(called))
         # Fused recurrent kernels hide their matrix products.
-        mkldnn, cudnn = (switched(getattr(torch.backends, n), "enabled", False) for n in _FUSING)
-        with self, mkldnn, cudnn, counter:
+        no_mkldnn = switched(torch.backends.mkldnn, "enabled", False)
+        no_cudnn = switched(torch.backends.cudnn, "enabled", False)
+        with self, no_mkldnn, no_cudnn, counter:
             self.forward(model, replace(batch, model=model, args=args, kwargs=kwargs))
 
     def _start(self, call: Call) -> None:
@@ -64,7 +63,7 @@ class Trace(JobWatcher):
         self._open.append((row, Cost()))
         self._counter.current = self._open[-1][1]
 
-    def _finish(self, call: Call, output: Any) -> None:
+    def _finish(self, call: Call, output: Nested) -> None:
         row, cost = self._open[call.note]
         del self._open[call.note :]
         self._counter.current = Cost()  # an override's own arithmetic is not the model's
@@ -77,7 +76,8 @@ class Trace(JobWatcher):
             method = getattr(call.module, count, None)
             if inspect.ismethod(method):
                 setattr(cost, count, int(method(output, *call.inputs.values())))
-                cost.uncounted = set() if count == "macs" else cost.uncounted
+                if count == "macs":
+                    cost.uncounted = set()
         row.macs, row.activations = cost.macs, cost.activations
         self.uncounted = dict.fromkeys(sorted(cost.uncounted), row.layer) | self.uncounted
         if self._open:
@@ -85,7 +85,7 @@ class Trace(JobWatcher):
 
 
 def trace(model: nn.Module, batch: Batch) -> Trace:
-    """On meta tensors, or else on fake ones, or else on the weights."""
+    """Trace a batch on meta tensors, or failing that on fake ones, or else on the weights."""
     has_weights = Placement(model).device.type != "meta"
 
     def without_values(copy: ModelCopy) -> Trace | None:
