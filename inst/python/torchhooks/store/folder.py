@@ -40,6 +40,7 @@ _WRITE_OPTIONS = {
 
 
 def import_parquet() -> tuple[ModuleType, ModuleType]:
+    """Return the modules pyarrow and pyarrow.parquet, or raise if they are missing or too old."""
     arrow = require("pyarrow")
     if int(arrow.__version__.partition(".")[0]) < int(floors()["pyarrow"]):
         raise missing(f"Stores need a newer pyarrow than {arrow.__version__}.", "pyarrow")
@@ -47,6 +48,7 @@ def import_parquet() -> tuple[ModuleType, ModuleType]:
 
 
 def digest(pieces: Iterable[bytes | memoryview]) -> str:
+    """Return a hash of the pieces, as 32 hexadecimal digits."""
     hasher = hashlib.sha256()
     for piece in pieces:
         checkpoint()
@@ -55,19 +57,25 @@ def digest(pieces: Iterable[bytes | memoryview]) -> str:
 
 
 def _rows_per_part(rows: int, row_bytes: int) -> int:
-    """Enough parts to share among workers, each small enough to hold in memory."""
+    """Choose a size that gives enough parts to share among workers, each fitting in memory."""
     fewest, most = _PART_ROWS
     wanted = min(max(math.ceil(rows / _PARTS_AIMED_AT), fewest), most)
     return max(1, min(wanted, _PART_BYTES // max(row_bytes, 1)))
 
 
 class Store:
+    """A folder of activations, whose rows are split into parts of one Parquet file each.
+
+    A part is identified by the range of its rows. Opening a store reads only its manifest.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            known, version = manifest["format"] == FORMAT, manifest["version"]
-            if known and version > VERSION:
+            is_our_format = manifest["format"] == FORMAT
+            version = manifest["version"]
+            if is_our_format and version > VERSION:
                 raise ValueError(f"it has format version {version}; update torchhooks")
             self.rows: int = manifest["rows"]
             self.rows_per_part: int = manifest["rows_per_part"]
@@ -89,9 +97,12 @@ class Store:
 
     @classmethod
     def open_for_writing(
-        cls, path: Path, rows: int, sample: Activations, about: dict[str, Any]
+        cls, path: Path, rows: int, sample: Activations, provenance: dict[str, Any]
     ) -> "Store":
-        """Start a store for layers like `sample`'s, or open the one that is there."""
+        """Start a store for layers like `sample`'s, or open the one that is there.
+
+        `provenance` holds the manifest's fields that say what the store was made from.
+        """
         # Listed first, since another shard writes its manifest before any part.
         occupied = path.is_file() or bool(glob.glob("*", root_dir=path))
         if not cls.exists(path):
@@ -104,7 +115,7 @@ class Store:
                 "rows": rows,
                 "rows_per_part": _rows_per_part(rows, row_bytes),
                 "layers": list(sample),
-                **about,
+                **provenance,
                 "axes": sample.axis_names or {},
                 "own_tokens": list(sample.own_tokens),
                 "patch_grids": sample.patch_grids or {},
@@ -115,16 +126,20 @@ class Store:
         return cls(path)
 
     def made_otherwise(self, what: str) -> StoreError:
+        """Return the error for a store that was made with another `what`, such as "model"."""
         return StoreError(
             f"The store at '{self.path}' was made with another {what}. Choose a new `path`, or "
             "delete that folder."
         )
 
     def check_identity(self, identity: dict[str, str]) -> None:
-        if different := [what for what, own in identity.items() if self.identity.get(what) != own]:
+        """Raise unless the manifest has the same hashes as `identity`."""
+        different = [what for what, hashed in identity.items() if self.identity.get(what) != hashed]
+        if different:
             raise self.made_otherwise(" and ".join(different))
 
     def tidy(self) -> None:
+        """Delete the unfinished files that killed writers left."""
         for pattern in (MANIFEST, "part-*.parquet", "_tokens-*.parquet"):
             remove_drafts(self.path, pattern)
 
@@ -151,7 +166,17 @@ class Store:
         files: str | None = None,
         paths: Sequence[str] | None = None,
     ) -> None:
-        """`skipped` has the rows that could not be read, and `files` is the others' digest."""
+        """Write one part, whose file appears whole or not at all.
+
+        Args:
+            part: The part's rows.
+            values: A tensor of [row, ...] for each layer.
+            names: The rows' names.
+            tokens: The rows' tokens, with the rows numbered within the part.
+            skipped: The reason for each row that could not be read, by its number in the store.
+            files: The digest of the files of the rows that could be read.
+            paths: The rows' picture files.
+        """
         checkpoint()
         arrow = import_parquet()[0]
         if tokens is not None:  # first, as a part's own file says that it is finished
@@ -167,9 +192,10 @@ class Store:
             offsets = np.arange(len(part) + 1, dtype=np.int32) * value[0].numel()
             columns[layer] = arrow.ListArray.from_arrays(offsets, numbers)
         shapes = {layer: list(value.shape[1:]) for layer, value in values.items()}
-        about = {"torchhooks.shapes": json.dumps(shapes), "torchhooks.files": files or ""}
-        about |= {_PATHS: json.dumps(paths)} if paths else {}
-        table = arrow.table(columns, metadata=about)
+        metadata = {"torchhooks.shapes": json.dumps(shapes), "torchhooks.files": files or ""}
+        if paths:
+            metadata[_PATHS] = json.dumps(paths)
+        table = arrow.table(columns, metadata=metadata)
         _write_table(self.file_of(part), table, _WRITE_OPTIONS)
 
     def _damaged(self, part: range, file: Path, error: Exception) -> StoreError:
@@ -180,7 +206,7 @@ class Store:
         )
 
     def read_tokens(self, part: range) -> TokenColumns | None:
-        """With the rows numbered within the part."""
+        """Return the part's tokens, if it has any, with the rows numbered within the part."""
         arrow, parquet = import_parquet()
         if not (path := self._tokens_file(part)).exists():
             return None
@@ -196,28 +222,31 @@ class Store:
             raise self._damaged(part, path, error) from error
 
     def read_origin(self, part: range) -> tuple[dict[int, str], str]:
-        """The part's skipped rows with their reasons, and the digest of the others' files."""
+        """Return the part's skipped rows with reasons, and the digest of the others' files."""
         arrow, parquet = import_parquet()
         try:
             with parquet.ParquetFile(self.file_of(part), page_checksum_verification=True) as file:
                 schema = file.schema_arrow
-                leaves = [schema.get_field_index(ERROR)] * (ERROR in schema.names)
-                reasons = file.reader.read_all(leaves)[ERROR].to_pylist() if leaves else []
+                reasons = []
+                if ERROR in schema.names:
+                    table = file.reader.read_all([schema.get_field_index(ERROR)])
+                    reasons = table[ERROR].to_pylist()
         except (OSError, arrow.ArrowException) as error:
             raise self._damaged(part, self.file_of(part), error) from error
         skipped = {row: reason for row, reason in zip(part, reasons, strict=False) if reason}
         return skipped, (schema.metadata or {}).get(b"torchhooks.files", b"").decode()
 
     def paths(self, part: range) -> list[str] | None:
-        """Of its pictures, if it was made from files."""
-        about = import_parquet()[1].read_schema(self.file_of(part)).metadata
-        found: list[str] | None = json.loads(about.get(_PATHS.encode(), "null"))
-        return found
+        """Return the paths of the part's pictures, if it was made from files."""
+        metadata = import_parquet()[1].read_schema(self.file_of(part)).metadata
+        paths: list[str] | None = json.loads(metadata.get(_PATHS.encode(), "null"))
+        return paths
 
     def skipped(self, part: range) -> dict[int, str]:
         return self.read_origin(part)[0]
 
     def read(self, part: range, layers: list[str]) -> tuple[dict[str, Tensor], list[str] | None]:
+        """Return the part's values for some layers, and its rows' names if it has any."""
         checkpoint()
         arrow, parquet = import_parquet()
         try:
@@ -225,9 +254,10 @@ class Store:
                 schema = file.schema_arrow  # built anew at each access
                 has_names = NAME in schema.names
                 shapes = json.loads(schema.metadata[b"torchhooks.shapes"])
-                # By position: Parquet would read the dots in a name as a path.
-                leaves = [schema.get_field_index(name) for name in [NAME] * has_names + layers]
-                table = file.reader.read_all(column_indices=leaves)
+                columns = [NAME, *layers] if has_names else layers
+                # Ask by position, as Parquet would read the dots in a name as a path.
+                indices = [schema.get_field_index(name) for name in columns]
+                table = file.reader.read_all(column_indices=indices)
             values = {n: _tensor(table[n]).reshape(len(part), *shapes[n]) for n in layers}
         except (OSError, arrow.ArrowException, KeyError, TypeError, RuntimeError) as error:
             raise self._damaged(part, self.file_of(part), error) from error
@@ -240,7 +270,10 @@ def _write_table(file: Path, table: Any, options: dict[str, Any]) -> None:
 
 
 def _shifts(first_row: int) -> dict[str, int]:
-    """A store counts from 1, so its `end` is a token's last character."""
+    """Return what to add to each column of a token table to get the numbers that are stored.
+
+    A store counts from 1, so its `end`, which is not shifted, is a token's last character.
+    """
     return dict.fromkeys(NUMBERS, 1) | {"row": first_row + 1, "id": 0, "end": 0}
 
 
@@ -254,6 +287,7 @@ def _token_table(tokens: TokenColumns, first_row: int) -> Any:
 
 
 def _tensor(column: Any) -> Tensor:
+    """Return an Arrow list column as one flat tensor, with padding in place of its nulls."""
     numbers = column.combine_chunks().flatten()
     flat = borrow(numbers.to_numpy(zero_copy_only=False))
     if not numbers.null_count:

@@ -15,6 +15,7 @@ from ..utils.errors import ArgumentError, StoreError, listing, position
 from ..utils.files import as_path
 from ..utils.rows import join_rows
 from ..utils.tensors import borrow, dense, tensor_bytes, widened
+from ..utils.types import ArrayLike, FilePath
 from ..values import tokens
 from ..values.address import parse
 from ..values.axes import rows_first
@@ -24,8 +25,10 @@ from ..values.selection import pick
 from ..values.tokens import TokenColumns
 from .folder import Store, digest, import_parquet
 
+_BYTES_HASHED_AT_ONCE = 2**24
 
-def _wanted_rows(rows: Any, total: int) -> np.ndarray:
+
+def _wanted_rows(rows: ArrayLike, total: int) -> np.ndarray:
     wanted = np.arange(total) if rows is None else np.atleast_1d(rows)
     if wanted.dtype.kind not in "iuf" or not wanted.size or (wanted % 1).any():
         raise ArgumentError("`rows` must be one or more whole numbers.")
@@ -35,6 +38,7 @@ def _wanted_rows(rows: Any, total: int) -> np.ndarray:
 
 
 def check_written(store: Store, parts: list[range], way_out: str) -> None:
+    """Raise if any of `parts` is missing, with a message that lists all the store's gaps."""
     if all(map(store.has, parts)):
         return
     gaps: list[list[int]] = []
@@ -51,23 +55,27 @@ def check_written(store: Store, parts: list[range], way_out: str) -> None:
     )
 
 
-def read_rows(store: Store, names: list[str], rows: Any, max_bytes: float | None) -> Activations:
+def read_rows(
+    store: Store, layers: list[str], rows: ArrayLike, max_bytes: float | None
+) -> Activations:
+    """Read some layers and rows with their labels, opening only the parts that hold those rows."""
     wanted = _wanted_rows(rows, store.rows)
     order = np.argsort(wanted, kind="stable")
-    numbers, starts = np.unique(wanted[order] // store.rows_per_part, return_index=True)
+    part_numbers, starts = np.unique(wanted[order] // store.rows_per_part, return_index=True)
     all_parts = store.parts()
-    parts = [all_parts[number] for number in numbers]
+    parts = [all_parts[number] for number in part_numbers]
     check_written(store, parts, "Run the same extraction again, or choose other `rows`.")
     table: KeyedRows[str] = KeyedRows(
         len(wanted), max_bytes, "Read fewer `layers` or `rows` at a time."
     )
-    row_names, token_parts = np.full(len(wanted), None), []
-    files = np.full(len(wanted), None)
+    row_names, files = np.full(len(wanted), None), np.full(len(wanted), None)
+    token_parts = []
     skipped: dict[int, str] = {}
+    # `places` is where a part's rows go in the result, and `within` is where they are in the part.
     for part, places in zip(parts, np.split(order, starts[1:]), strict=True):
-        values, part_names = store.read(part, names)
+        values, part_names = store.read(part, layers)
         within = wanted[places] - part.start
-        table.write(places.tolist(), {name: values[name][within] for name in names})
+        table.write(places.tolist(), {layer: values[layer][within] for layer in layers})
         if reasons := store.skipped(part):
             skipped |= {int(at): reasons[wanted[at]] for at in places if wanted[at] in reasons}
         if part_names:
@@ -80,24 +88,36 @@ def read_rows(store: Store, names: list[str], rows: Any, max_bytes: float | None
     result.skipped = dict(sorted(skipped.items())) or None
     result.row_names = None if row_names[0] is None else row_names.tolist()
     result.files = files.tolist() if all(files) else None
-    if len(token_parts) == len(parts):  # a store that version 0.1 began has them for some at most
+    if len(token_parts) == len(parts):  # parts that version 0.1 wrote have no tokens
         result.token_columns = tokens.joined(token_parts)
     result.axis_names = {n: store.axes.get(n) or rows_first(v.ndim) for n, v in result.items()}
     result.own_tokens = [name for name in store.own_tokens if name in result]
-    result.patch_grids = {n: own for n, own in store.patch_grids.items() if n in result} or None
+    result.patch_grids = {n: grid for n, grid in store.patch_grids.items() if n in result} or None
     result.label_tokens()
     return result
 
 
-def opened(path: Any) -> Store:
+def opened(path: FilePath) -> Store:
     import_parquet()
     return Store(as_path(path))
 
 
 def read_activations(
-    path: Any, layers: Layers = None, rows: Any = None, max_bytes: float | None = None
+    path: FilePath, layers: Layers = None, rows: ArrayLike = None, max_bytes: float | None = None
 ) -> Activations:
-    """Read a store, or only some of its layers and rows. Rows come in the order asked for.
+    """Read a store, or only some of its layers and rows.
+
+    Only the files and columns that hold them are read. Asking for rows that an unfinished store
+    lacks is an error that lists them.
+
+    Args:
+        path: The store's folder, as written by `extract_activations` or `write_activations`.
+        layers: Addresses or globs of the layers to read. By default, all.
+        rows: The rows to read, counted from 0, in the order wanted. By default, all.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+
+    Returns:
+        A tensor of [row, ...] for each layer, with any row names and tokens that were stored.
 
     >>> path = extract_activations(model, x, path="features")
     >>> read_activations(path, "1", rows=[19, 0])["1"].shape
@@ -108,7 +128,8 @@ def read_activations(
     return read_rows(store, names, rows, max_bytes)
 
 
-def stored_axes(path: Any) -> dict[str, Any]:
+def stored_axes(path: FilePath) -> dict[str, Any]:
+    """Return each layer's axis names. If the manifest has none, one stored row gives the ranks."""
     store = opened(path)
     if store.axes:
         return dict(store.axes)
@@ -116,12 +137,14 @@ def stored_axes(path: Any) -> dict[str, Any]:
     return dict(read_rows(store, store.layers, [written.start], math.inf).axis_names or {})
 
 
-def stored_tokens(path: Any) -> tuple[TokenColumns | None, list[str] | None]:
-    found = read_rows(opened(path), [], None, None)
-    return found.token_columns, found.row_names
+def stored_tokens(path: FilePath) -> tuple[TokenColumns | None, list[str] | None]:
+    """Return a store's tokens and row names, without reading any layer."""
+    labels = read_rows(opened(path), [], None, None)
+    return labels.token_columns, labels.row_names
 
 
-def _as_rows(name: Any, value: Any) -> Tensor:
+def _as_rows(name: object, value: object) -> Tensor:
+    """Check one layer's name and array, and return the array as a tensor on the CPU."""
     if not isinstance(name, str) or not name or name.startswith("."):
         raise ArgumentError(f"{name!r} cannot name a layer in a store.")
     if not isinstance(value, Tensor | np.ndarray) or not value.ndim or not len(value):
@@ -132,8 +155,80 @@ def _as_rows(name: Any, value: Any) -> Tensor:
     return tensor
 
 
-def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | None = None) -> Path:
-    """Write arrays of [row, ...], named by layer, as a store.
+def _count_rows(values: Mapping[str, Tensor]) -> int:
+    sizes = {len(value) for value in values.values()}
+    if len(sizes) > 1:
+        raise ArgumentError(f"All layers must have the same rows, not {listing(sizes, quote='')}.")
+    return sizes.pop()
+
+
+def _content_digest(values: Mapping[str, Tensor], row_names: list[str] | None) -> str:
+    """Hash the values, the layers' names and shapes, and the rows' names."""
+    row_bytes = sum(value[0].nbytes for value in values.values())
+    rows_per_chunk = math.ceil(_BYTES_HASHED_AT_ONCE / max(row_bytes, 1))
+    chunks = (chunk for value in values.values() for chunk in value.split(rows_per_chunk))
+    shapes = [(layer, tuple(value.shape)) for layer, value in values.items()]
+    return digest(map(tensor_bytes, chunks)) + digest([repr((shapes, row_names)).encode()])
+
+
+def _with_layer_labels(values: Mapping[str, Tensor], x: object) -> Activations:
+    """Return `values` with the labels that `x` has for its layers, which go into the manifest.
+
+    Axis names that no longer fit a layer's shape are replaced by the default ones.
+    """
+    stated_axes = getattr(x, "axis_names", None) or {}
+    axis_names = {}
+    for layer, value in values.items():
+        axes = stated_axes.get(layer)
+        if not axes or axes[0] != "row" or len(axes) != value.ndim:
+            axes = rows_first(value.ndim)
+        axis_names[layer] = axes
+    labelled = Activations(values)
+    labelled.axis_names = axis_names
+    labelled.own_tokens = [layer for layer in getattr(x, "own_tokens", ()) if layer in values]
+    labelled.patch_grids = getattr(x, "patch_grids", None)
+    return labelled
+
+
+def _write_missing_parts(
+    store: Store, values: Mapping[str, Tensor], row_names: list[str] | None, x: object
+) -> None:
+    """Write the parts that the store lacks, with the labels that `x` has for their rows.
+
+    Tokens and files are left out unless `x` has them for exactly the store's number of rows.
+    """
+    token_columns = getattr(x, "token_columns", None) or {}
+    has_tokens = bool(token_columns) and len(tokens.counts(token_columns)) == store.rows
+    files = getattr(x, "files", None) or ()
+    skipped = getattr(x, "skipped", None) or None
+    for part in store.parts():
+        if store.has(part):
+            continue
+        span = slice(part.start, part.stop)
+        part_values = {layer: value[span] for layer, value in values.items()}
+        part_names = row_names[span] if row_names else None
+        part_tokens = tokens.of_rows(token_columns, part) if has_tokens else None
+        part_paths = files[span] if len(files) == store.rows else None
+        store.write(part, part_values, part_names, part_tokens, skipped, paths=part_paths)
+
+
+def write_activations(
+    x: Mapping[str, Tensor | np.ndarray], path: FilePath, row_names: list[str] | None = None
+) -> Path:
+    """Write arrays, named by layer, as a store that `read_activations` opens.
+
+    If writing is interrupted, the same call finishes it. A store with other contents is refused,
+    never overwritten.
+
+    Args:
+        x: A tensor or NumPy array of [row, ...] for each layer, all with the same number of rows.
+            If it is a result such as that of `extract_activations`, its labels (axis names, tokens,
+            files and skipped rows) are stored too.
+        path: The store's folder, which is made if need be.
+        row_names: A name for each row. By default, those that `x` carries, if any.
+
+    Returns:
+        The store's folder.
 
     >>> path = write_activations({"input": x}, "features")
     >>> torch.equal(read_activations(path)["input"], x)
@@ -142,55 +237,35 @@ def write_activations(x: Mapping[str, Any], path: Any, row_names: list[str] | No
     import_parquet()
     if not isinstance(x, Mapping) or not x:
         raise ArgumentError("`x` must hold one or more arrays, named by layer.")
-    values = {name: _as_rows(name, value) for name, value in x.items()}
-    sizes = {len(value) for value in values.values()}
-    if len(sizes) > 1:
-        raise ArgumentError(f"All layers must have the same rows, not {listing(sizes, quote='')}.")
-    rows, names = sizes.pop(), names_of_rows(None, row_names) or getattr(x, "row_names", None)
-    if names and len(names) != rows:
-        raise ArgumentError(f"`x` has {rows} rows, but there are {len(names)} names.")
-    row_bytes = sum(value[0].nbytes for value in values.values())
-    step = math.ceil(2**24 / max(row_bytes, 1))
-    contents = (tensor_bytes(part) for value in values.values() for part in value.split(step))
-    layout = repr(([(name, tuple(value.shape)) for name, value in values.items()], names))
-    identity = {"input": digest(contents) + digest([layout.encode()])}
-    sample, known = Activations(values), getattr(x, "axis_names", None) or {}
-    fitting = {name: axes for name, axes in known.items() if name in values and axes}
-    fitting = {
-        n: axes for n, axes in fitting.items() if (axes[0], len(axes)) == ("row", values[n].ndim)
-    }
-    sample.axis_names = {
-        name: fitting.get(name) or rows_first(v.ndim) for name, v in values.items()
-    }
-    sample.own_tokens = [name for name in getattr(x, "own_tokens", ()) if name in values]
-    sample.patch_grids = getattr(x, "patch_grids", None)
-    columns = getattr(x, "token_columns", None)
-    columns = columns if columns and len(tokens.counts(columns)) == rows else None
-    store = Store.open_for_writing(as_path(path), rows, sample, {"identity": identity, "check": {}})
+    values = {layer: _as_rows(layer, value) for layer, value in x.items()}
+    rows = _count_rows(values)
+    row_names = names_of_rows(None, row_names) or getattr(x, "row_names", None)
+    if row_names and len(row_names) != rows:
+        raise ArgumentError(f"`x` has {rows} rows, but there are {len(row_names)} names.")
+
+    # A store that is already at `path` is continued only if it was begun with the same contents.
+    identity = {"input": _content_digest(values, row_names)}
+    provenance = {"identity": identity, "check": {}}  # there is no model whose output to check
+    store = Store.open_for_writing(as_path(path), rows, _with_layer_labels(values, x), provenance)
     store.check_identity(identity)
-    skipped = getattr(x, "skipped", None) or None
-    files = getattr(x, "files", None) or ()
-    for part in store.parts():
-        if not store.has(part):
-            span = slice(part.start, part.stop)
-            own = {name: value[span] for name, value in values.items()}
-            own_tokens = columns and tokens.of_rows(columns, part)
-            paths = files[span] if len(files) == rows else None
-            store.write(part, own, names and names[span], own_tokens, skipped, paths=paths)
+
+    _write_missing_parts(store, values, row_names, x)
     store.tidy()
     return store.path
 
 
 class StoredRows:
-    """It keeps each layer's latest part, so that rows in order are read from disk once."""
+    """A reader that fetches some rows of one layer at a time from a finished store.
 
-    def __init__(self, path: Any) -> None:
+    It caches each layer's latest part, so that rows in order are read from disk once.
+    """
+
+    def __init__(self, path: FilePath) -> None:
         self.store = store = opened(path)
         self._parts = store.parts()
         check_written(store, self._parts, "Run the same extraction again.")
-        self.names = [
-            name for part in self._parts for name in store.read(part, [])[1] or ()
-        ] or None
+        names_by_part = (store.read(part, [])[1] or () for part in self._parts)
+        self.names = [name for names in names_by_part for name in names] or None
         self.skipped = [row for part in self._parts for row in store.skipped(part)]
         self._latest: dict[str, tuple[int, Tensor]] = {}
 
@@ -200,12 +275,14 @@ class StoredRows:
         return self._latest[layer][1]
 
     def fetch(self, layer: str, rows: Tensor) -> Tensor:
-        size, (ordered, order) = self.store.rows_per_part, rows.sort()
+        """Return a layer's values for some rows, in the order asked for."""
+        size = self.store.rows_per_part
+        ordered, order = rows.sort()
         numbers, counts = (ordered // size).unique_consecutive(return_counts=True)
         by_part = zip(numbers.tolist(), (ordered % size).split(counts.tolist()), strict=True)
-        found = join_rows([self._part(layer, number)[within] for number, within in by_part])
-        return found if torch.equal(ordered, rows) else found[order.argsort()]
+        values = join_rows([self._part(layer, number)[within] for number, within in by_part])
+        return values if torch.equal(ordered, rows) else values[order.argsort()]
 
     def labels(self, rows: list[int]) -> Activations:
-        """No layers, but the tokens and files of some rows."""
+        """Return a result without layers that has the names, tokens and files of some rows."""
         return read_rows(self.store, [], rows, None)
