@@ -1,4 +1,4 @@
-"""Where a model's tensors are, and moving them for a while."""
+"""Finding the device of a model's tensors, and moving them for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..modules.models import accepts_model_keyword, given_module
 from ..utils.errors import StateError
 from ..utils.private import can_swap_data, own_buffers, own_parameters
+from ..utils.types import Model
 
 
-def _slots(obj: Any) -> dict[Any, Tensor]:
-    """Each tensor by the place that holds it, as a forward pass may put a new buffer there."""
+def _slots(obj: Model | Tensor) -> dict[Any, Tensor]:
+    """Return each tensor by the module and name that hold it, or a lone tensor by None.
+
+    Tensors are tracked by place because a forward pass may put a new buffer there.
+    """
     if isinstance(obj, Tensor):
         return {None: obj}
     return {
@@ -25,8 +30,14 @@ def _slots(obj: Any) -> dict[Any, Tensor]:
 
 
 @accepts_model_keyword
-def device(obj: Any) -> torch.device | None:
-    """The device of a tensor or model; None if it is spread over several or has no tensors.
+def device(obj: Model | Tensor) -> torch.device | None:
+    """Return the device of a tensor or a model.
+
+    Args:
+        obj: A tensor, a module or a fastai Learner. It may also be passed as `model`.
+
+    Returns:
+        The device, or None if the model is spread over several or has no tensors.
 
     >>> device(model)
     device(type='cpu')
@@ -35,7 +46,8 @@ def device(obj: Any) -> torch.device | None:
     return devices.pop() if len(devices) == 1 else None
 
 
-def _available(target: Any) -> torch.device:
+def _available(target: torch.device | str | int) -> torch.device:
+    """Return the device that `target` stands for, or raise if it cannot hold a tensor."""
     try:
         return torch.empty(0, device=target).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -52,58 +64,78 @@ def _check_movable(tensor: Tensor, target: torch.device) -> None:
         )
     if tensor.grad_fn is not None:
         raise StateError("A tensor inside a graph cannot be moved in place. Use its to() method.")
-    there = torch.empty(0, dtype=tensor.dtype, layout=tensor.layout, device=target)
-    if not can_swap_data(tensor, there):
+    on_target = torch.empty(0, dtype=tensor.dtype, layout=tensor.layout, device=target)
+    if not can_swap_data(tensor, on_target):
         raise StateError(f"This tensor cannot be moved to '{target}' and back in place.")
 
 
-def _followers(tensor: Tensor, optimizer: Any) -> list[Tensor]:
-    """What must be on the same device. Optimizers keep a step count on the CPU on purpose."""
+def _gradient_and_state(tensor: Tensor, optimizer: Optimizer | None) -> list[Tensor]:
+    """Return the tensor's gradient and optimizer state, which must be on the same device as it.
+
+    The step count is left out, as optimizers keep it on the CPU on purpose.
+    """
     state = {} if optimizer is None else optimizer.state.get(tensor, {})
     members = [tensor.grad if tensor.is_leaf else None, *(state[k] for k in state if k != "step")]
     return [member for member in members if isinstance(member, Tensor)]
 
 
-def _memory(tensor: Tensor) -> object:
+def _memory_key(tensor: Tensor) -> object:
+    """Return a key that is equal for tensors that view the same memory in the same way."""
     if tensor.layout != torch.strided:
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _move(obj: Any, destinations: dict[Any, torch.device], optimizer: Any) -> None:
-    """Swaps each tensor's data, so that ties and optimizers still refer to the same objects."""
+def _move(
+    obj: Model | Tensor, destinations: dict[Any, torch.device], optimizer: Optimizer | None
+) -> None:
+    """Swap each tensor's data, so that ties and optimizers still refer to the same objects."""
     moved: dict[Any, tuple[Tensor, Tensor]] = {}  # the old data too, so its address stays unique
     slots = _slots(obj)
     for slot, tensor in slots.items():
         target = destinations.get(slot) or next(iter(destinations.values()), tensor.device)
-        for each in (tensor, *_followers(tensor, optimizer)):
-            if each.device != target:
-                key = _memory(each), target
+        for member in (tensor, *_gradient_and_state(tensor, optimizer)):
+            if member.device != target:
+                key = _memory_key(member), target
                 if key not in moved:
-                    moved[key] = each.data, each.data.to(target)
-                each.data = moved[key][1]
-    for module in {slot[0] for slot in slots if slot is not None} if moved else ():
+                    moved[key] = member.data, member.data.to(target)
+                member.data = moved[key][1]
+    if not moved:
+        return
+    for module in {slot[0] for slot in slots if slot is not None}:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
 
 
 @contextmanager
 @accepts_model_keyword
-def switch_device(obj: Any, target: Any, optimizer: Any = None) -> Iterator[Any]:
+def switch_device(
+    obj: Model | Tensor, target: torch.device | str | int, optimizer: Optimizer | None = None
+) -> Iterator[Any]:
     """Move a model or tensor for a block or a decorated function, then put each tensor back.
+
+    Tied weights stay tied and optimizers stay valid. A device that is not available, or a move that
+    would lose values, is refused before anything moves.
+
+    Args:
+        obj: A tensor, a module or a fastai Learner. It may also be passed as `model`.
+        target: The device to move to, such as "cuda".
+        optimizer: An optimizer whose state is to move too. It is needed if the optimizer takes
+            steps both inside and outside the block.
+
+    Returns:
+        A context manager that yields `obj`, and that also works as a decorator.
 
     >>> with switch_device(model, "cpu"):  # or "cuda"
     ...     device(model).type
     'cpu'
-
-    Give the `optimizer` if it is to step both inside and outside, so that its state moves too.
     """
     slots, destination = _slots(obj), _available(target)
     for tensor in slots.values():
         _check_movable(tensor, destination)
-    homes = {slot: tensor.device for slot, tensor in slots.items()}
+    original_devices = {slot: tensor.device for slot, tensor in slots.items()}
     try:
         _move(obj, dict.fromkeys(slots, destination), optimizer)
         yield obj
     finally:
-        _move(obj, homes, optimizer)
+        _move(obj, original_devices, optimizer)

@@ -15,18 +15,21 @@ from ..modules.models import given_module, unwrap, wrapped_module
 from ..utils.errors import ArgumentError, StateError, listing, shape_text
 from ..utils.memory import MemoryCounter
 from ..utils.private import STATE_VERSIONS, own_modules
+from ..utils.types import Model
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]
 
 
 def _now() -> datetime:
-    """Strictly increasing, since a saved folder is put back in order by it."""
+    """Return a time later than any returned before, as a saved folder is put in order by it."""
     _latest[0] = max(datetime.now(timezone.utc), _latest[0] + timedelta(microseconds=1))
     return _latest[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """A copied model or state dict, with what identifies it in a `Snapshot` and on disk."""
+
     content: nn.Module | dict[str, Any]
     parameters: list[str]  # the keys of the state that are not buffers
     type: str
@@ -35,7 +38,8 @@ class Entry:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
-    def of(cls, model: Any, label: str | None) -> "Entry":
+    def of(cls, model: Model, label: str | None) -> "Entry":
+        """Copy a model to the CPU. Of a TorchScript module, only the state is copied."""
         if not isinstance(label, str | None):
             raise ArgumentError(f"`label` must be a string, not {type(label).__name__}.")
         module = unwrap(given_module(model))
@@ -44,17 +48,19 @@ class Entry:
                 "A model with lazy, meta or offloaded parameters has no values here to keep."
             )
         if isinstance(module, torch.jit.ScriptModule):
-            content: Any = {name: _own_copy(value) for name, value in module.state_dict().items()}
+            content: Any = {name: _cpu_copy(value) for name, value in module.state_dict().items()}
         else:
-            content = ModelCopy(module, _own_copy).model
+            content = ModelCopy(module, _cpu_copy).model
         return cls(content, list(named_tensors(module)), type(module).__name__, label)
 
     @property
     def state(self) -> dict[str, Any]:
         return self.content.state_dict() if isinstance(self.content, nn.Module) else self.content
 
-    def restore(self, model: Any) -> None:
-        module, saved = unwrap(given_module(model)), self.state
+    def restore(self, model: Model) -> None:
+        """Load the state into `model`, or raise before any change if it does not fit."""
+        module = unwrap(given_module(model))
+        saved = self.state
         live = module.state_dict(keep_vars=True)
         keys = _plain_keys(module, list(live))
         if problems := _mismatches(saved, {plain: live[key] for plain, key in keys.items()}):
@@ -67,14 +73,14 @@ class Entry:
         module.load_state_dict(state)
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
+def _cpu_copy(tensor: Tensor) -> Tensor:
     MemoryCounter.add(tensor)
     with torch.inference_mode(False):
         return tensor.to("cpu", copy=True)
 
 
 def _plain_keys(model: nn.Module, keys: list[str]) -> dict[str, str]:
-    """The keys of a state, by their spelling without the prefixes of inner wrappers."""
+    """Return the keys of a state, by their spelling without the prefixes of inner wrappers."""
     plain = dict(zip(keys, keys, strict=True))
     for path, module in reversed(list(model.named_modules(remove_duplicate=False))):
         if wrapped_module(module) is not None:
@@ -87,6 +93,7 @@ def _plain_keys(model: nn.Module, keys: list[str]) -> dict[str, str]:
 
 
 def _mismatches(saved: dict[str, Any], live: dict[str, Any]) -> list[str]:
+    """List, in words, the reasons why a saved state cannot be loaded into a live one."""
     problems = []
     if missing := [name for name in live if name not in saved]:
         problems.append(f"the snapshot lacks {listing(missing)}")

@@ -27,7 +27,7 @@ _UNREADABLE = (
 
 
 def _write(file: BinaryIO, entry: Entry, state: bool) -> None:
-    """An ordinary torch file, with our description as one more record of its zip archive."""
+    """Write an ordinary torch file, with our description as one more record of its zip archive."""
     try:
         torch.save(entry.state if state else entry.content, file)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -53,13 +53,15 @@ def _record_name(archive: zipfile.ZipFile) -> str:
 
 
 def save_entry(entry: Entry, index: int, folder: Path, state: bool) -> Path:
+    """Write a snapshot to a new file, moving the time in its name on until the name is free."""
     if not state and not isinstance(entry.content, nn.Module):
         raise StateError(f"Snapshot {position(index)} holds only a state, not a whole model.")
     remove_drafts(folder, "module_*.pt")
-    moment = entry.timestamp
+    prefix = "module_state" if state else "module"
+    timestamp = entry.timestamp
     while True:
-        name = f"module_{'state_' * state}{position(index)}_{moment:%Y%m%dT%H%M%S%fZ}.pt"
-        moment += timedelta(microseconds=1)
+        name = f"{prefix}_{position(index)}_{timestamp:%Y%m%dT%H%M%S%fZ}.pt"
+        timestamp += timedelta(microseconds=1)
         if (folder / name).exists():
             continue
         try:
@@ -70,6 +72,7 @@ def save_entry(entry: Entry, index: int, folder: Path, state: bool) -> Path:
 
 
 def _describe(path: Path) -> dict[str, Any]:
+    """Return the description in a snapshot's file, after checking its checksums and version."""
     with zipfile.ZipFile(path) as archive:
         if archive.testzip() is not None:
             raise ValueError("its checksum is wrong")
@@ -79,17 +82,18 @@ def _describe(path: Path) -> dict[str, Any]:
     return description
 
 
-def _read(path: Path, about: dict[str, Any], trust: bool) -> Entry:
+def _read(path: Path, description: dict[str, Any], trust: bool) -> Entry:
     if trust or _HAS_SAFE_LOADER:
         content = torch.load(path, map_location="cpu", weights_only=not trust)
     else:
         content = read_plain_state(path)
-    moment = datetime.fromisoformat(about["timestamp"])
-    return Entry(content, about["parameters"], about["type"], about["label"], moment, about["id"])
+    timestamp = datetime.fromisoformat(description["timestamp"])
+    fields = {name: description[name] for name in ("parameters", "type", "label", "id")}
+    return Entry(content, timestamp=timestamp, **fields)
 
 
 def load_entries(folder: Path, trust: bool) -> list[Entry]:
-    """In the order they were taken. One that was saved twice comes back once."""
+    """Read a folder's snapshots in the order they were taken. One saved twice comes back once."""
     paths = sorted(folder.glob("module_*.pt"))
     if not paths:
         raise StoreError(f"There are no snapshots in '{folder}'.")
@@ -99,11 +103,11 @@ def load_entries(folder: Path, trust: bool) -> list[Entry]:
     for path in paths:  # whole models sort before states
         checkpoint()
         try:
-            about = _describe(path)
-            if about["content"] == "model" and not trust:
-                untrusted[about["id"]] = path.name
-            elif about["id"] not in entries:
-                entries[about["id"]] = _read(path, about, trust)
+            description = _describe(path)
+            if description["content"] == "model" and not trust:
+                untrusted[description["id"]] = path.name
+            elif description["id"] not in entries:
+                entries[description["id"]] = _read(path, description, trust)
         except _UNREADABLE as error:
             damaged.append(f"'{path.name}' ({str(error).partition(chr(10))[0]})")
     if pickles := [name for key, name in untrusted.items() if key not in entries]:

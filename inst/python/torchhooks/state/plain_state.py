@@ -7,6 +7,7 @@ Here the pickle makes only descriptions, and tensors are built from those afterw
 import pickle
 import zipfile
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,38 +25,48 @@ _STORAGES = {
 
 
 class _Storage(NamedTuple):
+    """A block of numbers in the file: their type, and the name of their record."""
+
     dtype: torch.dtype
     key: str
 
 
-class _Described:
-    def __init__(self, storage: _Storage, offset: int, size: Any, stride: Any, *rest: Any) -> None:
+class _TensorDescription:
+    """The storage of a tensor that is yet to be built, and its place within that storage."""
+
+    def __init__(
+        self, storage: _Storage, offset: int, size: Sequence[int], stride: Sequence[int], *_: object
+    ) -> None:
         self.storage, self.geometry = storage, (size, stride, offset)
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that refuses everything but plain containers and descriptions of tensors."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *args: _Described(*args)  # a new one, as a pickle can set attributes
+            # Make a new function each time, as a pickle can set attributes on what it is given.
+            return lambda *args: _TensorDescription(*args)
         if module == "torch" and name.removesuffix("Storage") in _STORAGES:
             return _STORAGES[name.removesuffix("Storage")]
         raise pickle.UnpicklingError(
             f"it holds a {module}.{name}, which needs `trust`, or torch 2.10 or later"
         )
 
-    def persistent_load(self, saved: Any) -> _Storage:
+    def persistent_load(self, saved: tuple[Any, ...]) -> _Storage:
         return _Storage(saved[1], str(saved[2]))
 
 
 def read_plain_state(path: Path) -> Any:
+    """Return the state dict in a torch file, with its tensors on the CPU."""
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         storages: dict[_Storage, Tensor] = {}
 
-        def build(leaf: Any) -> Any:
-            if not isinstance(leaf, _Described):
+        def build(leaf: object) -> object:
+            if not isinstance(leaf, _TensorDescription):
                 return leaf
             dtype, key = leaf.storage
             if leaf.storage not in storages:

@@ -12,13 +12,24 @@ from ..modules.models import accepts_model_keyword
 from ..utils.errors import ArgumentError, StateError, check_count, listing, position
 from ..utils.files import as_path
 from ..utils.tensors import dense
+from ..utils.types import FilePath, Model
 from .entry import Entry
 from .files import load_entries, save_entry
 
 Index = int | str  # a position, which may be negative, or a label
+Indices = Index | Iterable[Index] | None
 
 
 class SnapshotRow(NamedTuple):
+    """A description of one snapshot, as `Snapshot.rows` lists it.
+
+    Attributes:
+        label: The label that it was given, if any.
+        timestamp: When it was taken, in UTC.
+        type: The name of the model's class.
+        params: The number of elements in its parameters.
+    """
+
     label: str | None
     timestamp: datetime
     type: str
@@ -26,36 +37,54 @@ class SnapshotRow(NamedTuple):
 
 
 class Change(NamedTuple):
+    """The change in one parameter or buffer between two snapshots.
+
+    Attributes:
+        parameter: Its dotted name.
+        layer: The path of the layer that holds it.
+        elements: Its number of elements.
+        norm: The Euclidean norm of its values in the snapshot `from_`.
+        distance: The Euclidean distance between its values in the two snapshots.
+        relative: `distance` divided by `norm`, or 0 if nothing changed.
+        max_change: The largest absolute change of any one element.
+    """
+
     parameter: str
     layer: str
     elements: int
-    norm: float  # of the earlier values
-    distance: float  # Euclidean
-    relative: float  # distance / norm
+    norm: float
+    distance: float
+    relative: float
     max_change: float
 
 
 class Snapshot:
-    """Copies on the CPU, without outside hooks, each with a timestamp and an optional label.
+    """An ordered collection of independent copies of models.
+
+    Each copy is on the CPU, without outside hooks, and has a timestamp and an optional label. Index
+    the collection by position, label or slice. An item is the copied model, or a state dict if it
+    was loaded from a state file.
+
+    Args:
+        *models: Modules or fastai Learners to copy at the start. A single one may also be passed as
+            `model`.
 
     >>> snapshots = Snapshot(model)
     >>> _ = nn.init.zeros_(model[0].weight), snapshots.restore(model)
     >>> model[0].weight.any()
     tensor(True)
-
-    An item is the copied model, or a state dict if it was loaded from a state file.
     """
 
     @accepts_model_keyword
-    def __init__(self, *models: Any) -> None:
+    def __init__(self, *models: Model) -> None:
         self._entries = [Entry.of(model, None) for model in models]
 
-    def _position(self, index: Any) -> int:
+    def _position(self, index: Index) -> int:
         if isinstance(index, str):
-            found = [i for i, entry in enumerate(self._entries) if entry.label == index]
-            if len(found) != 1:
-                raise SnapshotIndexError(f"{len(found)} snapshots are labelled '{index}'.")
-            return found[0]
+            matches = [i for i, entry in enumerate(self._entries) if entry.label == index]
+            if len(matches) != 1:
+                raise SnapshotIndexError(f"{len(matches)} snapshots are labelled '{index}'.")
+            return matches[0]
         index = check_count(index, "index", minimum=-(2**62))
         if not -len(self) <= index < len(self):
             which = f"snapshot {position(index)} among {len(self)}" if self else "snapshot yet"
@@ -70,26 +99,34 @@ class Snapshot:
 
     def __getitem__(self, index: Index | slice) -> Any:
         if isinstance(index, slice):
-            return _holding(self._entries[index])
+            return _snapshot_of(self._entries[index])
         return self._entries[self._position(index)].content
 
-    def __iadd__(self, other: Any) -> "Snapshot":
+    def __iadd__(self, other: "Snapshot | Model") -> "Snapshot":
         added = other._entries if isinstance(other, Snapshot) else [Entry.of(other, None)]
         self._entries = sorted(dict.fromkeys(self._entries + added), key=lambda e: e.timestamp)
         return self
 
-    def __add__(self, other: Any) -> "Snapshot":
-        return _holding(self._entries).__iadd__(other)
+    def __add__(self, other: "Snapshot | Model") -> "Snapshot":
+        return _snapshot_of(self._entries).__iadd__(other)
 
     def __repr__(self) -> str:
         return f"<Snapshot of {len(self)} models>"
 
     def select(self, indices: Iterable[Index]) -> "Snapshot":
-        """Another collection of some of the same copies."""
-        return _holding([self._entries[self._position(index)] for index in indices])
+        """Return another collection that shares some of these copies.
 
-    def add(self, model: Any, label: str | None = None) -> "Snapshot":
-        """Keep a copy of the model as it is now.
+        Args:
+            indices: Their positions or labels, in the order wanted.
+        """
+        return _snapshot_of([self._entries[self._position(index)] for index in indices])
+
+    def add(self, model: Model, label: str | None = None) -> "Snapshot":
+        """Keep a copy of the model as it is now, and return this collection.
+
+        Args:
+            model: A module or a fastai Learner.
+            label: A string by which to look the copy up.
 
         >>> snapshots = Snapshot(model)
         >>> _ = snapshot_add(snapshots, model)
@@ -100,7 +137,11 @@ class Snapshot:
         return self
 
     def pop(self, index: Index = -1) -> Any:
-        """Take a snapshot out, by default the latest.
+        """Remove a snapshot, and return its model or state dict.
+
+        Args:
+            index: The snapshot's position, which may be negative, or its label. By default, the
+                latest.
 
         >>> snapshots = Snapshot(model)
         >>> type(snapshot_pop(snapshots)).__name__, len(snapshots)
@@ -108,8 +149,15 @@ class Snapshot:
         """
         return self._entries.pop(self._position(index)).content
 
-    def restore(self, model: Any, index: Index = -1) -> Any:
-        """Copy parameters and buffers into `model`, whose optimizer stays valid.
+    def restore(self, model: Model, index: Index = -1) -> Model:
+        """Copy a snapshot's parameters and buffers into `model`, and return `model`.
+
+        The model's optimizer stays valid. A snapshot that does not fit changes nothing.
+
+        Args:
+            model: A module or a fastai Learner.
+            index: The snapshot's position, which may be negative, or its label. By default, the
+                latest.
 
         >>> snapshots = Snapshot(model)
         >>> _ = nn.init.zeros_(model[0].weight), snapshot_restore(snapshots, model)
@@ -120,10 +168,16 @@ class Snapshot:
         return model
 
     def rows(self) -> list[SnapshotRow]:
-        return [SnapshotRow(e.label, e.timestamp, e.type, _count(e)) for e in self._entries]
+        """Return each snapshot's label, timestamp, type of model and number of parameters."""
+        return [SnapshotRow(e.label, e.timestamp, e.type, _count_params(e)) for e in self._entries]
 
     def diff(self, from_: Index = 0, to: Index = -1, buffers: bool = False) -> list[Change]:
-        """How far each parameter moved between two snapshots.
+        """Return how far each parameter moved between two snapshots.
+
+        Args:
+            from_: The position or label of the snapshot to start from. By default, the first.
+            to: The position or label of the one to compare with it. By default, the latest.
+            buffers: Whether to compare buffers, such as running statistics, too.
 
         >>> snapshots = Snapshot(model)
         >>> _ = nn.init.zeros_(model[0].weight), snapshots.add(model)
@@ -132,17 +186,18 @@ class Snapshot:
         """
         first, second = (self._entries[self._position(index)] for index in (from_, to))
         before, after = (_tensors(entry, buffers) for entry in (first, second))
-        shapes = [{(name, t.shape) for name, t in each.items()} for each in (before, after)]
+        shapes = [{(name, t.shape) for name, t in state.items()} for state in (before, after)]
         if different := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise StateError(f"The snapshots are of different models: see {listing(different)}.")
         return [_change(name, before[name], after[name]) for name in before]
 
-    def _save(self, folder: Any, state: bool, remove: bool, indices: Any) -> list[Path]:
+    def _save(self, folder: FilePath, state: bool, remove: bool, indices: Indices) -> list[Path]:
         path = as_path(folder, "folder")
-        listed = (
-            indices if isinstance(indices, Iterable) and not isinstance(indices, str) else [indices]
-        )
-        chosen = range(len(self)) if indices is None else dict.fromkeys(map(self._position, listed))
+        if indices is None:
+            indices = range(len(self))
+        elif isinstance(indices, str) or not isinstance(indices, Iterable):
+            indices = [indices]
+        chosen = dict.fromkeys(map(self._position, indices))  # each once, in order
         written = []
         for index, entry in [(index, self._entries[index]) for index in chosen]:
             written.append(save_entry(entry, index, path, state))
@@ -150,20 +205,36 @@ class Snapshot:
                 self._entries.remove(entry)
         return written
 
-    def save(self, folder: Any, remove: bool = False, indices: Any = None) -> list[Path]:
-        """Write whole models. With `remove`, each leaves memory once its file is complete."""
+    def save(self, folder: FilePath, remove: bool = False, indices: Indices = None) -> list[Path]:
+        """Pickle each whole model to a new file, and return the files' paths.
+
+        Args:
+            folder: The folder to write to, which is made if need be.
+            remove: Whether each snapshot leaves the collection once its file is complete.
+            indices: The positions or labels to save. By default, all.
+        """
         return self._save(folder, False, remove, indices)
 
-    def save_state(self, folder: Any, remove: bool = False, indices: Any = None) -> list[Path]:
-        """Write state dicts, which `torch.load(weights_only=True)` opens."""
+    def save_state(
+        self, folder: FilePath, remove: bool = False, indices: Indices = None
+    ) -> list[Path]:
+        """Write each state dict to a new file, and return the files' paths.
+
+        Plain `torch.load(weights_only=True)` opens these files.
+
+        Args:
+            folder: The folder to write to, which is made if need be.
+            remove: Whether each snapshot leaves the collection once its file is complete.
+            indices: The positions or labels to save. By default, all.
+        """
         return self._save(folder, True, remove, indices)
 
 
 class SnapshotIndexError(ArgumentError, IndexError):
-    pass
+    """The error for a position or label that does not pick out one snapshot."""
 
 
-def _holding(entries: list[Entry]) -> Snapshot:
+def _snapshot_of(entries: list[Entry]) -> Snapshot:
     snapshot = Snapshot()
     snapshot._entries = list(entries)
     return snapshot
@@ -175,21 +246,20 @@ def _tensors(entry: Entry, buffers: bool) -> dict[str, Tensor]:
     return {n: t for n, t in state if isinstance(t, Tensor) and (buffers or n in parameters)}
 
 
-def _count(entry: Entry) -> int:
+def _count_params(entry: Entry) -> int:
     return sum(tensor.numel() for tensor in _tensors(entry, buffers=False).values())
 
 
 def _change(name: str, before: Tensor, after: Tensor) -> Change:
     before, after = (dense(t).cpu() for t in (before, after))
     before, after = (t if t.is_complex() else t.double() for t in (before, after))
-    step = (after - before).abs()
-    distance = step.norm()
+    difference = (after - before).abs()
+    distance = difference.norm()
     relative = distance / before.norm() if distance else distance
-    largest = step.max().item() if step.numel() else 0.0
+    largest = difference.max().item() if difference.numel() else 0.0
     layer = name.rpartition(".")[0] or ROOT
-    return Change(
-        name, layer, step.numel(), before.norm().item(), distance.item(), relative.item(), largest
-    )
+    norm = before.norm().item()
+    return Change(name, layer, difference.numel(), norm, distance.item(), relative.item(), largest)
 
 
 snapshot_add = Snapshot.add
@@ -199,9 +269,23 @@ snapshot_diff = Snapshot.diff
 
 
 def snapshot_save(
-    snapshot: Snapshot, folder: Any, state: bool = True, remove: bool = False, indices: Any = None
+    snapshot: Snapshot,
+    folder: FilePath,
+    state: bool = True,
+    remove: bool = False,
+    indices: Indices = None,
 ) -> list[Path]:
-    """`Snapshot.save_state`, or without `state`, `Snapshot.save`.
+    """Write each snapshot to a new file, and return the files' paths.
+
+    A file appears whole or not at all, and never replaces another.
+
+    Args:
+        snapshot: The collection to save.
+        folder: The folder to write to, which is made if need be.
+        state: Whether to write state dicts, as `Snapshot.save_state` does. Otherwise whole models
+            are pickled, as by `Snapshot.save`.
+        remove: Whether each snapshot leaves the collection once its file is complete.
+        indices: The positions or labels to save. By default, all.
 
     >>> _ = snapshot_save(Snapshot(model), "snapshots")
     >>> len(snapshot_load("snapshots"))
@@ -210,11 +294,17 @@ def snapshot_save(
     return snapshot._save(folder, state, remove, indices)
 
 
-def snapshot_load(folder: Any, trust: bool = False) -> Snapshot:
-    """The snapshots in a folder. Whole models are pickles, so they need `trust`.
+def snapshot_load(folder: FilePath, trust: bool = False) -> Snapshot:
+    """Read the snapshots in a folder, in the order they were taken.
+
+    A damaged file is named in a warning, and the others still load.
+
+    Args:
+        folder: A folder that `snapshot_save` wrote to.
+        trust: Whether to open whole models. They are pickles, which can run any code.
 
     >>> _ = snapshot_save(Snapshot(model), "snapshots")
     >>> list(snapshot_load("snapshots")[0])
     ['0.weight', '0.bias', '2.weight', '2.bias']
     """
-    return _holding(load_entries(as_path(folder, "folder"), trust))
+    return _snapshot_of(load_entries(as_path(folder, "folder"), trust))
