@@ -16,10 +16,18 @@ from .hook_callback import HookCallback
 
 
 class ActivationStats(HookCallback):
-    """Records each layer's mean, sd and share near zero at every training batch.
+    """A fastai callback that records each layer's mean, sd and share near zero during training.
 
-    As in fastai, near zero means at most 0.05, so every negative value counts, unless
-    `near_zero="abs"`; and histograms have 40 bins from 0 to 10.
+    The defaults are fastai's: near zero means at most 0.05, so every negative value counts, and
+    histograms have 40 bins from 0 to 10.
+
+    Args:
+        with_hist: Whether to keep histograms too.
+        grad: Whether to record the norm of the gradient at each output too.
+        near_zero: "fastai" counts values with `x <= threshold`, and "abs" those with `abs(x) <=
+            threshold`.
+        threshold: The bound up to which a value is near zero.
+        **kwargs: `modules`, `every`, `remove_end` and `include_paramless`, as for `HookCallback`.
     """
 
     order = -20
@@ -67,20 +75,24 @@ class ActivationStats(HookCallback):
 
     @property
     def statistics(self) -> Statistics:
+        """Return the hook that holds the latest fit's numbers, like that of `hook_stats`."""
         if self.hooks is None:
             raise CaptureError("There are no statistics yet: pass this callback to a fit first.")
         return self.hooks
 
     def rows(self) -> list[StatsRow]:
+        """Return the statistics of each layer at each recorded step."""
         return self.statistics.rows()
 
     def summary(self) -> list[Finding]:
+        """Return the problems that the statistics point to."""
         return self.statistics.summary()
 
     @property
     def stats(self) -> Any:
-        """In fastai's layout: for each step, a dictionary for each layer's last call."""
-        steps, layers = L(), dict.fromkeys(self.hooks.layers if self.hooks else ())
+        """Return the numbers in fastai's layout: by step, a dict for each layer's last call."""
+        steps = L()
+        layers = dict.fromkeys(self.hooks.layers if self.hooks else ())
         for _, rows in itertools.groupby(self.rows() if self.hooks else (), lambda row: row.step):
             latest = {_hooked_as(row.layer, layers): _as_fastai(row) for row in rows}
             steps.append(L([latest.get(layer) for layer in layers]))
@@ -88,6 +100,7 @@ class ActivationStats(HookCallback):
 
 
 def _hooked_as(name: str, layers: Container[str]) -> str:
+    """Return the hooked layer that a row belongs to, whose name may also number the call."""
     return name if name in layers else str(parse(name, layers.__contains__).site)
 
 
