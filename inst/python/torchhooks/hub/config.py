@@ -1,4 +1,4 @@
-"""What a pretrained model's configuration says about it."""
+"""Facts read from a pretrained model's configuration."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import nn
 
 from ..modules.models import given_module, unwrap
 from ..utils.packages import require
+from ..utils.types import Model
 
 
 def timm_config(model: nn.Module) -> dict[str, Any] | None:
@@ -19,26 +20,34 @@ def transformers_config(model: nn.Module) -> Any:
 
 
 def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...] | None:
-    """The height and width that the model was trained on, or with `fixed_only` insists on."""
+    """Return the height and width that the model was trained on, if it says.
+
+    With `fixed_only`, a timm model that takes other sizes too gives None.
+    """
     if timm := timm_config(model):
+        if fixed_only and not timm.get("fixed_input_size"):
+            return None
         size = getattr(getattr(model, "patch_embed", None), "img_size", None)
-        wanted = timm.get("fixed_input_size") or not fixed_only
-        return tuple(size or timm.get("input_size", (3, 224, 224))[1:]) if wanted else None
+        return tuple(size or timm.get("input_size", (3, 224, 224))[1:])
     size = getattr(transformers_config(model) or model, "image_size", None)
-    return (size, size) if isinstance(size, int) else tuple(size) if size else None
+    if isinstance(size, int):
+        return size, size
+    return tuple(size) if size else None
 
 
-def class_names(model: Any) -> list[str] | None:
-    """The names of a classifier's classes in output order, or None if it has none.
+def class_names(model: Model) -> list[str] | None:
+    """Return the names of a classifier's classes in output order, or None if it has none.
+
+    Args:
+        model: A timm or transformers model, or a fastai Learner.
 
     >>> class_names(resnet)[285]
     'Egyptian cat'
     """
     if (vocab := getattr(getattr(model, "dls", None), "vocab", None)) is not None:
-        labels = (
-            vocab if isinstance(vocab[-1], str) or not hasattr(vocab[-1], "__len__") else vocab[-1]
-        )
-        return [str(label) for label in labels]
+        # A Learner may have several vocabularies, of which the last is that of its classes.
+        has_several = not isinstance(vocab[-1], str) and hasattr(vocab[-1], "__len__")
+        return [str(label) for label in (vocab[-1] if has_several else vocab)]
     module = unwrap(given_module(model))
     if config := transformers_config(module):
         classifies = "Classification" in type(module).__name__
@@ -57,7 +66,7 @@ def class_names(model: Any) -> list[str] | None:
 
 
 def start_token(model: nn.Module) -> int:
-    """What an encoder-decoder's decoder begins with."""
+    """Return the id of the token that an encoder-decoder's decoder begins with."""
     config = transformers_config(model)
     places = (config, getattr(config, "decoder", None), getattr(model, "generation_config", None))
     tokens = (getattr(place, "decoder_start_token_id", None) for place in places)

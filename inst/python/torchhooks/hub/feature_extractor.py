@@ -16,7 +16,14 @@ _FRAMES_PER_SECOND = 100  # of the filter banks whose limit is stated in frames
 
 
 class Speech:
-    """`window` is the number of samples that every sound is cut or filled up to, if any."""
+    """A wrapper of a model's feature extractor, which turns a sound into the model's arguments.
+
+    Attributes:
+        name: The name of the feature extractor's class.
+        rate: The samples per second that it takes.
+        window: The number of samples that every sound is cut or filled up to, if any.
+        masks: Whether the model gets a mask that tells the sound from the filling.
+    """
 
     def __init__(self, model: nn.Module, files: ModelFiles) -> None:
         self._extractor = extractor = files.preprocessing("AutoFeatureExtractor")
@@ -27,21 +34,22 @@ class Speech:
             or (getattr(extractor, "max_length", None) or 0) * self.rate // _FRAMES_PER_SECOND
             or None
         )
-        self._asks = {"return_attention_mask": True} if self.window else {}
+        self._options = {"return_attention_mask": True} if self.window else {}
         self._takes_mask = accepts(model, "attention_mask")
         self.masks = "attention_mask" in self(np.zeros(self.rate, np.float32))[1]
         self._model_name = type_name(model)
 
     def __call__(self, samples: np.ndarray) -> Arguments:
-        """The model's arguments, for a batch of this one sound."""
-        found: dict[str, Any] = dict(
-            self._extractor(samples, sampling_rate=self.rate, return_tensors="pt", **self._asks)
+        """Return the model's arguments for a batch of this one sound."""
+        kwargs: dict[str, Any] = dict(
+            self._extractor(samples, sampling_rate=self.rate, return_tensors="pt", **self._options)
         )
         if not (self.window and self._takes_mask):
-            found.pop("attention_mask", None)
-        return (), found
+            kwargs.pop("attention_mask", None)
+        return (), kwargs
 
     def mention_filling(self) -> None:
+        """Warn if sounds are filled up to a fixed length without a mask."""
         if self.window and not self.masks:
             warn(
                 "padding",
@@ -55,16 +63,16 @@ def takes_sounds(model: nn.Module) -> bool:
     return main in _SOUND_ARGUMENTS and ModelFiles.of(unwrap(model)) is not None
 
 
-_known: "weakref.WeakKeyDictionary[nn.Module, Speech]" = weakref.WeakKeyDictionary()
+_extractors: "weakref.WeakKeyDictionary[nn.Module, Speech]" = weakref.WeakKeyDictionary()
 
 
 def speech_of(model: nn.Module) -> Speech | None:
-    """None for a model that has no configuration."""
+    """Return the model's feature extractor, or None if the model has no configuration."""
     model = unwrap(model)
     if (files := ModelFiles.of(model)) is None:
         return None
     if not set(_SOUND_ARGUMENTS) & set(forward_parameters(model)):
         raise InputError(f"{type_name(model)} takes no sounds.")
-    if model not in _known:
-        _known[model] = Speech(model, files)
-    return _known[model]
+    if model not in _extractors:
+        _extractors[model] = Speech(model, files)
+    return _extractors[model]

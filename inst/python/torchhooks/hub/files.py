@@ -1,4 +1,4 @@
-"""Where a pretrained model's files are, so that all its parts come from one place and revision."""
+"""The location of a pretrained model's files, so that all come from one place and revision."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 WAY_OUT = "Prepare the input yourself and pass arrays, tensors or a data loader."
 
 _ATTRIBUTE = "torchhooks_files"  # a plain dictionary, so that a copy or a pickle keeps it
-_tokens: dict[str, Any] = {}  # by model name, since no pickle may hold a secret
+_access_tokens: dict[str, Any] = {}  # by model name, since no pickle may hold a secret
 
 
 @process_wide
@@ -31,7 +31,7 @@ def _errors_only(logging: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def quiet_transformers() -> Iterator[ModuleType]:
-    """transformers without its log lines and its bar for weights, which would flood a report."""
+    """Yield transformers with its log lines and its bar for weights off, as they flood a report."""
     transformers = require("transformers")
     try:
         with _errors_only(transformers.utils.logging):
@@ -47,6 +47,7 @@ def quiet_transformers() -> Iterator[ModuleType]:
 
 @contextmanager
 def download_bars(show: bool) -> Iterator[None]:
+    """Hide the hub's progress bars within a block, unless `show`."""
     hub = require("huggingface_hub.utils", "huggingface_hub")
     hide = not show and not hub.are_progress_bars_disabled()
     if hide:
@@ -67,31 +68,33 @@ class ModelFiles:
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelFiles | None":
-        """Also of a model that transformers loaded without us."""
+        """Return where a model came from, even if transformers loaded it without us."""
         config = transformers_config(model)
         if (noted := vars(model).get(_ATTRIBUTE)) is not None:
-            return cls(noted["name"], noted["options"] | {"token": _tokens.get(noted["name"])})
+            token = _access_tokens.get(noted["name"])
+            return cls(noted["name"], noted["options"] | {"token": token})
         if config is None or not config.name_or_path:
             return None
         return cls(config.name_or_path, {"revision": getattr(config, "_commit_hash", None)})
 
     def note_on(self, model: nn.Module) -> None:
-        """On its towers too, which can be run by themselves."""
+        """Record this location on the model and on its towers, which can be run by themselves."""
         options = dict(self.options)
         if "token" in options:
-            _tokens[self.name] = options.pop("token")
+            _access_tokens[self.name] = options.pop("token")
         for module in model.modules():
             if hasattr(module, "main_input_name"):
                 vars(module)[_ATTRIBUTE] = {"name": self.name, "options": options}
 
     @interruptible
     def fetch(self, file: str) -> Path:
+        """Return the local path of one of the model's files, downloading it if need be."""
         if self.is_local:
             return Path(self.name, file)
         return Path(require("huggingface_hub").hf_hub_download(self.name, file, **self.options))
 
     def find(self, file: str) -> Path | None:
-        """A file that a model need not have."""
+        """Fetch a file that a model need not have, or return None if it has none."""
         try:
             path = self.fetch(file)
         except require("huggingface_hub.errors", "huggingface_hub").EntryNotFoundError:
@@ -99,17 +102,21 @@ class ModelFiles:
         return path if path.exists() else None
 
     @interruptible
-    def load(self, kind: Any, **options: Any) -> Any:
-        """`kind.from_pretrained`. Some loaders ask the hub about a name whatever they are told."""
-        if self.options.get("local_files_only"):
-            return kind.from_pretrained(str(self.fetch("config.json").parent), **options)
-        return kind.from_pretrained(self.name, **self.options, **options)
+    def load(self, loader: Any, **options: Any) -> Any:
+        """Call `from_pretrained` of a transformers class on these files.
 
-    def preprocessing(self, kind: str) -> Any:
-        """A tokenizer, an image processor or a feature extractor, by the name of its Auto class."""
+        With `local_files_only` it gets the cached folder, since some loaders ask the hub about a
+        name whatever they are told.
+        """
+        if self.options.get("local_files_only"):
+            return loader.from_pretrained(str(self.fetch("config.json").parent), **options)
+        return loader.from_pretrained(self.name, **self.options, **options)
+
+    def preprocessing(self, auto_class: str) -> Any:
+        """Load a tokenizer, image processor or feature extractor by the name of its Auto class."""
         with quiet_transformers() as transformers, download_bars(False):
             try:
-                return self.load(getattr(transformers, kind), trust_remote_code=False)
+                return self.load(getattr(transformers, auto_class), trust_remote_code=False)
             except (OSError, ValueError, TypeError) as error:
                 raise InputError(
                     f"Could not load the preprocessing of '{self.name}'. {WAY_OUT} ({error})"

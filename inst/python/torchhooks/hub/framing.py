@@ -13,7 +13,7 @@ _TOLERANCE = 0.004  # a ramp has 256 steps
 
 
 class Box(NamedTuple):
-    """In shares of the picture's width and height."""
+    """A part of a picture, with its edges as shares of the picture's width and height."""
 
     left: float
     top: float
@@ -28,13 +28,14 @@ def framed(
     image: Any,
     size: tuple[int, ...] | None,
     share: float,
-    resample: Any,
+    resample: int,
     keep_proportions: bool = False,
 ) -> Any:
-    """At `size`: whole if `share` is 0, or else its middle, with that share of the shorter side.
+    """Resize a picture to `size`: all of it if `share` is 0, or else its middle.
 
-    One number is the side of a square, or with `keep_proportions` the shorter side. The rounding is
-    that of torchvision's Resize and CenterCrop.
+    The middle has that share of the shorter side. A `size` of one number is the side of a square,
+    or with `keep_proportions` the shorter side. The rounding is that of torchvision's Resize and
+    CenterCrop.
     """
     if size is None and not share:
         return image
@@ -44,38 +45,47 @@ def framed(
         width, height = (side * size[0] // min(image.size) for side in image.size)
     if not share:
         return image.resize((width, height), resample)
-    wide, high = int(width / share), int(height / share)
+    min_width, min_height = int(width / share), int(height / share)
     covering = (
-        max(wide, high * image.width // image.height),
-        max(high, wide * image.height // image.width),
+        max(min_width, min_height * image.width // image.height),
+        max(min_height, min_width * image.height // image.width),
     )
     left, top = round((covering[0] - width) / 2), round((covering[1] - height) / 2)
     return image.resize(covering, resample).crop((left, top, left + width, top + height))
 
 
 def _ends(ramp: np.ndarray) -> tuple[float, float]:
-    """Of a straight line through a ramp's values, which resampling bends at both ends."""
+    """Return the two ends of a straight line fitted to a ramp of brightness.
+
+    Only the middle is fitted, as resampling bends the ramp at both ends.
+    """
     places = (np.arange(len(ramp)) + 0.5) / len(ramp)
     inner = slice(len(ramp) // 8, len(ramp) - len(ramp) // 8)
     slope, start = np.polyfit(places[inner], ramp[inner], 1) if len(ramp) > 1 else (1.0, 0.0)
     end = float(start + slope)
-    return 0.0 if start < _TOLERANCE else float(start), 1.0 if end > 1 - _TOLERANCE else end
+    low = 0.0 if start < _TOLERANCE else float(start)
+    high = 1.0 if end > 1 - _TOLERANCE else end
+    return low, high
 
 
 def measured_box(
     prepare: Callable[[Any], Tensor | None], size: tuple[int, int], grey: bool
 ) -> Box | None:
-    """By preparing pictures of that size whose brightness tells each pixel's place."""
+    """Measure which part of a picture of this width and height is kept by `prepare`.
+
+    It prepares a black picture, a white one, and two ramps whose brightness tells each pixel's
+    place. The result is None if they do not come through as pixels.
+    """
     width, height = size
     across, down = ((np.arange(side) + 0.5) / side for side in size)
-    found = []
+    prepared = []
     for values in (0.0, 1.0, across[None], down[:, None]):
         levels = np.rint(255 * np.broadcast_to(values, (height, width))).astype(np.uint8)
         pixels = prepare(require("PIL.Image").fromarray(levels).convert("L" if grey else "RGB"))
         if pixels is None:
             return None
-        found.append(pixels[0, 0].double().numpy())
-    black, white, *ramps = found
+        prepared.append(pixels[0, 0].double().numpy())
+    black, white, *ramps = prepared
     contrast = np.abs(white - black)
     real = contrast > contrast.max() / 2  # a border that was added is the same in both
     if not real.any():

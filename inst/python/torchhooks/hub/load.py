@@ -21,9 +21,14 @@ from ..utils.tensors import as_dtype
 from .files import HUB_OPTIONS, ModelFiles, download_bars, quiet_transformers
 
 
-def check_asks_for_no_code(name: str, config: Any) -> None:
-    """Some versions obey a configuration that trusts itself, or that names a kernel on the hub."""
-    for key, value in config.items() if isinstance(config, dict) else ():
+def check_asks_for_no_code(name: str, config: object) -> None:
+    """Refuse a configuration that trusts itself, or that names a kernel on the hub.
+
+    Some versions of transformers would obey it and run that code.
+    """
+    if not isinstance(config, dict):
+        return
+    for key, value in config.items():
         names_kernel = "_implementation" in key and "/" in str(value)
         if names_kernel or (key == "trust_remote_code" and value):
             raise ModelError(
@@ -39,14 +44,17 @@ def _absent(*args: Any, **kwargs: Any) -> None:
 
 @contextmanager
 def without_custom_generate(transformers: ModuleType) -> Iterator[None]:
-    """Version 4 imports a folder's custom_generate/generate.py, unless it seems to be absent."""
+    """Keep transformers from loading a model's own generate function within a block.
+
+    Version 4 imports a folder's custom_generate/generate.py, unless it seems to be absent.
+    """
     mixin = transformers.GenerationMixin
-    own = getattr(mixin, "load_custom_generate", _absent)
+    original = getattr(mixin, "load_custom_generate", _absent)
     mixin.load_custom_generate = _absent
     try:
         yield
     finally:
-        mixin.load_custom_generate = own
+        mixin.load_custom_generate = original
 
 
 ORIGIN = "torchhooks_origin"  # a plain dictionary on the model, so that a copy or a pickle keeps it
@@ -54,7 +62,7 @@ _SHARE_FOR_WEIGHTS = 0.75  # of the memory
 
 
 def import_timm() -> ModuleType:
-    with kept_random_state():  # a first import may draw from it
+    with kept_random_state():  # a first import may draw random numbers
         return require("timm", "timm", "pillow")
 
 
@@ -66,11 +74,11 @@ def _load_timm(source: str, weights: bool, options: dict[str, Any]) -> nn.Module
 
 
 def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) -> nn.Module:
-    """timm takes neither a token nor `local_files_only`, so it is given a folder."""
+    """Load a timm model from its files' folder, as timm takes no token or `local_files_only`."""
     file = files.find("model.safetensors") if weights else None
     if file is not None:  # named, as older versions take a folder's safetensors for a pickle
-        own = {"source": None, "file": str(file), "custom_load": False}
-        options["pretrained_cfg_overlay"] = own | options.get("pretrained_cfg_overlay", {})
+        overlay = {"source": None, "file": str(file), "custom_load": False}
+        options["pretrained_cfg_overlay"] = overlay | options.get("pretrained_cfg_overlay", {})
     elif weights:
         files.fetch("pytorch_model.bin")
     return _load_timm(f"local-dir:{files.fetch('config.json').parent}", weights, options)
@@ -78,11 +86,13 @@ def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) 
 
 @interruptible
 def _build(architecture: Any, config: Any, **options: Any) -> Any:
+    """Build a transformers model from its configuration, with random weights."""
     build = getattr(architecture, "_from_config", None) or architecture.from_config
     return build(config, **options)
 
 
 def _fits_in_float32(name: str, architecture: Any, config: Any) -> bool:
+    """Return whether the model's weights fit in memory as float32, and warn if they do not."""
     with torch.device("meta"), kept_random_state():
         size = 4 * sum(p.numel() for p in _build(architecture, copy.deepcopy(config)).parameters())
     fits = size <= _SHARE_FOR_WEIGHTS * total_memory()
@@ -100,28 +110,27 @@ def _load_transformers(
 ) -> nn.Module:
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
     with quiet_transformers() as transformers, without_custom_generate(transformers):
-        config, rest = files.load(
+        config, kwargs = files.load(
             transformers.AutoConfig, trust_remote_code=False, return_unused_kwargs=True, **options
         )
-        rest = {key: value for key, value in rest.items() if key in options}
+        kwargs = {key: value for key, value in kwargs.items() if key in options}
         if getattr(config, "use_pretrained_backbone", False):
             config.use_pretrained_backbone = False  # or timm would fetch weights on its own
         architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
         architecture = architecture or transformers.AutoModel
-        is_old = transformers.__version__.startswith("4.")
+        is_version_4 = transformers.__version__.startswith("4.")
         if on_cpu and dtype is None and not hasattr(config, "quantization_config"):
             dtype = torch.float32 if _fits_in_float32(files.name, architecture, config) else "auto"
-        typed = {}
+        dtype_option = {}
         if dtype is not None and (weights or dtype != "auto"):
-            typed["torch_dtype" if is_old else "dtype"] = (
-                dtype if dtype == "auto" else as_dtype(dtype)
-            )
+            keyword = "torch_dtype" if is_version_4 else "dtype"
+            dtype_option[keyword] = dtype if dtype == "auto" else as_dtype(dtype)
         if weights:
             model, report = files.load(
-                architecture, config=config, output_loading_info=True, **rest, **typed
+                architecture, config=config, output_loading_info=True, **kwargs, **dtype_option
             )
         else:
-            model, report = _build(architecture, config, **typed), {"missing_keys": ()}
+            model, report = _build(architecture, config, **dtype_option), {"missing_keys": ()}
     if report["missing_keys"]:
         absent = listing(sorted(report["missing_keys"]))
         warn("missing_weights", f"'{files.name}' has no weights for {absent}, so these are random.")
@@ -133,7 +142,7 @@ def _load_transformers(
 def _load(
     name: str, weights: bool, on_cpu: bool, options: dict[str, Any]
 ) -> tuple[nn.Module, str | None]:
-    """With the hub's commit, where that is known."""
+    """Return the model, and the hub's commit that it came from where that is known."""
     files = ModelFiles(name, {key: options.pop(key, None) for key in HUB_OPTIONS})
     if not files.is_local and "/" not in name and import_timm().is_model(name):
         repository = getattr(import_timm().get_pretrained_cfg(name), "hf_hub_id", None)
@@ -142,16 +151,19 @@ def _load(
             return _load_timm(name, weights, options), None
         files = ModelFiles(repository, files.options)
     file = files.fetch("config.json")
-    config, commit = json.loads(file.read_bytes()), None if files.is_local else file.parent.name
+    config = json.loads(file.read_bytes())
+    commit = None if files.is_local else file.parent.name
     if "architecture" in config and "model_type" not in config:
         return _load_timm_files(files, weights, options), commit
     check_asks_for_no_code(name, config)
     return _load_transformers(files, weights, on_cpu, options), commit
 
 
-def _stays_on_cpu(device: torch.device | None, device_map: Any) -> bool:
-    if device is not None or device_map is None:
-        return device is None or device.type == "cpu"
+def _stays_on_cpu(device: torch.device | None, device_map: object) -> bool:
+    if device is not None:
+        return device.type == "cpu"
+    if device_map is None:
+        return True
     if isinstance(device_map, dict):
         return {str(place) for place in device_map.values()} <= {"cpu", "disk"}
     return str(device_map) == "cpu" or not torch.accelerator.is_available()
@@ -159,21 +171,28 @@ def _stays_on_cpu(device: torch.device | None, device_map: Any) -> bool:
 
 def load_model(
     name: str | Path,
-    device: Any = None,
+    device: torch.device | str | int | None = None,
     progress: bool = False,
     pretrained: bool = True,
     **options: Any,
 ) -> nn.Module:
-    """A timm or transformers model in eval mode, by its Hugging Face name or from a folder.
+    """Load a timm or transformers model in eval mode, by its Hugging Face name or from a folder.
+
+    Code that comes with a model is never run. On the CPU a transformers model is float32, unless
+    `dtype` is given or it would not fit.
+
+    Args:
+        name: A model's name on the Hugging Face hub or in timm, or a folder that holds a model.
+        device: Where to put the model. On "meta" it has no weights, and none are fetched.
+        progress: Whether to show the progress of downloads.
+        pretrained: Whether to load the weights. Otherwise the model has new random ones.
+        **options: Options for timm's `create_model` or transformers' `from_pretrained`, such as
+            `num_classes` or `dtype`. `revision`, `token`, `cache_dir` and `local_files_only` work
+            for both.
 
     >>> control = load_model("timm/resnet18.a1_in1k", pretrained=False)
     >>> count_params(control)
     11689512
-
-    Unless `pretrained`, it has new random weights. On the "meta" device it has none, and none are
-    fetched. On the CPU it is float32, unless `dtype` is given or it would not fit. `options` go to
-    the library's own loader, and `progress` shows downloads. Code that comes with a model is never
-    run.
     """
     if options.pop("trust_remote_code", False):
         raise ArgumentError("load_model() never runs code that comes with a model.")
