@@ -16,6 +16,7 @@ from ..utils.nested import check_depth, children, map_leaves, tensor_paths, tens
 from ..utils.rows import Rows, take_rows
 from ..utils.tensors import borrow, copy_into, is_whole, tensor_bytes
 from ..utils.transfers import sent
+from ..utils.types import Input
 from .decoder import decoder_start
 from .source import Source, split
 from .whole_numbers import EMBEDDINGS, measurements
@@ -23,7 +24,8 @@ from .whole_numbers import EMBEDDINGS, measurements
 _INTEGER_ARGUMENT = re.compile(r"(.*_)?(ids|index|indices|lengths|attention_mask)")
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
+    """Return whether a value is a list of numbers, or lists of those, by its first member."""
     depth = 0
     while isinstance(value, list) and value:
         value, depth = value[0], depth + 1
@@ -31,13 +33,13 @@ def _is_numbers(value: Any) -> bool:
     return depth > 0 and isinstance(value, Number)
 
 
-def as_array(value: Any) -> Any:
-    """Data frames and lists of numbers as arrays; anything else as it is."""
+def as_array(value: Input) -> Any:
+    """Convert a data frame or lists of numbers to an array, and return anything else as it is."""
     if hasattr(value, "to_numpy"):
-        kinds = dict(value.dtypes) if hasattr(value, "columns") else {}
-        if other := [name for name, dtype in kinds.items() if dtype.kind not in "biuf"]:
-            raise InputError(f"Every column must be numeric, but not so {listing(other)}.")
-        return value.to_numpy(dtype=float) if kinds else value.to_numpy()
+        dtypes = dict(value.dtypes) if hasattr(value, "columns") else {}
+        if not_numeric := [name for name, dtype in dtypes.items() if dtype.kind not in "biuf"]:
+            raise InputError(f"Every column must be numeric, but not so {listing(not_numeric)}.")
+        return value.to_numpy(dtype=float) if dtypes else value.to_numpy()
     if _is_numbers(value):
         try:
             return np.asarray(value)
@@ -46,27 +48,34 @@ def as_array(value: Any) -> Any:
     return value
 
 
-def with_columns_of(x: Any, other: Any, name: str) -> Any:
-    """A table that goes with `x`, with its columns matched by name if both have names."""
-    wanted, given = (list(getattr(table, "columns", ())) for table in (x, other))
-    if wanted == given or not all(any(isinstance(n, str) for n in own) for own in (wanted, given)):
+def with_columns_of(x: Input, other: Input, name: str) -> Input:
+    """Return the table `other` with the columns of `x` in their order, if both have names."""
+    wanted, present = (list(getattr(table, "columns", ())) for table in (x, other))
+    both_named = all(any(isinstance(n, str) for n in columns) for columns in (wanted, present))
+    if wanted == present or not both_named:
         return other
-    if absent := [column for column in wanted if column not in given]:
+    if absent := [column for column in wanted if column not in present]:
         raise InputError(f"`{name}` has no column {listing(absent)}.")
     return other[wanted]
 
 
 class ArraySource(Source):
-    """NumPy arrays are plain numbers, whose type we choose. A tensor's integer type is kept."""
+    """A source of arrays and tensors, passed as the model's positional or keyword arguments.
+
+    NumPy arrays are plain numbers, whose type we choose. A tensor's integer type is kept.
+    """
 
     memory_format = torch.contiguous_format
 
-    def __init__(self, model: nn.Module, x: Any) -> None:
+    def __init__(self, model: nn.Module, x: Input) -> None:
         x = as_array(x)
-        positional = type(x) in (tuple, list)
-        args = () if isinstance(x, Mapping) else tuple(map(as_array, x)) if positional else (x,)
-        kwargs = {k: as_array(v) for k, v in x.items()} if isinstance(x, Mapping) else {}
-        self._types: dict[int, torch.dtype] = {}
+        args: tuple[Any, ...] = (x,)
+        kwargs = {}
+        if isinstance(x, Mapping):
+            args, kwargs = (), {name: as_array(value) for name, value in x.items()}
+        elif type(x) in (tuple, list):
+            args = tuple(map(as_array, x))
+        self._types: dict[int, torch.dtype] = {}  # for each NumPy array, by its tensor's id
         self._inputs = map_leaves(self._adopt, (args, kwargs))
         sizes = [len(t) for t in tensors(self._inputs) if t.ndim and not t.is_nested]
         if not tensors(self._inputs) and not hasattr(x, "to"):
@@ -74,13 +83,18 @@ class ArraySource(Source):
                 f"Cannot use {type(x).__name__} as input. Give an array, a tensor, a list of "
                 "those, a data loader, image paths or sentences."
             )
-        packed = isinstance(x, nn.utils.rnn.PackedSequence)
-        super().__init__(model, int(x.batch_sizes[0]) if packed else sizes[0] if sizes else 1)
-        self._sizes = {0} if packed else set(sizes)
+        if isinstance(x, nn.utils.rnn.PackedSequence):
+            size = int(x.batch_sizes[0])
+            self._sizes = {0}  # which is not its size, so that it is never split
+        else:
+            size = sizes[0] if sizes else 1
+            self._sizes = set(sizes)
+        super().__init__(model, size)
         self.can_be_split = self._sizes == {self.size}
         self._choose_types()
 
-    def _adopt(self, leaf: Any) -> Any:
+    def _adopt(self, leaf: object) -> object:
+        """Wrap a NumPy array as a tensor, and note that its type is ours to choose."""
         if not isinstance(leaf, np.ndarray):
             return leaf
         tensor = borrow(leaf)
@@ -88,6 +102,7 @@ class ArraySource(Source):
         return tensor
 
     def _choose_types(self) -> None:
+        """Choose each NumPy array's type from its values and the name of its argument."""
         floating = self.placement.dtype or torch.get_default_dtype()
         embeds = any(isinstance(module, EMBEDDINGS) for module in self.model.modules())
         named = named_inputs(unwrap(self.model), *self._inputs)
@@ -111,24 +126,24 @@ class ArraySource(Source):
             self._settle_types(undecided, floating)
 
     def _settle_types(self, undecided: list[int], floating: torch.dtype) -> None:
+        """Find out by a dry run which arrays of whole numbers must be floats, rather than ids."""
         rows = self.all_rows()[:2] if len(self._sizes) == 1 else self.all_rows()
-        made: dict[int, Tensor] = {}
-        args, kwargs = self._converted(rows, made)
+        converted: dict[int, Tensor] = {}
+        args, kwargs = self._converted(rows, converted)
         inputs = args, kwargs | decoder_start(CallArguments(self.model, args, kwargs))
-        for place in measurements(self.model, inputs, [made[key] for key in undecided]):
+        for place in measurements(self.model, inputs, [converted[key] for key in undecided]):
             self._types[undecided[place]] = floating
 
     def arguments(self, rows: Rows) -> Arguments:
         return self._converted(rows, {})
 
     def steps(self) -> list[str]:
-        types = listing(
-            sorted({str(t).removeprefix("torch.") for t in self._types.values()}), 9, ""
-        )
+        names = {str(dtype).removeprefix("torch.") for dtype in self._types.values()}
+        types = listing(sorted(names), 9, "")
         return [f"Convert the numbers to {types or 'its type'}, and change nothing else."]
 
-    def _converted(self, rows: Rows, made: dict[int, Tensor]) -> tuple[Any, Any]:
-        """The arguments. `made` gets each tensor by the id of the one that it is made from."""
+    def _converted(self, rows: Rows, converted: dict[int, Tensor]) -> Arguments:
+        """Return the arguments for some rows, and fill `converted` by the originals' ids."""
         whole = rows == self.all_rows()
         if not whole and len(self._sizes) != 1:
             raise InputError(
@@ -138,11 +153,11 @@ class ArraySource(Source):
         if not whole and self._sizes != {self.size}:
             raise InputError("A packed sequence cannot be split into batches.")
 
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and id(leaf) not in made:
+        def convert(leaf: object) -> object:
+            if isinstance(leaf, Tensor) and id(leaf) not in converted:
                 part = leaf if whole or not leaf.ndim else take_rows(leaf, rows)
-                made[id(leaf)] = self._convert(part, self._types.get(id(leaf)))
-            return made.get(id(leaf), leaf)
+                converted[id(leaf)] = self._convert(part, self._types.get(id(leaf)))
+            return converted.get(id(leaf), leaf)
 
         args, kwargs = map_leaves(convert, self._inputs)
         return args, kwargs
@@ -159,8 +174,9 @@ class ArraySource(Source):
             yield repr((path, tuple(tensor.shape))).encode()
             tensor = torch.atleast_1d(tensor)
             dtype = self._types.get(id(tensor), tensor.dtype)
-            for rows in split(range(len(tensor)), max(1, 2**22 // max(tensor[0].numel(), 1))):
+            rows_per_chunk = max(1, 2**22 // max(tensor[0].numel(), 1))
+            for rows in split(range(len(tensor)), rows_per_chunk):
                 yield tensor_bytes(take_rows(tensor, rows).to(dtype))
         for group in self._inputs:
             members = (children(group) or {}).items()
-            yield repr([m for m in members if isinstance(m[1], Number | str)]).encode()
+            yield repr([(k, v) for k, v in members if isinstance(v, Number | str)]).encode()

@@ -1,5 +1,6 @@
 """`Batch`: the arguments of one pass, with the places of its rows in the input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,8 @@ from .decoder import decoder_start
 
 @dataclass
 class Batch:
+    """The arguments of one forward pass, and which rows of the input they hold."""
+
     model: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -23,13 +26,20 @@ class Batch:
     target: Any = None
     data: Any = None  # what a loader yielded
     among: Rows | None = None  # the user's batch, if this is a part of it
-    step: int | None = None  # which the parts of a batch share
+    step: int | None = None  # a number that the parts of one batch share
 
     @classmethod
-    def of(cls, model: nn.Module, args: Any, kwargs: Any, rows: Rows, **more: Any) -> "Batch":
-        return cls(
-            model, args, kwargs | decoder_start(CallArguments(model, args, kwargs)), rows, **more
-        )
+    def of(
+        cls,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        rows: Rows,
+        **more: Any,
+    ) -> "Batch":
+        """Make a batch, adding a start token if the model's decoder needs one."""
+        kwargs = kwargs | decoder_start(CallArguments(model, args, kwargs))
+        return cls(model, args, kwargs, rows, **more)
 
     @cached_property
     def layout(self) -> Layout:
@@ -37,27 +47,28 @@ class Batch:
             CallArguments(self.model, self.args, self.kwargs), self.rows, self.among, self.labels
         )
 
-    def mapped(self, fn: Any) -> "Batch":
+    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return the batch with `fn` applied to each tensor of its arguments."""
         args, kwargs = nested.map_tensors(fn, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def copy(self, start: int = 0, stop: int | None = None) -> "Batch":
-        """Some rows in memory of their own, for a run that may write to its input."""
+        """Copy some rows into memory of their own, for a run that may write to its input."""
         size = len(self.rows)
         part = self.mapped(lambda t: (t[start:stop] if t.ndim and len(t) == size else t).clone())
         return replace(part, rows=self.rows[start:stop], among=self.among or self.rows)
 
     def repeated(self, picks: list[int]) -> "Batch":
-        """The rows at these places, each as often as it is named."""
+        """Return a batch of the rows at these places, each as often as it is named."""
         sample, rows = self.layout.sample(picks), [self.rows[pick] for pick in picks]
         among = self.among or self.rows
         return replace(self, args=sample.args, kwargs=sample.kwargs, rows=rows, among=among)
 
     def argument(self, path: nested.Path) -> Tensor:
-        found: Tensor = nested.get_at(self.layout.inputs, path)
-        return found
+        tensor: Tensor = nested.get_at(self.layout.inputs, path)
+        return tensor
 
     def with_argument(self, path: nested.Path, tensor: Tensor) -> "Batch":
-        given = CallArguments(self.model, self.args, self.kwargs)
-        _, args, kwargs = given.with_inputs(nested.set_at(given.inputs, path, tensor))
+        call = CallArguments(self.model, self.args, self.kwargs)
+        _, args, kwargs = call.with_inputs(nested.set_at(call.inputs, path, tensor))
         return replace(self, args=args, kwargs=kwargs)

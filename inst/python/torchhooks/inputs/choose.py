@@ -11,6 +11,7 @@ from ..hub.pictures import has_configuration, pictures_for
 from ..modules.models import hookable_module, is_learner, type_name, unwrap
 from ..utils.errors import InputError
 from ..utils.random_state import kept_random_state
+from ..utils.types import FilePath, Input, Model
 from .arrays import ArraySource
 from .combined import CombinedSource, is_combined
 from .described import Described, Images, Sounds, Texts, as_strings, names_of_rows
@@ -23,21 +24,22 @@ from .source import Source
 from .text import TextSource
 
 
-def _files(kind: type[Described], paths: list[Any], names: Any, noun: str) -> Described:
-    """Plain paths name their rows only by way of a folder."""
-    files, found = listed_files(paths, names, noun)
-    return kind(files, found if any(map(is_folder, paths)) else names)
+def _files(
+    kind: type[Described], paths: list[FilePath], names: list[str] | None, noun: str
+) -> Described:
+    """Describe plain paths as files, which name their rows only if a folder is among them."""
+    files, file_names = listed_files(paths, names, noun)
+    return kind(files, file_names if any(map(is_folder, paths)) else names)
 
 
-def _described(model: nn.Module, strings: list[Any], names: list[str] | None) -> Described:
-    """Plain strings are whatever the model takes."""
+def _described(model: nn.Module, strings: list[FilePath], names: list[str] | None) -> Described:
+    """Describe plain strings as whatever the model takes: pictures, sounds or texts."""
     if has_configuration(model):
         return _files(Images, strings, names, "image")
     if takes_sounds(model):
         return _files(Sounds, strings, names, "sound")
-    if getattr(unwrap(model), "main_input_name", "") == "input_ids" and ModelFiles.of(
-        unwrap(model)
-    ):
+    takes_ids = getattr(unwrap(model), "main_input_name", "") == "input_ids"
+    if takes_ids and ModelFiles.of(unwrap(model)):
         return Texts([os.fspath(string) for string in strings], names)
     raise InputError(
         f"{type_name(model)} does not say how to prepare image files or sentences; pretrained "
@@ -46,7 +48,7 @@ def _described(model: nn.Module, strings: list[Any], names: list[str] | None) ->
     )
 
 
-def _for_module(model: nn.Module, x: Any) -> Source:
+def _for_module(model: nn.Module, x: Input) -> Source:
     if isinstance(x, Images):
         return ImageSource(model, x, pictures_for(model, x.settings))
     if isinstance(x, Sounds):
@@ -60,7 +62,10 @@ def _for_module(model: nn.Module, x: Any) -> Source:
     return ArraySource(model, x)
 
 
-def _for_learner(learner: Any, x: Any, strings: list[Any] | None, names: Any) -> Source | None:
+def _for_learner(
+    learner: Any, x: Input, strings: list[Any] | None, names: list[str] | None
+) -> Source | None:
+    """Return a source for items that the Learner prepares itself, or None for any other input."""
     if strings and takes_pictures(learner) and any(map(os.path.exists, map(expanded, strings))):
         x = _files(Images, strings, names, "image")
     if isinstance(x, Images):
@@ -77,7 +82,7 @@ def _for_learner(learner: Any, x: Any, strings: list[Any] | None, names: Any) ->
     return source
 
 
-def _choose(model: Any, x: Any, names: list[str] | None) -> Source:
+def _choose(model: Model, x: Input, names: list[str] | None) -> Source:
     module, strings = hookable_module(model), as_strings(x)
     if hasattr(x, "loaders"):
         raise InputError("Give one of the fastai loaders, such as `train` or `valid`, not the set.")
@@ -85,7 +90,7 @@ def _choose(model: Any, x: Any, names: list[str] | None) -> Source:
         raise InputError(f"`x` has {len(strings)} rows, but there are {len(names)} names.")
     if not (strings or is_loader(x) or is_learner(model) or isinstance(x, Described | dict | list)):
         return _for_module(module, x)
-    with kept_random_state():  # samplers, transforms and a library's first import draw from it
+    with kept_random_state():  # samplers, transforms and first imports may draw random numbers
         if is_loader(x):
             return LoaderSource(module, x)
         if is_learner(model) and (source := _for_learner(model, x, strings, names)) is not None:
@@ -93,14 +98,21 @@ def _choose(model: Any, x: Any, names: list[str] | None) -> Source:
         return _for_module(module, x if strings is None else _described(module, strings, names))
 
 
-def source_for(model: Any, x: Any, names: list[str] | None = None, skips: bool = False) -> Source:
-    """One that `skips` leaves out the rows whose files it cannot read."""
+def source_for(
+    model: Model, x: Input, names: list[str] | None = None, skips: bool = False
+) -> Source:
+    """Return the source that serves `x` to the model in batches.
+
+    `names` names the rows. With `skips`, rows whose files cannot be read are left out.
+    """
     names = names_of_rows(x, names)
     source = _choose(model, x, names)
     if source.size == 0:
         raise InputError("`x` has no rows.")
-    has_folders = source.names and as_strings(x) is not None
-    source.names = source.names if has_folders else names or source.names
+    # A source made from strings has used the names already, and may have expanded folders.
+    keeps_its_names = bool(source.names) and as_strings(x) is not None
+    if names and not keeps_its_names:
+        source.names = names
     if source.names and source.size not in (None, len(source.names)):
         raise InputError(f"`x` has {source.size} rows, but there are {len(source.names)} names.")
     source.skipped = {} if skips else None

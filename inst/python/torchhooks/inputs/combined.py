@@ -13,81 +13,89 @@ from ..modules.models import unwrap
 from ..utils.errors import InputError, listing
 from ..utils.nested import first_tensor
 from ..utils.rows import Rows
+from ..utils.types import Input
 from .described import Described, Images, Sounds, Texts
 from .source import Source
 from .text import TextSource, is_encoder_decoder
 
 
-def is_combined(x: Any) -> bool:
-    members = x.values() if isinstance(x, Mapping) else x if type(x) in (tuple, list) else ()
-    return any(isinstance(member, Described) for member in members)
+def is_combined(x: Input) -> bool:
+    """Return whether `x` is a list or mapping with described pictures, sounds or texts in it."""
+    if isinstance(x, Mapping):
+        x = list(x.values())
+    return type(x) in (tuple, list) and any(isinstance(member, Described) for member in x)
 
 
-def _names_argument(model: nn.Module, key: Any) -> bool:
+def _names_argument(model: nn.Module, key: int | str) -> bool:
     return isinstance(key, int) or key in forward_parameters(unwrap(model))
 
 
 class CombinedSource(Source):
-    """Each member fills the arguments that its preprocessing names, or else that of its own name.
+    """A source that joins the arguments of several others, its members.
 
+    Each member fills the arguments that its preprocessing names, or else that of its own name.
     Members with unequal numbers of rows can only be run whole.
     """
 
     pads_itself = True
 
     def __init__(
-        self, model: nn.Module, x: Any, choose: Callable[[nn.Module, Any], Source]
+        self, model: nn.Module, x: Input, choose: Callable[[nn.Module, Input], Source]
     ) -> None:
-        given = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
-        self._options = {k: v for k, v in given.items() if v is None or isinstance(v, Number | str)}
-        beside = any(isinstance(member, Images | Sounds) for member in given.values())
+        parts = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
+        self._options = {k: v for k, v in parts.items() if v is None or isinstance(v, Number | str)}
+        has_media = any(isinstance(member, Images | Sounds) for member in parts.values())
         self.members: dict[Any, Source] = {}
-        for key, member in given.items():
+        for key, member in parts.items():
             if isinstance(member, Texts):
-                self.members[key] = TextSource(model, member, beside and is_encoder_decoder(model))
+                to_decoder = has_media and is_encoder_decoder(model)
+                self.members[key] = TextSource(model, member, to_decoder)
             elif key not in self._options:
                 named = isinstance(key, str) and not isinstance(member, Described)
                 self.members[key] = choose(model, {key: member} if named else member)
-        self._keys, self.model = list(given), model
+        self._keys = list(parts)
+        self.model = model  # _main() needs it before the base class sets it
         self._sizes = {member.size for member in self.members.values()}
         main = self._main()
         super().__init__(model, main.size)
-        equal = [member for member in self.members.values() if member.size == main.size]
-        self.names = next((member.names for member in equal if member.names), None)
-        self.texts = next((member.texts for member in equal if member.texts), None)
-        self.pictures = next((member.pictures for member in equal if member.pictures), None)
+        same_size = [member for member in self.members.values() if member.size == main.size]
+        self.names = next((member.names for member in same_size if member.names), None)
+        self.texts = next((member.texts for member in same_size if member.texts), None)
+        self.pictures = next((member.pictures for member in same_size if member.pictures), None)
         self.can_be_split = len(self._sizes) == 1
         if self.can_be_split:
-            self.text = next((member.text for member in equal if member.text), None)
+            self.text = next((member.text for member in same_size if member.text), None)
 
     def _main(self) -> Source:
-        """The one whose rows are the model's: that of its first argument."""
-        firsts = {
+        """Return the member that fills the model's first argument, whose rows are the model's."""
+        examples = {
             key: member.arguments([member.example_row]) for key, member in self.members.items()
         }
-        merged = self._merged(lambda key, _: firsts[key])
+        merged = self._merged(lambda key, _: examples[key])
         first = first_tensor(named_inputs(unwrap(self.model), *merged))
-        owners = (key for key, own in firsts.items() if first_tensor(own) is first)
-        return self.members[next(owners, next(iter(firsts)))]
+        owners = (key for key, example in examples.items() if first_tensor(example) is first)
+        return self.members[next(owners, next(iter(examples)))]
 
-    def _merged(self, own: Callable[[Any, Source], Arguments]) -> Arguments:
+    def _merged(self, arguments_of: Callable[[Any, Source], Arguments]) -> Arguments:
+        """Join the plain options and each member's `arguments_of` into the model's arguments."""
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         for key in self._keys:
             is_option = key in self._options
             option: Arguments = (self._options.get(key),), {}
-            more, named = option if is_option else own(key, self.members[key])
-            if more and isinstance(key, str):
+            positional, named = option if is_option else arguments_of(key, self.members[key])
+            if positional and isinstance(key, str):
                 if not (is_option or _names_argument(self.model, key)):
                     takes = listing(forward_parameters(unwrap(self.model)))
                     raise InputError(f"The model has no argument '{key}'; it takes {takes}.")
-                named = named | {key: more[0]}
+                named = named | {key: positional[0]}
             if twice := kwargs.keys() & named.keys():
                 raise InputError(
                     f"Two members of `x` both fill {listing(twice)}. For two texts in a row, use "
                     "as_texts() with `pair` or `decoder`."
                 )
-            args += () if isinstance(key, str) else more
+            if not isinstance(key, str):
+                args += positional
             kwargs |= named
         return tuple(args), kwargs
 
@@ -110,11 +118,11 @@ class CombinedSource(Source):
         groups = [rows]
         for member in self.members.values():
             if self.can_be_split:
-                own = {row: n for n, group in enumerate(member.groups(rows)) for row in group}
+                group_of = {row: n for n, group in enumerate(member.groups(rows)) for row in group}
                 groups = [
-                    [row for row in group if own[row] == number]
+                    [row for row in group if group_of[row] == number]
                     for group in groups
-                    for number in dict.fromkeys(own[row] for row in group)
+                    for number in dict.fromkeys(group_of[row] for row in group)
                 ]
             elif len(member.groups(member.all_rows())) > 1:
                 raise InputError("Rows of unequal size need as many rows of each other input.")

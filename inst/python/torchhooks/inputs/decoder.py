@@ -16,6 +16,7 @@ _SUPPLIED = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
 @remembered()
 def _fails_without_start(layout: Layout) -> bool | None:
+    """Return whether a dry run needs a start token, or None if it fails even with one."""
     sample = layout.few_rows()
     if runs(sample):
         return False
@@ -31,9 +32,10 @@ def _start(layout: Layout) -> dict[str, Tensor]:
     return {"decoder_input_ids": ids}
 
 
-def needs_decoder_start(given: CallArguments) -> Fact:
-    """Whether the model has a decoder that is given no input and builds none itself."""
-    name, model, inputs = "needs_decoder_start", unwrap(given.module), given.inputs
+def needs_decoder_start(call: CallArguments) -> Fact:
+    """Find out whether the model has a decoder that is given no input and builds none itself."""
+    name = "needs_decoder_start"
+    model, inputs = unwrap(call.module), call.inputs
     has_decoder = getattr(transformers_config(model), "is_encoder_decoder", False)
     if not has_decoder or "decoder_input_ids" not in forward_parameters(model):
         return Fact(name, False, "It is no encoder-decoder.")
@@ -41,9 +43,10 @@ def needs_decoder_start(given: CallArguments) -> Fact:
         return Fact(name, False, "The decoder is given its input.")
     evidence = "Without a start token, it", "fails.", "builds its decoder's input itself."
     return stated_fact(model, name) or found_fact(
-        name, _fails_without_start(Layout(given)), *evidence
+        name, _fails_without_start(Layout(call)), *evidence
     )
 
 
-def decoder_start(given: CallArguments) -> dict[str, Tensor]:
-    return {} if needs_decoder_start(given).value is False else _start(Layout(given))
+def decoder_start(call: CallArguments) -> dict[str, Tensor]:
+    """Return the keyword argument that starts the decoder, or no argument if it needs none."""
+    return {} if needs_decoder_start(call).value is False else _start(Layout(call))

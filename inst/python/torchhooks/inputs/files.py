@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..utils.errors import InputError, listing
 from ..utils.interrupts import checkpoint
+from ..utils.types import FilePath
 
 # HEIC, AAC and the like cannot be read. They are here so that they give an error, not a gap.
 _SUFFIXES = {
@@ -16,30 +16,38 @@ _SUFFIXES = {
 
 
 class UnreadableError(InputError):
-    """The fault of one file, so the other rows can go on."""
+    """The error for one file that cannot be read, after which the other rows can go on."""
 
 
-def expanded(path: Any) -> Path:
+def expanded(path: FilePath) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def is_folder(path: Any) -> bool:
+def is_folder(path: FilePath) -> bool:
     return bool(os.fspath(path)) and os.path.isdir(expanded(path))
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """In the order of the names' code points, through links, and without what is hidden."""
-    if (real := folder.resolve()) in above:
+def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the files under a folder, in the order of the names' code points.
+
+    Links are followed, except back to one of the `ancestors`. What is hidden is left out.
+    """
+    if (real := folder.resolve()) in ancestors:
         return
     checkpoint()
     with os.scandir(folder) as entries:
-        found = sorted((entry.name, entry.is_dir()) for entry in entries)
-    for name, has_more in found:
-        if not name.startswith("."):
-            yield from _walk(folder / name, above | {real}) if has_more else [folder / name]
+        children = sorted((entry.name, entry.is_dir()) for entry in entries)
+    for name, is_dir in children:
+        if name.startswith("."):
+            continue
+        if is_dir:
+            yield from _walk(folder / name, ancestors | {real})
+        else:
+            yield folder / name
 
 
 def _in_folder(folder: Path, kind: str) -> dict[str, Path]:
+    """Return a folder's "image" or "sound" files, by their paths within it."""
     suffixes = {f".{suffix}" for suffix in _SUFFIXES[kind].split()}
     try:
         files = [path for path in _walk(folder) if path.suffix.lower() in suffixes]
@@ -47,33 +55,36 @@ def _in_folder(folder: Path, kind: str) -> dict[str, Path]:
         raise InputError(f"Could not list the folder '{folder}': {error}") from error
     if not files:
         raise InputError(f"The folder '{folder}' holds no {kind} files.")
-    found = {path.relative_to(folder).as_posix(): path for path in files}
-    for name in found:
+    by_name = {path.relative_to(folder).as_posix(): path for path in files}
+    for name in by_name:
         if (shown := os.fsencode(name).decode("utf-8", "backslashreplace")) != name:
             raise InputError(f"The name of '{shown}' in '{folder}' is not valid text. Rename it.")
-    return found
+    return by_name
 
 
 def listed_files(
-    paths: Sequence[Any], names: Sequence[str] | None, kind: str
+    paths: Sequence[FilePath], names: Sequence[str] | None, kind: str
 ) -> tuple[list[Path], list[str]]:
-    """The files and their rows' names: as given, or within the folder that was given."""
+    """Return the files, with folders expanded, and their rows' names.
+
+    A file is named as it was given, or by its path within the folder that was given.
+    """
     files: list[Path] = []
-    found_names = []
+    row_names = []
     for row, path in enumerate(paths):
         name = names[row] if names and names[row] else os.fspath(path)
         if is_folder(path):
             inside = _in_folder(expanded(path), kind)
             prefix = f"{name.rstrip('/')}/" if len(paths) > 1 else ""
             files += inside.values()
-            found_names += [prefix + within for within in inside]
+            row_names += [prefix + within for within in inside]
         else:
             files.append(expanded(path))
-            found_names.append(name)
-    return files, found_names
+            row_names.append(name)
+    return files, row_names
 
 
-def check_exist(items: Sequence[Any], kind: str) -> None:
+def check_exist(items: Sequence[object], kind: str) -> None:
     if absent := [item for item in items if isinstance(item, Path) and not os.path.isfile(item)]:
         raise InputError(
             f"{len(absent)} of {len(items)} {kind} files do not exist: {listing(absent)}."

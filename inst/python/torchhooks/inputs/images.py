@@ -1,5 +1,6 @@
 """Pictures as input, decoded batch by batch."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,22 @@ from ..modules.call_stack import Arguments
 from ..utils.errors import counted, position, shape_text
 from ..utils.nested import tensors
 from ..utils.tensors import to_tensor
+from ..utils.types import ArrayLike, Input
 from ..values.axes import detector_transform
 from .described import Described, Images
 from .read_image import read_image
 from .rowwise import RowwiseSource
 
-_PROBE = (240, 320)
+_PROBE_SHAPE = (240, 320)
 
 
-def _numbers(numbers: tuple[float, ...]) -> str:
+def _numbers_text(numbers: tuple[float, ...]) -> str:
     return ", ".join(f"{n:.4g}" for n in (numbers if len(set(numbers)) > 1 else numbers[:1]))
 
 
 class ImageSource(RowwiseSource):
+    """A source of pictures from files or pixels, which `pictures` prepares for the model."""
+
     pictures: Pictures
 
     def __init__(self, model: nn.Module, images: Images, pictures: Pictures) -> None:
@@ -33,16 +37,20 @@ class ImageSource(RowwiseSource):
     def image(self, row: int) -> Any:
         return read_image(self.items[row], self.pictures.grey)
 
-    def prepared(self, item: Any) -> Arguments:
+    def prepared(self, item: Path | np.ndarray) -> Arguments:
         return self.pictures(read_image(item, self.pictures.grey))
 
     def preparation(self) -> Any:
-        """As measured, so that it does not matter whether a setting is given or the model's own."""
+        """Return the shapes, crop, mean and sd that a probe picture gets.
+
+        They are measured, so that it does not matter whether a setting is the user's or the model's
+        own.
+        """
         pictures = self.pictures
-        probe = read_image(np.zeros(_PROBE, np.uint8), pictures.grey)
+        probe = read_image(np.zeros(_PROBE_SHAPE, np.uint8), pictures.grey)
         shapes = [tuple(tensor.shape) for tensor in tensors(pictures(probe))]
         box = [round(side * 50) for side in pictures.box(probe.size) or ()]
-        return shapes, box, _numbers(pictures.mean), _numbers(pictures.sd)
+        return shapes, box, _numbers_text(pictures.mean), _numbers_text(pictures.sd)
 
     def steps(self) -> list[str]:
         pictures, first = self.pictures, self.image(0)
@@ -62,28 +70,35 @@ class ImageSource(RowwiseSource):
             steps.append(f"Resize: {which} goes from {before} to {after} (height by width).")
         steps.append("Scale from 0 to 1.")
         if any(pictures.mean) or set(pictures.sd) != {1}:
-            mean, sd = _numbers(pictures.mean), _numbers(pictures.sd)
+            mean, sd = _numbers_text(pictures.mean), _numbers_text(pictures.sd)
             steps.append(f"Subtract the mean {mean}, and divide by the sd {sd}.")
         if detector_transform(self.model) is not None:
             steps.append("The model's layer 'transform' then resizes and normalises them itself.")
         return steps
 
 
-def listed_pictures(model: nn.Module, x: Any) -> list[Any] | None:
-    """A detector's list of [channel, height, width], alone or as its one argument."""
+def listed_pictures(model: nn.Module, x: Input) -> list[ArrayLike] | None:
+    """Return the pictures if the model is a detector and `x` lists [channel, height, width].
+
+    The list may be `x` itself, or the one argument in `x`.
+    """
     if detector_transform(model) is None:
         return None
     members = list(x.values()) if isinstance(x, dict) else x
-    if isinstance(members, list | tuple) and len(members) == 1:
-        members = members[0] if isinstance(members[0], list | tuple) else members
-    listed = isinstance(members, list | tuple) and all(getattr(m, "ndim", 0) == 3 for m in members)
-    return list(members) if listed else None
+    if not isinstance(members, list | tuple):
+        return None
+    if len(members) == 1 and isinstance(members[0], list | tuple):
+        members = members[0]
+    return list(members) if all(getattr(member, "ndim", 0) == 3 for member in members) else None
 
 
 class ListedSource(RowwiseSource):
-    """Arrays of unequal size, as they are. A detector reads a stack of them as it does a list."""
+    """A source of a detector's pictures, as arrays that may differ in size and are not prepared.
 
-    def __init__(self, model: nn.Module, pictures: list[Any]) -> None:
+    A detector reads a stack of them as it does a list.
+    """
+
+    def __init__(self, model: nn.Module, pictures: list[ArrayLike]) -> None:
         super().__init__(model, Described([to_tensor(p).cpu() for p in pictures], None), "image")
 
     def prepared(self, item: Tensor) -> Arguments:

@@ -23,23 +23,30 @@ from .source import Source
 
 
 def takes_pictures(learner: Any) -> bool:
-    """By its first transforms, since an exported Learner has no items left."""
-    lists = getattr(learner.dls.valid_ds, "tls", [None])
-    return "PILBase.create" in repr(getattr(lists[0], "tfms", None))
+    """Return whether the Learner reads pictures.
+
+    Its first transforms tell, since an exported Learner has no items left.
+    """
+    transformed_lists = getattr(learner.dls.valid_ds, "tls", [None])
+    return "PILBase.create" in repr(getattr(transformed_lists[0], "tfms", None))
 
 
 def in_learners_order(learner: Any, table: Any) -> Any:
-    """pandas may serve columns in another order as a reversed view, which torch refuses."""
-    known = [name for name in getattr(learner.dls.train_ds, "x_names", ()) if name in table.columns]
-    return table[list(dict.fromkeys([*known, *table.columns]))] if known else table
+    """Return the table with the Learner's columns first, in the Learner's order.
+
+    pandas may serve columns in another order as a reversed view, which torch refuses.
+    """
+    x_names = getattr(learner.dls.train_ds, "x_names", ())
+    first = [name for name in x_names if name in table.columns]
+    return table[list(dict.fromkeys([*first, *table.columns]))] if first else table
 
 
 def mention_new_levels(learner: Any, table: Any) -> None:
-    """fastai reads a level that it was not trained on as missing, without a word."""
+    """Warn of levels that the Learner was not trained on, which fastai takes as missing."""
     for column in getattr(learner.dls.train_ds, "cat_names", ()):
-        known = set(getattr(learner.dls.train_ds, "classes", {}).get(column, ()))
-        given = table[column].dropna().unique() if known and column in table.columns else ()
-        if new := [level for level in given if level not in known]:
+        trained_on = set(getattr(learner.dls.train_ds, "classes", {}).get(column, ()))
+        levels = table[column].dropna().unique() if trained_on and column in table.columns else ()
+        if new := [level for level in levels if level not in trained_on]:
             warn(
                 "new_level",
                 f"The Learner knows no {listing(new)} in column '{column}', and takes that as "
@@ -48,7 +55,10 @@ def mention_new_levels(learner: Any, table: Any) -> None:
 
 
 class _LearnerFiles(LoaderSource):
-    """The Learner reads them itself. Only to skip those that it cannot, we read them first."""
+    """A source of picture files that the Learner reads itself.
+
+    We read them first only in order to skip those that it cannot.
+    """
 
     def __init__(self, learner: Any, paths: list[Path]) -> None:
         self._paths = paths
@@ -80,6 +90,7 @@ class _LearnerFiles(LoaderSource):
 
 
 def _fault(path: Path) -> str | None:
+    """Return why a picture file cannot be read, or None if it can."""
     checkpoint()
     try:
         read_image(path)
@@ -88,7 +99,7 @@ def _fault(path: Path) -> str | None:
     return None
 
 
-def _own_source(learner: Any, items: list[Any]) -> Source:
+def _learner_source(learner: Any, items: list[Any]) -> Source:
     if isinstance(items[0], Path):
         return _LearnerFiles(learner, items)
     create = require("fastai.vision.core", "fastai").PILImage.create
@@ -97,6 +108,7 @@ def _own_source(learner: Any, items: list[Any]) -> Source:
 
 
 def _normalisation(learner: Any) -> list[tuple[float, ...]]:
+    """Return the mean and sd that the Learner normalises with, or 0 and 1 if it does not."""
     for step in learner.dls.valid.after_batch.fs:
         if all(isinstance(getattr(step, name, None), torch.Tensor) for name in ("mean", "std")):
             return [tuple(numbers.flatten().tolist()) for numbers in (step.mean, step.std)]
@@ -104,14 +116,19 @@ def _normalisation(learner: Any) -> list[tuple[float, ...]]:
 
 
 def learner_images(learner: Any, images: Images) -> Source:
-    """With any setting the pictures are ours to prepare, and the Learner's are the defaults."""
-    model, given = hookable_module(learner), images.settings
-    own = _own_source(learner, images.items)
-    if given == Settings():
-        own.names = images.names
-        return own
-    pixels, (mean, sd) = first_tensor(own.take([own.example_row]).args), _normalisation(learner)
-    size = given.size or (None if pixels is None else tuple(pixels.shape[2:]))
-    crop = True if given.crop is None else given.crop  # as fastai's Resize does
-    settings = Settings(size, crop, given.mean or mean, given.sd or sd)
+    """Return a source of pictures for a Learner, which prepares them unless there are settings.
+
+    With any setting the pictures are ours to prepare, and the Learner's size, mean and sd are the
+    defaults.
+    """
+    model, chosen = hookable_module(learner), images.settings
+    source = _learner_source(learner, images.items)
+    if chosen == Settings():
+        source.names = images.names
+        return source
+    pixels = first_tensor(source.take([source.example_row]).args)
+    mean, sd = _normalisation(learner)
+    size = chosen.size or (None if pixels is None else tuple(pixels.shape[2:]))
+    crop = True if chosen.crop is None else chosen.crop  # as fastai's Resize does
+    settings = Settings(size, crop, chosen.mean or mean, chosen.sd or sd)
     return ImageSource(model, images, pictures_for(model, settings))

@@ -23,7 +23,7 @@ from .source import Source, split
 
 _LABELS = ("labels", "label", "target", "y")
 _IDENTIFYING_ROWS = 64
-_OF_WORKERS = (
+_WORKER_SETTINGS = (
     "num_workers",
     "worker_init_fn",
     "multiprocessing_context",
@@ -33,17 +33,17 @@ _OF_WORKERS = (
 _SHUFFLERS = (data.RandomSampler, data.WeightedRandomSampler)
 
 
-def _is_fastai_loader(value: Any) -> bool:
+def _is_fastai_loader(value: object) -> bool:
     module = sys.modules.get("fastai.data.load")
     return module is not None and isinstance(value, module.DataLoader)
 
 
-def is_loader(value: Any) -> bool:
+def is_loader(value: object) -> bool:
     return isinstance(value, data.DataLoader) or _is_fastai_loader(value)
 
 
 def _item_order(loader: Any) -> Rows | None:
-    """The data set's items that the loader covers, unshuffled; None if it can only be streamed."""
+    """Return the data set's items that the loader covers, unshuffled, or None for a stream."""
     if _is_fastai_loader(loader):
         return range(loader.n) if loader.indexed and loader.n is not None else None
     if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
@@ -56,7 +56,10 @@ def _item_order(loader: Any) -> Rows | None:
 
 
 class LoaderSource(Source):
-    """In order, it serves every item of the data set, even if the loader shuffles or drops some."""
+    """A source whose rows come from a data loader.
+
+    It serves every item of the data set in order, even if the loader shuffles or drops some.
+    """
 
     is_made_by_row = True
 
@@ -66,10 +69,13 @@ class LoaderSource(Source):
         super().__init__(model, None if self._order is None else len(self._order))
         signature = inspect.signature(unwrap(model).forward).parameters.values()
         required = [p for p in signature if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-        self._inputs = getattr(loader, "n_inp", None) or max(len(required), 1)
+        self._input_count = getattr(loader, "n_inp", None) or max(len(required), 1)
 
     def own_batches(self) -> Iterator[Batch]:
-        """As the loader itself serves them. If it shuffles, their places are not known."""
+        """Return the batches as the loader itself serves them.
+
+        If it shuffles, the places of their rows are not known, so they have no labels.
+        """
         sampler = getattr(self.loader, "sampler", None)
         in_order = isinstance(sampler, data.SequentialSampler) or (
             _is_fastai_loader(self.loader) and not self.loader.shuffle
@@ -80,25 +86,28 @@ class LoaderSource(Source):
     def batches(self, batch_size: int | None, rows: Rows | None = None) -> Iterator[Batch]:
         if self._order is None:
             return self.own_batches()
-        own_size = self.loader.bs if _is_fastai_loader(self.loader) else self.loader.batch_size
+        loader_size = self.loader.bs if _is_fastai_loader(self.loader) else self.loader.batch_size
         rows = self.all_rows() if rows is None else rows
-        loader = self._reordered([self._order[row] for row in rows], batch_size or own_size or 32)
+        items = [self._order[row] for row in rows]
+        loader = self._reordered(items, batch_size or loader_size or 32)
         return (
             replace(batch, rows=rows[batch.rows[0] : batch.rows[-1] + 1])
             for batch in self._numbered(loader)
         )
 
     def _reordered(self, items: list[int], batch_size: int) -> Any:
+        """Return a loader like the user's that serves exactly these items, in this order."""
         if _is_fastai_loader(self.loader):
             loader = self.loader.new(shuffle=False, drop_last=False, bs=batch_size, num_workers=0)
-            loader.bs, loader.n, loader.get_idxs = batch_size, len(items), lambda: items
+            loader.bs, loader.n = batch_size, len(items)
+            loader.get_idxs = lambda: items
             return loader
         has_workers = self.loader.num_workers and len(items) > batch_size
         return data.DataLoader(
             self.loader.dataset,
             batch_sampler=[list(group) for group in split(items, batch_size)],
             collate_fn=self.loader.collate_fn,
-            **{name: getattr(self.loader, name) for name in _OF_WORKERS if has_workers},
+            **{name: getattr(self.loader, name) for name in _WORKER_SETTINGS if has_workers},
         )
 
     def take(self, rows: Rows) -> Batch:
@@ -106,6 +115,7 @@ class LoaderSource(Source):
 
     @interruptible
     def _numbered(self, loader: Iterable[Any]) -> Iterator[Batch]:
+        """Yield the loader's items as batches, with the rows numbered in the order they come."""
         done = 0
         for item in loader:
             args, kwargs, target = self._parts(item)
@@ -119,20 +129,21 @@ class LoaderSource(Source):
             done += size
 
     def _parts(self, item: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        """A batch's positional inputs, keyword inputs and target."""
+        """Split what a loader yields into positional inputs, keyword inputs and the target."""
         target = None
         if isinstance(item, tuple | list):
-            inputs, rest = tuple(item[: self._inputs]), tuple(item[self._inputs :])
-            target = rest[0] if len(rest) == 1 else rest or None
+            inputs, rest = tuple(item[: self._input_count]), tuple(item[self._input_count :])
+            target = rest[0] if len(rest) == 1 else (rest or None)
             if not isinstance(inputs[0], Mapping) or len(inputs) > 1:
                 return inputs, {}, target
             item = inputs[0]
         if not isinstance(item, Mapping):
             return (item,), {}, None
         target = next((item[key] for key in _LABELS if key in item), target)
-        takes = forward_parameters(unwrap(self.model))
-        kwargs = {key: value for key, value in item.items() if key in takes}
-        return () if kwargs else (item,), kwargs, target
+        parameters = forward_parameters(unwrap(self.model))
+        kwargs = {key: value for key, value in item.items() if key in parameters}
+        args = () if kwargs else (item,)
+        return args, kwargs, target
 
     def steps(self) -> list[str]:
         if not _is_fastai_loader(self.loader):
@@ -142,9 +153,12 @@ class LoaderSource(Source):
         return [f"Apply the Learner's transforms: {', '.join(names) or 'none'}."]
 
     def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
-        """Evenly spaced rows: decoding them all could cost as much as the extraction."""
-        whole = getattr(self.loader.dataset, "tensors", ())
-        yield from map(tensor_bytes, tensors(whole))
+        """Yield the bytes of a TensorDataset's tensors, if any, and of evenly spaced rows.
+
+        Decoding all the rows could cost as much as the extraction.
+        """
+        dataset_tensors = getattr(self.loader.dataset, "tensors", ())
+        yield from map(tensor_bytes, tensors(dataset_tensors))
         rows = np.unique(np.linspace(0, (self.size or 1) - 1, _IDENTIFYING_ROWS).astype(int))
         for batch in self.batches(1, rows.tolist()):
             yield from map(tensor_bytes, tensors((batch.args, batch.kwargs)))

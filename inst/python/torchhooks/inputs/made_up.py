@@ -1,7 +1,6 @@
 """Made-up input that fits a model's first layer."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from ..modules.models import Placement, as_module, type_name, unwrap
 from ..utils.errors import ArgumentError, ModelError, TorchhooksError, check_count
 from ..utils.private import Convolution
 from ..utils.random_state import kept_random_state
+from ..utils.types import Input, Model
 from .batch import Batch
 from .choose import source_for
 from .whole_numbers import EMBEDDINGS
@@ -20,17 +20,17 @@ ENTRY_LAYERS = (Convolution, nn.Linear, *EMBEDDINGS, nn.RNNBase, nn.RNNCellBase)
 _DEFAULT_SIDE = 64
 
 
-def as_sizes(size: Any, name: str) -> tuple[int, ...]:
-    return tuple(
-        check_count(side, name) for side in (size if isinstance(size, Iterable) else [size])
-    )
+def as_sizes(size: int | Iterable[int], name: str) -> tuple[int, ...]:
+    sides = size if isinstance(size, Iterable) else [size]
+    return tuple(check_count(side, name) for side in sides)
 
 
 def first_layer(model: nn.Module) -> nn.Module | None:
+    """Return the first layer, in order of definition, whose type tells what input it takes."""
     return next((module for module in model.modules() if isinstance(module, ENTRY_LAYERS)), None)
 
 
-def _known_width(layer: Any, attribute: str) -> int:
+def _known_width(layer: nn.Module, attribute: str) -> int:
     if not getattr(layer, attribute):
         raise ModelError("A lazy first layer does not know its input. Use layer_info() with one.")
     return int(getattr(layer, attribute))
@@ -39,7 +39,10 @@ def _known_width(layer: Any, attribute: str) -> int:
 def fitting_shape(
     model: nn.Module, layer: nn.Module | None, size: tuple[int, ...] | None, fixed_only: bool = True
 ) -> tuple[int, ...]:
-    """A batch of one. `size` gives the dimensions that `layer` leaves free."""
+    """Return the shape of a batch of one row that fits `layer`.
+
+    `size` gives the dimensions that `layer` leaves free.
+    """
     if isinstance(layer, Convolution):
         rank = len(layer.kernel_size)
         if size is None and rank == 2:
@@ -48,7 +51,7 @@ def fitting_shape(
         if len(size) not in (1, rank):
             raise ArgumentError(
                 f"The first layer is a {rank}-D convolution, so `size` needs {rank} "
-                f"number{'s' * (rank > 1)}, not {len(size)}."
+                f"number{'s' if rank > 1 else ''}, not {len(size)}."
             )
         return (1, _known_width(layer, "in_channels"), *(size * rank)[:rank])
     if isinstance(layer, nn.Linear):
@@ -63,14 +66,19 @@ def fitting_shape(
             f"{type_name(model)} has no convolution, Linear, Embedding or RNN to tell what input "
             "it takes. Use layer_info() with an example input or `input_size`."
         )
-    tables = [m.num_embeddings for m in model.modules() if isinstance(m, EMBEDDINGS)][1:]
+    table_sizes = [m.num_embeddings for m in model.modules() if isinstance(m, EMBEDDINGS)][1:]
     # A later table may hold positions, and then bounds the length.
-    return (1, *(size or (min([_DEFAULT_SIDE, *(n for n in tables if n > 2)]),)))
+    length = min([_DEFAULT_SIDE, *(n for n in table_sizes if n > 2)])
+    return (1, *(size or (length,)))
 
 
 def dummy_batch(
     model: nn.Module, layer: nn.Module | None, shapes: Sequence[tuple[int, ...]]
 ) -> Batch:
+    """Make a batch with an argument of each shape, filled with random numbers.
+
+    If `layer` is an embedding, the first argument is token ids instead.
+    """
     placement = Placement(model)
 
     def make(shape: tuple[int, ...], ids: bool) -> Tensor:
@@ -87,8 +95,8 @@ def dummy_batch(
     return Batch.of(model, args, {}, range(1))
 
 
-def first_pass(model: Any, x: Any, batch_size: int) -> Graph:
-    """Of the first batch of `x`, or without one, of a made-up row."""
+def first_pass(model: Model, x: Input, batch_size: int) -> Graph:
+    """Return the graph of a pass on the first batch of `x`, or without `x`, on a made-up row."""
     module, batch_size = as_module(model), check_count(batch_size, "batch_size")
     with kept_random_state():
         if x is None:

@@ -1,7 +1,8 @@
-"""A picture as a viewer shows it: upright, 8 bits deep, and on white where transparent."""
+"""Reading a picture as a viewer shows it: upright, 8 bits deep, on white where transparent."""
 
 import io
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,17 @@ _TURNS = {
 }
 
 
-def _pillow() -> Any:
+def _pillow() -> ModuleType:
     return require("PIL.Image", "pillow")
 
 
 def _white(image: Any) -> float:
+    """Return the value that stands for white in a grey picture of more than 8 bits."""
     if image.mode == "F":
         return 1.0
     tags = getattr(image, "tag_v2", {})
-    bits, kind = (np.ravel(tags.get(*tag))[0] for tag in ((_BITS, 16), (_SAMPLE_FORMAT, _UNSIGNED)))
+    bits = np.ravel(tags.get(_BITS, 16))[0]
+    kind = np.ravel(tags.get(_SAMPLE_FORMAT, _UNSIGNED))[0]
     if bits > 16 or kind != _UNSIGNED:
         signed = "" if kind == _UNSIGNED else "signed "
         raise ValueError(
@@ -37,7 +40,7 @@ def _white(image: Any) -> float:
 
 
 def _in_eight_bits(image: Any) -> Any:
-    """Of a deeper grey picture, which convert() would clip at 255."""
+    """Scale a deeper grey picture to 8 bits, where Pillow's convert() would clip it at 255."""
     values, white = np.asarray(image), _white(image)
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(
@@ -53,23 +56,27 @@ def _in_eight_bits(image: Any) -> Any:
 
 
 def _deep_colour_on_white(image: Any, data: bytes) -> Any:
-    """Pillow keeps a 16-bit PNG's high bytes, but its transparent colour has the low ones too."""
-    low = _pillow().open(io.BytesIO(data))
-    low.tile = [tile._replace(args="RGB;16L") for tile in low.tile]
+    """Make the transparent colour of a 16-bit colour PNG white.
+
+    Pillow keeps only the pixels' high bytes, but the transparent colour has the low ones too, so
+    the file is decoded again for those.
+    """
+    low_bytes = _pillow().open(io.BytesIO(data))
+    low_bytes.tile = [tile._replace(args="RGB;16L") for tile in low_bytes.tile]
     levels = np.array(image)
-    values = levels.astype(np.uint16) << 8 | np.asarray(low)
+    values = levels.astype(np.uint16) << 8 | np.asarray(low_bytes)
     levels[(values == image.info["transparency"]).all(2)] = 255
     return _pillow().fromarray(levels)
 
 
 def _decoded(data: bytes) -> Any:
-    # From memory, as Pillow maps an uncompressed file, and then does not turn it.
+    # Decode from memory, as Pillow memory-maps an uncompressed file and then does not turn it.
     image = _pillow().open(io.BytesIO(data))
     is_deep_colour = image.format == "PNG" and image.tile[0].args == "RGB;16B"
     image.load()
-    # Not exif_transpose(), which writes all the other tags again and fails on a mistyped one.
+    # Avoid exif_transpose(), which writes all the other tags again and fails on a mistyped one.
     turn = _TURNS.get(image.getexif().get(_ORIENTATION))
-    if image.mode[0] in "IF":
+    if image.mode[0] in "IF":  # integers or floats of more than 8 bits
         image = _in_eight_bits(image)
     elif is_deep_colour and "transparency" in image.info:
         image = _deep_colour_on_white(image, data)
@@ -77,7 +84,7 @@ def _decoded(data: bytes) -> Any:
 
 
 def read_image(item: Path | np.ndarray, grey: bool = False) -> Any:
-    """Of a file, or of pixels that `checked_pixels` gave."""
+    """Return a grey or RGB Pillow image from a file, or from pixels that `checked_pixels` gave."""
     pillow = _pillow()
     try:
         image = _decoded(item.read_bytes()) if isinstance(item, Path) else pillow.fromarray(item)
@@ -113,7 +120,10 @@ def _check_picture(pixels: np.ndarray, row: int) -> None:
 
 
 def checked_pixels(pictures: list[np.ndarray]) -> list[np.ndarray]:
-    """In 8 bits. A picture of only 0 and 1 is on the scale of the others."""
+    """Check the pictures, and return them in 8 bits.
+
+    A picture that holds only 0 and 1 is taken to be on the scale of the others.
+    """
     for row, pixels in enumerate(pictures):
         _check_picture(pixels, row)
     any_to_255 = any(pixels.max() > 1 for pixels in pictures)
@@ -121,6 +131,8 @@ def checked_pixels(pictures: list[np.ndarray]) -> list[np.ndarray]:
     def levels(pixels: np.ndarray) -> np.ndarray:
         to_255 = pixels.dtype == np.uint8 or (any_to_255 and not (pixels % 1).any())
         scaled = pixels if to_255 else np.rint(pixels * 255.0)
-        return np.array(scaled[..., 0] if pixels.shape[2:] == (1,) else scaled, np.uint8, order="C")
+        if pixels.shape[2:] == (1,):
+            scaled = scaled[..., 0]
+        return np.array(scaled, np.uint8, order="C")
 
     return [levels(pixels) for pixels in pictures]

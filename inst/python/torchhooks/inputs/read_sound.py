@@ -1,4 +1,4 @@
-"""A sound as one channel of samples from -1 to 1."""
+"""Reading a sound as one channel of samples from -1 to 1."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ def seconds_of(item: Path | np.ndarray, rate: int | None) -> float:
 
 
 def read_sound(path: Path, seconds: float | None) -> tuple[np.ndarray, int]:
-    """The samples, of no more than those seconds, and their rate."""
+    """Return a file's samples, of no more than its first `seconds`, and their rate."""
     with _opened(path) as file:
         frames = -1 if seconds is None else int(seconds * file.samplerate)
         samples, rate = file.read(frames, "float32", always_2d=True).mean(1), file.samplerate
@@ -44,21 +44,25 @@ def read_sound(path: Path, seconds: float | None) -> tuple[np.ndarray, int]:
     return samples, rate
 
 
-def resampled(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
-    if rate == wanted:
+def resampled(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    if rate == new_rate:
         return samples
-    return np.asarray(require("soxr", "soundfile", "soxr").resample(samples, rate, wanted))
+    return np.asarray(require("soxr", "soundfile", "soxr").resample(samples, rate, new_rate))
 
 
 def checked_samples(samples: np.ndarray, row: int) -> np.ndarray:
-    """Of a vector, or of a matrix whose shorter side is the channels."""
+    """Check a sound's samples, and return them as one channel of float32.
+
+    They are a vector, or a matrix whose shorter side is the channels.
+    """
     which = f"Sound {position(row)}"
     if samples.dtype.kind not in "iuf" or not samples.size:
         raise InputError(f"{which} must be a path or one or more numbers.")
     if samples.ndim > 2 or (samples.ndim == 2 and min(samples.shape) > _MOST_CHANNELS):
         raise InputError(f"{which} has shape {shape_text(samples.shape)}, not [sample, channel].")
     scaled = (samples / 2**15 if samples.dtype == np.int16 else samples).astype(np.float32)
-    if not (peak := np.abs(scaled).max()) <= _LOUDEST:
+    peak = np.abs(scaled).max()
+    if not peak <= _LOUDEST:  # NaN fails this too
         raise InputError(
             f"{which} reaches {peak:g}, but samples must be from -1 to 1. Divide those of a 16-bit "
             "recording by 32768."

@@ -26,7 +26,10 @@ _FEWEST_FOR_THREADS = 8
 
 
 def _end_to_end(rows: tuple[Tensor, ...]) -> Tensor:
-    """torch.cat() would wait, at each row, for cores that are busy preparing the next ones."""
+    """Concatenate rows of one shape on this thread alone.
+
+    torch.cat() would wait, at each row, for cores that are busy preparing the next ones.
+    """
     if any(row.dtype != rows[0].dtype for row in rows):
         return torch.cat(rows)
     joined = allocate((sum(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
@@ -35,6 +38,7 @@ def _end_to_end(rows: tuple[Tensor, ...]) -> Tensor:
 
 
 def _stacked(rows: tuple[Tensor, ...]) -> Tensor:
+    """Join rows into one tensor, padding with zeros if they differ in shape."""
     if all(row.shape == rows[0].shape for row in rows):
         return _end_to_end(rows)
     joined = join_rows(rows)
@@ -42,7 +46,10 @@ def _stacked(rows: tuple[Tensor, ...]) -> Tensor:
 
 
 class RowwiseSource(Source):
-    """Rows of unequal shape never share a pass, since padding would change their values."""
+    """A source whose rows are prepared one at a time.
+
+    Rows of unequal shape never share a pass, since padding would change their values.
+    """
 
     pads_itself = is_made_by_row = True
 
@@ -61,7 +68,7 @@ class RowwiseSource(Source):
         if self._ahead is not None or len(self.items) < _FEWEST_FOR_THREADS:
             yield
             return
-        # One that is at hand already would never be asked for, and would hold its place.
+        # A row that is at hand already would never be asked for, and would hold its place.
         needed = (r for r in rows if r not in self._latest and r not in (self.skipped or ()))
         try:
             with ahead(self._prepared_row, needed, batch_size) as self._ahead:
@@ -77,19 +84,20 @@ class RowwiseSource(Source):
             check_exist(self.items, self._kind)
 
     def faults(self, rows: Rows) -> dict[int, str]:
-        found = {}
+        """Prepare and cache these rows, and return the reason for each that cannot be read."""
+        reasons = {}
         self._latest = {row: self._latest[row] for row in rows if row in self._latest}
         for row in (row for row in rows if row not in self._latest):
             checkpoint()
             try:
                 self._latest[row] = (self._ahead or self._prepared_row)(row)
             except UnreadableError as error:
-                found[row] = str(error)
-        return found
+                reasons[row] = str(error)
+        return reasons
 
     @abstractmethod
     def prepared(self, item: Any) -> Arguments:
-        """For a batch of this one row."""
+        """Return the model's arguments for a batch of this one row."""
 
     def _rows(self, rows: Rows) -> list[Arguments]:
         if not all(row in self._latest for row in rows):
@@ -99,15 +107,17 @@ class RowwiseSource(Source):
 
     def groups(self, rows: Rows) -> list[Rows]:
         by_shape: dict[Any, list[int]] = {}
-        for row, own in zip(rows, self._rows(rows), strict=True):
-            by_shape.setdefault(tuple(tensor.shape for tensor in tensors(own)), []).append(row)
+        for row, arguments in zip(rows, self._rows(rows), strict=True):
+            shapes = tuple(tensor.shape for tensor in tensors(arguments))
+            by_shape.setdefault(shapes, []).append(row)
         return list(by_shape.values())
 
     def arguments(self, rows: Rows) -> Arguments:
-        each = self._rows(rows)
-        joined = each[0]
-        for (path, _), *own in zip(tensor_paths(each[0]), *map(tensors, each), strict=True):
-            joined = set_at(joined, path, self.placement.move(_stacked(tuple(own)), copy=False))
+        by_row = self._rows(rows)
+        joined = by_row[0]
+        paths = [path for path, _ in tensor_paths(joined)]
+        for path, *pieces in zip(paths, *map(tensors, by_row), strict=True):
+            joined = set_at(joined, path, self.placement.move(_stacked(tuple(pieces)), copy=False))
         return joined
 
     def steps(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What every kind of input becomes: a source of batches, each with its layout."""
+"""`Source`: what every kind of input becomes, so that it can be served in batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ from .batch import Batch
 
 
 class TokenRows(Protocol):
-    """What batching needs to know of an input's texts."""
+    """The part of an input's texts that batching needs to know: their lengths and masks."""
 
     takes_mask: bool
 
@@ -41,10 +41,10 @@ class Source(ABC):
     texts: Texts | None = None  # the tokens of its rows
     text: TokenRows | None = None  # itself or a member, whose lengths decide the batches
     pictures: Pictures | None = None
-    skipped: dict[int, str] | None = None  # if it leaves out rows that it cannot read: why
+    skipped: dict[int, str] | None = None  # why rows were unreadable; None unless it skips them
     can_be_split = True
     pads_itself = False  # any padding is ours, not the user's
-    is_made_by_row = False  # so it takes memory only as its rows are asked for
+    is_made_by_row = False  # whether it takes memory only as its rows are asked for
 
     def __init__(self, model: nn.Module, size: int | None) -> None:
         self.model = model
@@ -59,35 +59,39 @@ class Source(ABC):
         return range(self.size or 0)
 
     def batches(self, batch_size: int | None, rows: Rows | None = None) -> Iterator[Batch]:
-        """The rows in the given order. Without a batch size they form one batch."""
+        """Serve the rows in the given order. Without a batch size they form one batch."""
         return self.served(split(self.all_rows() if rows is None else rows, batch_size))
 
     def served(self, groups: Iterable[Rows]) -> Iterator[Batch]:
+        """Serve a batch for each group of rows, leaving out the rows that are skipped."""
         return map(self.take, filter(None, map(self.readable, groups)))
 
     def reading_ahead(self, rows: Iterable[int], batch_size: int) -> AbstractContextManager[None]:
-        """A block in which these rows will be asked for in turn. An outer one has priority."""
+        """Return a block in which these rows may be prepared ahead, to be asked for in turn.
+
+        An outer block has priority.
+        """
         return nullcontext()
 
     def files(self, row: int) -> list[Path]:
-        """Those that the row is read from."""
+        """Return the files that a row is read from."""
         return []
 
     def picture_paths(self, rows: Rows) -> list[str] | None:
-        """As they were given, so that a result can show its rows."""
+        """Return the pictures' paths as they were given, so that a result can show its rows."""
         paths = [self.files(row)[:1] for row in rows] if self.pictures else []
-        return [str(own[0]) for own in paths] if paths and all(paths) else None
+        return [str(files[0]) for files in paths] if paths and all(paths) else None
 
     def check_files(self) -> None:
-        """Before any work, refuse or warn of what the files' names and headers show."""
+        """Refuse or warn of what the files' names and headers show, before any work is done."""
         return None
 
     def faults(self, rows: Rows) -> dict[int, str]:
-        """Why some of the rows cannot be read."""
+        """Return the reason for each of these rows that cannot be read."""
         return {}
 
     def readable(self, rows: Rows) -> Rows:
-        """All of them, unless it skips."""
+        """Return the rows to run: all, or if the source skips, those that can be read."""
         if self.skipped is None:
             return rows
         self.skipped |= self.faults([row for row in rows if row not in self.skipped])
@@ -95,7 +99,7 @@ class Source(ABC):
         return rows if len(kept) == len(rows) else kept
 
     def first_rows(self, count: int) -> Rows:
-        """Of those that can be read."""
+        """Return the first `count` rows that are not skipped."""
         if self.skipped is None:
             return self.all_rows()[:count]
         rows = list(islice((row for row in self.all_rows() if self.readable([row])), count))
@@ -108,7 +112,7 @@ class Source(ABC):
 
     @cached_property
     def example_row(self) -> int:
-        """One that can be read, from which to learn what the rows are like."""
+        """Return the first row that can be read, from which to learn what the rows are like."""
         row = next((row for row in self.all_rows() if not self.faults([row])), None)
         if row is None:
             self.check_files()
@@ -116,11 +120,11 @@ class Source(ABC):
         return row
 
     def preparation(self) -> Any:
-        """The settings that decide what a file or some pixels become."""
+        """Return the settings that decide what a file or some pixels become."""
         return None
 
     def viewable(self, pixels: Tensor) -> Tensor:
-        """[row, channel, ...] from 0 to 1: with a known normalisation undone, or else stretched."""
+        """Scale [row, channel, ...] from 0 to 1, by undoing a known normalisation or stretching."""
         pixels = widened(dense(pixels)).cpu()
         if self.pictures is not None:
             return self.pictures.viewable(pixels)
@@ -129,7 +133,7 @@ class Source(ABC):
         return (pixels - low) / (high - low).clamp(min=1e-12)
 
     def check_partner(self, other: "Source", name: str) -> None:
-        """It must have one row or one for each of ours, and of as many tokens."""
+        """Raise unless `other` has one row or one for each of ours, with as many tokens."""
         if other.size not in (1, self.size):
             raise InputError(f"`x` has {self.size} rows, but `{name}` has {other.size}.")
         if self.text is None or other.text is None:
@@ -148,28 +152,30 @@ class Source(ABC):
         return self._batch(*self.arguments(rows), rows)
 
     def arguments(self, rows: Rows) -> Arguments:
+        """Return the model's positional and keyword arguments for these rows."""
         raise InputError("A data loader must be the whole input.")
 
     def extremes(self) -> Arguments:
-        """Of its `text`: the longest and the shortest, for the most padding that there can be."""
+        """Return the arguments for the longest and the shortest text, which pad the most."""
         raise NotImplementedError
 
     def groups(self, rows: Rows) -> list[Rows]:
-        """The rows of a batch that can share a pass."""
+        """Split the rows of a batch into groups that can share a pass."""
         return [rows]
 
     @abstractmethod
     def steps(self) -> list[str]:
-        """What is done to the input, in words."""
+        """Return what is done to the input, in words."""
 
     @abstractmethod
     def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
-        """Bytes that identify the input, with or without its files."""
+        """Yield bytes that identify the input, with or without its files."""
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Rows) -> Batch:
         return Batch.of(self.model, args, kwargs, rows, labels=self.labels)
 
 
 def split(rows: Rows, batch_size: int | None) -> Iterator[Rows]:
+    """Split rows into batches of `batch_size`, or without one, into a single batch."""
     step = batch_size or max(len(rows), 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))

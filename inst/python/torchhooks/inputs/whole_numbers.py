@@ -1,5 +1,6 @@
-"""Whether whole numbers are ids or measurements. The first layer that they reach can tell."""
+"""Telling whether whole numbers are ids or measurements, by the first layer that they reach."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,13 +14,14 @@ from ..modules.blame import hand_on
 from ..modules.copies import ModelCopy
 from ..modules.models import Placement
 from ..utils.nested import map_tensors, tensors
+from ..utils.types import Nested
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LOOKUPS = ("embedding", "embedding_bag")
 
 
-class _Follower(TorchFunctionMode):
-    """Follows integers through a pass, and hands them on as floats where only those will do."""
+class _IntegerTracker(TorchFunctionMode):
+    """A mode that follows integers through a pass, and makes them floats where only those work."""
 
     def __init__(self, followed: list[Tensor], floating: torch.dtype) -> None:
         super().__init__()
@@ -28,51 +30,62 @@ class _Follower(TorchFunctionMode):
         self._floating = floating
         self._sources: Any = WeakIdKeyDictionary({t: {place} for place, t in enumerate(followed)})
 
-    def _sources_of(self, given: Any) -> set[int]:
-        return {place for tensor in tensors(given) for place in self._sources.get(tensor, ())}
+    def _sources_of(self, values: Nested) -> set[int]:
+        """Return the places of the followed tensors that these values were computed from."""
+        return {place for tensor in tensors(values) for place in self._sources.get(tensor, ())}
 
-    def as_floats(self, given: Any) -> Any:
-        self.measurements |= self._sources_of(given)
-        return map_tensors(lambda t: t.to(self._floating) if t in self._sources else t, given)
+    def as_floats(self, values: Nested) -> Nested:
+        """Convert the followed tensors among `values`, and note their sources as measurements."""
+        self.measurements |= self._sources_of(values)
+        return map_tensors(lambda t: t.to(self._floating) if t in self._sources else t, values)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = args, kwargs or {}
-        sources = self._sources_of(given)
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        arguments = args, kwargs or {}
+        sources = self._sources_of(arguments)
         if getattr(func, "__name__", "") in _LOOKUPS:
             self.ids |= self._sources_of(args[:1])
-            return hand_on(func, *given)
+            return hand_on(func, *arguments)
         try:
-            result = hand_on(func, *given)
+            result = hand_on(func, *arguments)
         except RuntimeError:
             if not sources:
                 raise
-            given = self.as_floats(given)
-            return hand_on(func, *given)
+            arguments = self.as_floats(arguments)
+            return hand_on(func, *arguments)
         for tensor in tensors(result) if sources else ():
             if tensor.dtype == torch.int64:
                 self._sources[tensor] = sources
         return result
 
 
-def measurements(model: nn.Module, inputs: Any, undecided: list[Tensor]) -> set[int]:
-    """The places, in `undecided`, of those integer tensors of `inputs` that must be floats."""
+def measurements(model: nn.Module, inputs: Nested, undecided: list[Tensor]) -> set[int]:
+    """Return the places, in `undecided`, of the integer tensors of `inputs` that must be floats.
+
+    If the dry run fails, every tensor that was not looked up in an embedding counts as one.
+    """
     floating = Placement(model).dtype or torch.get_default_dtype()
+    trackers: list[_IntegerTracker] = []
 
     def run(copy: ModelCopy) -> set[int]:
         (args, kwargs), followed = copy.given((inputs, undecided))
-        follower = _Follower(followed, floating)
+        tracker = _IntegerTracker(followed, floating)
         with ExitStack() as stack:
-            # These check their input's type before any operation does.
+            # RNNs check their input's type before any operation does.
             for module in (m for m in copy.model.modules() if isinstance(m, nn.RNNBase)):
-                hook = module.register_forward_pre_hook(lambda _, a: follower.as_floats(a))
+                hook = module.register_forward_pre_hook(lambda _, a: tracker.as_floats(a))
                 stack.enter_context(hook)
-            followers.append(follower)
+            trackers.append(tracker)
             # An id that is out of range is for the real run to report.
-            with follower, suppress(IndexError):
+            with tracker, suppress(IndexError):
                 copy.call(args, kwargs)
-        return follower.measurements
+        return tracker.measurements
 
-    followers: list[_Follower] = []
-    if (found := attempt(model, run)) is not None:
-        return found
-    return followers[-1].measurements | (set(range(len(undecided))) - followers[-1].ids)
+    if (places := attempt(model, run)) is not None:
+        return places
+    return trackers[-1].measurements | (set(range(len(undecided))) - trackers[-1].ids)
