@@ -18,14 +18,14 @@ _PART = re.compile(r"(.+):(\w+)", re.DOTALL)
 
 
 class Site(NamedTuple):
-    """Where: a layer's path, and a part of it. Without a part, the watcher's own default."""
+    """A layer's path and a part of that layer. Without a part, the watcher's default applies."""
 
     path: str
     part: str = ""
 
     @property
     def is_inside(self) -> bool:
-        """It is an operation in the layer, or a part of its attention."""
+        """Return whether the part is an operation in the layer, or a part of its attention."""
         return bool(self.part) and self.part not in PARTS
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Key:
-    """A site, and when. Keys are equal across steps, so that a call's rows can be collected."""
+    """One call of a site. Keys are equal across steps, so that a call's rows can be collected."""
 
     site: Site
     call: int  # within the pass, from 0
@@ -57,7 +57,10 @@ class Address(NamedTuple):
 
 
 def parse(text: str, is_path: Callable[[str], object] = lambda path: False) -> Address:
-    """The longest beginning of `text` that `is_path` is the path, so a module's own name wins."""
+    """Split `text` into a path, a part and a call.
+
+    The path is the longest beginning for which `is_path` holds, so a module's own name wins.
+    """
     path, part, call = text, "", None
     if not is_path(path) and (numbered := _CALL.fullmatch(path)):
         path, call = numbered[1], int(numbered[2]) - 1
@@ -67,21 +70,23 @@ def parse(text: str, is_path: Callable[[str], object] = lambda path: False) -> A
 
 
 def check_address(address: Address) -> None:
+    """Refuse a call that is numbered below 1, and a part that no layer can have."""
     if address.call is not None and address.call < 0:
         raise LayerError(f"Calls are numbered from 1, so there is no '{address}'.", address.path)
-    part, own = address.part, (*PARTS, *ATTENTION_PARTS)
-    if part and part not in own and part not in known_names():
-        near = difflib.get_close_matches(part, [*own, *known_names()], 2)
+    part = address.part
+    named_parts = (*PARTS, *ATTENTION_PARTS)
+    if part and part not in named_parts and part not in known_names():
+        near = difflib.get_close_matches(part, [*named_parts, *known_names()], 2)
         hint = f" Did you mean {listing(near)}?" if near else ""
         raise LayerError(
-            f"Layer '{address.path}' has no part '{part}'; it has {listing(own, 9)} or an "
+            f"Layer '{address.path}' has no part '{part}'; it has {listing(named_parts, 9)} or an "
             f"operation that find_ops() lists.{hint}",
             address.path,
         )
 
 
 def names_of(keys: Iterable[Key], asked: Iterable[Address] = ()) -> dict[Key, str]:
-    """Each key's name, with its call where the site has several or one was asked for."""
+    """Return each key's name, with its call where the site has several or one was asked for."""
     keys = list(keys)
     numbered = {key.site for key in keys if key.call}
     numbered |= {address.site for address in asked if address.call is not None}
@@ -91,5 +96,5 @@ def names_of(keys: Iterable[Key], asked: Iterable[Address] = ()) -> dict[Key, st
 
 
 def for_key(options: Mapping[str, T], key: Key, default: T) -> T:
-    """The entry for this very call, or else for its site."""
+    """Return the entry for this very call, or else that for its site, or else `default`."""
     return options.get(str(Address(*key.site, key.call)), options.get(str(key.site), default))

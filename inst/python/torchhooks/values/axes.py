@@ -1,7 +1,7 @@
 """What the axes of a layer's tensor hold, and what a module's type says of them."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -17,13 +17,14 @@ _ON_MAPS = (
 _SPATIAL: dict[int, Names] = {1: (None,), 2: ("height", "width"), 3: (None, "height", "width")}
 
 
-def says_batch_first(module: Any) -> bool | None:
+def says_batch_first(module: object) -> bool | None:
+    """Return the `batch_first` of a module or of its attention, or None if it has none."""
     if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
         module = module.layers[0]
     if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
         module = module.self_attn
-    says = vars(module).get("batch_first")
-    return says if isinstance(says, bool) else None
+    batch_first = vars(module).get("batch_first")
+    return batch_first if isinstance(batch_first, bool) else None
 
 
 def _is_state(module: nn.Module, path: Path) -> bool:
@@ -35,14 +36,19 @@ def _is_pattern(module: nn.Module, path: Path) -> bool:
 
 
 def row_axis(module: nn.Module, path: Path, rank: int, sequence_first: bool) -> int:
-    """Hidden states and attention weights ignore `batch_first`."""
-    if _is_state(module, path) or _is_pattern(module, path):
-        return int(_is_state(module, path))
-    return int(sequence_first and rank >= 3)
+    """Return the axis that holds the rows of the module's tensor at `path`, by torch's custom.
+
+    Hidden states and attention weights ignore `batch_first`.
+    """
+    if _is_state(module, path):
+        return 1
+    if _is_pattern(module, path):
+        return 0
+    return 1 if sequence_first and rank >= 3 else 0
 
 
 def rows_first(rank: int) -> Names:
-    """Where nothing else is known."""
+    """Return the names of axes of which nothing is known but that the rows come first."""
     return ("row", *[None] * (rank - 1))[:rank]
 
 
@@ -51,7 +57,10 @@ def spatial_names(rank: int) -> Names:
 
 
 def names_by_type(module: nn.Module, path: Path, rank: int) -> Names:
-    """Of the module's main input or its output. "row" stands for whatever it takes as its batch."""
+    """Return the names that a module's type gives to the axes of its main input or its output.
+
+    "row" stands for whatever the module takes as its batch.
+    """
     kind = type(module)
     if not kind.__module__.startswith("torch.nn."):  # a subclass may rearrange anything
         return (None,) * rank
@@ -74,7 +83,10 @@ def names_by_type(module: nn.Module, path: Path, rank: int) -> Names:
 
 
 def detector_transform(model: nn.Module) -> nn.Module | None:
-    """torchvision's detectors resize and normalise pictures, and give a result for each."""
+    """Return the transform of a torchvision detector, or None for any other model.
+
+    Such detectors resize and normalise pictures themselves, and give a result for each.
+    """
     transform = getattr(model, "transform", None)
     return (
         transform if isinstance(transform, nn.Module) and hasattr(transform, "min_size") else None
@@ -86,9 +98,11 @@ TOKEN_AXES = ("token", "query", "key")
 
 
 class Axis(NamedTuple):
+    """What one axis holds, and how its positions relate to the tokens of the input."""
+
     name: str | None = None
-    sequence: Path | None = None  # the layout's, whose padding it may have
-    aligned: bool = True  # so that the sequence's mask says where that padding is
+    sequence: Path | None = None  # the key in `Layout.sequences` whose padding it may have
+    aligned: bool = True  # the sequence's mask says where that padding is
     own: bool = False  # a decoder's tokens, not the input's
     before: int = 0  # positions that the model added: prompts, class and register tokens
     after: int = 0
@@ -99,12 +113,15 @@ class Axis(NamedTuple):
 
 
 class Form(NamedTuple):
-    """With `fold`, that axis of the tensor holds two of `axes`: the rows, and their tokens."""
+    """The axes of a tensor, and how the tensor lays them out.
+
+    With `fold`, that axis of the tensor holds two of `axes`: the rows, and their tokens.
+    """
 
     axes: tuple[Axis, ...]
     fold: int | None = None
     shared: bool = False  # it does not depend on the input
-    traced: bool = False
+    traced: bool = False  # a dry run found the axes
     squeezed: bool = False  # the model dropped the axis of the rows, as it had just one
 
     @staticmethod
@@ -122,7 +139,7 @@ class Form(NamedTuple):
 
     @property
     def names(self) -> Names:
-        """Of the tensor's own axes."""
+        """Return the names of the axes that the tensor itself has, with None for a folded one."""
         names = tuple(a.name for a in self.axes if not (self.squeezed and a.name == "row"))
         if self.fold is None:
             return names

@@ -1,4 +1,4 @@
-"""What one call of this package has asked about its model so far."""
+"""`CallCache`: what one call of this package has found out about its model so far."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from ..utils.errors import listing, warn
 
 
 class CallCache:
-    """The answers of one call of this package, or of one pass that the user made.
+    """A cache of facts about models, for one call of this package or one pass by the user.
 
     During a call the model is taken not to change, so it is checked once.
     """
@@ -25,15 +25,20 @@ class CallCache:
         self.fingerprints: dict[nn.Module, Fingerprint] = {}
 
     def assume(self, message: str) -> None:
+        """Note an assumption, of which the user is warned when the call ends."""
         self.assumptions[message] = None
 
 
-current_cache: ContextVar[CallCache | None] = ContextVar("current_inquiry", default=None)
+current_cache: ContextVar[CallCache | None] = ContextVar("current_cache", default=None)
 
 
 @contextmanager
 def one_call(is_call: bool = True) -> Iterator[None]:
-    """Doubts are told at the end, since a dry run also fails where the real run is about to."""
+    """Share one cache within the block, and warn at its end of what had to be assumed.
+
+    The warning waits until then, since a dry run also fails where the real run is about to. Without
+    `is_call`, as in training, no cache is shared and each pass makes its own.
+    """
     cache = CallCache(is_call)
     token = current_cache.set(cache if is_call else None)
     try:

@@ -1,4 +1,4 @@
-"""Collecting values by row, in memory."""
+"""`KeyedRows`: tensors that are collected by row, in memory."""
 
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 class KeyedRows(Generic[K]):
     """Tensors of [row, ...] by key. One that would not fit is refused at its first rows.
 
-    `rows` is None where their number is not known beforehand.
+    `rows` is None where their number is not known beforehand. `way_out` is the advice in the error.
     """
 
     def __init__(
@@ -24,18 +24,19 @@ class KeyedRows(Generic[K]):
         self.tables: dict[K, RowTable] = {}
         self._rows, self._device = rows or 0, device
         self._max_bytes, self._way_out = max_bytes, way_out
-        self._checked = self._others = 0
+        self._checked = self._others = 0  # bytes: known to fit, and kept elsewhere
 
     def count_others(self, size: int) -> None:
-        """Bytes of the same result that are kept elsewhere, as they have no rows."""
+        """Count bytes of the same result that are kept elsewhere, as they have no rows."""
         self._others += size
         check_fits(self._checked + self._others, self._max_bytes, self._way_out)
 
     def check_room(self, per_row: int) -> None:
-        """Before long work on the first rows."""
+        """Refuse a result of `per_row` bytes a row that would not fit, before long work on it."""
         check_fits(self._rows * per_row, self._max_bytes, self._way_out)
 
     def write(self, places: Rows, values: Mapping[K, Tensor], keep: bool = False) -> None:
+        """Write each tensor's rows at `places`. With `keep`, a tensor need not be copied."""
         self.written += len(places)
         rows = max(self._rows, self.written)
         needed = rows * sum(value.nbytes for value in values.values()) // max(len(places), 1)

@@ -18,26 +18,32 @@ class Origin(NamedTuple):
     key: Key
     module: nn.Module
     layout: Layout | None
-    on_input: bool = False
+    on_input: bool = False  # the value is what the layer took, not what it gave
     sequence_first: bool = False
     inner: tuple[Sequence, ...] | None = None  # of the nearest call inside the model that has any
 
     def within(self, calls: list[CallArguments]) -> "Origin":
-        """With what the calls around it say, given innermost first."""
+        """Return a copy with what the enclosing `calls`, innermost first, say of the value."""
         orders = (says_batch_first(unwrap(call.module)) for call in calls)
         batch_first = next((order for order in orders if order is not None), True)
         return self._replace(sequence_first=not batch_first, inner=self._nearest_sequences(calls))
 
     def _nearest_sequences(self, calls: list[CallArguments]) -> tuple[Sequence, ...] | None:
+        """Return the sequences of the nearest enclosing call inside the model that has any.
+
+        Ids that were only handed down from an outer call, without a mask, do not count. The result
+        is empty if the outer masks do not apply here, and None if no call says anything.
+        """
         for place, call in enumerate(calls):
             if self.layout is not None and unwrap(call.module) is self.layout.model:
                 break
             inputs = call.inputs
-            if mentions_tokens(inputs) and (found := tuple(sequences_in(inputs).values())):
+            sequences = tuple(sequences_in(inputs).values()) if mentions_tokens(inputs) else ()
+            if sequences:
                 ids = inputs.get("input_ids")
                 handed_down = any(c.inputs.get("input_ids") is ids for c in calls[place + 1 :])
-                if any(sequence.stated for sequence in found) or not handed_down:
-                    return found
+                if any(sequence.stated for sequence in sequences) or not handed_down:
+                    return sequences
             elif starts_afresh(inputs):
                 return ()
         return None

@@ -1,4 +1,4 @@
-"""From what users write as `layers` to addresses, in a model or among the names of a result."""
+"""The addresses that a user's `layers` stands for, in a model or among the names of a result."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,15 +21,19 @@ from ..modules.layers import (
 )
 from ..modules.models import as_module, check_hookable, is_model, unwrap
 from ..utils.errors import LayerError, ModelError
+from ..utils.types import Model
 from .address import Address, check_address, parse
 
 Selection = dict[Address, nn.Module]
+Modules = Iterable[nn.Module] | Mapping[Any, nn.Module]
+_Kind = type | str  # a class, or its name
 
 
 def _expand(paths: Collection[str], pattern: str, what: str) -> list[Address]:
-    """An address for each path that the pattern's own path matches."""
+    """Return an address for each of `paths` that the path in `pattern` matches."""
     address = parse(pattern, lambda path: matching(paths, path))
-    if not (found := matching(paths, address.path)):
+    matches = matching(paths, address.path)
+    if not matches:
         swapped = parse(address.path)._replace(part=address.part)
         if address.part and swapped.call is not None and matching(paths, swapped.path):
             raise LayerError(
@@ -37,31 +41,36 @@ def _expand(paths: Collection[str], pattern: str, what: str) -> list[Address]:
             )
         raise no_match(paths, address.path, what)
     check_address(address)
-    return [address._replace(path=path) for path in found]
+    return [address._replace(path=path) for path in matches]
 
 
 def addresses_in(
     paths: Collection[str], patterns: str | Iterable[str], what: str = "layer"
 ) -> list[Address]:
-    """In the order of `paths`, with inputs first."""
+    """Return the addresses that the patterns match, in the order of `paths`, with inputs first."""
     places = {path: place for place, path in enumerate(paths)}
-    found = {a for pattern in as_patterns(patterns, what) for a in _expand(places, pattern, what)}
-    return sorted(found, key=lambda a: (places[a.path], a.part != "input", a.part, a.call or 0))
+    addresses = {
+        a for pattern in as_patterns(patterns, what) for a in _expand(places, pattern, what)
+    }
+    return sorted(addresses, key=lambda a: (places[a.path], a.part != "input", a.part, a.call or 0))
 
 
 def whole_layers(
     paths: Collection[str], patterns: str | Iterable[str], what: str = "layer"
 ) -> list[str]:
-    """Paths alone, for what belongs to all of a layer's calls."""
-    found = addresses_in(paths, patterns, what)
-    for address in found:
+    """Return the paths that the patterns match, and refuse any that names a part or a call.
+
+    This is for what belongs to all of a layer's calls, such as its parameters.
+    """
+    addresses = addresses_in(paths, patterns, what)
+    for address in addresses:
         if address != Address(address.path):
             raise LayerError(
                 f"A layer's calls share its parameters, so give '{address.path}' rather than "
                 f"'{address}'.",
                 address.path,
             )
-    return [address.path for address in found]
+    return [address.path for address in addresses]
 
 
 def as_selection(layers: Mapping[str, nn.Module]) -> Selection:
@@ -69,6 +78,7 @@ def as_selection(layers: Mapping[str, nn.Module]) -> Selection:
 
 
 def _callable_layers(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the layers, with a container's members in its place and no parametrizations."""
     for name, module in layers:
         if is_container(module):
             yield from _callable_layers(child_layers(name, module))
@@ -76,25 +86,25 @@ def _callable_layers(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[
             yield name, module
 
 
-def _listed_modules(modules: Any) -> list[tuple[str, nn.Module]]:
+def _listed_modules(modules: object) -> list[tuple[str, nn.Module]]:
     if isinstance(modules, str) or not isinstance(modules, Iterable):
         raise ModelError(f"Expected a model or a list of modules, not {type(modules).__name__}.")
     pairs = modules.items() if isinstance(modules, Mapping) else enumerate(modules)
     return [(str(name), as_module(module)) for name, module in pairs]
 
 
-def _each_once(found: Iterable[tuple[Address, nn.Module]]) -> Selection:
-    """A module under its first name, and not one of its calls beside all of them."""
+def _each_once(layers: Iterable[tuple[Address, nn.Module]]) -> Selection:
+    """Keep each module under its first name, and drop one call where all calls are selected."""
     first_path: dict[int, str] = {}
     chosen = {
         address._replace(path=first_path.setdefault(id(module), address.path)): module
-        for address, module in found
+        for address, module in layers
     }
     return {a: m for a, m in chosen.items() if a.call is None or Address(*a.site) not in chosen}
 
 
-def select_layers(model: Any, layers: Layers = None) -> Selection:
-    """What to hook, in a model or in a list or mapping of modules."""
+def select_layers(model: Model | Modules, layers: Layers = None) -> Selection:
+    """Return the modules to hook by address, in a model or in a list or mapping of modules."""
     if isinstance(model, Mapping) and model and all(isinstance(key, Address) for key in model):
         return dict(model)  # already selected
     tops = [(ROOT, as_module(model))] if is_model(model) else _listed_modules(model)
@@ -119,13 +129,13 @@ def select_layers(model: Any, layers: Layers = None) -> Selection:
 
 
 def _covers(wanted: Address, held: Address) -> bool:
-    """A layer that ran once is also its own first call."""
+    """Return whether `wanted` stands for `held`. A layer that ran once is also its first call."""
     same_part = wanted.part == held.part or {wanted.part, held.part} == {"", "output"}
     return same_part and wanted.call in (None, held.call or 0)
 
 
 def pick(held: Mapping[str, Address], patterns: str | Iterable[str]) -> list[str]:
-    """The names, among those held, that any pattern stands for."""
+    """Return the names, among those held, that any pattern stands for."""
     by_path = defaultdict(list)
     for name, address in held.items():
         by_path[address.path].append(name)
@@ -133,15 +143,16 @@ def pick(held: Mapping[str, Address], patterns: str | Iterable[str]) -> list[str
     for pattern in as_patterns(patterns):
         wanted = parse(pattern, lambda path: matching(by_path, path))
         candidates = (name for path in matching(by_path, wanted.path) for name in by_path[path])
-        found = {name for name in candidates if _covers(wanted, held[name])}
-        if not (found := found.union(matching(held, pattern))):
+        matches = {name for name in candidates if _covers(wanted, held[name])}
+        matches.update(matching(held, pattern))
+        if not matches:
             raise no_match(held, pattern)
-        chosen |= found
+        chosen |= matches
     return [name for name in held if name in chosen]
 
 
-def per_layer(option: Any, addresses: Iterable[Address]) -> dict[str, Any]:
-    """An option for each address: one for all, or a mapping by address or glob.
+def per_layer(option: object, addresses: Iterable[Address]) -> dict[str, Any]:
+    """Return an option's value for each address, from one for all or a mapping by address or glob.
 
     The mapping may also name one call of a layer of which all are selected.
     """
@@ -159,20 +170,25 @@ def per_layer(option: Any, addresses: Iterable[Address]) -> dict[str, Any]:
 
 
 def find_layers(
-    model: Any,
+    model: Model,
     pattern: Layers = None,
-    type: Any = None,
+    type: _Kind | list[_Kind] | tuple[_Kind, ...] | set[_Kind] | None = None,
     leaves: bool = False,
     trainable: bool | None = None,
 ) -> list[str]:
-    """Paths of the layers that pass every filter, in the order they are defined.
+    """Return the paths of the layers that pass every filter, in the order they are defined.
+
+    Args:
+        model: A module or a fastai Learner.
+        pattern: Paths or globs, in which `*` stays within a segment and `**` crosses segments. By
+            default, all layers at any depth. A part or a call, as in "**:input", is kept.
+        type: A class or a class name, or several. Subclasses count.
+        leaves: Whether to keep only the layers without children.
+        trainable: True keeps the layers with some parameter that trains, and False those with
+            parameters of which none does.
 
     >>> find_layers(model, type="Linear")
     ['0', '2']
-
-    `type` takes classes or class names, and subclasses count. `trainable` keeps the layers with
-    some parameter that trains (True), or with parameters of which none does (False). A part or a
-    call in `pattern`, as in "**:input", is kept.
     """
     paths = dict(walk(as_module(model)))
     inner = [Address(path) for path in paths if path != ROOT] or [Address(ROOT)]
@@ -190,5 +206,5 @@ def find_layers(
         flags = [parameter.requires_grad for parameter in module.parameters()]
         return bool(flags) and any(flags) == trainable
 
-    found = _each_once((address, paths[address.path]) for address in addresses)
-    return [str(a) for a, m in found.items() if not is_parametrization(a.path) and passes(m)]
+    selection = _each_once((address, paths[address.path]) for address in addresses)
+    return [str(a) for a, m in selection.items() if not is_parametrization(a.path) and passes(m)]

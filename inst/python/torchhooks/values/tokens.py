@@ -14,7 +14,19 @@ NUMBERS = ("row", "position", "id", "word", "start", "end")
 
 
 class Token(NamedTuple):
-    """`text[start:end]` is what it stands for. Special tokens have no word, start or end."""
+    """One token of a text, as a row of `token_table`. All numbers count from 0.
+
+    Attributes:
+        row: The text's place in the input.
+        position: The token's place in its text, as `positions` counts.
+        token: The token's text.
+        id: The tokenizer's number for it.
+        word: The number of its word in the text, which is split at spaces. Like `start` and `end`,
+            it is None for a special token that the tokenizer added.
+        start: Where it begins, so that it stands for `text[start:end]`.
+        end: Where it ends.
+        name: The text's name, or None if it has none.
+    """
 
     row: int
     position: int
@@ -27,7 +39,10 @@ class Token(NamedTuple):
 
 
 def joined(parts: Sequence[tuple[TokenColumns, Rows]]) -> TokenColumns:
-    """One table in the order of its rows. Each part comes with the new places of its own."""
+    """Join tables into one, in the order of its rows.
+
+    Each part comes with the places that its rows have in the result.
+    """
     columns = {name: torch.cat([part[name] for part, _ in parts]) for name in NUMBERS}
     columns["row"] = torch.cat([torch.as_tensor(places)[part["row"]] for part, places in parts])
     labels = [label for part, _ in parts for label in part["token"]]
@@ -35,7 +50,7 @@ def joined(parts: Sequence[tuple[TokenColumns, Rows]]) -> TokenColumns:
 
 
 def of_rows(columns: TokenColumns, rows: Rows) -> TokenColumns:
-    """The tokens of some rows, which are numbered anew."""
+    """Return the tokens of some rows, which are numbered anew from 0."""
     wanted = torch.as_tensor(rows)
     starts = torch.searchsorted(columns["row"], wanted)
     counts = torch.searchsorted(columns["row"], wanted, right=True) - starts
@@ -50,6 +65,7 @@ def _at(columns: TokenColumns, index: torch.Tensor) -> TokenColumns:
 
 
 def counts(columns: TokenColumns) -> torch.Tensor:
+    """Return how many tokens each row has."""
     return torch.bincount(columns["row"])
 
 
@@ -63,7 +79,6 @@ def as_rows(columns: TokenColumns, names: list[str] | None) -> list[Token]:
     table = []
     for token, (row, position, id, *rest) in zip(columns["token"], numbers, strict=True):
         word, start, end = (None if number < 0 else number for number in rest)
-        table.append(
-            Token(row, position, token, id, word, start, end, (names and names[row]) or None)
-        )
+        name = names[row] if names else None
+        table.append(Token(row, position, token, id, word, start, end, name or None))
     return table

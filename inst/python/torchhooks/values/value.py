@@ -26,6 +26,7 @@ class LayerTensor:
 
     @property
     def usual_row_axis(self) -> int:
+        """Return the axis on which a module of this type has its rows."""
         origin = self.origin
         if self.key.site.is_inside:
             return 0
@@ -33,7 +34,7 @@ class LayerTensor:
 
     @property
     def has_batch_first(self) -> bool:
-        rows = self.layout and self.layout.size
+        rows = self.layout.size if self.layout else None
         return self.tensor.is_nested or rows is None or self.tensor.shape[:1] == (rows,)
 
 
@@ -49,7 +50,11 @@ class Value(LayerTensor):
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether its rows have moved from where nothing confirms that the input had them."""
+        """Return whether a dry run found its rows in an unusual place, and may be mistaken.
+
+        The dry run follows the input's first axis, and here nothing confirms that this held the
+        rows.
+        """
         layout, form = self.layout, self.form
         if layout is None or layout.is_announced or layout.sequences or not form.traced:
             return False
@@ -57,7 +62,7 @@ class Value(LayerTensor):
 
     @property
     def is_shared(self) -> bool:
-        """One row that serves all, as the embeddings of positions are."""
+        """Return whether it is one row that serves all, as the embeddings of positions are."""
         form = self.form
         return form.shared and form.row_axis is None and self.tensor.shape[:1] == (1,)
 
@@ -67,15 +72,16 @@ class Value(LayerTensor):
 
     @property
     def serves_rows(self) -> bool:
-        """Whether it has a `by_row`."""
+        """Return whether it has rows or one row for all, so that `by_row` works."""
         return self.has_rows or self.is_shared
 
     @property
     def pairs_rows(self) -> bool:
-        """It compares each row of the pass with each other, as CLIP's similarities do."""
+        """Return whether it compares each row with each other, as CLIP's similarities do."""
         return [axis.name for axis in self.form.axes].count("row") > 1
 
     def check_has_all_rows(self) -> None:
+        """Refuse a value that pairs rows, unless its pass holds the whole input."""
         if self.pairs_rows and self.layout and not self.layout.is_whole_input:
             raise CaptureError(
                 f"Layer '{self.layer}' compares the rows of a batch with each other, so batches "
@@ -84,6 +90,7 @@ class Value(LayerTensor):
             )
 
     def no_rows(self, rows: int | None = None) -> CaptureError:
+        """Return the error to raise when no axis is found to hold the rows."""
         rows = rows or (self.layout.size if self.layout else None)
         advice = "Say which dimension is with `batch_dim`, or leave the layer out."
         if self.key.site.part in ATTENTION_PARTS:
@@ -98,7 +105,7 @@ class Value(LayerTensor):
         )
 
     def arrange(self, tensor: Tensor, rows: int) -> Tensor:
-        """A tensor that is laid out as this one, unfolded and with its `rows` first."""
+        """Unfold a tensor that is laid out as this one, and put its `rows` first."""
         form, axis = self.form, self.form.row_axis
         if axis is None:
             raise self.no_rows()
@@ -109,37 +116,39 @@ class Value(LayerTensor):
         return tensor.movedim(axis, 0) if axis else tensor
 
     def restore(self, tensor: Tensor) -> Tensor:
-        """The reverse of `arrange`."""
+        """Undo `arrange`."""
         form = self.form
         tensor = tensor.squeeze(0) if form.squeezed else tensor
         tensor = tensor.movedim(0, form.row_axis) if form.row_axis else tensor
         return tensor if form.fold is None else tensor.flatten(form.fold, form.fold + 1)
 
     def from_rows(self, by_row: Tensor) -> Tensor:
-        """A replacement for this tensor, from one that is laid out as `by_row`."""
+        """Turn a tensor that is laid out as `by_row` into a replacement for this one."""
         new = self.restore(by_row).to(self.tensor.dtype)
         fits = new.shape == self.tensor.shape  # or else all rows shared it
         return laid_out_like(self.tensor, new) if fits else new
 
     @cached_property
     def by_row(self) -> RowValue:
-        """The same numbers unfolded, with the rows first. It is a view where it can be."""
-        form, rows = self.form, (self.layout and self.layout.size) or 1
+        """Return the same numbers unfolded and with the rows first, as a view if it can be."""
+        form = self.form
+        rows = (self.layout.size if self.layout else None) or 1
         if self.is_shared:
-            tensor, axes = self.tensor.expand(rows, *self.tensor.shape[1:]), form.axes[1:]
+            tensor = self.tensor.expand(rows, *self.tensor.shape[1:])
+            axes = form.axes[1:]
         else:
             tensor = self.arrange(self.tensor, rows)
             axes = tuple(axis for at, axis in enumerate(form.axes) if at != form.row_axis)
         return RowValue(self.origin, tensor, (Axis("row"), *axes), form.traced)
 
     def real(self) -> Tensor | None:
-        """Where the tensor is no padding, shaped to broadcast; None if it has none."""
+        """Return a mask that broadcasts and is false at the padding, or None if there is none."""
         if not (self.origin.has_sequences and self.serves_rows):
             return None
         real = self.by_row.real()
         return None if real is None else self.spread(real)
 
     def spread(self, by_row: Tensor) -> Tensor:
-        """From a tensor that broadcasts against `by_row` to one that does against this."""
+        """Turn a tensor that broadcasts against `by_row` into one that does against this one."""
         folded = self.form.fold is not None
         return self.restore(by_row.expand(self.by_row.tensor.shape) if folded else by_row)
