@@ -15,12 +15,17 @@ _SMALL = 1 << 18  # bytes; the allocator recycles blocks of this size by itself
 
 
 def _users(buffer: Tensor) -> tuple[int, int]:
-    """Views, NumPy arrays and autograd count on the storage; Python code on its wrapper."""
+    """Count the references to a buffer's memory.
+
+    Views, NumPy arrays and autograd count on the storage, and Python code on its wrapper.
+    """
     storage = buffer.untyped_storage()
     return private.storage_users(buffer), sys.getrefcount(storage)
 
 
 class _Buffer:
+    """Memory for copies of one layout, which can tell when nobody else refers to it."""
+
     def __init__(self, like: Tensor) -> None:
         self.tensor = (
             allocate(like.shape, like.dtype) if like.is_contiguous() else torch.empty_like(like)
@@ -48,7 +53,10 @@ def _is_reusable(tensor: Tensor) -> bool:
 
 
 class Buffers:
-    """The n-th copy of a pass reuses the n-th buffer of the last, if nobody can still see it."""
+    """The memory for one hook's copies.
+
+    The n-th copy of a pass reuses the n-th buffer of the last, if nobody can still see it.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[int, _Buffer] = {}

@@ -11,6 +11,7 @@ from torch import nn
 from ..modules.call_stack import CallArguments, Pass, enclosing_calls, named_inputs
 from ..modules.models import unwrap
 from ..utils.nested import Path, element_path, get_at
+from ..utils.types import Element, Nested
 from ..values.address import Key
 from ..values.layout import Layout
 from ..values.origin import Origin
@@ -23,7 +24,7 @@ _call_order = itertools.count()
 
 
 class Call:
-    """`args`, `kwargs` and the pass are there only while it runs."""
+    """One call of a hooked site. It has its `args`, `kwargs` and pass only while it runs."""
 
     def __init__(self, layer: str, key: Key, module: nn.Module, on_input: bool, run: Pass) -> None:
         self.layer = layer  # the address that the watcher asked for
@@ -32,8 +33,8 @@ class Call:
         self.on_input = on_input  # the site is what the layer takes, not what it gives
         self.order = next(_call_order)
         self.root = run.root
-        self.wanted = True
-        self.note: Any = None  # the watcher's own
+        self.wanted = True  # false if the address asks for another call
+        self.note: Any = None  # for the watcher to keep something with the call
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
         self.run: Pass | None = run
@@ -46,14 +47,15 @@ class Call:
         return named_inputs(self.module, self.args, self.kwargs)
 
     def set_inputs(self, inputs: dict[Any, Any]) -> None:
-        _, self.args, self.kwargs = CallArguments(self.module, self.args, self.kwargs).with_inputs(
-            inputs
-        )
+        arguments = CallArguments(self.module, self.args, self.kwargs).with_inputs(inputs)
+        self.args, self.kwargs = arguments.args, arguments.kwargs
 
     def origin(self, model: nn.Module | None = None, surroundings: bool = True) -> Origin:
-        """It is read from the stack, so the first request must come while the call runs.
+        """Return where the call's values come from.
 
-        The rows are those of `model`, if the pass gives it other rows than it has itself.
+        That is read from the stack, so the first request must come while the call runs. The rows
+        are those of `model`, if the pass gives it other rows than it has itself. Without
+        `surroundings`, the enclosing calls are not searched for masks and `batch_first`.
         """
         if self._origin is None:
             assert self.run is not None
@@ -64,14 +66,14 @@ class Call:
             self._origin = origin.within(calls) if surroundings else origin
         return self._origin
 
-    def value(self, whole: Any, element: Any = None) -> LayerTensor:
-        """The wanted tensor of what the site has."""
+    def value(self, whole: Nested, element: Element = None) -> LayerTensor:
+        """Return the tensor that `element` picks from `whole`, the site's nested value."""
         path: Path = element_path(whole, element, self.layer)
         return LayerTensor(self.origin(), path, get_at(whole, path))
 
 
 class Listener:
-    """What a tap needs to know of a watcher, and what it tells it about each call."""
+    """The side of a watcher that a tap sees: its settings, and the methods that hear of calls."""
 
     paused = False
     _part = "output"  # of an address that names none
@@ -83,31 +85,35 @@ class Listener:
 
     @property
     def _joins_graph(self) -> bool:
-        """Whether gradients must pass through the very tensors that it is shown."""
+        """Return whether gradients must pass through the very tensors that it is shown."""
         return self._grad_of_output or self._grad_of_input
 
     def _hears(self, run: Pass) -> bool:
+        """Return whether it wants to be told of the calls in this pass."""
         return True
 
     def _start(self, call: Call) -> None:
-        """The layer is about to run."""
+        """Take note that the layer is about to run."""
 
-    def _value(self, call: Call, value: Any) -> Any:
-        """The site's value: the inputs by name, or the output. Anything but None replaces it."""
+    def _value(self, call: Call, value: Nested) -> Nested:
+        """Receive the inputs by name, or the output. A result other than None replaces them."""
 
-    def _finish(self, call: Call, output: Any) -> None:
-        """The layer has run."""
+    def _finish(self, call: Call, output: Nested) -> None:
+        """Take note that the layer has run."""
 
-    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
-        """The gradients of a call, shaped like its inputs and its output."""
+    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Nested) -> None:
+        """Receive the gradients of a call, shaped like its inputs and its output."""
 
 
 def _layout(run: Pass, calls: list[CallArguments], model: nn.Module | None) -> Layout | None:
+    """Return the layout of the pass, or that of the call of `model` if that has other rows."""
     layout: Layout | None = run.layout
     if layout is None or model is None or unwrap(model) is layout.model:
         return layout
-    own = next((Layout(call) for call in calls if unwrap(call.module) is unwrap(model)), layout)
-    return layout if own.size == layout.size else own
+    of_model = next(
+        (Layout(call) for call in calls if unwrap(call.module) is unwrap(model)), layout
+    )
+    return layout if of_model.size == layout.size else of_model
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
@@ -118,5 +124,8 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def takes_layer(function: Callable[..., Any]) -> bool:
-    """Whether it asks for the layer's name. A first parameter of that name is for the module."""
+    """Return whether a function asks for the layer's name, by a parameter `layer`.
+
+    A first parameter of that name is for the module.
+    """
     return "layer" in parameter_names(function)[1:]

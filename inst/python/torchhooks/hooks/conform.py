@@ -1,7 +1,6 @@
-"""Giving a replacement the form of the value that it replaces."""
+"""Conversions that give a replacement the form of the value that it replaces."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,38 +8,44 @@ from torch import Tensor
 
 from ..utils.nested import children, rebuild
 from ..utils.tensors import to_tensor
+from ..utils.types import ArrayLike, Nested
 
 
-def tensor_like(value: Any, template: Tensor) -> Tensor:
-    """Always a copy, so that a later in-place layer cannot write into the user's own."""
+def tensor_like(value: ArrayLike, template: Tensor) -> Tensor:
+    """Copy a value into a tensor with the template's type and device.
+
+    It is always a copy, so that a later in-place layer cannot write into the user's own.
+    """
     if isinstance(value, Tensor):
         return value.to(template.device, template.dtype, copy=True)
     return to_tensor(value, template.dtype).to(template.device)
 
 
-def conform(value: Any, template: Any) -> Any:
-    """Lists, arrays and floats as the tuples, dataclasses, tensors and integers they replace."""
+def conform(value: Nested, template: Nested) -> Nested:
+    """Turn lists, arrays and floats into the tuples, dataclasses, tensors and ints they replace."""
     members = children(template)
     if isinstance(value, list | Mapping):
-        given = children(value) or {}
-        if members is None or len(given) != len(members):
-            loose = {key: conform(member, None) for key, member in given.items()}
+        new_members = children(value) or {}
+        if members is None or len(new_members) != len(members):
+            loose = {key: conform(member, None) for key, member in new_members.items()}
             return loose if isinstance(value, Mapping) else tuple(loose.values())
-        if given.keys() != members.keys():
+        if new_members.keys() != members.keys():
             if isinstance(value, Mapping):
-                return {key: conform(member, members.get(key)) for key, member in given.items()}
-            given = dict(zip(members, given.values(), strict=True))
-        return rebuild(template, {key: conform(given[key], members[key]) for key in members})
+                return {
+                    key: conform(member, members.get(key)) for key, member in new_members.items()
+                }
+            new_members = dict(zip(members, new_members.values(), strict=True))
+        return rebuild(template, {key: conform(new_members[key], members[key]) for key in members})
     if isinstance(template, tuple) and len(template) == 1 and isinstance(value, np.ndarray):
         return (conform(value, template[0]),)
     if isinstance(template, Tensor) and isinstance(value, np.ndarray | float | int):
         return tensor_like(value, template)
     if isinstance(value, np.ndarray):
         return to_tensor(value)
-    whole = isinstance(value, float) and value.is_integer()
-    return int(value) if whole and type(template) is int else value
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and type(template) is int else value
 
 
-def as_result(value: Any) -> Tensor:
-    """What a user's function returned, at the precision that it has."""
+def as_result(value: ArrayLike) -> Tensor:
+    """Return what a user's function gave as a tensor, without loss of precision."""
     return value if isinstance(value, Tensor) else to_tensor(np.atleast_1d(value), torch.float64)

@@ -1,4 +1,4 @@
-"""Attaching a function to any object that has a `register_<event>_hook` method."""
+"""`register_hook`, for any object that has a `register_<event>_hook` method."""
 
 import re
 from collections import OrderedDict
@@ -23,7 +23,7 @@ class EventHook(Watcher):
 
     _kind = "event"
 
-    def __init__(self, x: Any, event: str, fn: Callable[..., Any], modify: bool) -> None:
+    def __init__(self, x: object, event: str, fn: Callable[..., Any], modify: bool) -> None:
         super().__init__()
         self.event = event
         self._fn: Callable[..., Any] | None = fn
@@ -52,7 +52,7 @@ class EventHook(Watcher):
         return conform(result, self._replaced(args))
 
     def _replaced(self, args: tuple[Any, ...]) -> Any:
-        """The part of its arguments that a hook's result stands in for."""
+        """Return the part of its arguments that a hook's result stands in for."""
         if self.event in ("full_backward", "backward"):
             return args[1]
         if self.event in ("step_pre", "forward_pre") and len(args) == 3:
@@ -71,9 +71,21 @@ class EventHook(Watcher):
 
 @accepts_model_keyword
 def register_hook(
-    x: Any, event: str, fn: Callable[..., Any], modify: bool = False, **options: Any
+    x: object, event: str, fn: Callable[..., Any], modify: bool = False, **options: Any
 ) -> EventHook:
-    """Call `x.register_<event>_hook`. Only with `modify` is the function's result passed back.
+    """Attach a function to an event of any object, by its method `register_<event>_hook`.
+
+    Args:
+        x: A module, an optimizer, a `Runner`, or anything else that has such a method. A fastai
+            Learner stands for its model. It may also be passed as `model`.
+        event: The event's name, such as "forward_pre", "step_post" or "batch_end".
+        fn: A function of the arguments that the event passes, which are not copied.
+        modify: Whether a result other than None is passed back. Lists and arrays in it become the
+            tuples and tensors that they replace.
+        **options: Options for the registering method, such as `with_kwargs=True`.
+
+    Returns:
+        A handle that pauses or removes the function.
 
     >>> handle = register_hook(model, "forward", lambda module, args, output: print(len(output)))
     >>> _ = model(x)
@@ -85,8 +97,8 @@ def register_hook(
     register = getattr(x, f"register_{event}_hook", None)
     if not callable(register):
         events = [m[1] for name in dir(x) if (m := re.fullmatch(r"register_(\w+)_hook", name))]
-        known = f"It has {listing(events, 30)}." if events else "It has none."
-        raise ArgumentError(f"{type(x).__name__} has no event '{event}'. {known}")
+        hint = f"It has {listing(events, 30)}." if events else "It has none."
+        raise ArgumentError(f"{type(x).__name__} has no event '{event}'. {hint}")
     hook = EventHook(x, event, fn, modify)
     handle = register(hook, **options)
     if isinstance(handle, RemovableHandle):

@@ -14,11 +14,15 @@ from torch import Tensor
 
 from ..utils.nested import children, map_leaves, map_tensors, tensors
 from ..utils.private import after_backward, as_plain_tensors, base_of, version_of
+from ..utils.types import Nested
 from .call import Call
 
 
 def with_attributes(replacement: Tensor, original: Tensor) -> Tensor:
-    """Some models carry data on their tensors, as fastai's skip connections do."""
+    """Copy the original's Python attributes to its replacement, and return that.
+
+    Some models carry data on their tensors, as fastai's skip connections do.
+    """
     vars(replacement).update(vars(original))
     return replacement
 
@@ -27,7 +31,7 @@ class _Point:
     """The gradient of one tensor, as it was when the layer saw it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.own: Tensor | None = None
+        self.at_tensor: Tensor | None = None
         self.at_base: Tensor | None = None
         self.base: Tensor | None = None
         base = base_of(tensor)
@@ -43,19 +47,20 @@ class _Point:
         return self.base is not None and version_of(self.base) != self.version
 
     def arrived(self) -> bool:
-        return (self.at_base if self.overwritten() else self.own) is not None
+        return (self.at_base if self.overwritten() else self.at_tensor) is not None
 
     def take(self) -> Tensor | None:
-        own, at_base = self.own, self.at_base
-        self.own = self.at_base = None
+        """Return the gradient and forget it. That of an overwritten view is cut from its base's."""
+        at_tensor, at_base = self.at_tensor, self.at_base
+        self.at_tensor = self.at_base = None
         if at_base is None or self.base is None:
-            return own
+            return at_tensor
         laid_out = at_base.new_empty_strided(self.base.shape, self.base.stride())
         return laid_out.copy_(at_base).as_strided(*self.geometry)
 
 
 class _Collector:
-    """Collects the gradients of one call and delivers them once per backward pass."""
+    """The gradients of one call, which it collects and delivers once per backward pass."""
 
     def __init__(self, deliver: Callable[[Any, Any], None]) -> None:
         self._deliver = deliver
@@ -64,7 +69,7 @@ class _Collector:
         self.inputs: Any = ()
         self.output: Any = None
 
-    def watch(self, value: Any) -> Any:
+    def watch(self, value: Nested) -> Any:
         """Hook each tensor. The result mirrors `value` but holds nothing of the graph."""
         points = map_tensors(self._watch_tensor, value)
         return map_leaves(lambda leaf: leaf if isinstance(leaf, _Point) else None, points)
@@ -75,7 +80,7 @@ class _Collector:
                 return None
             point = _Point(tensor)
             self._points.append(point)
-            tensor.register_hook(partial(self._receive, point, "own"))
+            tensor.register_hook(partial(self._receive, point, "at_tensor"))
             if point.base is not None and (base := base_of(tensor)) is not None:
                 base.register_hook(partial(self._receive, point, "at_base"))
             return point
@@ -88,7 +93,7 @@ class _Collector:
             self._waiting = True
             # Tensors that the loss does not depend on never report.
             after_backward(self._flush)
-        if all(each.arrived() for each in self._points):
+        if all(watched.arrived() for watched in self._points):
             self._flush()
 
     def _flush(self) -> None:
@@ -104,18 +109,22 @@ class _Collector:
 
 
 def _separate(tensor: Tensor) -> Tensor:
+    """Return a view of the tensor, whose gradient leaves out the tensor's other uses."""
     if not tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
         return tensor
     return with_attributes(tensor.view_as(tensor), tensor)
 
 
 class CallProbe:
-    """Hooks one call's output, and with `of_input` its inputs. It lasts while the call runs."""
+    """Tensor hooks on one call's output, and with `of_input` on its inputs.
+
+    The probe itself lasts only while the call runs.
+    """
 
     def __init__(self, call: Call, deliver: Callable[[Any, Any], None], of_input: bool) -> None:
         self._collector = _Collector(deliver)
-        self._given = (*call.args, *call.kwargs.values())
-        originals = self._views = tensors(self._given)
+        self._arguments = (*call.args, *call.kwargs.values())
+        originals = self._views = tensors(self._arguments)
         if of_input:
             call.args, call.kwargs = map_tensors(_separate, (call.args, call.kwargs))
             self._collector.inputs = self._collector.watch(call.inputs)
@@ -124,21 +133,25 @@ class CallProbe:
         self._versions = {id(view): version_of(view) for view in self._views}
         self._originals = dict(zip(map(id, self._views), originals, strict=True))
 
-    def finish(self, output: Any) -> Any:
+    def finish(self, output: Nested) -> Nested:
+        """Hook the output, and return what the model must go on with."""
         self._write_back()
-        output = map_tensors(self._own_tensor, output)
+        output = map_tensors(self._separate_if_shared, output)
         self._collector.output = self._collector.watch(output)
         return output
 
-    def _own_tensor(self, tensor: Tensor) -> Tensor:
+    def _separate_if_shared(self, tensor: Tensor) -> Tensor:
         passed_through = self._versions.get(id(tensor), -1) == version_of(tensor)
         return _separate(tensor) if passed_through or tensor.is_leaf else tensor
 
     def _write_back(self) -> None:
-        """A layer that changed a list or dict it was given has changed only our copy of it."""
-        for given, passed in zip(self._given, self._passed, strict=True):
-            if given is not passed and type(given) in (list, dict):
+        """Carry a layer's changes to a list or dict from our copy over to the caller's original."""
+        for original, passed in zip(self._arguments, self._passed, strict=True):
+            if original is not passed and type(original) in (list, dict):
                 restored = map_tensors(lambda t: self._originals.get(id(t), t), passed)
                 members = children(restored) or {}
-                given.clear()
-                given.update(members) if isinstance(given, dict) else given.extend(members.values())
+                original.clear()
+                if isinstance(original, dict):
+                    original.update(members)
+                else:
+                    original.extend(members.values())

@@ -13,8 +13,9 @@ from ..modules.layers import ROOT, ByLayer, Layers
 from ..modules.models import accepts_model_keyword, as_module, check_hookable, is_model, type_name
 from ..utils.errors import ArgumentError, check_function
 from ..utils.nested import Path, element_path, first_tensor, map_tensors
+from ..utils.types import Model, Nested
 from ..values.address import Address, Key
-from ..values.selection import select_layers
+from ..values.selection import Modules, select_layers
 from . import silence
 from .buffers import Buffers
 from .call import Call, current_layer, takes_layer
@@ -25,12 +26,12 @@ from .watcher import Watcher, check_attached, state_of
 HookFunction = Callable[..., Any]
 
 
-def _the_output(module: nn.Module, input: Any, output: Any) -> Any:
+def _the_output(module: nn.Module, input: object, output: Nested) -> Nested:
     return output
 
 
-def _at_site(call: Call, value: Any) -> tuple[Path, Any]:
-    """Of a layer's inputs, the first that holds a tensor."""
+def _at_site(call: Call, value: Nested) -> tuple[Path, Nested]:
+    """Return the hooked value and its path: the output, or the first input that holds a tensor."""
     if not call.on_input:
         return (), value
     name = element_path(value, None, call.layer)[0]
@@ -38,6 +39,7 @@ def _at_site(call: Call, value: Any) -> tuple[Path, Any]:
 
 
 def _gathered(tensor: Tensor) -> Tensor:
+    """Join a tensor's rows over the processes of torch.distributed, if there are any."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return tensor
     parts: list[Any] = [None] * torch.distributed.get_world_size()
@@ -55,17 +57,27 @@ def _check_is_no_layer_name(detach: object) -> None:
 
 
 class Hook(Watcher):
-    """Call `hook_func(module, input, output)` whenever `m` runs, and keep its result in `stored`.
+    """A hook that calls a function whenever a module runs, and keeps its result in `stored`.
+
+    The function gets copies, and what it returns never reaches the model. At an address
+    `layer:input`, which `Hooks` takes, it runs before the layer, with the first input as `output`.
+
+    Args:
+        m: A module or a fastai Learner. It may also be passed as `model`.
+        hook_func: A function of `(module, input, output)`, where `input` is a tuple of the call's
+            arguments. If it has an argument `layer`, that gets the hook's name.
+        is_forward: If false, the function runs in the backward pass, and gets tuples of the
+            gradients at the inputs and the outputs.
+        detach: If false, the values stay in the autograd graph, so that a loss can use them.
+        cpu: Whether to move the values to the CPU.
+        gather: Whether to join the rows of all processes of torch.distributed. Every process must
+            then run the layer. It needs `detach`.
+        name: The layer's name in results and messages. By default, that of the module's class.
 
     >>> with Hook(model[1], lambda module, input, output: len(output)) as hook:
     ...     _ = model(x)
     >>> hook.stored
     20
-
-    The function gets copies, and what it returns never reaches the model. With `is_forward=False`
-    it gets the gradients of the inputs and outputs instead. With `gather`, values are joined over
-    the processes of torch.distributed, so every process must run the layer. At an address
-    `layer:input`, the function runs before the layer, with its first input as `output`.
     """
 
     _latest: Any
@@ -73,7 +85,7 @@ class Hook(Watcher):
     @accepts_model_keyword
     def __init__(
         self,
-        m: Any,
+        m: Model,
         hook_func: HookFunction,
         is_forward: bool = True,
         detach: bool = True,
@@ -108,7 +120,7 @@ class Hook(Watcher):
 
     @property
     def stored(self) -> Any:
-        """The latest call's value."""
+        """Return what was kept of the latest call, or None if there has been none."""
         if self._latest is None and not self._results and self._cause:
             silence.report_silent({self.name: self._cause}, fatal=False)
         return self._latest
@@ -118,14 +130,16 @@ class Hook(Watcher):
         self._latest = value
 
     def reset(self) -> None:
+        """Free what was captured. The hook stays on."""
         self._latest = None
         self._results: dict[Key, Result] = {}
-        self._parts: dict[Key, list[Seen]] | None = None
+        self._parts: dict[Key, list[Seen]] | None = None  # while a batch runs in several passes
         self._step = self._root = -1
-        self._skipped = False
+        self._skipped = False  # the model's latest pass has not called the layer
         self._buffers = Buffers()
 
     def remove(self) -> None:
+        """Take the hook off the model. What was captured stays readable."""
         super().remove()
         self.hook_func = None  # its closure may hold the very object that holds this hook
         self._buffers = Buffers()
@@ -156,7 +170,7 @@ class Hook(Watcher):
             if not self._only_stores:  # now, before an in-place layer overwrites them
                 call.note = map_tensors(self._copy, call.inputs)
 
-    def _value(self, call: Call, value: Any) -> Any:
+    def _value(self, call: Call, value: Nested) -> Nested:
         if not self.is_forward:
             return None
         inputs, call.note = call.note, None
@@ -168,15 +182,17 @@ class Hook(Watcher):
         self._take(call, inputs, kept, ())
         return onward
 
-    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
+    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Nested) -> None:
         if call.on_input and first_tensor(inputs) is None:
             return
         self._enter_step(call)
         path, value = _at_site(call, inputs if call.on_input else output)
-        given, value = map_tensors(self._copy, (None if self._only_stores else inputs, value))
-        self._take(call, given, value, path)
+        wanted_inputs = None if self._only_stores else inputs
+        input_gradients, value = map_tensors(self._copy, (wanted_inputs, value))
+        self._take(call, input_gradients, value, path)
 
-    def _take(self, call: Call, inputs: Any, value: Any, path: Path) -> None:
+    def _take(self, call: Call, inputs: dict[Any, Any] | None, value: Nested, path: Path) -> None:
+        """Handle a call now, or hold it until all parts of its batch have run."""
         seen = Seen(call.order, call.origin(), inputs, value, path)
         if self._parts is None:
             self._run(seen, seen)
@@ -196,18 +212,19 @@ class Hook(Watcher):
             current_layer.reset(token)
 
     def _run(self, seen: Seen, like: Seen) -> None:
+        """Call the function on `seen`, or just store it. `like` is what a single pass gave."""
         if self.hook_func is None:
             return
         # As in torch, gradients come in a tuple.
-        given = seen.value if self.is_forward or isinstance(seen.value, tuple) else (seen.value,)
+        output = seen.value if self.is_forward or isinstance(seen.value, tuple) else (seen.value,)
         if self._only_stores:
-            self._latest = given
+            self._latest = output
             self._results[seen.origin.key] = Result(seen.order, seen.value, seen.origin, like)
             return
         inputs = None if seen.inputs is None else tuple(seen.inputs.values())
         extra = {"layer": self.name} if self._takes_layer else {}
         with nullcontext() if self.detach else outside_checkpoints():
-            self._latest = self.hook_func(seen.origin.module, inputs, given, **extra)
+            self._latest = self.hook_func(seen.origin.module, inputs, output, **extra)
         self._results[seen.origin.key] = Result(seen.order, self._latest, seen.origin, None)
 
     def _named_results(self) -> dict[str, Result]:
@@ -226,7 +243,10 @@ class Hook(Watcher):
 
 
 class _PassLog(Watcher):
-    """Tells a group of hooks of each new pass, so a skipped layer's old value is not served."""
+    """A watcher on the whole model, which tells a group of hooks of each new pass.
+
+    That way, the old value of a layer that the pass skipped is not served.
+    """
 
     _only_stores = True
 
@@ -241,13 +261,31 @@ class _PassLog(Watcher):
             self.remove()
 
     def _start(self, call: Call) -> None:
-        for hook in self.members if self._is_new_step(call) else ():
+        if not self._is_new_step(call):
+            return
+        for hook in self.members:
             if not hook.paused and hook._step != self._step and hook._root in (call.root, -1):
                 hook._skipped = True
 
 
 class Hooks:
-    """A `Hook` on each layer of a model, or on each module of a list or mapping.
+    """A group with a `Hook` on each layer of a model, or on each module of a list or mapping.
+
+    Indexing it by position or by layer name gives one `Hook`.
+
+    Args:
+        ms: A module or a fastai Learner, or a list or mapping of modules. It may also be passed as
+            `model`.
+        hook_func: A function of `(module, input, output)`, as for `Hook`. If it has an argument
+            `layer`, that gets the layer's name.
+        is_forward: If false, the function runs in the backward pass, and gets tuples of the
+            gradients at the inputs and the outputs.
+        detach: If false, the values stay in the autograd graph, so that a loss can use them.
+        cpu: Whether to move the values to the CPU.
+        layers: Addresses or globs of the layers, such as "layer1.0.relu#2" or "fc:input". By
+            default, a model's direct children, or all the modules that are listed.
+        gather: Whether to join the rows of all processes of torch.distributed. Every process must
+            then run the layer. It needs `detach`.
 
     >>> with Hooks(model, lambda module, input, output: output.shape[1]) as hooks:
     ...     _ = model(x)
@@ -260,7 +298,7 @@ class Hooks:
     @accepts_model_keyword
     def __init__(
         self,
-        ms: Any,
+        ms: Model | Modules,
         hook_func: HookFunction,
         is_forward: bool = True,
         detach: bool = True,
@@ -285,11 +323,12 @@ class Hooks:
 
     @property
     def layers(self) -> list[str]:
+        """Return the addresses of the hooked layers."""
         return [hook.name for hook in self.hooks]
 
     @property
     def stored(self) -> ByLayer:
-        """Each hook's latest value, by position or by layer name."""
+        """Return each hook's latest value, to be indexed by position or by layer name."""
         if any(hook._results for hook in self.hooks):
             silent = [hook for hook in self.hooks if not hook._results]
         else:
@@ -299,18 +338,20 @@ class Hooks:
 
     @property
     def removed(self) -> bool:
+        """Return whether all of the hooks have been removed."""
         return bool(self.hooks) and all(hook.removed for hook in self.hooks)
 
     @property
     def paused(self) -> bool:
+        """Return whether all of the hooks are paused."""
         return all(hook.paused for hook in self.hooks)
 
     @cached_property
     def _by_layer(self) -> ByLayer:
         return ByLayer({hook.name: hook for hook in self.hooks})
 
-    def __getitem__(self, key: Any) -> Any:
-        return (self._by_layer if isinstance(key, str) else self.hooks)[key]
+    def __getitem__(self, key: int | slice | str) -> Any:
+        return self._by_layer[key] if isinstance(key, str) else self.hooks[key]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_by_layer"}
@@ -327,10 +368,12 @@ class Hooks:
             hook.remove()
 
     def pause(self) -> None:
+        """Let passes go by unseen until `resume`."""
         for hook in self.hooks:
             hook.pause()
 
     def resume(self) -> None:
+        """Undo `pause`."""
         for hook in self.hooks:
             hook.resume()
 
@@ -352,9 +395,17 @@ class Hooks:
 
 @accepts_model_keyword
 def hook_output(
-    module: Any, detach: bool = True, cpu: bool = False, grad: bool = False, gather: bool = False
+    module: Model, detach: bool = True, cpu: bool = False, grad: bool = False, gather: bool = False
 ) -> Hook:
-    """A `Hook` that keeps the module's output, or with `grad` the gradient at its output.
+    """Return a `Hook` that keeps the module's latest output, or the gradient at it, in `stored`.
+
+    Args:
+        module: A module or a fastai Learner. It may also be passed as `model`.
+        detach: If false, the values stay in the autograd graph, so that a loss can use them.
+        cpu: Whether to move the values to the CPU.
+        grad: Whether to keep the gradient at the output, during a backward pass, instead.
+        gather: Whether to join the rows of all processes of torch.distributed. Every process must
+            then run the layer. It needs `detach`.
 
     >>> with hook_output(model[0]) as hook:
     ...     _ = model(x)
@@ -366,14 +417,27 @@ def hook_output(
 
 @accepts_model_keyword
 def hook_outputs(
-    modules: Any,
+    modules: Model | Modules,
     detach: bool = True,
     cpu: bool = False,
     grad: bool = False,
     layers: Layers = None,
     gather: bool = False,
 ) -> Hooks:
-    """`Hooks` that keep each layer's output, or with `grad` the gradient at its output.
+    """Return `Hooks` that keep each layer's latest output, or the gradient at it, in `stored`.
+
+    They hold the latest pass only. For many batches, use a `Recorder` or `extract_activations`.
+
+    Args:
+        modules: A module or a fastai Learner, or a list or mapping of modules. It may also be
+            passed as `model`.
+        detach: If false, the values stay in the autograd graph, so that a loss can use them.
+        cpu: Whether to move the values to the CPU.
+        grad: Whether to keep the gradient at the output, during a backward pass, instead.
+        layers: Addresses or globs of the layers, such as "layer1.0.relu#2" or "fc:input". By
+            default, a model's direct children, or all the modules that are listed.
+        gather: Whether to join the rows of all processes of torch.distributed. Every process must
+            then run the layer. It needs `detach`.
 
     >>> with hook_outputs(resnet, layers="layer4.*") as hooks:
     ...     _ = run_model(resnet, photos)

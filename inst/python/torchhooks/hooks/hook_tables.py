@@ -28,7 +28,10 @@ class Tables(NamedTuple):
 
 
 class _Omission(set[int]):
-    """The keys to hide. It stands in for one table's `__reduce_ex__`, which copying looks up."""
+    """The keys of one table that copies leave out.
+
+    It stands in for the table's `__reduce_ex__`, which copying looks up.
+    """
 
     __slots__ = ("table",)
 
@@ -53,7 +56,7 @@ class Entry:
 
     @classmethod
     def add(cls, hooks: Table, hook: Callable[..., Any], *flags: Table) -> "Entry":
-        """What `register_forward_hook(with_kwargs=True)` does, given the tables alone."""
+        """Add a hook as `register_forward_hook(with_kwargs=True)` does, given the tables alone."""
         key = RemovableHandle(hooks).id
         while key in hooks:  # an unpickled table has ids from another process
             key = RemovableHandle(hooks).id

@@ -1,13 +1,13 @@
-"""Keeping a layer's output in the autograd graph, safe from the layers that follow."""
+"""Copies of a layer's output that stay in the autograd graph, safe from the layers that follow."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..utils import private
 from ..utils.nested import map_tensors, tensors
+from ..utils.types import Nested
 from .call import Call
 from .gradient_hooks import with_attributes
 
@@ -19,8 +19,8 @@ def _memory_of(tensor: Tensor) -> int | None:
     return private.storage_id(tensor)
 
 
-def branch(call: Call, output: Any, writable: bool, cpu: bool) -> tuple[Any, Any]:
-    """A value to keep, which later losses depend on, and a clone for the model to write to.
+def branch(call: Call, output: Nested, writable: bool, cpu: bool) -> tuple[Nested, Nested]:
+    """Return a value to keep, which later losses depend on, and a clone for the model to write to.
 
     An output that shares an input's memory must go on itself, as the model may rely on that.
     """
@@ -42,7 +42,10 @@ def copy_in_graph(tensor: Tensor, cpu: bool) -> Tensor:
 
 
 def outside_checkpoints() -> AbstractContextManager[object]:
-    """A checkpoint counts the tensors saved inside it, and its recomputation skips the hook."""
+    """Return a context whose saved tensors an enclosing checkpoint does not see.
+
+    A checkpoint counts the tensors saved inside it, and its recomputation skips the hook.
+    """
     if private.in_transform():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -1,4 +1,4 @@
-"""Joining the nested values of several passes, as one pass over all their rows would give them."""
+"""The nested values of several passes, joined as one pass over all their rows would give them."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from ..utils.memory import check_fits
 from ..utils.nested import Path, check_depth, children, rebuild, tensor_paths, tensors
 from ..utils.rows import Rows, join_rows, unpack
 from ..utils.tensors import dense, shape_of
+from ..utils.types import Nested
 from ..values.axes import Names, detector_transform
 from ..values.by_row import RowValue
 from ..values.keyed_rows import KeyedRows
@@ -22,27 +23,31 @@ from ..values.value import LayerTensor, Value
 WAY_OUT = "Run fewer rows at a time, or use extract_activations() with `pool` or `path`."
 
 
-def check_output_fits(value: Any, max_bytes: float | None) -> None:
+def check_output_fits(value: Nested, max_bytes: float | None) -> None:
     size = sum(math.prod(shape_of(t)) * t.itemsize for t in tensors(value) if not t.is_meta)
     check_fits(size, max_bytes, WAY_OUT)
 
 
-def _is_listed_by_row(origin: Origin, value: Any, path: Path) -> bool:
-    """A detector's result is a list with a member for each picture."""
+def _is_listed_by_row(origin: Origin, value: Nested, path: Path) -> bool:
+    """Return whether the value is a detector's result, a list with a member for each picture."""
     return not path and type(value) is list and detector_transform(origin.module) is not None
 
 
-def axes_in(origin: Origin, value: Any, path: Path = (), joined: bool = False) -> Any:
-    """The names of a tensor's axes, by itself or once `joined`; for a nested value, nested ones."""
+def axes_in(origin: Origin, value: Nested, path: Path = (), joined: bool = False) -> Any:
+    """Return the names of a tensor's axes, or nested names for a nested value.
+
+    With `joined`, they are the names that it has once its passes have been joined.
+    """
     if _is_listed_by_row(origin, value, path):
         return ("row",)
     if isinstance(value, PackedSequence):
         return ("row", "token", *[None] * (value.data.ndim - 1))
     if isinstance(value, Tensor):
-        found = infer_axes(LayerTensor(origin, path, value))
-        plain = found.has_rows and found.form.row_axis == 0 and found.form.fold is None
-        plain = plain and not value.is_nested and (joined or not found.form.squeezed)
-        names: Names = found.by_row.axes if plain else found.axes
+        with_axes = infer_axes(LayerTensor(origin, path, value))
+        form = with_axes.form
+        has_rows_first = form.row_axis == 0 and form.fold is None and not value.is_nested
+        is_by_row = has_rows_first and (joined or not form.squeezed)
+        names: Names = with_axes.by_row.axes if is_by_row else with_axes.axes
         return names
     check_depth(len(path))
     members = children(value)
@@ -69,10 +74,12 @@ class Gathered:
         self._rowless: dict[Path, list[Tensor]] = {}
         self._listed: dict[int, Any] = {}
 
-    def add(self, origin: Origin, value: Any, places: Rows, path: Path = ()) -> None:
+    def add(self, origin: Origin, value: Nested, places: Rows, path: Path = ()) -> None:
+        """Add the value of one pass, whose rows belong at `places`."""
         if _is_listed_by_row(origin, value, path):
             self._table.count_others(sum(tensor.nbytes for tensor in tensors(value)))
-            return self._listed.update(zip(places, value, strict=True))
+            self._listed.update(zip(places, value, strict=True))
+            return
         rows: dict[Path, Tensor] = {}
         if not self._table.written:
             self._first, self._root = value, path
@@ -81,7 +88,8 @@ class Gathered:
             raise _not_by_row()
         self._table.write(places, rows)
 
-    def _sort(self, origin: Origin, member: Any, path: Path, rows: dict[Path, Tensor]) -> None:
+    def _sort(self, origin: Origin, member: Nested, path: Path, rows: dict[Path, Tensor]) -> None:
+        """Put each tensor in `member` into `rows` if it has rows, and keep the others apart."""
         check_depth(len(path))
         if isinstance(member, PackedSequence):
             rows[path] = unpack(member)
@@ -89,9 +97,9 @@ class Gathered:
             for key, inner in (children(member) or {}).items():
                 self._sort(origin, inner, (*path, key), rows)
         else:
-            plain = type(member) is Tensor and member.requires_grad and not member.is_nested
-            raw = LayerTensor(origin, path, member if plain else dense(member))
-            value = infer_axes(raw) if member.ndim or is_squeezed(raw) else None
+            keeps_graph = type(member) is Tensor and member.requires_grad and not member.is_nested
+            layer_tensor = LayerTensor(origin, path, member if keeps_graph else dense(member))
+            value = infer_axes(layer_tensor) if member.ndim or is_squeezed(layer_tensor) else None
             if value and (value.has_rows or (self._needs_rows and value.is_shared)):
                 value.check_has_all_rows()
                 rows[path] = value.by_row.tensor
@@ -99,10 +107,10 @@ class Gathered:
             elif value and self._needs_rows:
                 raise _not_by_row()
             elif not (value and value.form.shared and path in self._rowless):
-                self._table.count_others(raw.tensor.nbytes)
-                self._rowless.setdefault(path, []).append(torch.atleast_1d(raw.tensor))
+                self._table.count_others(layer_tensor.tensor.nbytes)
+                self._rowless.setdefault(path, []).append(torch.atleast_1d(layer_tensor.tensor))
 
-    def result(self) -> Any:
+    def result(self) -> Nested:
         if self._listed:
             return [self._listed[place] for place in sorted(self._listed)]
         joined = {path: join_rows(parts) for path, parts in self._rowless.items()}
@@ -113,7 +121,8 @@ class Gathered:
         return _rebuilt(self._first, self._root, joined)
 
 
-def _rebuilt(first: Any, path: Path, joined: dict[Path, Tensor]) -> Any:
+def _rebuilt(first: Nested, path: Path, joined: dict[Path, Tensor]) -> Nested:
+    """Return the first pass's nested value, with the joined tensors in the place of its own."""
     if path in joined:
         return joined[path]
     members = children(first)
@@ -140,24 +149,28 @@ class Seen(NamedTuple):
 
 
 class Result(NamedTuple):
+    """What a hook keeps of one call."""
+
     order: int
     value: Any
     origin: Origin
     like: Seen | None  # what a pass gave, unless `value` is a function's result
 
     def axes(self) -> Any:
-        return self.like and axes_in(self.origin, self.like.value, self.like.path)
+        return None if self.like is None else axes_in(self.origin, self.like.value, self.like.path)
 
     def by_row(self) -> RowValue | None:
-        """Of its first tensor."""
-        for path, tensor in tensor_paths(self.like.value, self.like.path) if self.like else ():
+        """Return the first tensor with its rows first, or None if it has no rows to find."""
+        if self.like is None:
+            return None
+        for path, tensor in tensor_paths(self.like.value, self.like.path):
             value = infer_axes(LayerTensor(self.origin, path, tensor))
             return value.by_row if value.has_rows and not tensor.is_nested else None
         return None
 
 
 def joined(parts: list[Seen]) -> Seen:
-    """One call's values from each part of a batch, as those of the whole batch."""
+    """Join one call's values from each part of a batch into those of the whole batch."""
     first = parts[0]
     assert first.origin.layout is not None
     rows = len(first.origin.layout.batch)

@@ -1,4 +1,4 @@
-"""Finding, pausing and removing hooks."""
+"""Functions that find, pause and remove hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from ..modules.layers import layer_names
 from ..modules.models import accepts_model_keyword, given_module, held_objects, is_model, unwrap
 from ..utils.errors import ArgumentError
 from ..utils.private import forward_hooks
+from ..utils.types import Model
 from ..values.address import Address
 from .edits import Edit
 from .hook import Hook
@@ -18,46 +19,59 @@ from .watcher import Watcher, check_attached, watchers_on
 
 
 class HookInfo(NamedTuple):
+    """One hook on one layer, as `list_hooks` gives it.
+
+    Attributes:
+        layer: The layer's address.
+        kind: What the hook does: "output", "function", "recorder", "statistics", "edit", "ablate",
+            "patch", "steer" or "event".
+        direction: "backward" if it watches gradients, and otherwise "forward".
+        paused: Whether it is paused.
+    """
+
     layer: str
     kind: str
     direction: str
     paused: bool
 
 
-def attached(model: Any) -> list[tuple[str, Watcher]]:
-    """This package's watchers on a model, with the address that each is on."""
+def attached(model: Model) -> list[tuple[str, Watcher]]:
+    """Return this package's watchers on a model, with the address that each is on."""
     root = given_module(model)
-    found = [
+    watched = [
         (module, watcher, address or Address(""))
         for module in root.modules()
         for watcher, address in watchers_on(module)
         if watcher._kind != "internal"
     ]
-    names = layer_names(root) if found else {}
-    return [(str(at._replace(path=names[id(unwrap(m))])), watcher) for m, watcher, at in found]
+    names = layer_names(root) if watched else {}
+    return [
+        (str(address._replace(path=names[id(unwrap(module))])), watcher)
+        for module, watcher, address in watched
+    ]
 
 
-def observers(model: Any) -> list[tuple[str, Watcher]]:
-    """The attached watchers, less those that the model holds as attributes in order to work."""
-    found = attached(model)
-    held = held_objects(given_module(model)) if found else set()
-    return [(layer, watcher) for layer, watcher in found if id(watcher) not in held]
+def observers(model: Model) -> list[tuple[str, Watcher]]:
+    """Return the attached watchers, less those that the model holds in order to work."""
+    watchers = attached(model)
+    held = held_objects(given_module(model)) if watchers else set()
+    return [(layer, watcher) for layer, watcher in watchers if id(watcher) not in held]
 
 
-def active_watchers(model: Any) -> list[Watcher]:
-    """The user's hooks and edits that a run of the model would meet, each once."""
+def active_watchers(model: Model) -> list[Watcher]:
+    """Return the user's hooks and edits that a run of the model would meet, each once."""
     return list(dict.fromkeys(watcher for _, watcher in observers(model) if not watcher.paused))
 
 
-def active_edits(model: Any) -> list[Edit]:
-    """Quicker to find than all watchers."""
+def active_edits(model: Model) -> list[Edit]:
+    """Return the edits that a run would meet, which are quicker to find than all watchers."""
     tables = map(forward_hooks, given_module(model).modules())
-    found = (tap.watcher() for table in tables if table for _, tap in taps_in(table) if tap.edits)
-    return [edit for edit in dict.fromkeys(found) if isinstance(edit, Edit) and not edit.paused]
+    editors = (tap.watcher() for table in tables if table for _, tap in taps_in(table) if tap.edits)
+    return [edit for edit in dict.fromkeys(editors) if isinstance(edit, Edit) and not edit.paused]
 
 
-def holds_last_batch_only(model: Any) -> list[str]:
-    """Layers whose hooks keep just the latest pass, for someone outside the model to read."""
+def holds_last_batch_only(model: Model) -> list[str]:
+    """Return the layers whose hooks keep just the latest pass, for the user to read."""
     return [
         layer
         for layer, hook in observers(model)
@@ -66,7 +80,7 @@ def holds_last_batch_only(model: Any) -> list[str]:
 
 
 @contextmanager
-def unobserved(model: Any, edits_too: bool = False) -> Iterator[None]:
+def unobserved(model: Model, edits_too: bool = False) -> Iterator[None]:
     """Pause the hooks that only watch, for runs whose values would mean nothing to them."""
     active = [watcher for watcher in active_watchers(model) if edits_too or not watcher._edits]
     pause_hooks(active)
@@ -76,8 +90,11 @@ def unobserved(model: Any, edits_too: bool = False) -> Iterator[None]:
         resume_hooks(active)
 
 
-def list_hooks(model: Any) -> list[HookInfo]:
-    """This package's hooks on a model, one for each hooked layer.
+def list_hooks(model: Model) -> list[HookInfo]:
+    """Return this package's hooks on a model, with an entry for each hook and layer.
+
+    Args:
+        model: A module or a fastai Learner.
 
     >>> with hook_outputs(model):
     ...     [hook.layer for hook in list_hooks(model)]
@@ -94,7 +111,8 @@ def list_hooks(model: Any) -> list[HookInfo]:
     ]
 
 
-def _members(x: Any, method: str) -> list[Any]:
+def _members(x: object, method: str) -> list[Any]:
+    """Return the single hooks that `x` stands for, each of which has `method`."""
     if is_model(x):
         return [watcher for _, watcher in observers(x)]
     if isinstance(x, Watcher) or (isinstance(x, RemovableHandle) and method == "remove"):
@@ -107,34 +125,45 @@ def _members(x: Any, method: str) -> list[Any]:
     raise ArgumentError(f"Cannot {method} {type(x).__name__}: give hooks or a model.")
 
 
-def _apply(x: Any, method: str) -> None:
+def _apply(x: object, method: str) -> None:
     for member in _members(x, method):
         getattr(member, method)()
 
 
 @accepts_model_keyword
-def remove_hooks(x: Any) -> None:
-    """Remove a hook, a list of hooks, or all of this package's hooks on a model.
+def remove_hooks(x: object) -> None:
+    """Take hooks off their model for good. What they captured stays readable.
+
+    Hooks that a model holds in order to work, as a U-Net does, stay when the model is given.
+
+    Args:
+        x: A hook, recorder or edit, a list or mapping of those, or a model, which stands for all of
+            this package's hooks on it. It may also be passed as `model`.
 
     >>> hooks = hook_outputs(model)
     >>> _ = remove_hooks(model)
     >>> hooks.removed
     True
-
-    Hooks that a model holds in order to work, as a U-Net does, stay when the model is given.
     """
     _apply(x, "remove")
 
 
-def remove_quietly(x: Any) -> None:
-    """After an error, when a warning of an edit that never fired would only distract."""
+def remove_quietly(x: object) -> None:
+    """Remove hooks after an error, when a warning of an edit that never fired would distract."""
     for member in _members(x, "remove"):
-        member.remove(quietly=True) if isinstance(member, Edit) else member.remove()
+        if isinstance(member, Edit):
+            member.remove(quietly=True)
+        else:
+            member.remove()
 
 
 @accepts_model_keyword
-def pause_hooks(x: Any) -> None:
-    """Let passes go by unseen until `resume_hooks`.
+def pause_hooks(x: object) -> None:
+    """Switch hooks off until `resume_hooks`, so that passes go by unseen and unedited.
+
+    Args:
+        x: A hook, recorder or edit, a list or mapping of those, or a model, which stands for all of
+            this package's hooks on it. It may also be passed as `model`.
 
     >>> hooks = hook_outputs(model)
     >>> _ = pause_hooks(hooks)
@@ -144,15 +173,19 @@ def pause_hooks(x: Any) -> None:
     _apply(x, "pause")
 
 
-def check_usable(x: Any) -> None:
+def check_usable(x: object) -> None:
     """Refuse hooks that have been removed, and anything that is no hook."""
     for member in _members(x, "remove"):
         check_attached(member)
 
 
 @accepts_model_keyword
-def resume_hooks(x: Any) -> None:
-    """Undo `pause_hooks`.
+def resume_hooks(x: object) -> None:
+    """Switch hooks on again after `pause_hooks`.
+
+    Args:
+        x: A hook, recorder or edit, a list or mapping of those, or a model, which stands for all of
+            this package's hooks on it. It may also be passed as `model`.
 
     >>> hooks = hook_outputs(model)
     >>> _ = pause_hooks(hooks), resume_hooks(hooks)
@@ -163,8 +196,12 @@ def resume_hooks(x: Any) -> None:
 
 
 @accepts_model_keyword
-def reset_hooks(x: Any) -> None:
+def reset_hooks(x: object) -> None:
     """Free what the hooks have captured. They stay on.
+
+    Args:
+        x: A hook, recorder or edit, a list or mapping of those, or a model, which stands for all of
+            this package's hooks on it. It may also be passed as `model`.
 
     >>> hook = hook_output(model)
     >>> _ = model(x), reset_hooks(hook)

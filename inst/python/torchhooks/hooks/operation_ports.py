@@ -11,6 +11,7 @@ from ..modules.layers import ROOT, layer_names
 from ..operations.function_mode import close_scope, open_scope
 from ..utils.errors import CaptureError, listing
 from ..utils.nested import first_tensor, map_tensors, set_at, tensor_paths
+from ..utils.types import Nested
 from ..values.address import Address
 from ..values.layout import Layout
 from .call import Call, Listener
@@ -22,19 +23,28 @@ _MASK_ARGUMENTS = {
 
 
 class _Tap(Protocol):
+    """What a port needs of a `Tap`, which it cannot import."""
+
     address: Address
     layer: str
     edits: bool
     order: int
 
     def begin(
-        self, watcher: Listener, module: nn.Module, run: Pass, args: Any, kwargs: Any
+        self,
+        watcher: Listener,
+        module: nn.Module,
+        run: Pass,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Call: ...
 
-    def end(self, run: Pass | None, output: Any) -> Any: ...
+    def end(self, run: Pass | None, output: Nested) -> Nested: ...
 
 
 class _Port:
+    """The link by which the operations in one call of a module reach a tap."""
+
     def __init__(self, tap: _Tap, watcher: Listener, module: nn.Module, run: Pass) -> None:
         self.part, self.edits, self.order = tap.address.part, tap.edits, tap.order
         self.routes = tap.edits or watcher._joins_graph
@@ -56,16 +66,17 @@ class _Port:
         call = self._tap.begin(self._watcher, self._module, self._run, args, kwargs)
         return call.args, call.kwargs
 
-    def end(self, value: Any) -> Any:
+    def end(self, value: Nested) -> Nested:
         return self._tap.end(self._run, value)
 
     def attends_in(self, owner: nn.Module) -> None:
+        """Note the module that computes an attention, and refuse a second under one address."""
         self._owners[owner] = None
         if len(self._owners) > 1:
             path, names = self._tap.address.path, layer_names(self._module)
-            inner = (names.get(id(each), ROOT) for each in self._owners)
-            paths = [path if own == ROOT else f"{path}.{own}" for own in inner]
-            shown = listing(f"{own.removeprefix(f'{ROOT}.')}:{self.part}" for own in paths)
+            inner = (names.get(id(attention), ROOT) for attention in self._owners)
+            paths = [path if name == ROOT else f"{path}.{name}" for name in inner]
+            shown = listing(f"{full.removeprefix(f'{ROOT}.')}:{self.part}" for full in paths)
             raise CaptureError(
                 f"There are several attentions under '{path}'. Name one, such as {shown}; "
                 "transformer_parts() lists them all.",
@@ -82,9 +93,17 @@ def _padded(rows: Tensor, width: int) -> Tensor:
 
 
 def enter(
-    tap: _Tap, watcher: Listener, module: nn.Module, run: Pass, args: Any, kwargs: Any
+    tap: _Tap,
+    watcher: Listener,
+    module: nn.Module,
+    run: Pass,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[Any, Any] | None:
-    """torch's encoder passes nested tensors, which only its fused kernels take. We pad them."""
+    """Start to watch the operations in a module's call, and return any new arguments for it.
+
+    torch's encoder passes nested tensors, which only its fused kernels take, so those are padded.
+    """
     port = _Port(tap, watcher, module, run)
     first = first_tensor((args, kwargs))
     argument = next((n for kind, n in _MASK_ARGUMENTS.items() if isinstance(module, kind)), None)
@@ -100,10 +119,11 @@ def enter(
     return args, kwargs | {argument: mask}
 
 
-def leave(output: Any) -> Any:
+def leave(output: Nested) -> Nested:
+    """Stop watching the operations. If `enter` padded the input, return the output nested again."""
     scope = close_scope()
     if scope is None or scope.note is None or output is None:
         return None
     path, rows = next(tensor_paths(output))
-    own = [row[:length] for row, length in zip(rows, scope.note, strict=True)]
-    return set_at(output, path, torch.nested.as_nested_tensor(own))
+    unpadded = [row[:length] for row, length in zip(rows, scope.note, strict=True)]
+    return set_at(output, path, torch.nested.as_nested_tensor(unpadded))

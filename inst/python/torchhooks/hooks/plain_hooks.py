@@ -15,6 +15,7 @@ from ..modules.models import held_objects
 from ..utils.errors import warn
 from ..utils.nested import get_at, map_tensors, set_at, tensor_paths, tensors
 from ..utils.private import forward_hooks, forward_pre_hooks, in_backward, version_of
+from ..utils.types import Nested
 from ..values.address import Key, Site
 from ..values.origin import Origin
 from ..values.value import LayerTensor
@@ -25,26 +26,29 @@ from .watcher import Watcher
 _NOT_THE_USERS = ("torchhooks.", "transformers.utils.", "torch.nn.utils")
 
 
-def _home(hook: Any) -> str:
+def _home(hook: object) -> str:
+    """Return the name of the Python module that defines a hook."""
     return str(getattr(getattr(hook, "__self__", hook), "__module__", ""))
 
 
-def may_be_users(hook: Any) -> bool:
-    """Whether an entry in a hook table is a plain hook, or one from `register_hook`."""
+def may_be_users(hook: object) -> bool:
+    """Return whether an entry in a hook table is a plain hook, or one from `register_hook`."""
     is_listed = isinstance(hook, _StandIn | Watcher)
     return is_listed or not _home(hook).startswith(_NOT_THE_USERS)
 
 
 def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: Any) -> Any:
     """Call a forward hook or pre-hook as torch does. Only one that mixes tokens is repeated."""
-    run, (module, args, *rest) = current_pass(), call
+    run = current_pass()
+    module, args, *rest = call
     if run is None or not has_our_padding(run.layout):
         return hand_on(hook, call)
-    kwargs = rest[:-1] if not is_pre_hook else rest  # a list, which is empty if it takes none
-    given = CallArguments(module, args, kwargs[0] if kwargs else {})
+    takes_kwargs = bool(rest if is_pre_hook else rest[:-1])  # a forward hook's last is the output
+    arguments = CallArguments(module, args, rest[0] if takes_kwargs else {})
     site = "input" if is_pre_hook else "output"
-    seen = {"input": given.inputs} | ({} if is_pre_hook else {"output": rest[-1]})
-    number = run.counts[id(hook), id(module)] = run.counts.get((id(hook), id(module)), -1) + 1
+    seen = {"input": arguments.inputs} | ({} if is_pre_hook else {"output": rest[-1]})
+    counted_as = id(hook), id(module)
+    number = run.counts[counted_as] = run.counts.get(counted_as, -1) + 1
     origin = Origin(Key(Site(layer), number), module, run.layout).within(enclosing_calls())
     before = map_tensors(torch.clone, seen)
     values = {
@@ -55,18 +59,20 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     }
     padded = padded_among(values)
 
-    def outcome(seen: dict[str, Any]) -> tuple[Any, Any]:
-        """What the hook returns, and what the site then has."""
-        own = given.with_inputs(seen["input"])
+    def outcome(seen: dict[str, Nested]) -> tuple[Any, Nested]:
+        """Call the hook, and return its result and the value that the site then has."""
+        passed = arguments.with_inputs(seen["input"])
+        kwargs = [passed.kwargs] if takes_kwargs else []
         outputs = [] if is_pre_hook else [seen["output"]]
-        result = hand_on(hook, (module, own.args, *[own.kwargs] * len(kwargs), *outputs))
-        if result is None or not is_pre_hook:
-            return result, seen[site] if result is None else result
-        if kwargs:
+        result = hand_on(hook, (module, passed.args, *kwargs, *outputs))
+        if result is None:
+            return None, seen[site]
+        if not is_pre_hook:
+            return result, result
+        if takes_kwargs:
             return result, CallArguments(module, *result).inputs
-        return result, CallArguments(
-            module, result if isinstance(result, tuple) else (result,), {}
-        ).inputs
+        new_args = result if isinstance(result, tuple) else (result,)
+        return result, CallArguments(module, new_args, {}).inputs
 
     old = [(tensor, version_of(tensor)) for tensor in tensors(seen[site])]
     with TokenMixing(padded.values()) as mixing:
@@ -79,13 +85,13 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     if any(value.serves_rows and value.by_row.hides_padding for value in changed.values()):
         warn("padding", f"The hook on '{layer}' meets padding. Use `batch_size = 1`.")
 
-    def merge(whole: Any, part: Any, rows: list[int]) -> Any:
+    def merge(whole: Nested, part: Nested, rows: list[int]) -> Nested:
         for value in changed.values():
             new = spliced(value, get_at(whole, value.path), get_at(part, value.path), rows)
             whole = set_at(whole, value.path, new)
         return whole
 
-    def again(cut: Any, rows: list[int]) -> Any:
+    def again(cut: Nested, rows: list[int]) -> Nested:
         return outcome(map_tensors(torch.clone, cut))[1]
 
     if not mixing.seen:
@@ -93,11 +99,13 @@ def call_hook(hook: Callable[..., Any], layer: str, is_pre_hook: bool, *call: An
     mended = by_length(f"The hook on '{layer}'", before, padded, again, merge, new)
     if not is_pre_hook:
         return mended
-    own = given.with_inputs(mended)
-    return (own.args, own.kwargs) if kwargs else own.args
+    replaced = arguments.with_inputs(mended)
+    return (replaced.args, replaced.kwargs) if takes_kwargs else replaced.args
 
 
 class _StandIn:
+    """An entry that takes a plain hook's place in its table, and runs it through `call_hook`."""
+
     def __init__(self, hook: Callable[..., Any], layer: str, is_pre_hook: bool) -> None:
         self.plain_hook, self._layer, self._is_pre_hook = hook, layer, is_pre_hook
         self._run: Pass | None = None
@@ -111,24 +119,23 @@ class _StandIn:
 
 @contextmanager
 def unpadded_hooks(model: nn.Module) -> Iterator[None]:
-    """In the block, the user's plain hooks go through `call_hook`. The model's own do not."""
-    found = [
+    """Send the user's plain hooks through `call_hook` in the block, but not the model's own."""
+    plain_hooks = [
         (module, table, key, hook)
         for module in model.modules()
         for table in (forward_pre_hooks(module), forward_hooks(module))
         for key, hook in table.items()
         if not _home(hook).startswith(_NOT_THE_USERS)
     ]
-    own = {*held_objects(model), *map(id, model.modules())} if found else set()
-    names = layer_names(model) if found else {}
+    held_by_model = {*held_objects(model), *map(id, model.modules())} if plain_hooks else set()
+    names = layer_names(model) if plain_hooks else {}
     try:
-        for module, table, key, hook in found:
-            if id(getattr(hook, "__self__", hook)) not in own:
-                table[key] = _StandIn(
-                    hook, names.get(id(module), ""), table is not forward_hooks(module)
-                )
+        for module, table, key, hook in plain_hooks:
+            if id(getattr(hook, "__self__", hook)) not in held_by_model:
+                is_pre_hook = table is not forward_hooks(module)
+                table[key] = _StandIn(hook, names.get(id(module), ""), is_pre_hook)
         yield
     finally:
-        for _, table, key, hook in found:
+        for _, table, key, hook in plain_hooks:
             if key in table:
                 table[key] = hook

@@ -1,4 +1,4 @@
-"""Making a checkpoint recompute a pass with the edits that the pass had."""
+"""The means to make a checkpoint recompute a pass with the edits that the pass had."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -12,7 +12,10 @@ Replay = Callable[[list[Call]], AbstractContextManager[None]]
 
 
 class _Recomputation:
-    """Stands in for a checkpoint's function. It belongs to the graph, and goes when that does."""
+    """A stand-in for a checkpoint's function, which replays the edits around it.
+
+    It belongs to the graph, and goes when that does.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

@@ -1,8 +1,7 @@
-"""Why a hooked layer gave nothing."""
+"""The reasons why a hooked layer gave nothing, and the messages that tell them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from ..modules.models import given_module, is_model, wrapped_module
 from ..operations.names import ATTENTION_PARTS
 from ..utils.errors import CaptureError, listing, warn
 from ..utils.private import COMPILED_CALL, COMPILED_CHILD, own_modules
+from ..utils.types import Model
 from ..values.address import Address, Key
 from ..values.selection import Selection
 
@@ -42,8 +42,8 @@ _NO_ATTENTION = f"no softmax in it multiplies values ({NO_ATTENTION_HINT})"
 _CONTAINER = "it is a container that is never called; hook its members"
 
 
-def structural_causes(model: Any, layers: Selection) -> dict[str, str]:
-    """The layers that are likely to stay silent because of how the model is built."""
+def structural_causes(model: Model | None, layers: Selection) -> dict[str, str]:
+    """Return a cause for each layer that is likely to stay silent by how the model is built."""
     causes: dict[int, str] = {}
     for module in given_module(model).modules() if is_model(model) else ():
         compiled = COMPILED_CHILD in own_modules(module) or vars(module).get(COMPILED_CALL)
@@ -59,31 +59,39 @@ def structural_causes(model: Any, layers: Selection) -> dict[str, str]:
 
 
 def unheard(
-    addresses: Iterable[Address], heard: Iterable[Key], known: Mapping[str, str], otherwise: str
+    addresses: Iterable[Address], heard: Iterable[Key], causes: Mapping[str, str], otherwise: str
 ) -> dict[str, str]:
-    """A cause for each address that none of the keys belongs to."""
-    spoke = {Address(*key.site, call) for key in heard for call in (None, key.call)}
+    """Return a cause for each address that none of the keys belongs to.
+
+    It is the one in `causes` if there is one, and else `otherwise`.
+    """
+    called = {Address(*key.site, call) for key in heard for call in (None, key.call)}
     return {
-        str(address): known.get(str(address)) or or_too_rarely(address, otherwise)
+        str(address): causes.get(str(address)) or or_too_rarely(address, otherwise)
         for address in addresses
-        if address not in spoke
+        if address not in called
     }
 
 
 def or_too_rarely(address: Address, cause: str) -> str:
+    """Add to a cause that the address may name a missing operation, or too late a call."""
     if address.site.is_inside and cause != NOT_TRAINING:
         cause += f", or {_NO_ATTENTION if address.part in ATTENTION_PARTS else _NO_OPERATION}"
     return f"{cause}, or not {address.call + 1} times in a pass" if address.call else cause
 
 
 def by_cause(sentence: str, causes: Mapping[str, str]) -> str:
+    """Write `sentence` once for each cause, with that cause's layers in its braces."""
     layers = defaultdict(list)
     for layer, cause in causes.items():
         layers[cause].append(layer)
-    return " ".join(f"{sentence.format(listing(own))}: {cause}." for cause, own in layers.items())
+    return " ".join(
+        f"{sentence.format(listing(names))}: {cause}." for cause, names in layers.items()
+    )
 
 
 def report_silent(causes: Mapping[str, str], fatal: bool) -> None:
+    """Warn of the layers that gave nothing, or raise an error if that is `fatal`."""
     message = by_cause("Nothing was captured from {}", causes)
     if fatal:
         raise CaptureError(message or "No layer is hooked.", next(iter(causes), None))

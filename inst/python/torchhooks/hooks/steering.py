@@ -1,7 +1,6 @@
-"""`hook_steer`: adding a direction to what layers give."""
+"""`hook_steer`, which adds a direction to what layers give."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -9,6 +8,7 @@ from ..inspection.infer_axes import infer_axes
 from ..modules.layers import Layers
 from ..utils.errors import ArgumentError, ShapeError, listing, shape_text
 from ..utils.rows import take_rows
+from ..utils.types import ArrayLike, Element, Model
 from ..values.address import for_key
 from ..values.selection import select_layers
 from ..values.value import LayerTensor, Value
@@ -18,11 +18,14 @@ from .region import Region
 
 
 def _spread(vector: Tensor, value: Value) -> Tensor:
-    """Along the channels, the heads' features, or else the last axis; for all rows or for each."""
+    """Shape a vector, one for all rows or one for each, to broadcast against the value.
+
+    It goes along the channels, the heads' features, or else the last axis.
+    """
     by_row = value.by_row
-    units = [n for n, name in enumerate(by_row.axes) if name in ("head", "channel", "feature")]
-    units = units or [by_row.tensor.ndim - 1]
-    sizes = tuple(by_row.tensor.shape[axis] for axis in units)
+    unit_axes = [n for n, name in enumerate(by_row.axes) if name in ("head", "channel", "feature")]
+    unit_axes = unit_axes or [by_row.tensor.ndim - 1]
+    sizes = tuple(by_row.tensor.shape[axis] for axis in unit_axes)
     vector = vector[None] if vector.shape == sizes else vector
     rows = value.layout.rows_among(len(vector)) if value.layout and len(vector) > 1 else [0]
     if vector.shape[1:] != sizes or rows is None:
@@ -31,46 +34,61 @@ def _spread(vector: Tensor, value: Value) -> Tensor:
             f"{shape_text(sizes)} units. Give that many numbers, or that many for each row.",
             value.layer,
         )
-    shape = [by_row.tensor.shape[n] if n in units else 1 for n in range(1, by_row.tensor.ndim)]
-    own = take_rows(vector, rows).reshape(-1, *shape).to(value.tensor.dtype)
-    return value.spread(own.to(value.tensor.device))
+    shape = [by_row.tensor.shape[n] if n in unit_axes else 1 for n in range(1, by_row.tensor.ndim)]
+    direction = take_rows(vector, rows).reshape(-1, *shape).to(value.tensor.dtype)
+    return value.spread(direction.to(value.tensor.device))
 
 
 def hook_steer(
-    model: Any,
+    model: Model,
     layers: Layers,
-    vector: Any,
+    vector: ArrayLike | Mapping[str, ArrayLike],
     scale: float = 1,
-    positions: Any = None,
-    element: Any = None,
+    positions: ArrayLike | None = None,
+    element: Element = None,
 ) -> Edit:
-    """Add `scale * vector` to the layers' features, at all tokens or at `positions`.
+    """Add `scale * vector` to the layers' features, at all tokens or only at `positions`.
+
+    Args:
+        model: A module or a fastai Learner.
+        layers: Addresses or globs of the layers to change, such as "layer1.0.relu#2" or "fc:input".
+        vector: One number for each feature or channel, or [head, feature] for `:heads`. It may have
+            a row of those for each row of the input, and may be a mapping by layer.
+        scale: What to multiply `vector` by.
+        positions: Where to edit: the tokens to change, counted among each row's real tokens from 0,
+            or back from -1. One list serves all rows, and a list of lists has one for each row. By
+            default, all tokens are changed.
+        element: The name or position of the tensor to change in a nested value. By default, its
+            first.
+
+    Returns:
+        The edit, which lasts until it is removed or its `with` block ends.
 
     >>> states = extract_activations(gpt2, ["Love", "Hate"], "transformer.h.3", "last_token")
     >>> love, hate = states["transformer.h.3"]
     >>> with hook_steer(gpt2, "transformer.h.3", love - hate, scale=0.1):
     ...     texts = generate_text(gpt2, "Today I feel", max_tokens=3)
-
-    `vector` may be a mapping by layer, and may have a row for each row of the input.
     """
     if not isinstance(scale, int | float) or scale != scale:
         raise ArgumentError(f"`scale` must be one number, not {scale!r}.")
-    region, selected = Region(positions=positions), select_layers(model, layers)
-    given = vector if isinstance(vector, Mapping) else dict.fromkeys(map(str, selected), vector)
-    if absent := [at for at in selected if str(at) not in given and str(at.site) not in given]:
+    region = Region(positions=positions)
+    selected = select_layers(model, layers)
+    by_layer = vector if isinstance(vector, Mapping) else dict.fromkeys(map(str, selected), vector)
+    absent = [at for at in selected if str(at) not in by_layer and str(at.site) not in by_layer]
+    if absent:
         raise ArgumentError(f"`vector` must be named by layer, and has no {listing(absent)}.")
-    vectors = {name: as_result(own).detach() * scale for name, own in given.items()}
-    if not all(own.isfinite().all() for own in vectors.values()):
+    vectors = {name: as_result(entry).detach() * scale for name, entry in by_layer.items()}
+    if not all(entry.isfinite().all() for entry in vectors.values()):
         raise ArgumentError("`vector` has values that are missing or infinite.")
 
-    def change(raw: LayerTensor) -> Tensor:
-        if (direction := for_key(vectors, raw.key, None)) is None:
-            return raw.tensor
-        value = infer_axes(raw)
+    def change(layer_tensor: LayerTensor) -> Tensor:
+        if (direction := for_key(vectors, layer_tensor.key, None)) is None:
+            return layer_tensor.tensor
+        value = infer_axes(layer_tensor)
         return region.replace(value, value.tensor + _spread(direction, value))
 
     edit = Edit(model, layers, "steer", change, "output", element)
     edit._settings = region.settings, vectors
-    several = any(own.ndim > 1 and len(own) > 1 for own in vectors.values())
-    edit._minds_batches = several or (region.positions is not None and region.positions.per_row)
+    is_by_row = any(entry.ndim > 1 and len(entry) > 1 for entry in vectors.values())
+    edit._minds_batches = is_by_row or (region.positions is not None and region.positions.per_row)
     return edit

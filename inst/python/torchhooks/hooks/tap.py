@@ -17,6 +17,7 @@ from ..modules.call_stack import Pass, current_pass
 from ..operations.function_mode import drop_stale_scopes
 from ..utils import private
 from ..utils.errors import CaptureError, index_origin
+from ..utils.types import Nested
 from ..values.address import Address, Key
 from .call import Call, Listener, current_layer
 from .gradient_hooks import CallProbe
@@ -35,15 +36,14 @@ def _uncompiled(method: Callable[..., Any], *args: Any) -> Any:
 
 
 class Tap:
-    """Connects one watcher to one address."""
+    """The pair of torch hooks that connects one watcher to one address."""
 
     # Few layers need these, and a large model has thousands of taps.
     _checkpointed: deque[Call] | None = None
     _inlined: Pass | None = None  # compiled code leaves no frames to find the pass in
     _recomputing: Iterator[Call] | None = None
-    _begun: tuple[int, "weakref.ref[Pass]"] | None = (
-        None  # a thread and its pass, to spare a search
-    )
+    # The thread and the pass of the latest call, which spare a search of the stack at its end.
+    _begun: tuple[int, "weakref.ref[Pass]"] | None = None
 
     def __init__(self, watcher: Listener, address: Address, tables: Tables) -> None:
         self.address, self.layer, self._site = address, str(address), address.site
@@ -58,11 +58,14 @@ class Tap:
         self._install(tables)
 
     def _install(self, tables: Tables) -> None:
-        always = [] if tables.after_errors is None or not self._inside else [tables.after_errors]
+        even_after_errors = (
+            [] if tables.after_errors is None or not self._inside else [tables.after_errors]
+        )
         self._entries += [
             Entry.add(tables.before, self._before, tables.before_with_kwargs),
-            Entry.add(tables.after, self._after, tables.after_with_kwargs, *always),
+            Entry.add(tables.after, self._after, tables.after_with_kwargs, *even_after_errors),
         ]
+        # Edits run before all other hooks, in the order in which they were made.
         for table in (tables.before, tables.after) if self.edits else ():
             edits = [(tap.order, key) for key, tap in taps_in(table) if tap.edits]
             for _, key in sorted(edits, reverse=True):
@@ -90,12 +93,14 @@ class Tap:
                 self.remove()
 
     def _listener(self) -> Listener | None:
+        """Return the watcher, or None if it is gone, paused, or not meant to see this dry run."""
         watcher = self.watcher() if self._entries else None
         if watcher is None or (watcher.paused and self._recomputing is None):
             return None
         return None if skips_dry_run(watcher, self._made_in) else watcher
 
     def _tell(self, watcher: Listener, method: Callable[..., Any], *args: Any) -> Any:
+        """Call a watcher's method, with the layer's name and its way of counting in force."""
         layer, origin = current_layer.set(self.layer), index_origin.set(watcher._index_origin)
         try:
             return method(*args)
@@ -136,9 +141,14 @@ class Tap:
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
 
     def begin(
-        self, watcher: Listener, module: nn.Module, run: Pass, args: Any, kwargs: Any
+        self,
+        watcher: Listener,
+        module: nn.Module,
+        run: Pass,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Call:
-        """A call of the site: of the module, or of an operation in it."""
+        """Open a call of the site, which is the module or an operation in it."""
         replayed = private.in_backward()  # by a checkpoint
         call = self._call(module, run, replayed)
         call.args, call.kwargs = args, kwargs
@@ -152,6 +162,7 @@ class Tap:
         return call
 
     def _call(self, module: nn.Module, run: Pass, replayed: bool) -> Call:
+        """Make and number the next call, or return the original of one that is being recomputed."""
         if self._recomputing is not None and (original := next(self._recomputing, None)):
             return original
         number = run.counts.get(self, 0)
@@ -163,14 +174,15 @@ class Tap:
             call.wanted = False  # the checkpoint has no record of it, so it was not edited then
         return call
 
-    def _close(self, output: Any) -> Any:
+    def _close(self, output: Nested) -> Nested:
         if self._inside:
             return leave(output)
         begun, self._begun = self._begun, None
-        known = begun[1]() if begun and begun[0] == get_ident() else None
-        return self.end(current_pass(known) or self._inlined, output)
+        begun_in = begun[1]() if begun and begun[0] == get_ident() else None
+        return self.end(current_pass(begun_in) or self._inlined, output)
 
-    def end(self, run: Pass | None, output: Any) -> Any:
+    def end(self, run: Pass | None, output: Nested) -> Nested:
+        """Close the latest open call, and return the output to go on with, or None to keep it."""
         open_calls = run.open_calls.get(self) if run else None
         if not open_calls:
             return None
@@ -194,7 +206,7 @@ class Tap:
         of_input = watcher._grad_of_input or call.on_input
         return CallProbe(call, partial(self._deliver, call, replayed), of_input)
 
-    def _deliver(self, call: Call, replayed: bool, inputs: Any, output: Any) -> None:
+    def _deliver(self, call: Call, replayed: bool, inputs: Nested, output: Nested) -> None:
         if replayed:
             if not self._checkpointed:
                 return
@@ -210,13 +222,14 @@ def _begin(watcher: Listener, call: Call) -> None:
         call.set_inputs(inputs)
 
 
-def _end(watcher: Listener, call: Call, output: Any) -> Any:
+def _end(watcher: Listener, call: Call, output: Nested) -> Nested:
     replacement = None if call.on_input else watcher._value(call, output)
     watcher._finish(call, output)
     return output if replacement is None else replacement
 
 
 def taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:
+    """Yield the taps in one of a module's hook tables, each with its key there."""
     for key, hook in list(table.items()):
         if isinstance(tap := getattr(hook, "__self__", None), Tap):
             yield key, tap

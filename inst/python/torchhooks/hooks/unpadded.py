@@ -1,4 +1,4 @@
-"""Keeping the padding that this package adds away from users' functions.
+"""The means to keep the padding that this package adds away from users' functions.
 
 Such a function is called on the padded batch. If it may have mixed the tokens, it is called again
 for each length, on values that are cut to that many. Those keep all their rows, since the function
@@ -16,13 +16,16 @@ from ..modules.blame import is_out_of_memory
 from ..utils.errors import ShapeError, warn
 from ..utils.nested import Path, set_at, tensors
 from ..utils.tensors import agree, is_followable, laid_out_like
+from ..utils.types import Nested
 from ..values.layout import Layout
 from ..values.value import Value
 
 
 def has_our_padding(layout: Layout | None) -> bool:
-    is_ours = layout is not None and layout.labels.has_our_padding
-    return bool(layout and is_ours and any(s.is_padded for s in layout.sequences.values()))
+    """Return whether a pass has padding that this package added, rather than the user."""
+    if layout is None or not layout.labels.has_our_padding:
+        return False
+    return any(sequence.is_padded for sequence in layout.sequences.values())
 
 
 def _rows_by_length(layout: Layout) -> list[list[int]]:
@@ -34,18 +37,19 @@ def _rows_by_length(layout: Layout) -> list[list[int]]:
 
 
 def padded_among(values: dict[Path, Value]) -> dict[Path, Value]:
+    """Return those of the values that have padding in known places."""
     return {p: v for p, v in values.items() if is_followable(v.tensor) and v.real() is not None}
 
 
 def _cut(value: Value, row: int) -> Tensor:
-    """With only those tokens that are real in one row."""
+    """Return the value's tensor with only those tokens that are real in one row."""
     tensor = value.tensor
     by_row = tensor if value.is_shared else value.arrange(tensor, len(value.by_row.tensor))
     return value.restore(value.by_row.at_tokens_of(row, by_row))
 
 
 def spliced(value: Value, whole: Tensor, part: Tensor, rows: list[int]) -> Tensor:
-    """`whole` is laid out as the value, and gets the real positions of some rows from `part`."""
+    """Return `whole`, laid out as the value, with the real positions of some rows from `part`."""
     if not (is_followable(whole) and value.has_rows):
         return whole
     if whole.shape != value.tensor.shape or part.shape != _cut(value, rows[0]).shape:
@@ -60,15 +64,16 @@ def spliced(value: Value, whole: Tensor, part: Tensor, rows: list[int]) -> Tenso
 
 def by_length(
     what: str,
-    whole: Any,
+    whole: Nested,
     padded: dict[Path, Value],
     function: Callable[[Any, list[int]], Any],
     merge: Callable[[Any, Any, list[int]], Any],
-    first: Any,
-) -> Any:
+    first: Nested,
+) -> Nested:
     """Mend the `first` result of a function: `merge` takes in what it gives for each length.
 
     `whole` is the function's argument, and `padded` has those of its tensors that have padding.
+    `what` names the function in a warning.
     """
     layout = next((value.layout for value in padded.values()), None)
     if layout is None:
@@ -80,12 +85,13 @@ def by_length(
             changed = set_at(changed, path, change(value))
         return function(changed, rows)
 
-    def agrees(one: Any, other: Any) -> bool:
+    def agrees(one: Nested, other: Nested) -> bool:
         masks: Any = {value.tensor.shape: value.real() for value in padded.values()}
         pairs = zip(tensors(one), tensors(other), strict=False)
         return all(agree(*(t * masks.get(t.shape, 1) for t in pair)) for pair in pairs)
 
-    mended, everyone = first, list(range(len(layout.rows)))
+    mended = first
+    all_rows = list(range(len(layout.rows)))
     try:
         for rows in _rows_by_length(layout):
             part = call(rows, partial(_cut, row=rows[0]))
@@ -99,7 +105,7 @@ def by_length(
     except Exception as error:  # it was written for the padded shape, and may know of the padding
         if is_out_of_memory(error):
             raise
-        if agrees(*(call(everyone, partial(_filled, filling)) for filling in (0, 1000))):
+        if agrees(*(call(all_rows, partial(_filled, filling)) for filling in (0, 1000))):
             return first
         problem = f"reads the padding of shorter texts, and fails without it ({error})"
     warn("padding", f"{what} {problem}. So a row may depend on its padding. Use `batch_size = 1`.")
@@ -107,5 +113,6 @@ def by_length(
 
 
 def _filled(filling: float, value: Value) -> Tensor:
+    """Return the value's tensor with `filling` in the place of its padding."""
     tensor, real = value.tensor, value.real()
     return tensor if real is None or not tensor.is_floating_point() else tensor.where(real, filling)

@@ -18,12 +18,12 @@ W = TypeVar("W", bound="Watcher")
 
 
 class Watcher(Listener):
-    """Base of hooks, recorders and edits: owns taps, and can be paused, reset and removed."""
+    """The base of hooks, recorders and edits. It owns taps, and can be paused and removed."""
 
     _kind = "internal"  # as list_hooks() shows it
     _minds_batches = True  # it could tell if rows were put into other batches than the user's
     _reads_padding = False  # it must be able to tell its layers' padding from their tokens
-    _reads_elements = False  # in other tensors of a nested value than the first
+    _reads_elements = False  # it reads other tensors of a nested value than the first
     _step = -1
 
     def __init__(self) -> None:
@@ -36,6 +36,7 @@ class Watcher(Listener):
 
     @property
     def layers(self) -> list[str]:
+        """Return the addresses of the hooked layers."""
         return [str(address) for address in self._selection]
 
     def _attach(self, selection: Selection) -> None:
@@ -48,16 +49,16 @@ class Watcher(Listener):
             raise
 
     def _begin_parts(self) -> None:
-        """The loop is about to run one of the user's batches in several passes."""
+        """Take note that the loop is about to run one of the user's batches in several passes."""
 
     def _end_parts(self, complete: bool) -> None:
-        """Those passes are over, or one of them failed."""
+        """Take note that the passes over a batch are over, or unless `complete` that one failed."""
 
     def _end_generation(self, counts: list[int] | None) -> None:
-        """The loop has generated so many tokens for each row of a batch, or has failed to."""
+        """Take note of how many tokens were generated for each row, or by None of a failure."""
 
     def _is_new_step(self, call: Call) -> bool:
-        """True once for each batch, however many passes it takes."""
+        """Return True once for each batch, however many passes it takes."""
         last, self._step = self._step, call.key.step
         return last != self._step
 
@@ -65,7 +66,7 @@ class Watcher(Listener):
         return names_of(keys, self._selection)
 
     def _unheard(self, keys: Iterable[Key], otherwise: str) -> dict[str, str]:
-        """A cause for each address that none of the keys belongs to."""
+        """Return a cause for each address that none of the keys belongs to."""
         return silence.unheard(self._selection, keys, self._causes, otherwise)
 
     def _unhook(self) -> None:
@@ -85,9 +86,11 @@ class Watcher(Listener):
         self._selection = {a: m for a, m in self._selection.items() if str(a) not in layers}
 
     def pause(self) -> None:
+        """Let passes go by unseen until `resume`."""
         self.paused = True
 
     def resume(self) -> None:
+        """Undo `pause`."""
         self.paused = False
 
     def reset(self) -> None:
@@ -127,12 +130,13 @@ class Watcher(Listener):
         self._taps += [Tap(self, _unpickled(a), Tables(*tables)) for a, tables in state["_taps"]]
 
 
-def _unpickled(address: Any) -> Address:
-    """Version 0.1 had paths alone."""
+def _unpickled(address: str | tuple[Any, ...]) -> Address:
+    """Rebuild an address from a pickle. Those of version 0.1 have paths alone."""
     return Address(address) if isinstance(address, str) else Address(*address)
 
 
-def check_attached(hook: Any) -> None:
+def check_attached(hook: object) -> None:
+    """Refuse a hook that has been removed."""
     if getattr(hook, "removed", False):
         raise CaptureError(
             "This hook has been removed, so it would do nothing and keep its old values. Make a "
@@ -141,12 +145,14 @@ def check_attached(hook: Any) -> None:
 
 
 def state_of(hook: Any) -> str:
-    return "removed" if hook.removed else "paused" if hook.paused else "active"
+    if hook.removed:
+        return "removed"
+    return "paused" if hook.paused else "active"
 
 
 def watchers_on(module: nn.Module) -> list[tuple[Watcher, Address | None]]:
-    """Those that tap the module, then those that sit in one of its hook tables themselves."""
+    """Return the watchers that tap a module, then those that sit in its hook tables themselves."""
     tapping: list[Any] = [(tap.watcher(), tap.address) for _, tap in taps_in(forward_hooks(module))]
     tables = [table for name, table in vars(module).items() if name.endswith("_hooks") and table]
     listed = [(h, None) for table in tables if isinstance(table, dict) for h in table.values()]
-    return [(found, at) for found, at in (*tapping, *listed) if isinstance(found, Watcher)]
+    return [(hook, address) for hook, address in (*tapping, *listed) if isinstance(hook, Watcher)]
