@@ -1,4 +1,4 @@
-"""Which rows share a pass, so that each gets the values that it would get alone."""
+"""The choice of which rows share a pass, so that each gets the values that it would get alone."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,13 +31,14 @@ class BatchNeeds:
     padding: Literal["fine", "slower", "never"] = "fine"
     reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
     addresses: Iterable[Address] = ()  # those of them that it taps
-    reads_elements = False  # other tensors of their values than the first
+    reads_elements = False  # it reads other tensors of their values than the first
 
 
 class Batching:
-    """Texts are ours to pad, or not to. Pictures and sounds share a pass only if equal in size.
+    """The way in which one job's rows are put into batches, and those into passes.
 
-    Any other input is run as the user made it.
+    Texts are ours to pad, or not to. Pictures and sounds share a pass only if equal in size. Any
+    other input is run as the user made it.
     """
 
     def __init__(
@@ -45,37 +46,47 @@ class Batching:
     ) -> None:
         self._source, self._job, self._watchers = source, job, watchers
         self._texts = source.text if source.size != 1 else None
-        self._pads, self._most_rows = job.padding != "never", None
-        self._doubts_padding = self._pads and not source.pads_itself
+        self._pads = job.padding != "never"
+        self._most_rows: int | None = None
+        self._must_check_leaks = self._pads and not source.pads_itself
         if self._texts is not None:
             extremes = Batch.of(source.model, *source.extremes(), range(2))
             leaks = leaks_of(extremes.layout) or Leaks(refuses=True)
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
             self._pads &= self._texts.takes_mask and not self._reads_operations()
             self._most_rows = 1 if leaks.needs_single_rows else None
-        if (stated := stated_fact(unwrap(source.model), "mixes_rows")) and source.can_be_split:
-            self._most_rows = 1 if stated.value else None
+        mixes_rows = stated_fact(unwrap(source.model), "mixes_rows")
+        if mixes_rows and source.can_be_split:
+            self._most_rows = 1 if mixes_rows.value else None
 
     def _layers(self, for_elements: bool = False) -> set[int]:
-        """Those whose padding somebody needs to know, if `for_elements` in a later tensor."""
-        job, watchers = self._job, [w for w in self._watchers() if w._reads_padding]
-        reads = [self._source.model] if job.reads is None else job.reads
-        watched = (w._selection.values() for w in watchers if w._reads_elements or not for_elements)
-        return _ids(reads if job.reads_elements or not for_elements else ()).union(
-            *map(_ids, watched)
-        )
+        """Return the ids of the layers whose padding the job or a watcher needs to know.
+
+        With `for_elements`, only those count that read a later tensor than the first.
+        """
+        job, layers = self._job, set[int]()
+        if job.reads_elements or not for_elements:
+            layers = _ids([self._source.model] if job.reads is None else job.reads)
+        for watcher in self._watchers():
+            if watcher._reads_padding and (watcher._reads_elements or not for_elements):
+                layers |= _ids(watcher._selection.values())
+        return layers
 
     def _reads_operations(self) -> bool:
-        """The dry run for leaks does not show whether their padding can be located."""
+        """Return whether the job or a watcher reads an operation other than attention.
+
+        The dry run for leaks does not show whether the padding of those can be located.
+        """
         watched = (a for w in self._watchers() if w._reads_padding for a in w._selection)
         sites = [address.site for address in (*self._job.addresses, *watched)]
         return any(site.is_inside and site.part not in ATTENTION_PARTS for site in sites)
 
     def _spoilt(self, leaks: Leaks) -> set[int]:
-        return leaks.unmasked & self._layers() | leaks.changed_elsewhere & self._layers(True)
+        """Return the ids of the needed layers whose values padding would spoil."""
+        return (leaks.unmasked & self._layers()) | (leaks.changed_elsewhere & self._layers(True))
 
     def _by_length(self, batch_size: int | None, rows: Rows | None) -> list[Rows] | None:
-        """None if somebody could tell the difference."""
+        """Group texts by length, or return None if the job or a watcher could tell."""
         texts = self._texts
         if not (texts and self._job.any_order) or any(w._minds_batches for w in self._watchers()):
             return None
@@ -85,13 +96,14 @@ class Batching:
 
     @contextmanager
     def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Iterator[Batch]]:
-        """The user's own, or texts by length. Later ones are prepared in the background."""
+        """Provide the user's batches, or texts by length, and read ahead in the background."""
         source, groups = self._source, self._by_length(batch_size, rows)
         order = chain.from_iterable(groups or [source.all_rows() if rows is None else rows])
         with source.reading_ahead(order, batch_size or source.size or 1):
             yield source.batches(batch_size, rows) if groups is None else source.served(groups)
 
     def parts(self, batch: Batch) -> list[Batch]:
+        """Split a batch into the parts whose rows can share a pass."""
         groups = self._source.groups(batch.rows)
         if self._most_rows:
             groups = [[row] for row in batch.rows]
@@ -102,12 +114,12 @@ class Batching:
         return [replace(self._source.take(group), among=batch.rows) for group in groups]
 
     def mention_leaks(self, batch: Batch) -> None:
-        """Of the first batch that the user padded."""
-        if not self._doubts_padding or not any(
-            s.is_padded for s in batch.layout.sequences.values()
-        ):
+        """Warn if padding changes real tokens, judging by the first batch that the user padded."""
+        if not self._must_check_leaks:
             return
-        self._doubts_padding = False
+        if not any(sequence.is_padded for sequence in batch.layout.sequences.values()):
+            return
+        self._must_check_leaks = False
         leaks = leaks_of(batch.layout)
         if leaks is None:
             return

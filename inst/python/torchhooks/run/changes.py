@@ -13,9 +13,10 @@ from ..hooks.gradient_hooks import with_attributes
 from ..inspection.infer_axes import infer_axes
 from ..modules.call_stack import StopPass
 from ..utils.interrupts import interruptible
-from ..utils.nested import get_at, set_at
+from ..utils.nested import Path, get_at, set_at
 from ..utils.private import as_plain_tensors, base_of, in_backward
 from ..utils.tensors import dense
+from ..utils.types import Element, Nested
 from ..values.address import Address, Key
 from ..values.by_row import RowValue
 from ..values.selection import Selection
@@ -27,14 +28,14 @@ Replacement = Callable[[LayerTensor], Tensor]
 
 @interruptible
 def gradients_of(total: Tensor, at: Sequence[Any]) -> Sequence[Tensor | None]:
-    """At tensors or their edges. None where `total` does not depend on one."""
+    """Return the gradients of `total` at tensors or their edges, with None for unused ones."""
     if not (at and total.requires_grad):
         return [None] * len(at)
     return torch.autograd.grad(total, at, allow_unused=True)
 
 
 class Changes(JobWatcher):
-    """Changes what happens at some `layers`, in the passes that `forward` makes.
+    """A watcher that changes what happens at some `layers`, in the passes that `forward` makes.
 
         with Changes(layers, keep=True, grad=True) as changes:
             changes.backward(score(changes.forward(model, batch)))
@@ -55,17 +56,19 @@ class Changes(JobWatcher):
         grad: bool = False,
         stop: bool = False,
         as_edit: bool = False,
-        element: Any = None,
+        element: Element = None,
     ) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.values: dict[Key, LayerTensor] = {}
         self.gradients: dict[Key, LayerTensor] = {}
         self.packings: dict[Key, PackedSequence] = {}  # of which a value is the data
-        self._keep, self._grad_of_output, self._stop, self._edits = keep, grad, stop, as_edit
+        self._keep, self._stop = keep, stop
+        self._grad_of_output = grad
+        self._edits = as_edit
         self._replace = {str(address): function for address, function in (replace or {}).items()}
         self._element = element
-        self._paths: dict[Key, Any] = {}
+        self._paths: dict[Key, Path] = {}
         self._edges: list[GradientEdge] = []
         self._attach(layers)
 
@@ -73,7 +76,7 @@ class Changes(JobWatcher):
     def _joins_graph(self) -> bool:
         return self._grad_of_output or bool(self._replace)
 
-    def _value(self, call: Call, whole: Any) -> Any:
+    def _value(self, call: Call, whole: Nested) -> Nested:
         value = call.value(whole, self._element)
         tensor = self._replace[call.layer](value) if call.layer in self._replace else value.tensor
         if self._grad_of_output and tensor.is_floating_point() and torch.is_grad_enabled():
@@ -84,7 +87,7 @@ class Changes(JobWatcher):
             return None
         return set_at(whole, value.path, with_attributes(tensor, value.tensor))
 
-    def _note(self, call: Call, value: LayerTensor, holder: Any) -> None:
+    def _note(self, call: Call, value: LayerTensor, holder: Nested) -> None:
         self.calls.append(call)
         self._paths[call.key] = value.path
         if self._keep:
@@ -95,6 +98,7 @@ class Changes(JobWatcher):
             raise StopPass
 
     def _in_graph(self, tensor: Tensor) -> Tensor:
+        """Return the tensor as part of the graph, and note the edges that `backward` must reach."""
         if tensor.grad_fn is None:  # everything before it is frozen
             tensor = tensor.detach().requires_grad_().clone()
         with as_plain_tensors():
@@ -102,15 +106,16 @@ class Changes(JobWatcher):
             self._edges += map(get_gradient_edge, ends)
         return tensor
 
-    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Any) -> None:
+    def _gradients(self, call: Call, inputs: dict[Any, Any], output: Nested) -> None:
         path = self._paths[call.key]
         if (gradient := get_at(inputs if call.on_input else output, path)) is not None:
             self.gradients[call.key] = LayerTensor(call.origin(), path, dense(gradient))
 
     def by_row(self) -> dict[Key, RowValue]:
-        """The kept values, with their rows first."""
-        return {key: infer_axes(raw).by_row for key, raw in self.values.items()}
+        """Return the kept values, with their rows first."""
+        return {key: infer_axes(value).by_row for key, value in self.values.items()}
 
     def backward(self, total: Tensor) -> None:
+        """Fill `gradients` with those of `total`."""
         edges, self._edges = self._edges, []
         gradients_of(total, edges)

@@ -1,7 +1,6 @@
 """The job that reads layers for each row, for extraction and for attention maps."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from ..inputs.batch import Batch
 from ..modules.call_stack import StopPass
 from ..utils.rows import Rows
 from ..utils.transfers import InTransit
+from ..utils.types import Nested
 from ..values.address import Key
 from ..values.by_row import RowValue
 from ..values.selection import Selection
@@ -25,7 +25,7 @@ _WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
 
 
 class Extraction(JobWatcher, Job):
-    """Files each wanted call's rows under their place in the input."""
+    """A job that files each wanted call's rows under their place in the input."""
 
     any_order = True
 
@@ -35,7 +35,7 @@ class Extraction(JobWatcher, Job):
         layers: Selection,
         reader: RowReader,
         what: str,
-        plan: Shortcuts,
+        shortcuts: Shortcuts,
         max_bytes: float | None,
     ) -> None:
         super().__init__()
@@ -43,31 +43,35 @@ class Extraction(JobWatcher, Job):
         self.reads, self.addresses = list(layers.values()), list(layers)
         self.reads_elements = any(element is not None for element in reader.elements.values())
         self.padding = "fine" if reader.ignores_padding else "slower"
-        self._plan, self._max_bytes = plan, max_bytes
+        self._shortcuts, self._max_bytes = shortcuts, max_bytes
         self._causes = silence.structural_causes(None, layers)
         self._read: dict[Key, tuple[int, Tensor]] = {}
         self._attach(layers)
 
-    def _value(self, call: Call, value: Any) -> None:
-        found = self.reader.read(call, value, self._rows)
-        self._results.describe(call.key, found.source, found.axes)
-        self._describe(call, found.source)
-        last = len(self._read) + 1 == self._expected
-        own = found.rows if last else found.rows.clone(memory_format=torch.contiguous_format)
-        self._read[call.key] = call.order, own
-        if last:
+    def _value(self, call: Call, value: Nested) -> None:
+        read = self.reader.read(call, value, self._rows)
+        self._results.describe(call.key, read.source, read.axes)
+        self._describe(call, read.source)
+        is_last = len(self._read) + 1 == self._expected
+        # Unless the pass stops here, a later layer may write to this memory.
+        rows = read.rows if is_last else read.rows.clone(memory_format=torch.contiguous_format)
+        self._read[call.key] = call.order, rows
+        if is_last:
             raise StopPass
 
     def _describe(self, call: Call, value: RowValue) -> None:
-        """For a subclass that needs more than the axes' names."""
+        """Take note of a value, in a subclass that needs more than the names of its axes."""
 
     def _may_stop_early(self) -> bool:
-        """Not while the user's own hooks watch, or an edit has yet to show that it fires."""
+        """Return whether a pass may end at the last wanted call.
+
+        It may not while the user's own hooks watch, or an edit has yet to show that it fires.
+        """
         return all(isinstance(w, Edit) and not w.unfired() for w in self.loop.watchers)
 
     def run(self, batch: Batch) -> None:
         self._read, self._rows = {}, len(batch.rows)
-        expected = self._plan.calls_for(batch)
+        expected = self._shortcuts.calls_for(batch)
         self._expected = expected if expected and self._may_stop_early() else None
         self.forward(batch.model, batch)
         in_order = sorted(self._read.items(), key=lambda item: item[1][0])
@@ -80,13 +84,14 @@ class Extraction(JobWatcher, Job):
             self._file_arrivals()
 
     def _file_arrivals(self) -> None:
+        """Write the values that were on their way from the device into the results."""
         while self._in_transit:
             places, values = self._in_transit.pop()
             are_copies = self._expected is None and not values.can_wait  # and not pinned
             self._results.write(places, values.arrived(), keep=are_copies)
 
     def collect(self, rows: Rows | None) -> Results:
-        """The values for some rows, or for all."""
+        """Run some rows, or all, and return their values."""
         self._places = None if rows is None else {row: place for place, row in enumerate(rows)}
         size = self.loop.source.size if rows is None else len(rows)
         self._results = Results(size, self._max_bytes, _WAY_OUT)

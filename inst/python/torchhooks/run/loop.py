@@ -36,14 +36,15 @@ from ..utils.interrupts import checkpoint, interruptible
 from ..utils.random_state import random_state
 from ..utils.rows import Rows
 from ..utils.switches import eagerly
+from ..utils.types import Nested
 from ..values.call_cache import one_call
 from ..values.layout import Layout
 from .batching import Batching, BatchNeeds
 
 
 @interruptible
-def forward(model: nn.Module, batch: Batch) -> Any:
-    """The model's output, or None if a hook stopped the pass."""
+def forward(model: nn.Module, batch: Batch) -> Nested:
+    """Run one pass, and return the model's output, or None if a hook stopped the pass."""
     try:
         run = Pass(model, batch.layout, batch.step)
         with (
@@ -59,16 +60,19 @@ def forward(model: nn.Module, batch: Batch) -> Any:
 
 
 class Job(BatchNeeds):
-    """Work on each batch. The loop sees to order, padding, progress and the model's state."""
+    """The work to do on each batch.
+
+    The loop sees to order, padding, progress and the model's state.
+    """
 
     keeps_rows = True  # so a user may expect the same of hooks
 
     def run(self, batch: Batch) -> None:
-        """One pass."""
+        """Run one pass."""
         raise NotImplementedError
 
     def step(self, batch: Batch, loop: "Loop") -> None:
-        """One of the user's batches."""
+        """Run one of the user's batches, in as many passes as it takes."""
         with loop.passes(batch) as parts:
             for part in parts:
                 checkpoint()
@@ -78,15 +82,18 @@ class Job(BatchNeeds):
 class JobWatcher(Watcher):
     """A job's own watcher. It is deaf to whoever else runs the model meanwhile."""
 
-    _own: tuple[int, Layout] | None = None
+    _job_pass: tuple[int, Layout] | None = None  # the id of its model, and the pass's layout
 
-    def forward(self, model: nn.Module, batch: Batch) -> Any:
-        self._own = id(model), batch.layout
+    def forward(self, model: nn.Module, batch: Batch) -> Nested:
+        self._job_pass = id(model), batch.layout
         return forward(model, batch)
 
     def _hears(self, run: Pass) -> bool:
+        if self._job_pass is None:
+            return False
+        model_id, layout = self._job_pass
         # A pass with another root is a layer that the model runs on a thread, or recomputes.
-        return self._own is not None and (run.layout is self._own[1] or run.root != self._own[0])
+        return run.layout is layout or run.root != model_id
 
 
 @contextmanager
@@ -115,13 +122,14 @@ class Loop:
     ) -> None:
         self.source, self.batch_size = source, batch_size
         self.model = source.model if trains is None else trains
-        self.steps, self.found_random = 0, False
+        self.steps = 0  # batches so far
+        self.found_random = False
         self._grad, self._trains, self._carries_state = grad, trains is not None, carries_state
         self._bar: Any = None
         self._batching: Batching | None = None
         self._watchers: list[Watcher] | None = None
         self._mentioned_hooks = False
-        self._doubts_randomness = not self._trains
+        self._must_check_randomness = not self._trains
 
     def __enter__(self) -> "Loop":
         with ExitStack() as stack:
@@ -140,12 +148,13 @@ class Loop:
 
     def __exit__(self, *exception: Any) -> None:
         self._context.__exit__(*exception)
-        for edit in active_edits(self.model) if self.steps and not any(exception) else ():
-            edit.report_unfired(silence.NOT_CALLED)
+        if self.steps and not any(exception):
+            for edit in active_edits(self.model):
+                edit.report_unfired(silence.NOT_CALLED)
 
     @property
     def watchers(self) -> list[Watcher]:
-        """The user's own hooks and edits, as they were when the job first needed to know."""
+        """Return the user's hooks and edits, as they were when the job first needed to know."""
         if self._watchers is None:
             self._watchers = active_watchers(self.model)
         return self._watchers
@@ -164,8 +173,9 @@ class Loop:
         source: Source | None = None,
         progress: bool = False,
     ) -> None:
-        """On some rows, on `batches` that are the user's own, or on another `source`."""
-        source, self._watchers = source or self.source, None
+        """Run a job on all rows, or on some `rows`, the user's `batches` or another `source`."""
+        source = source or self.source
+        self._watchers = None
         with ExitStack() as stack:
             stack.callback(setattr, self, "_batching", self._batching)  # a job may run another
             self._batching = batching = Batching(source, job, lambda: self.watchers)
@@ -195,11 +205,11 @@ class Loop:
             )
 
     def splits(self, batch: Batch) -> bool:
-        """Whether the batch's rows cannot share a pass."""
+        """Return whether the batch's rows cannot share a pass."""
         return self._batching is not None and len(self._batching.parts(batch)) > 1
 
     def passes(self, batch: Batch) -> AbstractContextManager[list[Batch]]:
-        """The batch in as many parts as it takes. To watchers they are one batch."""
+        """Provide the batch in as many parts as it takes. To watchers they are one batch."""
         assert self._batching is not None
         parts = self._batching.parts(batch)
         return nullcontext(parts) if len(parts) == 1 else self._in_parts(parts)
@@ -215,7 +225,10 @@ class Loop:
             yield [replace(part, step=step) for part in parts]
 
     def _rehearse(self, parts: list[Batch]) -> None:
-        """A mean over the batch must be known before any of its parts can go on."""
+        """Run the parts until every mean ablation knows its means.
+
+        A mean over the batch must be known before any of its parts can go on.
+        """
         ablations = [watcher for watcher in self.watchers if isinstance(watcher, MeanAblation)]
         unsettled = bool(ablations)
         while unsettled:
@@ -228,15 +241,20 @@ class Loop:
 
     @contextmanager
     def _noticing_randomness(self, batch: Batch) -> Iterator[None]:
-        """Only a model that draws random numbers in its first batch gets a dry run."""
-        device, assumptions = self.source.placement.device, self._doubts_randomness
-        self._doubts_randomness = False
-        before = random_state(device) if assumptions else None
+        """Warn after the first batch if the model is random even in eval mode.
+
+        Unless the user has stated the fact, a dry run decides it. Only a model that drew random
+        numbers in the batch gets one.
+        """
+        if not self._must_check_randomness:
+            yield
+            return
+        self._must_check_randomness = False
+        device = self.source.placement.device
+        before = random_state(device)
         yield
-        suspect = assumptions and (
-            random_state(device) != before or stated_fact(batch.layout.model, "random")
-        )
-        if suspect and randomness(batch.layout).value:
+        may_be_random = random_state(device) != before or stated_fact(batch.layout.model, "random")
+        if may_be_random and randomness(batch.layout).value:
             self.found_random = True
             warn(
                 "random",

@@ -17,6 +17,7 @@ from ..utils.errors import InputError, ShapeError, check_choice, check_function,
 from ..utils.nested import map_tensors
 from ..utils.rows import take_rows
 from ..utils.tensors import borrow, is_whole, moved
+from ..utils.types import ArrayLike, Nested
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
@@ -29,12 +30,15 @@ _TAKES_CLASSES = re.compile(r"cross_entropy|nll_loss|CrossEntropyLoss.*|NLLLoss|
 class Coded:
     """Targets that stand for classes. `check` is told how many the loss takes, and why."""
 
-    def __init__(self, codes: Any, check: Callable[[int, str], None]) -> None:
+    def __init__(self, codes: ArrayLike, check: Callable[[int, str], None]) -> None:
         self.codes, self.check = codes, check
 
 
 class Loss:
-    """torch's losses get the prediction and a fitting target; other functions the raw output."""
+    """A loss function, by name or as it is, that brings its targets into the form it takes.
+
+    torch's losses get the prediction and a fitting target. Other functions get the whole output.
+    """
 
     check: Callable[[int, str], None] | None = None  # of coded targets, for the first prediction
 
@@ -49,8 +53,8 @@ class Loss:
         self._is_torchs = self._takes_classes or home.startswith("torch.")
         self.vectorises = getattr(self._fn, "vectorises", True)
 
-    def fit(self, output: Any, target: Any) -> Any:
-        """The target as the loss takes it."""
+    def fit(self, output: Nested, target: Nested) -> Any:
+        """Return the target in the type and shape that the loss takes."""
         if target is None and self._is_torchs:
             raise InputError("This loss needs targets: give `y`, or a loader that yields them.")
         scores = scores_of(output)
@@ -85,14 +89,16 @@ class Loss:
         if check is not None:
             check(wanted, because)
 
-    def of_fitted(self, output: Any, target: Any, **options: Any) -> Any:
+    def of_fitted(self, output: Nested, target: Nested, **options: Any) -> Any:
+        """Compute the loss for a target that `fit` has returned."""
         return self._fn(scores_of(output) if self._is_torchs else output, target, **options)
 
-    def __call__(self, output: Any, target: Any) -> Any:
+    def __call__(self, output: Nested, target: Nested) -> Any:
         return self.of_fitted(output, self.fit(output, target))
 
 
 def _classes(target: Tensor, scores: Tensor, count: int) -> Tensor:
+    """Check that the target holds classes below `count`, and return it as the loss takes those."""
     outside = ((target < 0) | (target >= count)) & (target != -100)  # torch's "ignore"
     if not is_whole(target) or outside.any():
         raise InputError(
@@ -106,9 +112,9 @@ def _classes(target: Tensor, scores: Tensor, count: int) -> Tensor:
 
 
 class Targets:
-    """`y` if it is given, and otherwise what the loader yields."""
+    """The targets of each batch: from `y` if it is given, and otherwise from the loader."""
 
-    def __init__(self, y: Any, source: Source, losses: Iterable[Loss]) -> None:
+    def __init__(self, y: ArrayLike | Coded | None, source: Source, losses: Iterable[Loss]) -> None:
         y, check = (y.codes, y.check) if isinstance(y, Coded) else (y, None)
         for loss in losses:
             loss.check = check

@@ -28,6 +28,7 @@ from ..modules.outputs import scores_of
 from ..utils.nested import map_tensors
 from ..utils.private import forward_hooks
 from ..utils.tensors import agree
+from ..utils.types import Nested
 from ..values.address import Key
 from ..values.layout import Layout
 from .changes import Changes
@@ -38,65 +39,84 @@ Places = tuple[list[int], list[int]]  # rows of the pass, and a column in each
 
 
 def without_cache(batch: Batch) -> Batch:
-    """Skipped layers would not write to it."""
+    """Turn the model's key-value cache off for a batch, as skipped layers would not write to it."""
     takes = "use_cache" in forward_parameters(unwrap(batch.model))
     return replace(batch, kwargs=batch.kwargs | {"use_cache": False}) if takes else batch
 
 
 @contextmanager
 def _wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Within its hooks, so that those still act on what it gives."""
-    state, thread, own = vars(module), threading.get_ident(), module.forward
-    before = state.get("forward")
+    """Send a module's `forward` through `wrapper`, on this thread and within the block.
+
+    The wrapper runs within the module's hooks, so that those still act on what it gives.
+    """
+    state = vars(module)
+    thread = threading.get_ident()
+    original = module.forward
+    before = state.get("forward")  # set on the instance, as accelerate does
 
     def either(*args: Any, **kwargs: Any) -> Any:
         is_ours = threading.get_ident() == thread
-        return wrapper(own, args, kwargs) if is_ours else hand_on(own, args, kwargs)
+        return wrapper(original, args, kwargs) if is_ours else hand_on(original, args, kwargs)
 
     state["forward"] = _Wrapper(either, module, before)
     try:
         yield
     finally:
         state.pop("forward")
-        state.update({} if before is None else {"forward": before})
+        if before is not None:
+            state["forward"] = before
 
 
 class _Wrapper:
-    def __init__(self, call: Callable[..., Any], module: nn.Module, before: Any) -> None:
+    """A stand-in for a module's `forward`, which copies of the module leave out."""
+
+    def __init__(
+        self, call: Callable[..., Any], module: nn.Module, before: Callable[..., Any] | None
+    ) -> None:
         self._call, self._module, self._before = call, module, before
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A dry run's copy of the model must run its own layers."""
+        """Return the unwrapped `forward`, as a dry run's copy must run its own layers."""
         if self._before is not None:
             return copy.deepcopy(self._before, memo)
         return partial(type(self._module).forward, memo[id(self._module)])
 
 
 class Passes:
-    """Over one batch. Each shortcut is taken only if a dry run shows that it changes nothing."""
+    """Repeated passes over one batch, with shortcuts.
+
+    A pass may skip its first pieces (the modules in `BlockStack.pieces`) by reusing their earlier
+    outputs, and may trim the head's input to the tokens that are read. Each shortcut is taken only
+    if a dry run shows that it changes nothing.
+    """
 
     def __init__(self, batch: Batch, stack: BlockStack | None = None) -> None:
-        """With a `stack`, it is that dry run, and takes the shortcuts untried."""
+        """Find which shortcuts work. With a `stack`, this is that dry run, and takes them all."""
         self.batch = batch = without_cache(batch)
-        self.stack, modules = stack or stack_of(batch.layout), dict(walk(batch.model))
+        self.stack = stack or stack_of(batch.layout)
+        modules = dict(walk(batch.model))
         self._pieces = list(dict.fromkeys(unwrap(modules[path]) for path in self.stack.pieces))
         self._head = None if self.stack.head is None else unwrap(modules[self.stack.head])
-        self._skips, self._trims = (
-            (True, True) if stack else _shortcuts(batch.layout) or (False, False)
-        )
-        self._outputs: list[Any] = []
-        self._done, self._is_inside = 0, False  # pieces so far, in the pass that is under way
-        self._before: dict[Key, int] = {}
+        allowed = (True, True) if stack else _shortcuts(batch.layout)
+        self._skips, self._trims = allowed or (False, False)
+        self._outputs: list[Nested] = []  # of each piece, in the pass that kept them
+        self._done = 0  # pieces so far, in the pass that is under way
+        self._is_inside = False  # a piece is running, so those within it do not count
+        self._before: dict[Key, int] = {}  # how many pieces were done before each kept value
 
     def pieces_before(self, key: Key) -> int:
-        """How many can be skipped on the way to a value that was kept along with them."""
+        """Return how many pieces can be skipped on the way to a value that was kept with them."""
         return self._before.get(key, len(self._outputs)) if key.call == 0 else 0
 
     def _head_is_watched(self, changes: Changes | None) -> bool:
-        """Then it must have every token, as whoever watches it counts them."""
+        """Return whether a hook watches the head or a module around it.
+
+        The head must then have every token, as whoever watches it counts them.
+        """
         watchers = [*active_watchers(self.batch.model), *filter(None, [changes])]
         watched = {module for watcher in watchers for module in watcher._selection.values()}
         for module in self.batch.model.modules():
@@ -109,18 +129,19 @@ class Passes:
         kept: Mapping[Key, Any] | None,
         skip: int,
         times: int,
-        own: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+        original: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Nested:
+        """Run one piece, or return its kept output if it is among the first `skip`."""
         if self._is_inside:
-            return hand_on(own, args, kwargs)
+            return hand_on(original, args, kwargs)
         if self._done < skip:
             output = map_tensors(partial(self._repeated, times), self._outputs[self._done])
         else:
             self._is_inside = True
             try:
-                output = hand_on(own, args, kwargs)
+                output = hand_on(original, args, kwargs)
             finally:
                 self._is_inside = False
         if kept is not None:
@@ -142,19 +163,23 @@ class Passes:
         times: int = 1,
         changes: Changes | None = None,
     ) -> Any:
-        """The output for `times` copies of the batch; with `places`, its scores [1, place, token].
+        """Return the output for `times` copies of the batch, or its scores at `places`.
 
-        A pass that does `keep` its pieces' outputs lets later ones `skip` their first pieces.
+        Those scores are [1, place, token]. A pass that does `keep` its pieces' outputs lets later
+        ones `skip` their first pieces.
         """
-        self._done, batch = 0, self.batch
+        self._done = 0
+        batch = self.batch
         if keep:
             self._outputs, self._before = [], {}
         head = self._head if places and self._trims and not self._head_is_watched(changes) else None
-        kept = (changes.values if changes else {}) if keep else None
+        kept = None
+        if keep:
+            kept = changes.values if changes else {}
         with ExitStack() as stack:
             for module in self._pieces if self._skips and (keep or skip) else ():
                 stack.enter_context(_wrapped(module, partial(self._piece, kept, skip, times)))
-            if head is not None:
+            if places and head is not None:
                 stack.enter_context(_wrapped(head, partial(_at_places, places)))
             batch = batch.repeated([*range(len(batch.rows))] * times) if times > 1 else batch.copy()
             output = (changes.forward if changes else forward)(batch.model, batch)
@@ -164,13 +189,20 @@ class Passes:
         return tensor if head is not None else tensor[places][None]
 
 
-def _at_places(places: Any, head: Any, args: Any, kwargs: Any) -> Any:
-    return hand_on(head, [hand_on(getitem, (args[0], tuple(places)))[None]] if args else (), kwargs)
+def _at_places(
+    places: Places, head: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run the head on the hidden states at `places` alone, as if they were one row."""
+    if not args:
+        return hand_on(head, (), kwargs)
+    hidden_states = hand_on(getitem, (args[0], tuple(places)))
+    return hand_on(head, [hidden_states[None]], kwargs)
 
 
 def _skipping_works(passes: Passes) -> bool:
     plain = scores_of(passes.run(keep=True))
-    count, twice = len(passes._outputs), torch.cat([torch.atleast_1d(plain)] * 2)
+    count = len(passes._outputs)
+    twice = torch.cat([torch.atleast_1d(plain)] * 2)
     return all(agree(twice, scores_of(passes.run(times=2, skip=n))) for n in {count // 2, count})
 
 
@@ -184,6 +216,7 @@ def _trimming_works(passes: Passes) -> bool:
 
 @remembered(by_weights=True)
 def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
+    """Return whether skipping and trimming each work, or None if the model has no dry run."""
     few, stack = layout.few_rows(), stack_of(layout)
 
     def works(test: Callable[[Passes], bool]) -> bool | None:
@@ -193,4 +226,6 @@ def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
         )
 
     skips, trims = works(_skipping_works), works(_trimming_works)
-    return (bool(skips), bool(trims)) if None not in (skips, trims) or runs(few) else None
+    if None in (skips, trims) and not runs(few):
+        return None
+    return bool(skips), bool(trims)

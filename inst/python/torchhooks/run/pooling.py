@@ -1,4 +1,4 @@
-"""Pooling a layer's value to fewer numbers per row."""
+"""The pools, which reduce a layer's value to fewer numbers per row."""
 
 from collections.abc import Callable
 
@@ -50,7 +50,7 @@ POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean", "word_mean")
 
 
 def word_means(value: RowValue) -> Tensor:
-    """[row, word, feature], with the words of `token_table`."""
+    """Average the tokens of each word of `token_table`, which gives [row, word, feature]."""
     layout, tensor = value.origin.layout, value.tensor
     texts = layout.labels.texts if layout else None
     is_by_token = tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
@@ -62,24 +62,28 @@ def word_means(value: RowValue) -> Tensor:
         )
     table, tokens = texts.token_columns(layout.rows), value.tokens_on(1)
     rows = []
-    for row, given in enumerate(tokens.given_columns()):
+    for row, columns in enumerate(tokens.given_columns()):
         words = table["word"][table["row"] == row].long()
-        if len(given) != len(words):
+        if len(columns) != len(words):
             raise CaptureError(
                 f"Layer '{value.layer}' has other tokens than the text.", value.layer
             )
         kept = words >= 0
-        own, words = tensor[row, given][kept], words[kept].to(tensor.device)
+        features = tensor[row, columns][kept]
+        words = words[kept].to(tensor.device)
         counts = words.bincount(minlength=1)[:, None]
-        sums = own.new_zeros(len(counts), own.shape[1]).index_add_(0, words, own)
-        rows.append(torch.where(counts > 0, sums / counts, padding_value(own.dtype, own.device)))
+        sums = features.new_zeros(len(counts), features.shape[1]).index_add_(0, words, features)
+        rows.append(
+            torch.where(counts > 0, sums / counts, padding_value(features.dtype, features.device))
+        )
     return join_rows([row[None] for row in rows])
 
 
 def _unit_axis(pool: str, axes: Names) -> int:
-    """The one that the pool keeps."""
-    by_name = pool == "patch_mean" and "channel" in axes
-    return axes.index("channel") if by_name else 1 if pool in SPATIAL_POOLS else len(axes) - 1
+    """Return the axis that the pool keeps."""
+    if pool == "patch_mean" and "channel" in axes:
+        return axes.index("channel")
+    return 1 if pool in SPATIAL_POOLS else len(axes) - 1
 
 
 def _is_by_head(pool: str, value: RowValue) -> bool:
@@ -88,12 +92,13 @@ def _is_by_head(pool: str, value: RowValue) -> bool:
 
 
 def pooled_axes(pool: str, value: RowValue) -> Names:
+    """Return the names of the axes that are left after pooling."""
     kept = None if pool == "flatten" else value.axes[_unit_axis(pool, value.axes)]
     return ("row", "head", kept) if _is_by_head(pool, value) else ("row", kept)
 
 
 def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
-    """The pool of some of the value's rows, which have no padding."""
+    """Pool `tensor`, which holds some of the value's rows and has no padding."""
     if pool == "flatten":
         return tensor.flatten(1)
     if pool in SPATIAL_POOLS:
@@ -101,7 +106,7 @@ def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
     by_head = _is_by_head(pool, value)
     if pool in TOKEN_POOLS:
         return TOKEN_POOLS[pool](tensor.movedim(2, 1) if by_head else tensor.flatten(1, -2), None)
-    for place in value.token_axes[:1]:
+    for place in value.token_axes[:1]:  # "patch_mean" leaves out class and register tokens
         before, after = max(value.details[place].before, 0), value.details[place].after
         tensor = tensor.narrow(place, before, tensor.shape[place] - before - after)
     if by_head:
@@ -110,9 +115,10 @@ def without_padding(pool: str, value: RowValue, tensor: Tensor) -> Tensor:
 
 
 def misfit(pool: str, value: RowValue) -> str | None:
-    """Why the pool is probably not what the user wants for these axes."""
+    """Return why the pool is probably not what the user wants for these axes, or None."""
     axes = value.axes
-    kept, start = _unit_axis(pool, axes), f"'{pool}' of layer '{value.layer}'"
+    kept = _unit_axis(pool, axes)
+    start = f"'{pool}' of layer '{value.layer}'"
     if pool == "patch_mean":
         tokens = [value.details[place] for place in value.token_axes]
         if any(axis.sequence is not None for axis in tokens) or value.tokens:

@@ -1,4 +1,4 @@
-"""From a layer's value to rows: choose the tensor, put its rows first, mark padding, pool."""
+"""`RowReader`, which chooses a layer's tensor, puts its rows first, marks padding, and pools."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ..utils.errors import CaptureError, check_choice, check_count, shape_text, 
 from ..utils.nested import element_path, get_at
 from ..utils.rows import join_rows, widest_float
 from ..utils.tensors import dense, widened
+from ..utils.types import Element, Nested
 from ..values.address import Address, for_key
 from ..values.axes import Names, rows_first
 from ..values.by_row import RowValue
@@ -25,32 +26,38 @@ from .pooling import POOLS, TOKEN_POOLS
 
 
 class Read(NamedTuple):
+    """The rows that were read of one call, the names of their axes, and the unpooled value."""
+
     rows: Tensor  # it may share the layer's memory
     axes: Names
     source: RowValue
 
 
 class RowReader:
-    """Each option is one value for all layers, or a mapping by layer."""
+    """A reader that turns layers' values into rows, by `pool`, `element` and `batch_dim`.
+
+    Each option is one value for all layers, or a mapping by layer.
+    """
 
     _by_call = False  # whether some option is for one call of a layer of which all are read
 
     def __init__(
-        self, layers: Collection[Address], pool: Any, element: Any, batch_dim: Any
+        self, layers: Collection[Address], pool: object, element: Element, batch_dim: object
     ) -> None:
         self.pools = per_layer(pool, layers)
         self.elements = per_layer(element, layers)
         self.batch_dims = per_layer(batch_dim, layers)
         self._by_call = max(map(len, (self.pools, self.elements, self.batch_dims))) > len(layers)
         self._mentioned: set[str] = set()
-        for each in self.pools.values():
-            if each is not None and not callable(each):
-                check_choice(each, "pool", POOLS)
+        for layer_pool in self.pools.values():
+            if layer_pool is not None and not callable(layer_pool):
+                check_choice(layer_pool, "pool", POOLS)
         for layer, axis in self.batch_dims.items():
             self.batch_dims[layer] = None if axis is None else check_count(axis, "batch_dim", 0)
 
     @property
     def ignores_padding(self) -> bool:
+        """Return whether every layer's pool leaves the padding out by itself."""
         return all(
             isinstance(pool, str) and pool in (*TOKEN_POOLS, "word_mean")
             for pool in self.pools.values()
@@ -59,11 +66,15 @@ class RowReader:
     def _option(self, options: dict[str, Any], call: Call) -> Any:
         return for_key(options, call.key, None) if self._by_call else options[call.layer]
 
-    def read(self, call: Call, whole: Any, rows: int | None = None) -> Read:
-        """`rows` is their number where we made the batch. Then a function sees no padding."""
+    def read(self, call: Call, whole: Nested, rows: int | None = None) -> Read:
+        """Return the pooled rows of `whole`, a call's nested value.
+
+        `rows` is their number where we made the batch. Then a function as `pool` sees no padding.
+        """
         return self.pooled(call, self.by_row(call, whole, rows), rows)
 
     def pooled(self, call: Call, value: RowValue, rows: int | None) -> Read:
+        """Apply the layer's pool, if it has one, to what `by_row` gave."""
         value.tensor = widened(value.tensor)
         pool = self._option(self.pools, call)
         if callable(pool):
@@ -84,29 +95,34 @@ class RowReader:
         self._mention(pool, value)
         return Read(_by_name(pool, value), pooling.pooled_axes(pool, value), value)
 
-    def by_row(self, call: Call, whole: Any, rows: int | None) -> RowValue:
+    def by_row(self, call: Call, whole: Nested, rows: int | None) -> RowValue:
+        """Return the chosen tensor of a call's nested value, with its rows first."""
         path = element_path(whole, self._option(self.elements, call), call.layer)
         holder, tensor = get_at(whole, path[:-1]), get_at(whole, path)
         if isinstance(holder, PackedSequence) or tensor.is_nested:
             return RowValue.ragged(call.origin(), tensor if tensor.is_nested else holder)
-        raw = LayerTensor(call.origin(), path, dense(tensor))
-        value = infer_axes(raw, self._option(self.batch_dims, call))
+        layer_tensor = LayerTensor(call.origin(), path, dense(tensor))
+        value = infer_axes(layer_tensor, self._option(self.batch_dims, call))
         if value.is_in_doubt or rows not in (None, len(value.by_row.tensor)):
             raise value.no_rows(rows)
         value.check_has_all_rows()
         return value.by_row
 
     def _mention(self, pool: str, value: RowValue) -> None:
+        """Warn, once for each layer, of a pool that is unlikely to do what the user wants."""
         if value.layer in self._mentioned:
             return
-        for kind, assume in (("pool", pooling.misfit), ("unknown_mask", _unread_mask)):
-            if message := assume(pool, value):
+        for kind, find_problem in (("pool", pooling.misfit), ("unknown_mask", _unread_mask)):
+            if message := find_problem(pool, value):
                 self._mentioned.add(value.layer)
                 return warn(kind, message)
 
 
 def _unread_mask(pool: str, value: RowValue) -> str | None:
-    """Such a mask may mark either the padding or the tokens, so guessing could be wrong."""
+    """Return a warning if the input has a mask whose name does not say what it marks.
+
+    Such a mask may mark either the padding or the tokens, so guessing could be wrong.
+    """
     layout = value.origin.layout
     if pool not in TOKEN_POOLS or layout is None or any(t.is_padded for t in value.tokens.values()):
         return None
@@ -121,6 +137,7 @@ def _unread_mask(pool: str, value: RowValue) -> str | None:
 
 
 def _group_by_group(pool: Callable[[Tensor], Tensor], value: RowValue) -> Tensor:
+    """Pool each group of rows that have the same padding, without that padding."""
     if value.real() is None:
         return pool(value.tensor)
     places, groups = zip(*value.unpadded(), strict=True)
@@ -141,8 +158,10 @@ def _by_function(pool: Callable[..., Any], value: RowValue, hide_padding: bool) 
             )
         return widened(pooled)
 
-    ours = hide_padding and value.origin.layout and value.origin.layout.labels.has_our_padding
-    return _group_by_group(checked, value) if ours else checked(value.closed_up(marked=True))
+    layout = value.origin.layout
+    if hide_padding and layout is not None and layout.labels.has_our_padding:
+        return _group_by_group(checked, value)
+    return checked(value.closed_up(marked=True))
 
 
 def _by_name(pool: str, value: RowValue) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where a score is read when the model gives one for each token, and the user did not say."""
+"""The token at which a score is read by default, when the model gives one for each token."""
 
 from torch import Tensor, nn
 
@@ -20,25 +20,28 @@ def _is_language_model(model: nn.Module, classes: int) -> bool:
 
 
 def _mask_id(model: nn.Module) -> int | None:
-    """By the tokenizer or configuration of the model, or of one that it wraps."""
+    """Return the mask token's id, by the tokenizer or config of the model or of one it wraps."""
     for module in model.modules():
         if (config := transformers_config(module)) is not None:
             try:
-                known = tokenizer_of(module).backend
+                holder = tokenizer_of(module).backend
             except InputError:
-                known = config
-            return getattr(known, "mask_token_id", None)
+                holder = config
+            return getattr(holder, "mask_token_id", None)
     return None
 
 
 def _masks(ids: Tensor, real: Tensor | None, mask_id: int | None) -> list[list[int]]:
-    """Each row's positions that hold the mask token."""
+    """Return each row's positions that hold the mask token."""
     rows = [row if real is None else row[real[place]] for place, row in enumerate(ids)]
     return [[] if mask_id is None else (row == mask_id).nonzero()[:, 0].tolist() for row in rows]
 
 
 def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
-    """Each row's one mask, or else its last real token; and why that may not be what is wanted."""
+    """Return the column to score in each row, and any reason why that may not be what is wanted.
+
+    It is the row's one mask token if the model is not causal, or else its last real token.
+    """
     layout, tokens = scores.layout, scores.by_row.tokens_on(1)
     assert layout is not None
     last = _LAST.columns(tokens, layout, "in the output")
@@ -52,10 +55,12 @@ def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
         return last, None
     masks = _masks(get_at(layout.inputs, path), real, _mask_id(layout.model))
     columns = [
-        [given[tokens.before + found[0]]] if len(found) == 1 else end
-        for given, found, end in zip(tokens.columns(), masks, last, strict=True)
+        [real_columns[tokens.before + row_masks[0]]] if len(row_masks) == 1 else end
+        for real_columns, row_masks, end in zip(tokens.columns(), masks, last, strict=True)
     ]
-    unclear = [row_number(layout, row) for row, found in enumerate(masks) if len(found) != 1]
+    unclear = [
+        row_number(layout, row) for row, row_masks in enumerate(masks) if len(row_masks) != 1
+    ]
     if is_causal is None:
         return columns, "It is not known whether the model is causal, so a mask is scored if any"
     if not unclear:

@@ -4,7 +4,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from ..modules.copies import ModelCopy, stand_in
 from ..utils.errors import DryRunError
 from ..utils.nested import tensors
 from ..utils.tensors import dense
+from ..utils.types import Nested
 from ..values.selection import Selection
 from .loop import JobWatcher
 
@@ -28,7 +28,10 @@ _FEWEST_ROWS_FOR_LAYOUT = 64
 
 
 class _Counting(JobWatcher):
-    """One pass: how often each address ran, and with `keep` what they and the model gave."""
+    """A watcher that runs one pass and counts the calls of each address.
+
+    With `keep`, it also keeps what those and the model gave.
+    """
 
     def __init__(self, model: nn.Module, layers: Selection, batch: Batch, keep: bool) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class _Counting(JobWatcher):
     def _start(self, call: Call) -> None:
         self.counts[call.layer] += 1
 
-    def _value(self, call: Call | None, value: Any) -> None:
+    def _value(self, call: Call | None, value: Nested) -> None:
         if self._keep:
             self.values += [dense(tensor).clone() for tensor in tensors(value)]
 
@@ -53,19 +56,20 @@ def _sample_shapes(batch: Batch) -> list[torch.Size]:
 
 @dataclass
 class Shortcuts:
-    """How many wanted calls a pass makes, where that is certain."""
+    """The number of wanted calls in a pass, where that is certain, so that it can stop early."""
 
     calls: int | None = None
     shapes: list[torch.Size] | None = None  # None: for any shape
 
     def calls_for(self, batch: Batch) -> int | None:
+        """Return the number of wanted calls for this batch, or None if it is not certain."""
         return self.calls if self.shapes in (None, _sample_shapes(batch)) else None
 
 
-def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
-    return len(expected) == len(found) and all(
+def _agree(expected: list[Tensor], actual: list[Tensor]) -> bool:
+    return len(expected) == len(actual) and all(
         a.shape == b.shape and torch.dist(a.double(), b.double()) <= 1e-4 * a.double().norm()
-        for a, b in zip(expected, found, strict=True)
+        for a, b in zip(expected, actual, strict=True)
     )
 
 
@@ -78,7 +82,7 @@ def _may_change_layout(source: Source) -> bool:
 
 
 def _with_noise(tensor: Tensor) -> Tensor:
-    """A blank picture looks the same in any layout."""
+    """Add noise to pictures, since a blank one looks the same in any memory layout."""
     if tensor.ndim != 4 or not tensor.is_floating_point():
         return tensor
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
@@ -96,13 +100,14 @@ def _find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
     if longest == []:
         return Shortcuts()
     batch = source.take(longest or source.groups(source.first_rows(2))[0])
-    try_layout, reads = _may_change_layout(source), ValueReads()
+    try_layout = _may_change_layout(source)
+    reads = ValueReads()
     batch = batch.mapped(_with_noise) if try_layout else batch
 
-    def run(given: Batch, copy: ModelCopy) -> _Counting:
+    def run(sample: Batch, copy: ModelCopy) -> _Counting:
         copies = {address: copy.of(module) for address, module in layers.items()}
         with reads:
-            return _Counting(copy.model, copies, given, keep=try_layout)
+            return _Counting(copy.model, copies, sample, keep=try_layout)
 
     first = attempt(source.model, partial(run, batch.copy()), stand_in, tries=1)
     if first is None or reads.seen:  # the real run reports what is real
@@ -121,9 +126,8 @@ def _find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
 def find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
     """Run two rows to the end on a copy of the model, and set the source's memory layout.
 
-    Nothing is known of other rows if a value steered this pass. Passes stop early only for input
-    of the same shape. Texts differ in length, so for them the longest must call each layer
-    once.
+    Nothing is known of other rows if a value steered this pass. Passes stop early only for input of
+    the same shape. Texts differ in length, so for them the longest must call each layer once.
     """
     with suppress(DryRunError):
         if (source.size or 0) >= _FEWEST_ROWS:
