@@ -38,7 +38,9 @@ EXEMPT = {
         snapshot_diff snapshot_load snapshot_pop snapshot_restore snapshot_save switch_device
         total_params unfreeze weight_parameters""",
     "is a type of result": """Activations ByLayer Change Fact Finding HookInfo LayerRow LayerTable
-        Snapshot SnapshotRow StatsRow Token TotalParams""",
+        Snapshot SnapshotRow StatsRow Token TotalParams Contribution Edit EventHook GraphNode Images
+        ModelGraph Op Part Prediction Probe Sounds Statistics Surprisal Table Texts TopRow
+        Versus""",
 }
 
 

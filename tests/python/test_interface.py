@@ -1,6 +1,9 @@
 """What all public functions have in common."""
 
+import copy
 import inspect
+import pickle
+import typing
 
 import pytest
 import torch
@@ -89,3 +92,45 @@ def test_progress_is_shown_only_when_asked_for(call, capsys):
 def test_direct_parts_that_would_not_fit_are_refused(gpt2):
     with pytest.raises(th.SizeError, match="fewer rows"):
         th.logit_attribution(gpt2, ["One, two,"] * 100, " three", max_bytes=1e5)
+
+
+def test_every_type_that_is_returned_is_exported():
+    def classes(annotation):
+        origin = typing.get_origin(annotation) or annotation
+        yield from [origin] if inspect.isclass(origin) else []
+        for argument in typing.get_args(annotation):
+            yield from classes(argument)
+
+    functions = [getattr(th, name) for name in FUNCTIONS if name[0].islower()]
+    returned = {kind for f in functions for kind in classes(f.__annotations__["return"])}
+    ours = {kind for kind in returned if kind.__module__.startswith("torchhooks.")}
+    assert th.Table in ours
+    assert {kind for kind in ours if getattr(th, kind.__name__, None) is not kind} == set()
+
+
+def test_tables_are_lists_that_convert_to_pandas(gpt2):
+    words = th.surprisal(gpt2, ["One two", "Three"], row_names=["a", "b"])
+    assert isinstance(words, list) and words[:1] == [words[0]] and len(words + words) == 6
+    frame = words.to_pandas()
+    assert list(frame.columns) == list(th.Surprisal._fields)
+    assert frame["name"].tolist() == ["a", "a", "b"]
+    assert frame["surprisal"].tolist() == [word.surprisal for word in words]
+    texts = th.generate_text(gpt2, ["One, two,"], 1, row_names=["a"])
+    assert texts.to_pandas().loc["a", "text"] == texts[0]
+    cells = th.patch_sweep(
+        cnn(), torch.ones(1, 3, 3, 3), torch.sum, "0", by="channel", ablate="zero"
+    )
+    assert cells.to_pandas()["channel"].tolist() == [0, 1]
+    layers = th.layer_info(cnn(), input_size=(3, 5, 5)).to_pandas()
+    assert layers["params"].sum() == 56
+
+
+def test_an_empty_table_keeps_its_columns():
+    assert list(th.list_hooks(cnn()).to_pandas().columns) == list(th.HookInfo._fields)
+
+
+def test_tables_and_activations_keep_their_labels_in_copies_and_pickles(gpt2):
+    words, maps = th.surprisal(gpt2, "One two"), th.attention_maps(gpt2, "One two")
+    for again in (copy.copy, copy.deepcopy, lambda result: pickle.loads(pickle.dumps(result))):
+        assert (again(words), again(words).scoring) == (words, "causal")
+        assert (again(maps).sides, th.axes(again(maps))) == (maps.sides, th.axes(maps))

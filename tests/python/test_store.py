@@ -150,3 +150,17 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     (tmp_path / "_manifest.json").write_text(json.dumps({**manifest, "version": 3}))
     with pytest.raises(th.TorchhooksError, match="update torchhooks"):
         th.read_activations(tmp_path)
+
+
+def test_the_names_in_an_npz_file_are_not_taken_for_picture_files(tmp_path):
+    np.savez(tmp_path / "x.npz", a=np.ones((2, 3)), b=np.zeros((2, 3)))
+    with np.load(tmp_path / "x.npz") as arrays:
+        assert th.read_activations(th.write_activations(arrays, tmp_path / "store")).files is None
+
+
+def test_another_programs_manifest_is_refused(tmp_path):
+    path = th.write_activations({"a": torch.ones(2, 3)}, tmp_path / "store")
+    (manifest,) = path.glob("*.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": "other"}))
+    with pytest.raises(th.StoreError, match="another program's"):
+        th.read_activations(path)

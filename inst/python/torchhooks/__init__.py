@@ -19,35 +19,35 @@ from .analyses.activations.extract import extract_activations
 from .analyses.activations.labels import axes, token_table
 from .analyses.activations.recorder import Recorder, n_samples
 from .analyses.attention.maps import attention_maps
-from .analyses.attention.parts import transformer_parts
+from .analyses.attention.parts import Part, transformer_parts
 from .analyses.attention.rollout import attention_rollout
 from .analyses.compare.distances import rdm
-from .analyses.compare.probe import probe_layers
+from .analyses.compare.probe import Probe, probe_layers
 from .analyses.compare.similarity import compare_layers
-from .analyses.compare.top import top_rows
+from .analyses.compare.top import TopRow, top_rows
 from .analyses.explain.attribution import attribution
 from .analyses.explain.class_maps import grad_cam
 from .analyses.gradients.layer import layer_gradients
 from .analyses.gradients.per_sample import per_sample_grads, per_sample_norms
 from .analyses.gradients.rules import register_per_sample_rule
-from .analyses.language.direct_parts import logit_attribution
+from .analyses.language.direct_parts import Contribution, logit_attribution
 from .analyses.language.generate import generate_text
-from .analyses.language.lens import logit_lens
-from .analyses.language.surprisal import surprisal
+from .analyses.language.lens import Prediction, logit_lens
+from .analyses.language.surprisal import Surprisal, surprisal
 from .analyses.language.sweep import patch_sweep
-from .analyses.summary.graph import model_graph
+from .analyses.summary.graph import GraphNode, ModelGraph, model_graph
 from .analyses.summary.info import count_activations, count_macs, layer_info
 from .analyses.summary.model_facts import model_facts, set_model_facts
-from .analyses.summary.ops import find_ops
+from .analyses.summary.ops import Op, find_ops
 from .analyses.summary.params import TotalParams, count_params, has_params, total_params
 from .analyses.summary.sizes import dummy_eval, model_sizes, num_features_model
 from .analyses.summary.table import LayerRow, LayerTable
 from .analyses.training.diagnose import Finding, StatsRow
 from .analyses.training.runner import Runner, run_batches
-from .analyses.training.statistics import hook_stats
+from .analyses.training.statistics import Statistics, hook_stats
 from .hooks.ablation import hook_ablate
-from .hooks.edits import hook_edit
-from .hooks.events import register_hook
+from .hooks.edits import Edit, hook_edit
+from .hooks.events import EventHook, register_hook
 from .hooks.hook import Hook, Hooks, hook_output, hook_outputs
 from .hooks.lifetime import (
     HookInfo,
@@ -62,13 +62,13 @@ from .hooks.reading import activations
 from .hooks.steering import hook_steer
 from .hub.config import class_names
 from .hub.load import load_model
-from .inputs.described import as_images, as_sounds, as_texts
+from .inputs.described import Images, Sounds, Texts, as_images, as_sounds, as_texts
 from .inputs.model_input import model_input
 from .inspection.facts import Fact
 from .modules.layers import ByLayer
 from .moved import register_old_paths
 from .run.output import run_model
-from .run.targets import versus
+from .run.targets import Versus, versus
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
 from .state.parameters import bias_parameters, named_parameters, weight_parameters
@@ -100,7 +100,7 @@ from .utils.errors import (
 )
 from .utils.random_state import set_seed
 from .utils.tensors import to_array, to_tensor
-from .values.results import Activations
+from .values.results import Activations, Table
 from .values.selection import find_layers
 from .values.tokens import Token
 
@@ -114,30 +114,47 @@ __all__ = [
     "ByLayer",
     "CaptureError",
     "Change",
+    "Contribution",
+    "Edit",
+    "EventHook",
     "Fact",
     "Finding",
+    "GraphNode",
     "Hook",
     "HookInfo",
     "Hooks",
+    "Images",
     "InputError",
     "LayerError",
     "LayerRow",
     "LayerTable",
     "MissingPackageError",
     "ModelError",
+    "ModelGraph",
+    "Op",
+    "Part",
+    "Prediction",
+    "Probe",
     "Recorder",
     "Runner",
     "ShapeError",
     "SizeError",
     "Snapshot",
     "SnapshotRow",
+    "Sounds",
     "StateError",
+    "Statistics",
     "StatsRow",
     "StoreError",
+    "Surprisal",
+    "Table",
+    "Texts",
     "Token",
+    "TopRow",
     "TorchhooksError",
     "TorchhooksWarning",
     "TotalParams",
+    "Versus",
     "activations",
     "as_images",
     "as_sounds",

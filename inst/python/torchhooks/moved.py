@@ -4,6 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
+from .values.results import Activations, Table
+
 _MOVED = {
     "attention.blocks": "analyses.attention.parts",
     "core.errors": "utils.errors",
@@ -33,10 +35,19 @@ _MOVED = {
         )
     },
 }
+# Results that once had a class of their own.
+_MERGED = {
+    **dict.fromkeys(("AttentionMaps", "Distances", "ModelInput"), Activations),
+    **dict.fromkeys(("Generated", "Probes", "Sweep", "TopRows"), Table),
+}
 
 
 def register_old_paths() -> None:
+    """Put a module under each old path, with the classes that a pickle looks for there."""
     for old, new in _MOVED.items():
         package = f"{__package__}.{old.partition('.')[0]}"
         sys.modules.setdefault(package, ModuleType(package))
-        sys.modules[f"{__package__}.{old}"] = importlib.import_module(f".{new}", __package__)
+        stand_in = ModuleType(f"{__package__}.{old}")
+        members = vars(importlib.import_module(f".{new}", __package__))
+        vars(stand_in).update({n: v for n, v in members.items() if n[:2] != "__"}, **_MERGED)
+        sys.modules[stand_in.__name__] = stand_in

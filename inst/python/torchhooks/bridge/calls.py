@@ -10,6 +10,7 @@ from ..utils.errors import TorchhooksError, TorchhooksWarning
 from . import adapters, signals
 from .encode import Parcel
 from .functions import RError, on_r_thread
+from .results import for_r, is_result
 
 _package = importlib.import_module("torchhooks")
 leave_r = signals.leave_r
@@ -40,12 +41,19 @@ def _failure(error: Exception) -> dict[str, Any]:
     }
 
 
+def _run(name: str, kwargs: dict[str, Any]) -> Any:
+    """Call the adapter of that name, or else the public function."""
+    if name in vars(adapters):
+        return getattr(adapters, name)(**kwargs)
+    result = getattr(_package, name)(**kwargs)
+    return for_r(result) if is_result(result) else result
+
+
 def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...]:
     """A status, the result or the failure, and other libraries' warnings."""
     with warnings.catch_warnings(record=True) as caught, errors.counting_from(1):
         try:
-            function = vars(adapters).get(name) or getattr(_package, name)
-            packed = signals.from_r(lambda: Parcel(live).pack(function(**(kwargs or {}))))
+            packed = signals.from_r(lambda: Parcel(live).pack(_run(name, kwargs or {})))
             outcome: tuple[str, Any] = "ok", packed
         except KeyboardInterrupt:
             outcome = "interrupt", None

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..analyses.compare import distances, probe, similarity, top
 from ..analyses.compare.cases import Variable
@@ -12,9 +11,8 @@ from ..analyses.compare.pairs import above_diagonal
 from ..inputs.model_input import thumbnail
 from ..inputs.read_image import read_image
 from ..values.results import Activations
-from . import labels
 from .arrays import with_padding
-from .encode import Column, columns
+from .results import for_r, from_r
 
 
 def _arrays(given: Any) -> Any:
@@ -25,7 +23,7 @@ def _arrays(given: Any) -> Any:
         name: Named(with_padding(own["values"]), own["names"], own["distance"])
         for name, own in given["layers"].items()
     }
-    found: Activations = labels.from_r(values, given["labelled"])
+    found: Activations = from_r(values, given["labelled"])
     found.skipped = dict.fromkeys(given["skipped"], "")
     return found
 
@@ -41,43 +39,25 @@ def _variable(given: dict[str, Any] | None) -> Variable | None:
 
 
 def compare_layers(x: Any, y: Any, **options: Any) -> dict[str, Any]:
-    found = similarity.compare_layers(_arrays(x), _arrays(y), **options)
-    about = vars(found)
-    return about | {"values": found} | {n: Column(about[n]) for n in ("x_layers", "y_layers")}
+    return for_r(similarity.compare_layers(_arrays(x), _arrays(y), **options))
 
 
 def rdm(x: Any, **options: Any) -> dict[str, Any]:
-    found = distances.rdm(_arrays(x), **options)
-    size = len(next(iter(found.values())))
+    """Send only the cells above each diagonal, which is what R's `dist` holds."""
+    matrices = distances.rdm(_arrays(x), **options)
+    size = len(next(iter(matrices.values())))
     mask = above_diagonal(size)
-    cells = {name: found.pop(name)[mask] for name in list(found)}
-    return {"cells": cells, "size": size, "names": found.row_names and Column(found.row_names)}
+    for name in matrices:
+        matrices[name] = matrices[name][mask]
+    return for_r(matrices) | {"size": size}
 
 
 def probe_layers(x: Any, outcome: Any, groups: Any, **options: Any) -> dict[str, Any]:
-    found = probe.probe_layers(_arrays(x), _variable(outcome), _variable(groups), **options)
-    each = [(own.columns, own.column_controls) for own in found]
-    return {
-        "rows": columns(found, probe.Probe._fields[:5]),
-        "columns": torch.tensor(each, dtype=torch.float64) if found[0].columns else None,
-        "by": found.by,
-        "fold": Column(found.fold),
-        "classes": found.classes and Column(found.classes),
-    }
+    return for_r(probe.probe_layers(_arrays(x), _variable(outcome), _variable(groups), **options))
 
 
 def top_rows(x: Any, **options: Any) -> dict[str, Any]:
-    found = top.top_rows(_arrays(x), **options)
-    tokens = found.token_columns and labels.tokens_for_r(found.token_columns)
-    about: dict[str, Any] = {
-        "layer": found.layer,
-        "size": found.rows,
-        "by": found.by,
-        "tokens": tokens,
-    }
-    if found.files:
-        about["files"] = {"row": Column(list(found.files)), "file": Column([*found.files.values()])}
-    return about | {"rows": columns(found, top.TopRow._fields)}
+    return for_r(top.top_rows(_arrays(x), **options))
 
 
 def thumbnails(images: Any) -> list[np.ndarray]:

@@ -40,10 +40,6 @@ class Column:
         return "column", present, [value is not None for value in self.values]
 
 
-def columns(rows: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: Column([getattr(row, name) for row in rows]) for name in names}
-
-
 def _scalar(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
@@ -56,7 +52,7 @@ def _scalar(value: Any) -> Any:
     return float(value) if type(value) is int else value
 
 
-_SCALARS = (bool, int, float, complex, str, np.generic, datetime, Path, torch.device)
+SCALARS = (bool, int, float, complex, str, np.generic, datetime, Path, torch.device)
 
 
 class Parcel:
@@ -89,7 +85,7 @@ class Parcel:
     def _encode(self, value: Any, depth: int) -> tuple[Any, ...]:
         if depth > MAX_DEPTH:
             raise CaptureError(f"A value is nested more than {MAX_DEPTH} levels deep.")
-        if value is None or isinstance(value, _SCALARS):
+        if value is None or isinstance(value, SCALARS):
             return "value", _scalar(value)
         if isinstance(value, Column):
             return value.encoded()

@@ -12,6 +12,7 @@ from ..analyses.training.diagnose import Finding, StatsRow
 from ..analyses.training.statistics import Statistics
 from ..utils.errors import ArgumentError, CaptureError
 from ..values.address import parse
+from ..values.results import Table
 from .hook_callback import HookCallback
 
 
@@ -80,11 +81,11 @@ class ActivationStats(HookCallback):
             raise CaptureError("There are no statistics yet: pass this callback to a fit first.")
         return self.hooks
 
-    def rows(self) -> list[StatsRow]:
+    def rows(self) -> Table[StatsRow]:
         """Return the statistics of each layer at each recorded step."""
         return self.statistics.rows()
 
-    def summary(self) -> list[Finding]:
+    def summary(self) -> Table[Finding]:
         """Return the problems that the statistics point to."""
         return self.statistics.summary()
 

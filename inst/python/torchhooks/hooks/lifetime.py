@@ -12,6 +12,7 @@ from ..utils.errors import ArgumentError
 from ..utils.private import forward_hooks
 from ..utils.types import Model
 from ..values.address import Address
+from ..values.results import Table
 from .edits import Edit
 from .hook import Hook
 from .tap import taps_in
@@ -90,7 +91,7 @@ def unobserved(model: Model, edits_too: bool = False) -> Iterator[None]:
         resume_hooks(active)
 
 
-def list_hooks(model: Model) -> list[HookInfo]:
+def list_hooks(model: Model) -> Table[HookInfo]:
     """Return this package's hooks on a model, with an entry for each hook and layer.
 
     Args:
@@ -100,7 +101,7 @@ def list_hooks(model: Model) -> list[HookInfo]:
     ...     [hook.layer for hook in list_hooks(model)]
     ['0', '1', '2']
     """
-    return [
+    hooks = [
         HookInfo(
             layer,
             watcher._kind,
@@ -109,6 +110,7 @@ def list_hooks(model: Model) -> list[HookInfo]:
         )
         for layer, watcher in attached(model)
     ]
+    return Table(hooks, HookInfo)
 
 
 def _members(x: object, method: str) -> list[Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..inspection.patch_grid import grid_label
 from ..utils.errors import ArgumentError
-from ..values.results import Activations, PlainActivations, labelled
+from ..values.results import Activations, labelled, plain_activations
 from . import silence
 from .hook import Hook, Hooks, Result
 from .watcher import Watcher
@@ -25,7 +25,7 @@ def captured(hooks: Hook | Hooks) -> Activations:
     results = latest_calls(hooks)
     silent = {h.name: h._why_silent() for h in _members(hooks) if h._skipped or not h._results}
     silence.report_silent(silent, fatal=not results)
-    values = PlainActivations({name: result.value for name, result in results.items()})
+    values = plain_activations({name: result.value for name, result in results.items()})
     values.axis_names = lambda: {name: result.axes() for name, result in results.items()}
     layouts = {result.origin.layout for result in results.values()}
     spans = {(layout.labels, tuple(layout.batch)) for layout in layouts if layout is not None}

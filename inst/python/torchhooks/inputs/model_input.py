@@ -3,20 +3,19 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ..hub.framing import WHOLE
 from ..hub.pictures import pixels_in
 from ..modules.call_stack import named_inputs
 from ..modules.layers import ROOT
 from ..modules.models import unwrap
-from ..utils.errors import InputError, shape_text
+from ..utils.errors import InputError
 from ..utils.nested import Path, set_at, tensor_paths
 from ..utils.random_state import kept_random_state
 from ..utils.tensors import dense, shape_of
 from ..values.call_cache import one_call
 from ..values.keyed_rows import KeyedRows
-from ..values.results import Activations, labelled
+from ..values.results import Activations, labelled, with_labels
 from .choose import source_for
 from .images import ImageSource
 from .sounds import SoundSource
@@ -24,21 +23,6 @@ from .source import Source
 
 _SHOWN_ROWS, _THUMBNAIL, _WAVE_POINTS = 12, (256, 256), 600
 _BATCH_SIZE = 32
-
-
-class ModelInput(Activations):
-    """The model's arguments by name. `previews` has the first pictures or sounds, made small."""
-
-    steps: tuple[str, ...] = ()
-    previews: tuple[dict[str, Any], ...] = ()
-
-    def __repr__(self) -> str:
-        steps = [f"{number}. {step}" for number, step in enumerate(self.steps, 1)]
-        given = [
-            f"{name}: {shape_text(shape_of(value)) if isinstance(value, Tensor) else repr(value)}"
-            for name, value in self.items()
-        ]
-        return "\n".join([*steps, *given])
 
 
 def thumbnail(image: Any) -> np.ndarray:
@@ -98,16 +82,18 @@ def _arguments(source: Source, max_bytes: float | None) -> dict[Any, Any]:
 
 def model_input(
     model: Any, x: Any, max_bytes: float | None = None, row_names: list[str] | None = None
-) -> ModelInput:
+) -> Activations:
     """What the model would be given for `x`, by argument. Printing it shows the steps.
 
     >>> model_input(gpt2, "The cat sat.")["input_ids"]
     tensor([[ 464, 3797, 3332,   13]])
+
+    The attribute `steps` has those steps, and `previews` the first pictures or sounds, made small.
     """
     source = source_for(model, x, row_names)
     with kept_random_state(), one_call():
-        result = ModelInput({str(name): v for name, v in _arguments(source, max_bytes).items()})
-        result.steps, result.previews = tuple(source.steps()), _previews(source)
+        result = Activations({str(name): v for name, v in _arguments(source, max_bytes).items()})
+        with_labels(result, steps=tuple(source.steps()), previews=_previews(source))
     return labelled(result, [(source.labels, source.all_rows())])
 
 

@@ -12,7 +12,7 @@ from ..utils.nested import tensor_paths
 from ..utils.rows import Rows
 from ..values.address import Key, Site
 from ..values.origin import Origin
-from ..values.results import PlainActivations, labelled
+from ..values.results import Activations, labelled, plain_activations, with_labels
 from ..values.value import LayerTensor
 from .loop import Job, Loop, forward
 from .size_check import check_will_fit
@@ -64,7 +64,7 @@ def model_output(
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
     progress: bool = False,
-) -> PlainActivations:
+) -> Activations:
     """`run_model`'s result under the model's own name, with the labels of its rows."""
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
@@ -72,7 +72,7 @@ def model_output(
     with Loop(source, batch_size) as loop:
         check_will_fit(source, batch_size, None, max_bytes, WAY_OUT)
         loop.run(job, progress=progress)
-    result = PlainActivations({ROOT: job.result()})
+    result = plain_activations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:
         result.axis_names = {ROOT: axes_in(*job.first[:2], joined=source.size != 1)}
     return labelled(result, [(source.labels, source.all_rows())])
@@ -98,5 +98,5 @@ def run_model(
     found = model_output(model, x, batch_size, max_bytes, row_names, progress)
     output = found[ROOT]
     if found.axis_names and hasattr(output, "__dict__"):
-        vars(output).update(found.labels())
+        with_labels(output, **found.labels())
     return output

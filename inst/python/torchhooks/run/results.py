@@ -1,7 +1,6 @@
 """Collecting layers' values by row, as a result that has its labels."""
 
 from collections.abc import Mapping
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -13,8 +12,6 @@ from ..values.by_row import RowValue
 from ..values.keyed_rows import KeyedRows
 from ..values.layout import Labels
 from ..values.results import Activations, labelled
-
-A = TypeVar("A", bound=Activations)
 
 
 class Descriptions:
@@ -35,7 +32,7 @@ class Descriptions:
             if value.has_own_tokens and set(axes) & set(TOKEN_AXES):
                 self._own_tokens.add(key)
 
-    def apply(self, result: A, names: Mapping[Key, str]) -> A:
+    def apply(self, result: Activations, names: Mapping[Key, str]) -> Activations:
         result.axis_names = {
             name: self._axes.get(key) or (None,) * getattr(result[name], "ndim", 0)
             for key, name in names.items()
@@ -62,12 +59,11 @@ class Results(KeyedRows[Key], Descriptions):
 
     def labelled(
         self,
-        kind: type[A],
         names: Mapping[Key, str],
         labels: Labels,
         others: Mapping[Key, Tensor] | None = None,
-    ) -> A:
+    ) -> Activations:
         """In the order of `names`. The `others` have no rows."""
         values = self.by_name(names) | {names[key]: v for key, v in (others or {}).items()}
-        result = kind({name: values[name] for name in names.values() if name in values})
+        result = Activations({name: values[name] for name in names.values() if name in values})
         return self.apply(labelled(result, [(labels, range(max(self._rows, self.written)))]), names)

@@ -13,6 +13,7 @@ from ..utils.errors import ArgumentError, StateError, check_count, listing, posi
 from ..utils.files import as_path
 from ..utils.tensors import dense
 from ..utils.types import FilePath, Model
+from ..values.results import Table
 from .entry import Entry
 from .files import load_entries, save_entry
 
@@ -167,11 +168,12 @@ class Snapshot:
         self._entries[self._position(index)].restore(model)
         return model
 
-    def rows(self) -> list[SnapshotRow]:
+    def rows(self) -> Table[SnapshotRow]:
         """Return each snapshot's label, timestamp, type of model and number of parameters."""
-        return [SnapshotRow(e.label, e.timestamp, e.type, _count_params(e)) for e in self._entries]
+        rows = (SnapshotRow(e.label, e.timestamp, e.type, _count_params(e)) for e in self._entries)
+        return Table(rows, SnapshotRow)
 
-    def diff(self, from_: Index = 0, to: Index = -1, buffers: bool = False) -> list[Change]:
+    def diff(self, from_: Index = 0, to: Index = -1, buffers: bool = False) -> Table[Change]:
         """Return how far each parameter moved between two snapshots.
 
         Args:
@@ -189,7 +191,7 @@ class Snapshot:
         shapes = [{(name, t.shape) for name, t in state.items()} for state in (before, after)]
         if different := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise StateError(f"The snapshots are of different models: see {listing(different)}.")
-        return [_change(name, before[name], after[name]) for name in before]
+        return Table((_change(name, before[name], after[name]) for name in before), Change)
 
     def _save(self, folder: FilePath, state: bool, remove: bool, indices: Indices) -> list[Path]:
         path = as_path(folder, "folder")

@@ -73,9 +73,10 @@ class Store:
         self.path = path
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            is_our_format = manifest["format"] == FORMAT
+            if manifest["format"] != FORMAT:
+                raise ValueError("its manifest is another program's")
             version = manifest["version"]
-            if is_our_format and version > VERSION:
+            if version > VERSION:
                 raise ValueError(f"it has format version {version}; update torchhooks")
             self.rows: int = manifest["rows"]
             self.rows_per_part: int = manifest["rows_per_part"]

@@ -199,7 +199,7 @@ def _write_missing_parts(
     """
     token_columns = getattr(x, "token_columns", None) or {}
     has_tokens = bool(token_columns) and len(tokens.counts(token_columns)) == store.rows
-    files = getattr(x, "files", None) or ()
+    files = (isinstance(x, dict) and getattr(x, "files", None)) or ()  # np.load()'s are no pictures
     skipped = getattr(x, "skipped", None) or None
     for part in store.parts():
         if store.has(part):

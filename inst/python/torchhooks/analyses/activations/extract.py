@@ -66,7 +66,7 @@ def extract_activations(
     if destination is not None:
         return stored
     extraction.report_silent(results.tables)
-    found = results.labelled(Activations, extraction._names(results.tables), source.labels)
+    found = results.labelled(extraction._names(results.tables), source.labels)
     found.skipped = dict(sorted(source.skipped.items())) if source.skipped else None
     found.files = source.picture_paths(source.all_rows())
     return found

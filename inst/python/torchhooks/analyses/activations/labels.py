@@ -9,6 +9,7 @@ from ...store.io import stored_axes, stored_tokens
 from ...utils.errors import ArgumentError
 from ...utils.nested import map_leaves
 from ...values.axes import Names, rows_first
+from ...values.results import Table
 from ...values.tokens import Token, TokenColumns, as_rows
 
 
@@ -49,11 +50,11 @@ def named_token_columns(x: Any) -> tuple[TokenColumns, list[str] | None]:
     return columns, names
 
 
-def token_table(x: Any) -> list[Token]:
+def token_table(x: Any) -> Table[Token]:
     """A row for each token of a result that was made from texts, or of a store.
 
     >>> found = extract_activations(gpt2, "A cat.", "transformer.h.0")
     >>> [(token.token, token.word) for token in token_table(found)]
     [('A', 0), (' cat', 1), ('.', 1)]
     """
-    return as_rows(*named_token_columns(x))
+    return Table(as_rows(*named_token_columns(x)), Token)

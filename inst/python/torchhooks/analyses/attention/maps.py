@@ -31,19 +31,6 @@ from ...values.selection import select_layers
 _LONGEST_SIDE, _MOST_PICTURES = 224, 32
 
 
-class AttentionMaps(Activations):
-    """[row, head, query, key] by address.
-
-    `sides` says of each whose tokens the queries and the keys are: "text", "decoder", "patches" or
-    "other". `patches` has the grid's height and width, and the number of tokens `before` it.
-    """
-
-    sides: dict[str, tuple[str, str]]
-    patches: dict[str, int] | None = None
-    images: list[Tensor] | None = None  # of the first rows: [height, width, channel] from 0 to 1
-    decoder_tokens: list[list[str]] | None = None
-
-
 class _Seen(NamedTuple):
     """What a dry run showed."""
 
@@ -136,12 +123,17 @@ def attention_maps(
     progress: bool = False,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
-) -> AttentionMaps:
+) -> Activations:
     """The weights of each attention in or under `layers`, by default of all. Padding is NaN.
 
     >>> maps = attention_maps(gpt2, "The cat sat.")
     >>> maps["transformer.h.0.attn:pattern"].shape
     torch.Size([1, 12, 4, 4])
+
+    The values are [row, head, query, key]. The attribute `sides` says of each whose tokens the
+    queries and the keys are: "text", "decoder", "patches" or "other". `patches` has the grid's
+    height and width, and the number of tokens `before` it. `images` has the first pictures, as
+    [height, width, channel] from 0 to 1, and `decoder_tokens` what a decoder was given.
     """
     module, batch_size = as_module(model), check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
@@ -156,7 +148,7 @@ def attention_maps(
             results = job.collect(None)
     job.report_silent(results.tables)
     names = job._names(results.tables)
-    maps = results.labelled(AttentionMaps, names, source.labels)
+    maps = results.labelled(names, source.labels)
     maps.sides = {name: job.sides[key] for key, name in names.items()}
     if job.patches and job.has_one_grid:
         maps.patches, maps.images = job.patches, [job.images[row] for row in sorted(job.images)]

@@ -7,6 +7,7 @@ from ...inputs.made_up import first_pass
 from ...inspection.block_parts import parts_in
 from ...modules.models import as_module, type_name
 from ...utils.errors import CaptureError, position
+from ...values.results import Table
 
 
 class Part(NamedTuple):
@@ -15,7 +16,7 @@ class Part(NamedTuple):
     layer: str
 
 
-def transformer_parts(model: Any, x: Any = None) -> list[Part]:
+def transformer_parts(model: Any, x: Any = None) -> Table[Part]:
     """The address of each part of each block that has attention.
 
     >>> [part.layer for part in transformer_parts(gpt2) if part.part == "neurons"][0]
@@ -30,4 +31,4 @@ def transformer_parts(model: Any, x: Any = None) -> list[Part]:
             f"No attention was found in {type_name(as_module(model))} ({NO_ATTENTION_HINT})."
         )
     numbers = {block: n for n, block in enumerate(dict.fromkeys(part[0] for part in parts))}
-    return [Part(position(numbers[block]), part, layer) for block, part, layer in parts]
+    return Table(Part(position(numbers[block]), part, layer) for block, part, layer in parts)

@@ -11,6 +11,7 @@ from ...modules.layers import ROOT
 from ...utils.errors import ArgumentError, listing, shape_text
 from ...utils.rows import padding_value
 from ...utils.tensors import widened
+from ...values.results import with_labels
 
 
 def attention_rollout(maps: Mapping[str, Any]) -> Tensor:
@@ -25,7 +26,7 @@ def attention_rollout(maps: Mapping[str, Any]) -> Tensor:
         raise ArgumentError("`maps` must hold one or more patterns, as attention_maps() gives.")
     patterns = [widened(as_result(own)) for own in maps.values()]
     shapes = {(len(own), *own.shape[2:]) for own in patterns}
-    sides = {side for name in maps for side in getattr(maps, "sides", {}).get(name, ())}
+    sides = {side for name in maps for side in (getattr(maps, "sides", None) or {}).get(name, ())}
     if len(shapes) > 1 or len(sides) > 1 or any(len(s) != 3 or s[1] != s[2] for s in shapes):
         found = listing(dict.fromkeys(shape_text(own.shape) for own in patterns), quote="")
         raise ArgumentError(
@@ -38,7 +39,9 @@ def attention_rollout(maps: Mapping[str, Any]) -> Tensor:
     for pattern in patterns:
         step = pattern.mean(1).masked_fill(absent, 0) + unit
         rolled = step / step.sum(-1, keepdim=True) @ rolled
-    result: Any = torch.where(absent, padding_value(rolled.dtype), rolled)
-    result.axis_names = {ROOT: ("row", "query", "key")}
-    vars(result).update({n: getattr(maps, n, None) for n in ("row_names", "token_columns")})
-    return result
+    return with_labels(
+        torch.where(absent, padding_value(rolled.dtype), rolled),
+        axis_names={ROOT: ("row", "query", "key")},
+        row_names=getattr(maps, "row_names", None),
+        token_columns=getattr(maps, "token_columns", None),
+    )

@@ -8,19 +8,13 @@ from torch import Tensor
 from ...modules.layers import Layers
 from ...utils.errors import check_choice, position, warn
 from ...utils.memory import check_fits
-from ...values.results import Activations
+from ...values.results import Activations, with_labels
 from .inputs import features_of
 from .matching import align
 from .pairs import Centred, paired
 from .representation import Representation, tracked
 
 DISTANCES = ("correlation", "cosine", "euclidean")
-
-
-class Distances(Activations):
-    """A [row, row] matrix for each layer."""
-
-    distance = "given"
 
 
 def _unit_length(block: Tensor) -> Tensor:
@@ -69,7 +63,7 @@ def rdm(
     layers: Layers = None,
     progress: bool = False,
     max_bytes: float | None = None,
-) -> Distances:
+) -> Activations:
     """Each layer's representational dissimilarity matrix, as [row, row].
 
     >>> rdm(extract_activations(model, x), "euclidean")["1"].shape
@@ -81,11 +75,10 @@ def rdm(
     given = features_of(x, layers)
     leader = align(given, 2, "A matrix of distances")
     check_fits(8 * len(given) * len(leader) ** 2, max_bytes, "Take fewer `layers` or rows.")
-    found = Distances()
+    found = with_labels(Activations(), distance=distance)
     for layer in tracked(given, progress):
         upper = distances_of(layer, distance).triu_(1)
         found[layer.name] = upper + upper.T
-    found.distance = distance
     if leader.names or len(leader) < leader.size:
         rows = leader.order.tolist()
         found.row_names = [leader.names[i] if leader.names else str(position(i)) for i in rows]

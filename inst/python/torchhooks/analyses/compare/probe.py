@@ -6,6 +6,7 @@ import numpy as np
 
 from ...modules.layers import Layers
 from ...utils.errors import ArgumentError, InputError, check_count, counted, listing, position, warn
+from ...values.results import Table
 from .cases import Cases, Variable
 from .folds import Validation
 from .inputs import features_of
@@ -26,12 +27,6 @@ class Probe(NamedTuple):
     control: float
     columns: list[float] | None
     column_controls: list[float] | None
-
-
-class Probes(list[Probe]):
-    by: str  # "row", "token" or "word"
-    fold: list[int | None]  # of each of them; None for those that were left out
-    classes: list[str] | None
 
 
 def _as_outcome(values: Array) -> tuple[Array, list[str] | None]:
@@ -94,7 +89,7 @@ def probe_layers(
     layers: Layers = None,
     progress: bool = False,
     max_bytes: float | None = None,
-) -> Probes:
+) -> Table[Probe]:
     """How well a linear model reads `outcome` off each layer, in rows that it has not seen.
 
     >>> probes = probe_layers(extract_activations(model, x), x[:, 0])
@@ -105,6 +100,9 @@ def probe_layers(
     accuracy. Floats are numbers, and they or an array of [row, column] are scored by R squared.
     Against [row, token, feature] the outcome has a value for each token or word, in one sequence
     or a list for each row. None and NaN leave a case out. A group's rows stay in one fold.
+
+    The table's attributes are `by` (whether a case is a "row", "token" or "word"), `fold` (of each
+    case, or None if it was left out) and `classes`.
     """
     folds = check_count(folds, "folds", 2)
     sklearn("model_selection")
@@ -116,7 +114,7 @@ def probe_layers(
     real = _validation(values, cases, folds, classes)
     permuted = Validation(np.random.permutation(values), cases.groups, folds)
 
-    result = Probes()
+    probes = []
     metric = "r_squared" if classes is None else "balanced_accuracy"
     for layer in tracked(given, progress):
         features = cases.features(layer, max_bytes)
@@ -125,8 +123,7 @@ def probe_layers(
         summary = np.nanmean(scores), real.standard_error(predicted), np.nanmean(controls)
         score, se, control = map(float, summary)
         each = (scores.tolist(), controls.tolist()) if cases.outcome.ndim == 2 else (None, None)
-        result.append(Probe(layer.name, metric, score, se, control, *each))
+        probes.append(Probe(layer.name, metric, score, se, control, *each))
     fold = np.full(leader.size if cases.by == "row" else len(cases.kept), None)
     fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = real.fold.tolist()
-    result.by, result.classes, result.fold = cases.by, classes, fold.tolist()
-    return result
+    return Table(probes, by=cases.by, classes=classes, fold=fold.tolist())

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...modules.layers import Layers
 from ...utils.errors import ArgumentError, SizeError, check_choice, check_count
 from ...utils.memory import check_fits
+from ...values.results import with_labels
 from .cka import cka
 from .distances import DISTANCES
 from .inputs import representations
@@ -87,11 +88,17 @@ def compare_layers(
     def wanted(all_pairs: Tensor) -> Tensor:
         return all_pairs[..., : len(left), across.start :].clamp(-1, 1)
 
-    result = wanted(found)
-    labels = {"x_layers": [each.name for each in left], "y_layers": [each.name for each in right]}
-    vars(result).update(labels, method=method, rows=rows, lower=None, upper=None)
+    lower = upper = None
     if samples is not None:
         tails = torch.tensor([1 - level, 1 + level], dtype=torch.float64, device="cpu") / 2
-        ends = torch.stack([own.nanquantile(tails, 0) for own in wanted(samples).unbind(1)], 1)
-        vars(result).update(lower=ends[0], upper=ends[1])
-    return result
+        ends = [own.nanquantile(tails, 0) for own in wanted(samples).unbind(1)]
+        lower, upper = torch.stack(ends, 1)
+    return with_labels(
+        wanted(found),
+        x_layers=[layer.name for layer in left],
+        y_layers=[layer.name for layer in right],
+        method=method,
+        rows=rows,
+        lower=lower,
+        upper=upper,
+    )

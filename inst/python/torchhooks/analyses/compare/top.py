@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...utils.errors import ArgumentError, LayerError, check_count, listing, position, warn
+from ...values.results import Table
 from ...values.tokens import TokenColumns
 from .inputs import features_of
 from .matching import align
@@ -27,14 +28,6 @@ class TopRow(NamedTuple):
     value: float
     position: int | None
     token: str | None
-
-
-class TopRows(list[TopRow]):
-    layer: str
-    rows: int  # how many there were to choose from
-    by: str | None = None  # what `position` counts: "token" or "word"
-    token_columns: TokenColumns | None = None  # of the rows that are listed
-    files: dict[int, str] | None = None  # their pictures, by row
 
 
 def _unit_axis(layer: Representation, dim: int | str | None) -> int:
@@ -112,7 +105,7 @@ def top_rows(
     units: int | Sequence[int] | None = None,
     n: int = 9,
     dim: int | str | None = None,
-) -> TopRows:
+) -> Table[TopRow]:
     """For each unit of a layer, the `n` rows that drive it most.
 
     >>> top_rows(extract_activations(resnet, photos, "fc"), "fc", units=285, n=1)[0].row  # a cat
@@ -120,6 +113,9 @@ def top_rows(
 
     `x` is as for `compare_layers`. A row's value is the unit's largest over its tokens or pixels.
     The units are the channels, heads or features, unless `dim` names another axis.
+
+    The table's attributes are `layer`, `rows` (how many there were to choose from), `by` (whether
+    `position` counts a "token" or a "word"), and `files` (the listed rows' pictures, by row).
     """
     n, found = check_count(n, "n"), features_of(x, layer)
     if len(found) > 1:
@@ -131,8 +127,7 @@ def top_rows(
     chosen = _as_units(units, own.shape[axis - 1])
     best = _best(own, axis, own.axes.index(by) if by else None, chosen, n)
 
-    result = TopRows()
-    result.layer, result.rows, result.by = own.name, own.size, by
+    result = Table[TopRow]([], TopRow, layer=own.name, rows=own.size, by=by)
     listed = best[3][~best[0].isnan()].long().unique()
     if len(listed) and (columns := own.tokens(listed.tolist())):
         result.token_columns = columns | {"row": listed[columns["row"]]}

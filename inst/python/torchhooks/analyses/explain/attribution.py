@@ -30,7 +30,7 @@ from ...utils.errors import (
     warn,
 )
 from ...values.keyed_rows import KeyedRows
-from ...values.results import labelled
+from ...values.results import labelled, with_labels
 from ...values.selection import select_layers
 from . import methods
 from .arguments import data_arguments, sound_in
@@ -294,19 +294,24 @@ def _labelled(
     method: str,
 ) -> Tensor:
     found, sound = job.table.result(), sound_in(source)
-    result: Any = found[subject.name, "cells"]
-    result.method, result.kind = method, subject.kind
-    result.layer = subject.name if subject.kind == "layer" else None
-    result.baseline = baseline and "; ".join(dict.fromkeys(baseline.words.values()))
-    for name in ("score", "baseline_score", "steps"):
-        setattr(result, name, found.get(name))
-    result.image = found.get("image") if subject.kind in ("picture", "layer") else None
-    is_wave = math.prod(subject.shape) == max(subject.shape, default=1)
-    result.rate = sound.rate if sound and subject.kind == "sound" and is_wave else None
-    result.target, result.label = target.described()
-    if target.class_count == 1 and result.label is None:  # a single output is no class
-        result.target = None
-    result.columns = columns if subject.kind == "table" else None
-    result.axis_names = {result.layer or ROOT: subject.axes}
-    result.row_names = result.token_columns = None
+    layer = subject.name if subject.kind == "layer" else None
+    is_wave = subject.kind == "sound" and math.prod(subject.shape) == max(subject.shape, default=1)
+    classes, labels = target.described()
+    is_single_output = target.class_count == 1 and labels is None  # which is no class
+    result = with_labels(
+        found[subject.name, "cells"],
+        method=method,
+        kind=subject.kind,
+        layer=layer,
+        baseline="; ".join(dict.fromkeys(baseline.words.values())) if baseline else None,
+        **{name: found.get(name) for name in ("score", "baseline_score", "steps")},
+        image=found.get("image") if subject.kind in ("picture", "layer") else None,
+        rate=sound.rate if sound and is_wave else None,
+        target=None if is_single_output else classes,
+        label=labels,
+        columns=columns if subject.kind == "table" else None,
+        axis_names={layer or ROOT: subject.axes},
+        row_names=None,
+        token_columns=None,
+    )
     return labelled(result, [(source.labels, range(len(result)))])

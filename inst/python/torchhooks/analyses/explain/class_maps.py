@@ -27,6 +27,7 @@ from ...utils.errors import (
 from ...utils.nested import Path
 from ...values.axes import spatial_names
 from ...values.keyed_rows import KeyedRows
+from ...values.results import with_labels
 from ...values.selection import Selection, select_layers
 from .arguments import data_arguments
 from .onto_input import OntoInput
@@ -145,9 +146,14 @@ def grad_cam(
             "In a vision transformer, choose a layer before the last attention.",
         )
     found = job.table.result()
-    result: Any = found["maps"]
-    result.image, result.row_names, result.method = found["image"], source.names, method
-    result.axis_names = {ROOT: ("row", *spatial_names(result.ndim - 1))}
-    result.target, result.label = wanted.described()
-    result.negative = wanted.negative_rows()
-    return result
+    classes, labels = wanted.described()
+    return with_labels(
+        found["maps"],
+        image=found["image"],
+        row_names=source.names,
+        method=method,
+        axis_names={ROOT: ("row", *spatial_names(found["maps"].ndim - 1))},
+        target=classes,
+        label=labels,
+        negative=wanted.negative_rows(),
+    )

@@ -19,7 +19,7 @@ from ...utils.errors import check_count
 from ...utils.rows import join_rows
 from ...values.address import Key
 from ...values.by_row import RowValue
-from ...values.results import Activations, PlainActivations
+from ...values.results import Activations, plain_activations, with_labels
 from ...values.selection import Selection, select_layers
 
 _WAY_OUT = "Choose fewer `layers` or rows."
@@ -50,7 +50,8 @@ class _Gradients(TargetGradients):
     def result(self, source: Source) -> Activations:
         self.report_silent()
         rowless = {key: join_rows(parts) for key, parts in self._rowless.items()}
-        return self.results.labelled(PlainActivations, self.names(), source.labels, rowless)
+        result = self.results.labelled(self.names(), source.labels, rowless)
+        return with_labels(plain_activations(result), **result.labels())
 
 
 def layer_gradients(

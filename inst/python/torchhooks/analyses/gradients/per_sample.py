@@ -16,7 +16,7 @@ from ...utils.errors import ArgumentError, check_count, listing
 from ...utils.memory import check_fits
 from ...values.axes import rows_first
 from ...values.keyed_rows import KeyedRows
-from ...values.results import Activations, PlainActivations, labelled
+from ...values.results import Activations, labelled, plain_activations, with_labels
 from ...values.selection import whole_layers
 from .methods import Methods
 from .rowwise import Parameters
@@ -83,7 +83,7 @@ def _per_sample(
     with Loop(source, batch_size, grad=True) as loop, unobserved(module):
         loop.run(job, progress=progress)
     found = job.table.result()
-    result = PlainActivations({name: found[name] for name in wanted})
+    result = plain_activations({name: found[name] for name in wanted})
     result.axis_names = {name: rows_first(v.ndim) for name, v in result.items()}
     return labelled(result, [(source.labels, source.all_rows())])
 
@@ -135,6 +135,5 @@ def per_sample_norms(
     norms = _per_sample(
         model, x, y, loss, params, batch_size, method, True, max_bytes, row_names, progress
     )
-    result: Any = torch.stack(list(norms.values()), 1)
-    vars(result).update(norms.labels(), params=list(norms), axis_names={ROOT: ("row", None)})
-    return result
+    labels = norms.labels() | {"params": list(norms), "axis_names": {ROOT: ("row", None)}}
+    return with_labels(torch.stack(list(norms.values()), 1), **labels)

@@ -26,6 +26,7 @@ from ...run.targets import Target
 from ...utils.errors import ArgumentError, ModelError, check_count, listing
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import agree, widened
+from ...values.results import Table
 from ...values.selection import select_layers
 from ...values.value import LayerTensor
 
@@ -149,7 +150,7 @@ def logit_attribution(
     row_names: list[str] | None = None,
     *,
     max_bytes: float | None = None,
-) -> list[Contribution]:
+) -> Table[Contribution]:
     """What the embedding, each head and each MLP add to the target's score, and the biases' rest.
 
     >>> parts = logit_attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
@@ -162,4 +163,4 @@ def logit_attribution(
     job = _Attribution(source, Target(target, model, source.size, positions), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)
-    return [line for row in sorted(job.lines) for line in job.lines[row]]
+    return Table((line for row in sorted(job.lines) for line in job.lines[row]), Contribution)

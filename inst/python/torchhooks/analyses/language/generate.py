@@ -30,13 +30,10 @@ from ...utils.random_state import seed_device
 from ...utils.rows import Rows
 from ...utils.tensors import agree
 from ...values.layout import Layout
+from ...values.results import Table
 from ...values.tokens import TokenColumns
 from .generation_options import counts_padding, for_hooks, needs_single_rows, options_for
 from .generation_steps import Steps
-
-
-class Generated(list[str]):
-    row_names: list[str] | None = None
 
 
 def _padded_left(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -204,7 +201,7 @@ def generate_text(
     progress: bool = False,
     row_names: list[str] | None = None,
     **options: Any,
-) -> Generated:
+) -> Table[str]:
     """The new text for each row. It is greedy at a temperature of 0; `options` go to `generate`.
 
     >>> len(generate_text(gpt2, ["I think that", "The weather"], max_tokens=3))
@@ -234,6 +231,4 @@ def generate_text(
         if seed is not None:
             seed_device(source.placement.device, seed)
         loop.run(job, progress=progress)
-    texts = Generated(job.texts[row] for row in source.all_rows())
-    texts.row_names = source.names
-    return texts
+    return Table((job.texts[row] for row in source.all_rows()), str, row_names=source.names)

@@ -16,6 +16,7 @@ from ...run.targets import Target, token_labeller
 from ...utils.errors import ArgumentError, InputError, check_count, warn
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...values.positions import Positions, Tokens
+from ...values.results import Table
 from .logits import logits_at
 
 
@@ -104,7 +105,7 @@ def logit_lens(
     progress: bool = False,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
-) -> list[Prediction]:
+) -> Table[Prediction]:
     """For each block and position, the `target` token's probability, or the `k` likeliest tokens.
 
     >>> lens = logit_lens(gpt2, "The United States of")
@@ -120,4 +121,4 @@ def logit_lens(
     job = _Lens(source, wanted, 1 if wanted else check_count(k, "k"), positions, max_bytes)
     with Loop(source, check_count(batch_size, "batch_size")) as loop:
         loop.run(job, progress=progress)
-    return [line for row in sorted(job.lines) for line in job.lines[row]]
+    return Table((line for row in sorted(job.lines) for line in job.lines[row]), Prediction)

@@ -24,6 +24,7 @@ from ...utils.errors import (
     position,
     warn,
 )
+from ...values.results import Table
 from ...values.selection import select_layers
 from .logits import vocabulary_size
 from .token_scores import ScoredText, Scoring, score_texts
@@ -37,12 +38,6 @@ class Surprisal(NamedTuple):
     surprisal: float | None
     entropy: float | None
     name: str | None
-
-
-class Surprisals(list[Surprisal]):
-    """`scoring` is "causal", or "masked" for pseudo-log-likelihood."""
-
-    scoring = "causal"
 
 
 def _is_masked(batch: Batch, tokenizer: Tokenizer) -> bool:
@@ -110,7 +105,7 @@ def surprisal(
     batch_size: int = 32,
     progress: bool = False,
     row_names: list[str] | None = None,
-) -> Surprisals:
+) -> Table[Surprisal]:
     """A line for each word or token of each text, in bits. None is for what has no prediction.
 
     >>> words = surprisal(gpt2, "I drink my tea with elephants")
@@ -120,6 +115,7 @@ def surprisal(
     `x` is texts, or a list of words for each. `context` limits how many tokens each prediction
     sees. With `space="after"` a word pays for its own end (Pimentel and Meister, 2024). A masked
     model gives pseudo-log-likelihood, and `layer` reads a block through the logit lens.
+    The table's attribute `scoring` is "causal" or "masked".
     """
     module = hookable_module(model)
     check_choice(by, "by", ("word", "token"))
@@ -147,8 +143,7 @@ def surprisal(
         scoring = Scoring(tokenizer, masked, context, start_token, space_after, layer)
         scored = score_texts(loop, scoring, texts, words, progress)
 
-    table = Surprisals()
-    table.scoring = "masked" if masked else "causal"
+    table = Table[Surprisal]([], Surprisal, scoring="masked" if masked else "causal")
     for row, text in enumerate(scored):
         name = names[row] if names else None
         units = _tokens(text) if by == "token" else _words(text)

@@ -38,20 +38,13 @@ from ...utils.tensors import widened
 from ...values.address import Address, Key, names_of
 from ...values.axes import AXIS_NAMES
 from ...values.by_row import RowValue
+from ...values.results import Table
 from ...values.selection import Selection, select_layers
 from ...values.value import LayerTensor, Value
 from .cells import Cell, Cells
 
 _ROUNDING = 1e-4  # of a score
 _KEPT_IN_A_MEAN = ("head", "channel", "feature")
-
-
-class Sweep(list[dict[str, Any]]):
-    """A line for each cell. `score` is that of `x`, and `source_score` that of `source`."""
-
-    score: float
-    source_score: float | None = None
-    tokens: list[str] | None = None  # of the first text
 
 
 def _for_each_row(raw: LayerTensor) -> Tensor:
@@ -200,7 +193,7 @@ def patch_sweep(
     method: str = "exact",
     batch_size: int = 32,
     progress: bool = False,
-) -> Sweep:
+) -> Table[dict[str, Any]]:
     """The mean score when each of `layers` gets its values from `source`, or is ablated.
 
     >>> cells = patch_sweep(model, x, versus(0, 1), "1", by="feature", ablate="mean")
@@ -209,6 +202,8 @@ def patch_sweep(
 
     `by` names axes along which to do that one place at a time. `positions` is where the score is
     read. With `method="gradient"` all cells are estimated from one backward pass.
+
+    The table's attributes are `score` (that of `x`), `source_score` and the first text's `tokens`.
     """
     if (source is None) == (ablate is None):
         raise ArgumentError("Give either `source`, whose values are patched in, or `ablate`.")
@@ -244,7 +239,9 @@ def patch_sweep(
     return _table(job, given, axes, names_of(job.changes, selected), other is not None)
 
 
-def _table(job: _Sweeping, x: Source, by: list[str], names: dict[Key, str], patched: bool) -> Sweep:
+def _table(
+    job: _Sweeping, x: Source, by: list[str], names: dict[Key, str], patched: bool
+) -> Table[dict[str, Any]]:
     rows, gap = x.size or 1, job.source_score - job.score
     if patched and abs(gap) <= _ROUNDING * job.magnitude:
         gap = 0
@@ -253,7 +250,7 @@ def _table(job: _Sweeping, x: Source, by: list[str], names: dict[Key, str], patc
             "`x` and `source` have the same mean score, so there is nothing to recover. If rows "
             "are patched in both directions, give each its own `target`.",
         )
-    table = Sweep(
+    lines = (
         {
             "layer": names[key],
             **dict(zip(by, cell, strict=True)),
@@ -263,6 +260,9 @@ def _table(job: _Sweeping, x: Source, by: list[str], names: dict[Key, str], patc
         for key, cells in job.changes.items()
         for cell, change in sorted(cells.items())
     )
-    table.score, table.source_score = job.score / rows, job.source_score / rows if patched else None
-    table.tokens = x.texts.token_columns([0])["token"] if x.texts else None
-    return table
+    return Table(
+        lines,
+        score=job.score / rows,
+        source_score=job.source_score / rows if patched else None,
+        tokens=x.texts.token_columns([0])["token"] if x.texts else None,
+    )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ...inputs.made_up import first_pass
 from ...inspection.graph import Shape
 from ...utils.errors import check_count
+from ...values.results import Table
 from .drawing import Drawing, drawing_of
 from .folding import fold
 
@@ -22,7 +23,7 @@ class GraphNode(NamedTuple):
 class ModelGraph:
     """`edges` are pairs of the nodes' `layer`. `drawing` is the simpler graph that R plots."""
 
-    nodes: list[GraphNode]
+    nodes: Table[GraphNode]
     edges: list[tuple[str, str]]
     drawing: Drawing
 
@@ -45,7 +46,7 @@ def model_graph(
     chart = first_pass(model, x, batch_size)
     nodes = fold(chart, depth)
     return ModelGraph(
-        [GraphNode(n.layer, n.kind, n.type, len(n.within), n.shape) for n in nodes],
+        Table(GraphNode(n.layer, n.kind, n.type, len(n.within), n.shape) for n in nodes),
         [(source.layer, node.layer) for node in nodes for source in node.sources],
         drawing_of(chart, depth),
     )

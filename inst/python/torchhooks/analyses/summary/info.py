@@ -1,6 +1,7 @@
 """`layer_info` and the totals that come from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -33,7 +34,7 @@ def _example(
     if input_size is not None:
         if args or kwargs:
             raise ArgumentError("Give example inputs or `input_size`, not both.")
-        sizes: Iterable[object] = [input_size]
+        sizes: Iterable[Any] = [input_size]
         if isinstance(input_size, Iterable) and all(isinstance(s, Iterable) for s in input_size):
             sizes = input_size  # one for each of several inputs
         return dummy_batch(model, layer, [(1, *as_sizes(size, "input_size")) for size in sizes])

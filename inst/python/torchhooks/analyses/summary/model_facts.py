@@ -20,6 +20,7 @@ from ...modules.models import hookable_module, unwrap
 from ...utils.errors import ArgumentError, InputError, TorchhooksError, check_choice
 from ...utils.random_state import kept_random_state
 from ...values.call_cache import one_call
+from ...values.results import Table
 
 _FACTS = ("causal", "padding_leaks", "mixes_rows", "random", "needs_decoder_start")
 
@@ -42,7 +43,7 @@ def _two_rows(model: Any, module: nn.Module, x: Any) -> CallArguments:
     return CallArguments(module, *source.arguments(source.groups(source.first_rows(2))[0]))
 
 
-def model_facts(model: Any, x: Any = None) -> list[Fact]:
+def model_facts(model: Any, x: Any = None) -> Table[Fact]:
     """What the analyses take to be true of a model, and on what evidence.
 
     >>> [(fact.fact, fact.value) for fact in model_facts(gpt2)][:2]
@@ -59,14 +60,14 @@ def model_facts(model: Any, x: Any = None) -> list[Fact]:
             if x is not None:
                 raise
             unknown = "No input could be made up, so give `x`."
-            return [stated_fact(unwrap(module), n) or Fact(n, None, unknown) for n in _FACTS]
+            return Table(stated_fact(unwrap(module), n) or Fact(n, None, unknown) for n in _FACTS)
         layout = Batch.of(*given, range(2)).layout
         if gives_only_nan(layout):
             unknown = "The model's output has no finite value."
             facts = [stated_fact(layout.model, n) or Fact(n, None, unknown) for n in _FACTS[:-1]]
         else:
             facts = [test(layout) for test in (causality, padding_leakage, row_mixing, randomness)]
-        return [*facts, needs_decoder_start(given)]
+        return Table([*facts, needs_decoder_start(given)])
 
 
 def set_model_facts(model: Any, facts: Mapping[str, bool | None] | None) -> None:

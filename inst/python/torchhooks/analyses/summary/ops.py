@@ -6,6 +6,7 @@ from ...inputs.made_up import first_pass
 from ...inspection.graph import Shape
 from ...modules.layers import Layers
 from ...modules.models import as_module
+from ...values.results import Table
 from ...values.selection import select_layers
 
 
@@ -15,7 +16,7 @@ class Op(NamedTuple):
     shape: Shape
 
 
-def find_ops(model: Any, x: Any = None, layers: Layers = None, batch_size: int = 32) -> list[Op]:
+def find_ops(model: Any, x: Any = None, layers: Layers = None, batch_size: int = 32) -> Table[Op]:
     """A row for each operation that the layers' own `forward` calls, by default everywhere.
 
     >>> [op.layer for op in find_ops(resnet, photos, "layer1.*")]
@@ -28,9 +29,10 @@ def find_ops(model: Any, x: Any = None, layers: Layers = None, batch_size: int =
         None if layers is None else {(at.path, at.site.is_inside and at.part) for at in selected}
     )
     chart = first_pass(model, x, batch_size)
-    return [
+    ops = [
         Op(chart.names[each.key], each.name, each.shape)
         for each in chart.operations
         if each.key is not None
         if wanted is None or wanted & {(each.key.site.path, False), each.key.site}
     ]
+    return Table(ops, Op)

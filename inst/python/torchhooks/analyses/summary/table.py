@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...utils.errors import check_count
+from ...values.results import Table
 from .table_text import format_table
 
 Shape = tuple[int, ...] | None
@@ -30,13 +31,13 @@ class LayerRow:
     other_shapes: tuple[tuple[int, ...], ...] = ()  # of a nested output's tensors after the first
 
 
-class LayerTable(list[LayerRow]):
+class LayerTable(Table[LayerRow]):
     """The rows of `layer_info`, with the totals that rows do not hold."""
 
     def __init__(
         self, rows: Iterable[LayerRow], buffers: int, weight_bytes: int, output_bytes: int
     ) -> None:
-        super().__init__(rows)
+        super().__init__(rows, LayerRow)
         self.buffers = buffers
         self.weight_bytes = weight_bytes
         self.output_bytes = output_bytes  # of all leaf calls

@@ -23,6 +23,7 @@ from ...utils.tensors import dense, widened
 from ...utils.transfers import InTransit
 from ...utils.types import Model, Nested
 from ...values.address import Key
+from ...values.results import Table
 from ...values.selection import select_layers
 from .diagnose import Finding, StatsRow, diagnose
 from .moments import NearZero, finished, histogram, histogram_edges, merged, moments
@@ -172,7 +173,7 @@ class Statistics(Watcher):
         self._deliveries.append(_Delivery(self._records[self._sent :]))
         self._sent = len(self._records)
 
-    def rows(self) -> list[StatsRow]:
+    def rows(self) -> Table[StatsRow]:
         """Return one row for each sampled step and layer call."""
         self._send()
         while self._deliveries:
@@ -184,7 +185,7 @@ class Statistics(Watcher):
         records = [reduce(_together, parts) for parts in passes.values()]
         names = self._names(dict.fromkeys(record.key for record in records))
         silence.report_silent(self._unheard(names, silence.NOT_TRAINING), fatal=False)
-        return [
+        rows = [
             StatsRow(
                 record.step,
                 names[record.key],
@@ -198,12 +199,13 @@ class Statistics(Watcher):
             )
             for record in records
         ]
+        return Table(rows, StatsRow)
 
-    def summary(self) -> list[Finding]:
+    def summary(self) -> Table[Finding]:
         """Return the first non-finite value, and layers that look dead, exploding or vanishing."""
         if not (rows := self.rows()):
             warn("no_data", "No step has been recorded, so nothing is known of the layers' health.")
-        return diagnose(rows, self._near_zero.signed)
+        return Table(diagnose(rows, self._near_zero.signed), Finding)
 
 
 def hook_stats(

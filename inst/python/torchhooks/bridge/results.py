@@ -1,0 +1,77 @@
+"""The one way by which results cross to R, and by which their labels come back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..utils.tensors import to_tensor
+from ..values.results import Activations, Table, labels_of
+from ..values.tokens import NUMBERS
+from .encode import SCALARS, Column
+
+
+def is_result(value: object) -> bool:
+    is_labelled_tensor = isinstance(value, Tensor) and "axis_names" in vars(value)
+    return is_labelled_tensor or isinstance(value, Activations | Table)
+
+
+def as_vectors(value: Any) -> Any:
+    """Turn each list of scalars in a nested value into one R vector.
+
+    A dictionary by row becomes two vectors, `row` and `value`.
+    """
+    if isinstance(value, dict) and value and all(isinstance(key, int) for key in value):
+        return {"row": Column(list(value)), "value": Column(list(value.values()))}
+    if isinstance(value, dict):
+        return {name: as_vectors(member) for name, member in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    if all(member is None or isinstance(member, SCALARS) for member in value):
+        return Column(value)
+    return [as_vectors(member) for member in value]
+
+
+def axes_for_r(axes: Any) -> Any:
+    """Turn each tuple of axis names into a vector, in whatever lists and dictionaries it is."""
+    if isinstance(axes, dict):
+        return {key: axes_for_r(member) for key, member in axes.items()}
+    if isinstance(axes, list):
+        return [axes_for_r(member) for member in axes]
+    return None if axes is None else Column(axes)
+
+
+def _column(name: str, cells: list[Any]) -> Any:
+    if name == "other_shapes":
+        return [list(map(torch.Size, shapes)) for shapes in cells]
+    if name.endswith("shape") and not any(isinstance(cell, str) for cell in cells):
+        return [None if shape is None else torch.Size(shape) for shape in cells]
+    return as_vectors(cells)
+
+
+def columns_for_r(table: Table[Any]) -> dict[str, Any]:
+    return {name: _column(name, cells) for name, cells in table.to_dict().items()}
+
+
+def for_r(result: Activations | Table[Any] | Tensor) -> dict[str, Any]:
+    """Return the result's `values`, which for a table are its columns, beside all its labels."""
+    labels = labels_of(result)
+    axes = axes_for_r(labels.pop("axis_names", None))
+    if isinstance(result, Activations):  # R makes its own lists of tokens from their table
+        labels["tokens"] = labels["tokens"] is not None
+    values = columns_for_r(result) if isinstance(result, Table) else result
+    return {"values": values, "axis_names": axes, **as_vectors(labels)}
+
+
+def from_r(values: dict[str, Any], labels: dict[str, Any] | None) -> Activations:
+    """Put arrays together again with the labels that R kept for them."""
+    result, labels = Activations(values), labels or {}
+    axes = labels.get("axes") or {}
+    result.axis_names = {layer: tuple(n or None for n in names) for layer, names in axes.items()}
+    result.own_tokens = labels.get("own_tokens") or ()
+    result.patch_grids = labels.get("patch_grids") or None
+    result.files = labels.get("files") or None
+    if tokens := labels.get("tokens"):
+        numbers = {name: to_tensor(tokens[name], torch.int64) for name in NUMBERS}
+        result.token_columns = numbers | {"token": list(tokens["token"])}
+    return result
