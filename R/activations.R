@@ -35,20 +35,20 @@ activations <- function(x) {
 }
 
 as_activations <- function(found) {
-  table <- if (!is.null(found$tokens)) as_token_table(found$tokens, found$row_names)
-  by_text <- if (found$labels_tokens) split(table$token, factor(table$row, 1:max(table$row)))
+  table <- if (!is.null(found$token_columns)) as_token_table(found$token_columns, found$row_names)
+  by_text <- if (found$tokens) split(table$token, factor(table$row, 1:max(table$row)))
   new_result(
     named_values(found), c("torchhooks_activations", "list"),
-    tokens = unname(by_text), axes = as_axes(found$axes), token_table = table,
+    tokens = unname(by_text), axes = as_axes(found$axis_names), token_table = table,
     own_tokens = if (length(found$own_tokens) > 0) found$own_tokens, files = found$files,
-    patch_grids = found$patch_grids,
-    skipped = if (!is.null(found$skipped)) as_skipped(found$skipped, found$row_names)
+    patch_grids = if (length(found$patch_grids) > 0) found$patch_grids,
+    skipped = if (length(found$skipped) > 0) as_skipped(found$skipped, found$row_names)
   )
 }
 
 as_skipped <- function(skipped, row_names) {
   rows <- as.integer(skipped$row) + 1L
-  tibble::tibble(row = rows, name = row_names[rows], reason = skipped$why)
+  tibble::tibble(row = rows, name = row_names[rows], reason = skipped$value)
 }
 
 #' @export

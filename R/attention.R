@@ -54,7 +54,7 @@ find_ops <- function(model, x = NULL, layers = NULL, batch_size = 32) {
     model = as_model(model), x = if (!is.null(x)) as_input(x, model), layers = as_strings(layers),
     batch_size = as_count(batch_size)
   )
-  with_shapes(found, c(layer = "character", op = "character"))
+  with_shapes(found$values, c(layer = "character", op = "character"))
 }
 
 with_shapes <- function(found, types) {
@@ -68,7 +68,7 @@ transformer_parts <- function(model, x = NULL) {
     "transformer_parts",
     model = as_model(model), x = if (!is.null(x)) as_input(x, model)
   )
-  as_table(found, c(block = "integer", part = "character", layer = "character"))
+  as_table(found$values, c(block = "integer", part = "character", layer = "character"))
 }
 
 #' What a model attends to

@@ -110,7 +110,7 @@ as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
 
 as_attribution <- function(found, x) {
   values <- found$values
-  tokens <- if (!is.null(found$tokens)) as_token_table(found$tokens, found$row_names)
+  tokens <- if (!is.null(found$token_columns)) as_token_table(found$token_columns, found$row_names)
   is_table <- found$kind == "table" && !is_python(x) && length(dim(x)) == 2
   dimnames(values) <- cell_names(found, if (!is_python(x)) x, tokens)
   new_result(
@@ -118,7 +118,7 @@ as_attribution <- function(found, x) {
     method = found$method, baseline = found$baseline, kind = found$kind, layer = found$layer,
     score = as.vector(found$score), baseline_score = as.vector(found$baseline_score),
     steps = as.vector(found$steps), target = if (!is.null(found$target)) found$target + 1,
-    label = found$label, axes = as_axes(found$axes), token_table = tokens, image = found$image,
+    label = found$label, axes = as_axes(found$axis_names), token_table = tokens, image = found$image,
     rate = found$rate, input = if (is_table) as.data.frame(x)[found$columns %||% TRUE]
   )
 }

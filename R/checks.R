@@ -111,6 +111,19 @@ as_bytes <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) 
   }
 }
 
+# The first argument, which may have been given as `model` instead of by fastai's name for it.
+or_model <- function(first, model, arg = rlang::caller_arg(first), call = rlang::caller_env()) {
+  if (is.null(model)) {
+    return(first)
+  }
+  if (!missing(first)) {
+    problem <- paste0("`model` is another name for `", arg, "`, so give only one.")
+    advice <- "If you name the model, name the arguments after it too."
+    abort_torchhooks("argument", c(problem, i = advice), call = call)
+  }
+  model
+}
+
 as_model <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
   check_that(is_python(x), "a torch module or a fastai Learner", x, arg, call)
 }

@@ -27,7 +27,7 @@
 #'   [axes()]), or a dimension of the layer's own tensor, from 1 or back from -1. The default suits
 #'   maps and tables. In a transformer it holds the tokens, so there `units` give a warning
 #'   unless you state `dim`.
-#' @param positions The tokens to change, among each row's real tokens: from 1, or back from -1.
+#' @param positions Where to edit, among each row's real tokens: from 1, or back from -1.
 #'   One vector serves all rows. A list has one for each, in the order of the rows, and it may be
 #'   empty. By default, all. [token_table()] shows them; a learned prompt does not count. In a
 #'   vision transformer they count along all tokens, so 1 is the class token.

@@ -34,7 +34,7 @@
 model_facts <- function(model, x = NULL) {
   given <- if (!is.null(x)) as_input(x, model)
   found <- call_python("model_facts", model = as_model(model), x = given)
-  as_table(found, c(fact = "character", value = "logical", evidence = "character"))
+  as_table(found$values, c(fact = "character", value = "logical", evidence = "character"))
 }
 
 #' @rdname model_facts

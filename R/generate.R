@@ -54,7 +54,7 @@ generate_text <- function(model, x, max_tokens = 20, temperature = 0, chat = FAL
     temperature = as_number(temperature), chat = as_flag(chat), batch_size = as_count(batch_size),
     progress = as_progress(progress), row_names = input_row_names(x), !!!options
   )
-  stats::setNames(as.character(found$texts), found$names)
+  stats::setNames(as.character(found$values$text), found$row_names)
 }
 
 #' @rdname generate_text

@@ -33,16 +33,17 @@
 #' autoplot(grad_cam(model, picture, "layer2", method = "layercam"))
 #' @export
 grad_cam <- function(model, x, layer, target = NULL, batch_size = 32, max_bytes = NULL,
-                     method = "gradcam") {
+                     method = "gradcam", progress = interactive()) {
   found <- call_python(
     "grad_cam",
     model = as_model(model), x = as_input(x, model), layer = as_string(layer),
     target = as_target(target, x = x), batch_size = as_count(batch_size),
-    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x), method = as_string(method)
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x), method = as_string(method),
+    progress = as_progress(progress)
   )
-  rownames(found$maps) <- found$row_names
+  rownames(found$values) <- found$row_names
   new_result(
-    found$maps, c("torchhooks_cam", class(found$maps)),
+    found$values, c("torchhooks_cam", class(found$values)),
     image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label,
     method = method, negative = found$negative
   )

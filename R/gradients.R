@@ -26,13 +26,15 @@
 #' layer_gradients(model, picture, c("layer3", "layer4"), target = "tabby")
 #' @export
 layer_gradients <- function(model, x, layers = NULL, target = NULL, batch_size = NULL,
-                            element = NULL, positions = NULL, max_bytes = NULL) {
+                            element = NULL, positions = NULL, max_bytes = NULL,
+                            progress = interactive()) {
   as_activations(call_python(
     "layer_gradients",
     model = as_model(model), x = as_input(x, model), layers = as_strings(layers),
     target = as_target(target, x = x), batch_size = as_count(batch_size, null = TRUE),
     element = as_element(element), positions = as_token_positions(positions),
-    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x),
+    progress = as_progress(progress)
   ))
 }
 
@@ -121,13 +123,14 @@ as_target <- function(target, call = rlang::caller_env(), x = NULL) {
 #' head(per_sample_norms(model, iris[1:4], iris$Species, "cross_entropy", method = "layers"))
 #' @export
 per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto",
-                             max_bytes = NULL) {
+                             max_bytes = NULL, progress = interactive()) {
   found <- call_python(
     "per_sample_grads",
     model = as_model(model), x = as_input(x, model), y = as_targets(y, model), loss = as_loss(loss),
     params = as_strings(params), batch_size = as_count(batch_size), method = as_string(method),
     max_bytes = as_bytes(max_bytes),
-    row_names = input_row_names(x)
+    row_names = input_row_names(x),
+    progress = as_progress(progress)
   )
   with_tokens(named_values(found), found)
 }
@@ -135,14 +138,15 @@ per_sample_grads <- function(model, x, y, loss, params = NULL, batch_size = 32, 
 #' @rdname per_sample_grads
 #' @export
 per_sample_norms <- function(model, x, y, loss, params = NULL, batch_size = 32, method = "auto",
-                             max_bytes = NULL) {
+                             max_bytes = NULL, progress = interactive()) {
   found <- call_python(
     "per_sample_norms",
     model = as_model(model), x = as_input(x, model), y = as_targets(y, model), loss = as_loss(loss),
     params = as_strings(params), batch_size = as_count(batch_size), method = as_string(method),
-    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x),
+    progress = as_progress(progress)
   )
-  with_tokens(structure(found$values[[1]], dimnames = list(found$row_names, found$params)), found)
+  with_tokens(structure(found$values, dimnames = list(found$row_names, found$params)), found)
 }
 
 #' @rdname per_sample_grads

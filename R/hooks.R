@@ -9,6 +9,7 @@
 #'
 #' @param module A torch module or a Learner.
 #' @param modules A model, or a list of modules. Unnamed modules are named by their position.
+#' @param model Another name for the first argument.
 #' @param detach If `FALSE`, the tensors in `$stored` stay in the autograd graph. The loss then
 #'   depends on them, except where the output shares memory with the layer's input (an in-place
 #'   `ReLU`, `Flatten`), whose copy branches off instead.
@@ -32,10 +33,11 @@
 #' activations(hook)
 #' @export
 hook_outputs <- function(modules, detach = TRUE, cpu = FALSE, grad = FALSE, layers = NULL,
-                         gather = FALSE) {
+                         gather = FALSE, model = NULL) {
+  modules <- or_model(modules, model)
   hooks <- call_python(
     "hook_outputs",
-    modules = as_modules(modules), detach = as_flag(detach), cpu = as_flag(cpu),
+    modules = as_modules(modules), detach = as_detach(detach), cpu = as_flag(cpu),
     grad = as_flag(grad), layers = as_strings(layers), gather = as_flag(gather), .live = TRUE
   )
   new_hooks(hooks)
@@ -43,10 +45,12 @@ hook_outputs <- function(modules, detach = TRUE, cpu = FALSE, grad = FALSE, laye
 
 #' @rdname hook_outputs
 #' @export
-hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather = FALSE) {
+hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather = FALSE,
+                        model = NULL) {
+  module <- or_model(module, model)
   hook <- call_python(
     "hook_output",
-    module = as_model(module), detach = as_flag(detach), cpu = as_flag(cpu), grad = as_flag(grad),
+    module = as_model(module), detach = as_detach(detach), cpu = as_flag(cpu), grad = as_flag(grad),
     gather = as_flag(gather), .live = TRUE
   )
   new_hook(hook)
@@ -83,11 +87,13 @@ hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather
 #' output <- with(hooks, run_model(model, iris[1:4]))
 #' hooks$stored
 #' @export
-Hook <- function(m, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, gather = FALSE) {
+Hook <- function(m, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, gather = FALSE,
+                 model = NULL) {
+  m <- or_model(m, model)
   hook <- call_python(
     "Hook",
     m = as_model(m), hook_func = as_hook_function(hook_func), is_forward = as_flag(is_forward),
-    detach = as_flag(detach), cpu = as_flag(cpu), gather = as_flag(gather), .live = TRUE
+    detach = as_detach(detach), cpu = as_flag(cpu), gather = as_flag(gather), .live = TRUE
   )
   new_hook(hook)
 }
@@ -99,11 +105,12 @@ as_hook_function <- function(fn, arg = rlang::caller_arg(fn), call = rlang::call
 #' @rdname Hook
 #' @export
 Hooks <- function(ms, hook_func, is_forward = TRUE, detach = TRUE, cpu = FALSE, layers = NULL,
-                  gather = FALSE) {
+                  gather = FALSE, model = NULL) {
+  ms <- or_model(ms, model)
   hooks <- call_python(
     "Hooks",
     ms = as_modules(ms), hook_func = as_hook_function(hook_func),
-    is_forward = as_flag(is_forward), detach = as_flag(detach), cpu = as_flag(cpu),
+    is_forward = as_flag(is_forward), detach = as_detach(detach), cpu = as_flag(cpu),
     layers = as_strings(layers), gather = as_flag(gather), .live = TRUE
   )
   new_hooks(hooks)
@@ -163,4 +170,14 @@ held_lines <- function(x) {
     c(names(held$shapes), held$silent),
     c(vapply(held$shapes, describe_call, ""), rep("nothing captured", length(held$silent)))
   )
+}
+
+# In `hook_outputs(model, "layer1")`, fastai's order of arguments puts the name on `detach`.
+as_detach <- function(detach, call = rlang::caller_env()) {
+  if (is.character(detach)) {
+    layers <- deparse1(detach)
+    advice <- paste0("To choose layers, write `hook_outputs(model, layers = ", layers, ")`.")
+    abort_torchhooks("argument", c("`detach` must be TRUE or FALSE.", i = advice), call = call)
+  }
+  as_flag(detach, call = call)
 }

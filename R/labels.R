@@ -54,7 +54,7 @@ rows_first <- function(x) {
 token_table <- function(x) {
   if (is_held_elsewhere(x)) {
     found <- call_python("token_table", x = as_held(x))
-    return(as_token_table(found$tokens, found$row_names))
+    return(as_token_table(found$token_columns, found$row_names))
   }
   attr(x, "token_table", exact = TRUE) %||% abort_torchhooks(
     "argument",
@@ -121,25 +121,25 @@ with_row_names <- function(value, axes, names) {
   value
 }
 
-# The values that `labels.for_r()` sent, with their row names.
+# The values that `for_r()` sent, with their row names.
 named_values <- function(found) {
   values <- found$values
   own <- found$other_row_names
   for (layer in if (!is.null(found$row_names) || length(own) > 0) names(values)) {
     names <- if (layer %in% names(own)) own[[layer]] else found$row_names
-    values[layer] <- list(with_row_names(values[[layer]], as_axes(found$axes[[layer]]), names))
+    values[layer] <- list(with_row_names(values[[layer]], as_axes(found$axis_names[[layer]]), names))
   }
   values
 }
 
 # A plain result stays plain, unless it was made from texts. Even then it prints and compares so.
 with_tokens <- function(x, found) {
-  if (is.null(found$tokens) || is.null(x)) {
+  if (is.null(found$token_columns) || is.null(x)) {
     return(x)
   }
   new_result(
     x, c("torchhooks_from_text", class(x)),
-    axes = as_axes(found$axes), token_table = as_token_table(found$tokens, found$row_names)
+    axes = as_axes(found$axis_names), token_table = as_token_table(found$token_columns, found$row_names)
   )
 }
 

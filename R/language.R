@@ -62,7 +62,7 @@ surprisal <- function(model, x, by = "word", context = NULL, base = 2, start_tok
     progress = as_progress(progress),
     row_names = if (!is_words) input_row_names(x) else if (!is.null(names(x))) as.list(names(x))
   )
-  found[[by]] <- found$text
+  found$values[[by]] <- found$values$text
   types <- c(position = "integer", text = "character", surprisal = "double", entropy = "double")
   names(types)[[2]] <- by
   table <- table_by_row(found, types)
@@ -77,8 +77,8 @@ tbl_sum.torchhooks_surprisal <- function(x, ...) {
 
 # Python counts rows, positions and heads from 0.
 table_by_row <- function(found, types) {
-  named <- !all(is.na(as.vector(found$name, "character")))
-  table <- as_table(found, c(row = "integer", name = if (named) "character", types))
+  named <- !all(is.na(as.vector(found$values$name, "character")))
+  table <- as_table(found$values, c(row = "integer", name = if (named) "character", types))
   counted <- intersect(c("row", "position", "head"), names(table))
   table[counted] <- lapply(table[counted], `+`, 1L)
   table
@@ -137,12 +137,13 @@ logit_lens <- function(model, x, target = NULL, k = 1, positions = -1, batch_siz
 #' @rdname logit_lens
 #' @export
 logit_attribution <- function(model, x, target, positions = NULL, batch_size = 32,
-                              progress = interactive()) {
+                              progress = interactive(), max_bytes = NULL) {
   found <- call_python(
     "logit_attribution",
     model = as_model(model), x = as_input(x, model), target = as_target(target, x = x),
     positions = as_token_positions(positions), batch_size = as_count(batch_size),
-    progress = as_progress(progress), row_names = input_row_names(x)
+    progress = as_progress(progress), max_bytes = as_bytes(max_bytes),
+    row_names = input_row_names(x)
   )
   types <- c(layer = "character", head = "integer", contribution = "double", part = "character")
   new_result(table_by_row(found, types), "torchhooks_contributions")

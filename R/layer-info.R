@@ -14,6 +14,7 @@
 #' `macs(self, out, *inputs)` or `activations(self, out, *inputs)`.
 #'
 #' @param learn,m A torch module or a Learner.
+#' @param model Another name for the first argument.
 #' @param ... Example inputs, as for [run_model()]; named ones are keyword arguments. Without
 #'   these or `input_size`, a Learner supplies one row of its data, and for other models the input
 #'   is made up as for [dummy_eval()]. Not used by `print()`.
@@ -45,19 +46,34 @@
 #' count_macs(model, input_size = c(3, 8, 8))
 #' count_activations(model, input_size = c(3, 8, 8))
 #' @export
-layer_info <- function(learn, ..., input_size = NULL, depth = NULL) {
+layer_info <- function(learn, ..., input_size = NULL, depth = NULL, model = NULL) {
+  parts <- model_and_inputs(learn, rlang::list2(...), model)
   depth <- as_count(depth, min = 0, null = TRUE)
-  found <- trace_layers(as_model(learn), rlang::list2(...), input_size)
+  found <- trace_layers(parts$model, parts$inputs, input_size)
   counts <- stats::setNames(rep("double", 5), c(count_columns, "output_bytes"))
   types <- c(layer = "character", call = "integer", type = "character", depth = "integer")
-  rows <- as_table(found$rows, c(types, leaf = "logical", counts))
-  shapes <- lapply(found$rows[c("input_shape", "output_shape")], new_shapes)
+  rows <- as_table(found$values, c(types, leaf = "logical", counts))
+  shapes <- lapply(found$values[c("input_shape", "output_shape")], new_shapes)
   rows <- tibble::add_column(rows, !!!shapes, .after = "leaf")
-  others <- found$rows$other_shapes
+  others <- found$values$other_shapes
   if (any(lengths(others) > 0)) {
     rows$other_shapes <- new_shapes(others)
   }
   new_layer_info(roll_up(rows, depth), found$totals)
+}
+
+# In `layer_info(model = net, x)`, R puts `x` on the first argument. And an input of the model may
+# itself be called `model`.
+model_and_inputs <- function(first, inputs, model, arg = rlang::caller_arg(first),
+                             call = rlang::caller_env()) {
+  if (is.null(model)) {
+    return(list(model = as_model(first, arg, call), inputs = inputs))
+  }
+  is_model <- function(x) is_learner(x) || inherits(x, "torch.nn.modules.module.Module")
+  if (!missing(first) && is_model(first)) {
+    return(list(model = first, inputs = c(inputs, list(model = model))))
+  }
+  list(model = as_model(model, call = call), inputs = c(if (!missing(first)) list(first), inputs))
 }
 
 trace_layers <- function(model, inputs, input_size, call = rlang::caller_env()) {
@@ -78,14 +94,16 @@ trace_layers <- function(model, inputs, input_size, call = rlang::caller_env()) 
 
 #' @rdname layer_info
 #' @export
-count_macs <- function(m, ..., input_size = NULL) {
-  trace_layers(as_model(m), rlang::list2(...), input_size)$totals$macs
+count_macs <- function(m, ..., input_size = NULL, model = NULL) {
+  parts <- model_and_inputs(m, rlang::list2(...), model)
+  trace_layers(parts$model, parts$inputs, input_size)$totals$macs
 }
 
 #' @rdname layer_info
 #' @export
-count_activations <- function(m, ..., input_size = NULL) {
-  trace_layers(as_model(m), rlang::list2(...), input_size)$totals$activations
+count_activations <- function(m, ..., input_size = NULL, model = NULL) {
+  parts <- model_and_inputs(m, rlang::list2(...), model)
+  trace_layers(parts$model, parts$inputs, input_size)$totals$activations
 }
 
 count_columns <- c("params", "trainable_params", "macs", "activations")

@@ -12,7 +12,7 @@
 #'   package's hooks on it.
 #' @param code The code to run before the hooks are removed.
 #' @param .env The hooks are removed when this frame exits.
-#' @param model A torch module or a Learner.
+#' @param model A torch module or a Learner. It can stand in the place of `x`.
 #' @returns `with_hooks()` returns the value of `code`. `list_hooks()` returns a tibble with a row
 #'   for each hooked layer and the columns `layer`, `kind`, `direction` and `paused`. The others
 #'   return their first argument, invisibly; `reset_hooks()` frees what was captured.
@@ -66,23 +66,35 @@ apply_to_hooks <- function(action, x, call = rlang::caller_env()) {
 
 #' @rdname with_hooks
 #' @export
-remove_hooks <- function(x) apply_to_hooks("remove_hooks", x)
+remove_hooks <- function(x, model = NULL) {
+  x <- or_model(x, model)
+  apply_to_hooks("remove_hooks", x)
+}
 
 #' @rdname with_hooks
 #' @export
-pause_hooks <- function(x) apply_to_hooks("pause_hooks", x)
+pause_hooks <- function(x, model = NULL) {
+  x <- or_model(x, model)
+  apply_to_hooks("pause_hooks", x)
+}
 
 #' @rdname with_hooks
 #' @export
-resume_hooks <- function(x) apply_to_hooks("resume_hooks", x)
+resume_hooks <- function(x, model = NULL) {
+  x <- or_model(x, model)
+  apply_to_hooks("resume_hooks", x)
+}
 
 #' @rdname with_hooks
 #' @export
-reset_hooks <- function(x) apply_to_hooks("reset_hooks", x)
+reset_hooks <- function(x, model = NULL) {
+  x <- or_model(x, model)
+  apply_to_hooks("reset_hooks", x)
+}
 
 #' @rdname with_hooks
 #' @export
 list_hooks <- function(model) {
   types <- c(layer = "character", kind = "character", direction = "character", paused = "logical")
-  as_table(call_python("list_hooks", model = as_model(model)), types)
+  as_table(call_python("list_hooks", model = as_model(model))$values, types)
 }

@@ -21,8 +21,8 @@ model_input <- function(model, x, max_bytes = NULL) {
   )
   new_result(
     named_values(found), "torchhooks_model_input",
-    steps = found$steps, previews = found$previews, row_names = found$row_names,
-    token_table = if (!is.null(found$tokens)) as_token_table(found$tokens, found$row_names)
+    steps = found$steps, previews = as.list(found$previews), row_names = found$row_names,
+    token_table = if (!is.null(found$token_columns)) as_token_table(found$token_columns, found$row_names)
   )
 }
 

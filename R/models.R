@@ -96,6 +96,7 @@ class_names <- function(model) call_python("class_names", model = as_model(model
 #'   describe. See [torchhooks-package].
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
+#' @param progress Whether to show a progress bar. It is never shown while knitting.
 #' @param max_bytes A larger result is refused by the first batch. By default, a quarter of the
 #'   memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.
 #' @returns The output as an array, or as a list of arrays if it is nested, with the input's row
@@ -107,11 +108,12 @@ class_names <- function(model) call_python("class_names", model = as_model(model
 #' nn <- reticulate::import("torch.nn")
 #' run_model(nn$Linear(4L, 2L), iris[1:3, 1:4])
 #' @export
-run_model <- function(model, x, batch_size = NULL, max_bytes = NULL) {
+run_model <- function(model, x, batch_size = NULL, max_bytes = NULL, progress = interactive()) {
   found <- call_python(
     "run_model",
     model = as_model(model), x = as_input(x, model), batch_size = as_count(batch_size, null = TRUE),
-    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x),
+    progress = as_progress(progress)
   )
   with_tokens(named_values(found)[[1]], found)
 }

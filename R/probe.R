@@ -52,21 +52,19 @@ probe_layers <- function(x, outcome, groups = NULL, folds = 5, layers = NULL,
     max_bytes = as_bytes(max_bytes)
   )
   types <- c(layer = "character", metric = "character", score = "double", se = "double")
-  table <- as_table(found$rows, c(types, control = "double"))
+  table <- as_table(found$values, c(types, control = "double"))
   new_result(
     table, "torchhooks_probes",
     by = found$by, fold = as.integer(found$fold) + 1L, classes = found$classes,
-    columns = if (!is.null(found$columns)) column_scores(found$columns, table$layer, outcome)
+    columns = if (is.list(found$values$columns)) column_scores(found$values, outcome)
   )
 }
 
-# `scores` is [layer, score or control, column].
-column_scores <- function(scores, layers, outcome) {
-  columns <- colnames(outcome) %||% seq_len(dim(scores)[[3]])
-  by_layer <- function(which) nan_as_na(as.vector(t(matrix(scores[, which, ], length(layers)))))
+column_scores <- function(probes, outcome) {
+  columns <- colnames(outcome) %||% seq_along(probes$columns[[1]])
   tibble::tibble(
-    layer = rep(layers, each = length(columns)), column = rep(columns, length(layers)),
-    score = by_layer(1), control = by_layer(2)
+    layer = rep(probes$layer, each = length(columns)), column = rep(columns, length(probes$layer)),
+    score = nan_as_na(unlist(probes$columns)), control = nan_as_na(unlist(probes$column_controls))
   )
 }
 

@@ -27,11 +27,11 @@ rdm <- function(x, distance = "correlation", layers = NULL, progress = interacti
   as_dist <- function(cells) {
     structure(
       nan_as_na(as.vector(cells)),
-      Size = as.integer(found$size), Labels = found$names, Diag = FALSE, Upper = FALSE,
+      Size = as.integer(found$size), Labels = found$row_names, Diag = FALSE, Upper = FALSE,
       method = distance, class = "dist"
     )
   }
-  new_result(lapply(found$cells, as_dist), c("torchhooks_rdm", "list"))
+  new_result(lapply(found$values, as_dist), c("torchhooks_rdm", "list"))
 }
 
 #' @export

@@ -97,6 +97,7 @@ format.torchhooks_runner <- function(x, ...) {
 #'   dictionaries arrive as lists.
 #' @param modify If `TRUE`, a result other than `NULL` is passed back, with lists and arrays
 #'   turned into the tuples, dictionaries and tensors that they replace.
+#' @param model Another name for `x`.
 #' @param ... Named options for the registering method, such as `with_kwargs = TRUE`.
 #' @returns A live handle, which works with [with_hooks()] and its relatives.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
@@ -105,7 +106,8 @@ format.torchhooks_runner <- function(x, ...) {
 #' double_it <- function(module, args) list(args[[1]] * 2)
 #' with_hooks(register_hook(model, "forward_pre", double_it, modify = TRUE), run_model(model, 1:3))
 #' @export
-register_hook <- function(x, event, fn, modify = FALSE, ...) {
+register_hook <- function(x, event, fn, modify = FALSE, ..., model = NULL) {
+  x <- or_model(x, model)
   check_that(is_python(x), "a Python object", x, "x", environment())
   fn <- as_callback(fn, if (as_flag(modify)) "value" else "boxed")
   handle <- call_python(

@@ -94,7 +94,7 @@ snapshot_diff <- function(snapshot, from = 1, to = length(snapshot), buffers = F
     "snapshot_diff",
     held = as_snapshot(snapshot), from_ = as_item(from, snapshot), to = as_item(to, snapshot),
     buffers = as_flag(buffers)
-  )
+  )$values
   types <- stats::setNames(rep(c("character", "double"), c(2, 5)), names(changes))
   new_result(as_table(changes, types), "torchhooks_diff")
 }
@@ -167,7 +167,7 @@ as.list.torchhooks_snapshot <- function(x, ...) lapply(seq_along(x), function(i)
 #' @export
 as.data.frame.torchhooks_snapshot <- function(x, row.names = NULL, optional = FALSE, ...) {
   types <- c(label = "character", timestamp = "double", type = "character", params = "double")
-  rows <- as_table(call_python("snapshot_rows", held = x), types)
+  rows <- as_table(call_python("snapshot_rows", held = x)$values, types)
   rows$timestamp <- .POSIXct(rows$timestamp)
   data.frame(index = seq_len(nrow(rows)), rows)
 }

@@ -5,6 +5,7 @@
 #' On a Learner, with no other argument, these call the Learner's own `freeze()` and `unfreeze()`.
 #'
 #' @param module A torch module or a Learner.
+#' @param model Another name for `module`.
 #' @param weight,bias With both `TRUE`, every parameter. With one, those whose own name contains
 #'   that word, such as `weight_ih_l0` or `in_proj_bias`.
 #' @param layers Paths or globs of layers, each with everything inside it. By default, the whole
@@ -22,14 +23,16 @@
 #' unfreeze(model)
 #' @export
 freeze <- function(module, weight = TRUE, bias = TRUE, layers = NULL, except = NULL,
-                   norm_stats = TRUE) {
+                   norm_stats = TRUE, model = NULL) {
+  module <- or_model(module, model)
   set_trainable("freeze", module, weight, bias, layers, except, norm_stats)
 }
 
 #' @rdname freeze
 #' @export
 unfreeze <- function(module, weight = TRUE, bias = TRUE, layers = NULL, except = NULL,
-                     norm_stats = TRUE) {
+                     norm_stats = TRUE, model = NULL) {
+  module <- or_model(module, model)
   set_trainable("unfreeze", module, weight, bias, layers, except, norm_stats)
 }
 
@@ -48,6 +51,7 @@ set_trainable <- function(action, module, weight, bias, layers, except, norm_sta
 #' Choose parameters by name or kind
 #'
 #' @param module A torch module or a Learner.
+#' @param model Another name for `module`.
 #' @param name Text that the parameter's dotted name must contain. `weight_parameters()` and
 #'   `bias_parameters()` look only at the parameter's own name, not its parents'.
 #' @param prefix Put in front of each name in the result, with a dot.
@@ -63,7 +67,8 @@ set_trainable <- function(action, module, weight, bias, layers, except, norm_sta
 #'   list(params = bias_parameters(model), weight_decay = 0)
 #' ))
 #' @export
-named_parameters <- function(module, name, prefix = "", recurse = TRUE) {
+named_parameters <- function(module, name, prefix = "", recurse = TRUE, model = NULL) {
+  module <- or_model(module, model)
   new_parameters(call_python(
     "named_parameters",
     module = as_model(module), name = as_string(name), prefix = as_string(prefix),
@@ -73,11 +78,17 @@ named_parameters <- function(module, name, prefix = "", recurse = TRUE) {
 
 #' @rdname named_parameters
 #' @export
-weight_parameters <- function(module, ...) parameters_of_kind("weight_parameters", module, ...)
+weight_parameters <- function(module, ..., model = NULL) {
+  module <- or_model(module, model)
+  parameters_of_kind("weight_parameters", module, ...)
+}
 
 #' @rdname named_parameters
 #' @export
-bias_parameters <- function(module, ...) parameters_of_kind("bias_parameters", module, ...)
+bias_parameters <- function(module, ..., model = NULL) {
+  module <- or_model(module, model)
+  parameters_of_kind("bias_parameters", module, ...)
+}
 
 parameters_of_kind <- function(kind, module, prefix = "", recurse = TRUE) {
   call <- rlang::caller_env()
@@ -122,6 +133,7 @@ print.torchhooks_parameters <- function(x, ...) {
 #' that is not available, or a move that would lose values, is refused before anything moves.
 #'
 #' @param obj A tensor, a torch module or a Learner.
+#' @param model Another name for `obj`.
 #' @param target A device, such as `"cuda"` or `"cpu"`.
 #' @param code The code to run.
 #' @param optimizer An optimizer whose state is to move too. It is needed if the optimizer takes
@@ -135,11 +147,15 @@ print.torchhooks_parameters <- function(x, ...) {
 #' switch_device(model, fastest, run_model(model, iris[1:2, 1:4]))
 #' device(model)
 #' @export
-device <- function(obj) call_python("device", obj = as_model(obj))
+device <- function(obj, model = NULL) {
+  obj <- or_model(obj, model)
+  call_python("device", obj = as_model(obj))
+}
 
 #' @rdname device
 #' @export
-switch_device <- function(obj, target, code, optimizer = NULL) {
+switch_device <- function(obj, target, code, optimizer = NULL, model = NULL) {
+  obj <- or_model(obj, model)
   check_that(!is.null(target), "a device", target, "target", environment())
   moved <- call_python(
     "switch_device",

@@ -58,8 +58,8 @@ hook_stats <- function(model, layers = NULL, every = 1, hist = FALSE, grad = FAL
 #' @export
 as.data.frame.torchhooks_stats <- function(x, row.names = NULL, optional = FALSE, ...) {
   found <- call_python("stats_table", hook = x)
-  types <- stats::setNames(rep("double", length(found$rows)), names(found$rows))
-  rows <- as.data.frame(as_table(found$rows, replace(types, "layer", "character")))
+  types <- stats::setNames(rep("double", length(found$values)), names(found$values))
+  rows <- as.data.frame(as_table(found$values, replace(types, "layer", "character")))
   rows$step <- rows$step + 1
   histogram <- if (!is.null(found$edges)) c(rows[c("step", "layer")], found[c("edges", "counts")])
   new_result(rows, "torchhooks_stats_table", histogram = histogram)
@@ -69,7 +69,7 @@ as.data.frame.torchhooks_stats <- function(x, row.names = NULL, optional = FALSE
 #' @export
 summary.torchhooks_stats <- function(object, ...) {
   types <- c(layer = "character", problem = "character", step = "double", detail = "character")
-  findings <- as_table(call_python("stats_findings", hook = object), types)
+  findings <- as_table(call_python("stats_findings", hook = object)$values, types)
   findings$step <- findings$step + 1
   is_empty <- nrow(findings) == 0 && nrow(suppressWarnings(as.data.frame(object))) == 0
   new_result(findings, "torchhooks_findings", no_data = if (is_empty) TRUE)

@@ -19,6 +19,10 @@
 #'   text that is too short for a cell keeps its score.
 #' @param ablate Instead of `source`: `"zero"`, or `"mean"` for each feature's mean over all rows
 #'   and real positions of `x`.
+#' @param positions Where the *score* is read, among each row's real tokens: from 1 or back from -1,
+#'   as one vector or a list with one for each row. By default it is read at the mask of a masked
+#'   model, and otherwise at the last token. Unlike the `positions` of [hook_patch()], it does not
+#'   limit what is patched; to patch one token at a time, use `by = "token"`.
 #' @param method `"exact"` or `"gradient"`.
 #' @returns A tibble with `layer`, a column for each axis in `by`, the mean `score` over the rows,
 #'   and `recovered`: how far the score moved from that of `x` (0) to that of `source` (1), or `NA`
@@ -46,13 +50,24 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
   )
   axes <- stats::setNames(rep("integer", length(by)), by)
   table <- as_table(
-    found$rows, c(layer = "character", axes, score = "double", recovered = "double")
+    found$values, c(layer = "character", axes, score = "double", recovered = "double")
   )
   table[by] <- lapply(table[by], `+`, 1L)
   new_result(
     table, "torchhooks_sweep",
-    score = found$score, source_score = found$source_score, tokens = found$tokens, by = by
+    score = found$score, source_score = found$source_score, tokens = found$tokens, by = by,
+    positions = positions
   )
+}
+
+#' @exportS3Method pillar::tbl_sum
+tbl_sum.torchhooks_sweep <- function(x, ...) {
+  positions <- attr(x, "positions", exact = TRUE)
+  if (is.null(positions)) {
+    return(NextMethod())
+  }
+  where <- if (is.list(positions)) "each row's `positions`" else paste("token", toString(positions))
+  c(NextMethod(), Score = paste0("read at ", where, "; this does not limit what is patched"))
 }
 
 #' One score against another

@@ -34,14 +34,14 @@ top_rows <- function(x, layer, units = NULL, n = 9, dim = NULL) {
   types <- c(
     unit = "integer", rank = "integer", row = "integer", name = "character", value = "double",
     if (!is.null(found$by)) c(position = "integer"),
-    if (!is.null(found$by) && !is.null(found$tokens)) c(token = "character")
+    if (!is.null(found$by) && !is.null(found$token_columns)) c(token = "character")
   )
-  table <- as_table(found$rows, types)
+  table <- as_table(found$values, types)
   table[types == "integer"] <- table[types == "integer"] + 1L
   new_result(
     table, "torchhooks_top_rows",
-    layer = found$layer, rows = found$size, by = found$by,
-    files = if (!is.null(found$files)) list(row = found$files$row + 1, file = found$files$file),
-    token_table = if (!is.null(found$tokens)) as_token_table(found$tokens, NULL)
+    layer = found$layer, rows = found$rows, by = found$by,
+    files = if (!is.null(found$files)) list(row = found$files$row + 1, file = found$files$value),
+    token_table = if (!is.null(found$token_columns)) as_token_table(found$token_columns, NULL)
   )
 }

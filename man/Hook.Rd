@@ -11,7 +11,8 @@ Hook(
   is_forward = TRUE,
   detach = TRUE,
   cpu = FALSE,
-  gather = FALSE
+  gather = FALSE,
+  model = NULL
 )
 
 Hooks(
@@ -21,7 +22,8 @@ Hooks(
   detach = TRUE,
   cpu = FALSE,
   layers = NULL,
-  gather = FALSE
+  gather = FALSE,
+  model = NULL
 )
 }
 \arguments{
@@ -43,6 +45,8 @@ depends on them, except where the output shares memory with the layer's input (a
 
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}
+
+\item{model}{Another name for the first argument.}
 
 \item{ms}{A model, or a list of modules. Unnamed modules are named by their position.}
 

@@ -37,7 +37,7 @@ result that was made from texts. Both work on saved results without Python.
 \section{Axes}{
 
 The names are \code{row}, \code{channel}, \code{height}, \code{width}, \code{token}, \code{feature}, \code{head}, \code{query} and
-\code{key}. They come from a layer's type, or from following the input through one trial run on a
+\code{key}. They come from a layer's type, or from following the input through one dry run on a
 copy of the model. An axis for which there is no evidence is \code{NA}. A plain array, such as
 \code{\link[=run_model]{run_model()}} gives for numbers or pictures, has no such record: its first axis is taken to be
 the rows, and the others are \code{NA}. The same goes for one layer's

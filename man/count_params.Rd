@@ -6,16 +6,18 @@
 \alias{has_params}
 \title{Count parameters}
 \usage{
-count_params(m, trainable_only = FALSE)
+count_params(m, trainable_only = FALSE, model = NULL)
 
-total_params(m)
+total_params(m, model = NULL)
 
-has_params(m)
+has_params(m, model = NULL)
 }
 \arguments{
 \item{m}{A torch module or a Learner.}
 
 \item{trainable_only}{If \code{TRUE}, leave out frozen parameters.}
+
+\item{model}{Another name for \code{m}.}
 }
 \value{
 \code{count_params()} returns a number and \code{has_params()} a flag. \code{total_params()} returns a

@@ -5,12 +5,14 @@
 \alias{switch_device}
 \title{Find or switch a model's device}
 \usage{
-device(obj)
+device(obj, model = NULL)
 
-switch_device(obj, target, code, optimizer = NULL)
+switch_device(obj, target, code, optimizer = NULL, model = NULL)
 }
 \arguments{
 \item{obj}{A tensor, a torch module or a Learner.}
+
+\item{model}{Another name for \code{obj}.}
 
 \item{target}{A device, such as \code{"cuda"} or \code{"cpu"}.}
 

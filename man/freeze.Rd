@@ -11,7 +11,8 @@ freeze(
   bias = TRUE,
   layers = NULL,
   except = NULL,
-  norm_stats = TRUE
+  norm_stats = TRUE,
+  model = NULL
 )
 
 unfreeze(
@@ -20,7 +21,8 @@ unfreeze(
   bias = TRUE,
   layers = NULL,
   except = NULL,
-  norm_stats = TRUE
+  norm_stats = TRUE,
+  model = NULL
 )
 }
 \arguments{
@@ -37,6 +39,8 @@ model.}
 \item{norm_stats}{If \code{TRUE}, a normalisation layer whose parameters are all frozen stays in
 eval mode, even after \code{model$train()}, until it is unfrozen. Copies and whole-model pickles
 keep this, so opening such a pickle needs torchhooks; a state dict does not.}
+
+\item{model}{Another name for \code{module}.}
 }
 \value{
 \code{module}, invisibly.

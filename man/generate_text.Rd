@@ -32,7 +32,8 @@ that repeatable.}
 \item{chat}{Whether each prompt is a user's message, to be put into the model's chat template.}
 
 \item{...}{Options for transformers' \code{generate}, such as \code{top_p = 0.9} or \code{num_beams = 4}. Token
-ids among them are the tokenizer's own, from 0. A text keeps the \code{stop_strings} that ended it.}
+ids among them are the tokenizer's own, from 0. A text keeps the \code{stop_strings} that ended it,
+but not its \code{eos_token_id}. Under hooks, a cache of fixed size gives way to a growing one.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -46,7 +47,7 @@ input. For \verb{:heads} it is \verb{[head, feature]}. A list named by layer giv
 
 \item{scale}{What to multiply \code{vector} by.}
 
-\item{positions}{The tokens to change, among each row's real tokens: from 1, or back from -1.
+\item{positions}{Where to edit, among each row's real tokens: from 1, or back from -1.
 One vector serves all rows. A list has one for each, in the order of the rows, and it may be
 empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
 vision transformer they count along all tokens, so 1 is the class token.}
@@ -75,7 +76,7 @@ the prompt.
 
 With options such as \code{prompt_lookup_num_tokens} or \code{guidance_scale}, the model's passes do not
 add up to one text for each row. Recorders, patches and \code{positions} are then refused. Options
-that would count a prompt's padding, such as \code{min_length}, make the rows run one at a time.
+that would count a prompt's padding, such as \code{min_length}, keep prompts of unequal length apart.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

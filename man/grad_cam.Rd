@@ -11,7 +11,8 @@ grad_cam(
   target = NULL,
   batch_size = 32,
   max_bytes = NULL,
-  method = "gradcam"
+  method = "gradcam",
+  progress = interactive()
 )
 }
 \arguments{
@@ -39,6 +40,8 @@ memory of the machine or container (4 GB on Windows), as R's doubles take twice 
 
 \item{method}{What multiplies each value: for \code{"gradcam"} its channel's mean gradient, for
 \code{"hirescam"} its own gradient, and for \code{"layercam"} that where it is positive.}
+
+\item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }
 \value{
 An array shaped as the model's input without its channels, such as

@@ -44,7 +44,7 @@ gradients. The shape must stay the same. It gets the whole batch with any paddin
 \item{element}{Which part of a nested value to change, by name or position. By default its
 first tensor.}
 
-\item{positions}{The tokens to change, among each row's real tokens: from 1, or back from -1.
+\item{positions}{Where to edit, among each row's real tokens: from 1, or back from -1.
 One vector serves all rows. A list has one for each, in the order of the rows, and it may be
 empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
 vision transformer they count along all tokens, so 1 is the class token.}

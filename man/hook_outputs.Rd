@@ -11,10 +11,18 @@ hook_outputs(
   cpu = FALSE,
   grad = FALSE,
   layers = NULL,
-  gather = FALSE
+  gather = FALSE,
+  model = NULL
 )
 
-hook_output(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather = FALSE)
+hook_output(
+  module,
+  detach = TRUE,
+  cpu = FALSE,
+  grad = FALSE,
+  gather = FALSE,
+  model = NULL
+)
 }
 \arguments{
 \item{modules}{A model, or a list of modules. Unnamed modules are named by their position.}
@@ -32,6 +40,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}
+
+\item{model}{Another name for the first argument.}
 
 \item{module}{A torch module or a Learner.}
 }

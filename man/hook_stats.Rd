@@ -51,7 +51,8 @@ scaler it is the scaled one.}
 A live hook, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives. \code{as.data.frame()}
 gives a table with the columns \code{step}, \code{layer}, \code{mean}, \code{sd}, \code{near_zero}, \code{nonfinite} and, if
 asked for, \code{grad_norm}; it can be saved and plotted without Python. \code{summary()} gives a tibble
-of findings with the columns \code{layer}, \code{problem}, \code{step} (since when) and \code{detail}.
+of findings with the columns \code{layer}, \code{problem}, \code{step} and \code{detail}. The step is the first
+with that problem, or the latest for exploding and vanishing gradients.
 }
 \description{
 At each training step, records for each layer the mean, standard deviation, share near zero

@@ -12,7 +12,8 @@ layer_gradients(
   batch_size = NULL,
   element = NULL,
   positions = NULL,
-  max_bytes = NULL
+  max_bytes = NULL,
+  progress = interactive()
 )
 }
 \arguments{
@@ -46,6 +47,8 @@ warning for a token classifier, and for a masked model's row that has no mask or
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
 memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+
+\item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }
 \value{
 A named list of arrays as from \code{\link[=activations]{activations()}}, with the rows first. At padding they

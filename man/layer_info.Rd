@@ -9,11 +9,11 @@
 \usage{
 \method{print}{torchhooks_layer_info}(x, ..., depth = NULL, width = getOption("width"))
 
-layer_info(learn, ..., input_size = NULL, depth = NULL)
+layer_info(learn, ..., input_size = NULL, depth = NULL, model = NULL)
 
-count_macs(m, ..., input_size = NULL)
+count_macs(m, ..., input_size = NULL, model = NULL)
 
-count_activations(m, ..., input_size = NULL)
+count_activations(m, ..., input_size = NULL, model = NULL)
 }
 \arguments{
 \item{x}{A table from \code{layer_info()}.}
@@ -30,6 +30,8 @@ is made up as for \code{\link[=dummy_eval]{dummy_eval()}}. Not used by \code{pri
 
 \item{input_size}{One sample's shape, such as \code{c(3, 224, 224)}, run as a batch of one; or a list
 of shapes for several inputs.}
+
+\item{model}{Another name for the first argument.}
 }
 \value{
 \code{layer_info()} returns a tibble with a row for each module call in the order the calls

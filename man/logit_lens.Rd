@@ -22,7 +22,8 @@ logit_attribution(
   target,
   positions = NULL,
   batch_size = 32,
-  progress = interactive()
+  progress = interactive(),
+  max_bytes = NULL
 )
 }
 \arguments{

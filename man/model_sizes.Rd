@@ -6,11 +6,11 @@
 \alias{num_features_model}
 \title{Output sizes of a model}
 \usage{
-model_sizes(m, size = list(64, 64))
+model_sizes(m, size = list(64, 64), model = NULL)
 
-dummy_eval(m, size = list(64, 64))
+dummy_eval(m, size = list(64, 64), model = NULL)
 
-num_features_model(m)
+num_features_model(m, model = NULL)
 }
 \arguments{
 \item{m}{A torch module or a Learner.}
@@ -19,6 +19,8 @@ num_features_model(m)
 length for an embedding or recurrent layer, and any leading dimensions for a \code{Linear}. If it
 is left out, they are 64 each (none for a \code{Linear}), or the image size that the model insists
 on.}
+
+\item{model}{Another name for \code{m}.}
 }
 \value{
 \code{dummy_eval()} returns the output as a tensor. \code{model_sizes()} returns a named list of

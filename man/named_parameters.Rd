@@ -6,11 +6,11 @@
 \alias{bias_parameters}
 \title{Choose parameters by name or kind}
 \usage{
-named_parameters(module, name, prefix = "", recurse = TRUE)
+named_parameters(module, name, prefix = "", recurse = TRUE, model = NULL)
 
-weight_parameters(module, ...)
+weight_parameters(module, ..., model = NULL)
 
-bias_parameters(module, ...)
+bias_parameters(module, ..., model = NULL)
 }
 \arguments{
 \item{module}{A torch module or a Learner.}
@@ -21,6 +21,8 @@ bias_parameters(module, ...)
 \item{prefix}{Put in front of each name in the result, with a dot.}
 
 \item{recurse}{If \code{FALSE}, only the module's own parameters.}
+
+\item{model}{Another name for \code{module}.}
 
 \item{...}{\code{prefix} and \code{recurse}.}
 }

@@ -45,11 +45,10 @@ text that is too short for a cell keeps its score.}
 \item{ablate}{Instead of \code{source}: \code{"zero"}, or \code{"mean"} for each feature's mean over all rows
 and real positions of \code{x}.}
 
-\item{positions}{Where the score is read, if the model gives one for each token: among each row's
-real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
-such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added. By default
-it is the mask of a masked language model, and otherwise the last token. That default gives a
-warning for a token classifier, and for a masked model's row that has no mask or several.}
+\item{positions}{Where the \emph{score} is read, among each row's real tokens: from 1 or back from -1,
+as one vector or a list with one for each row. By default it is read at the mask of a masked
+model, and otherwise at the last token. Unlike the \code{positions} of \code{\link[=hook_patch]{hook_patch()}}, it does not
+limit what is patched; to patch one token at a time, use \code{by = "token"}.}
 
 \item{method}{\code{"exact"} or \code{"gradient"}.}
 

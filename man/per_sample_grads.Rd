@@ -14,7 +14,8 @@ per_sample_grads(
   params = NULL,
   batch_size = 32,
   method = "auto",
-  max_bytes = NULL
+  max_bytes = NULL,
+  progress = interactive()
 )
 
 per_sample_norms(
@@ -25,7 +26,8 @@ per_sample_norms(
   params = NULL,
   batch_size = 32,
   method = "auto",
-  max_bytes = NULL
+  max_bytes = NULL,
+  progress = interactive()
 )
 
 register_per_sample_rule(type, rule)
@@ -55,6 +57,8 @@ default, all.}
 
 \item{max_bytes}{A larger result is refused beforehand. By default, a quarter of the memory of
 the machine or container (4 GB on Windows).}
+
+\item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
 \item{type}{A Python class of modules. The rule does not apply to its subclasses.}
 

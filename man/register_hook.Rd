@@ -4,7 +4,7 @@
 \alias{register_hook}
 \title{Attach a function to any Python hook point}
 \usage{
-register_hook(x, event, fn, modify = FALSE, ...)
+register_hook(x, event, fn, modify = FALSE, ..., model = NULL)
 }
 \arguments{
 \item{x}{A Python object.}
@@ -19,6 +19,8 @@ dictionaries arrive as lists.}
 turned into the tuples, dictionaries and tensors that they replace.}
 
 \item{...}{Named options for the registering method, such as \code{with_kwargs = TRUE}.}
+
+\item{model}{Another name for \code{x}.}
 }
 \value{
 A live handle, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives.

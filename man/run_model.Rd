@@ -4,7 +4,13 @@
 \alias{run_model}
 \title{Run a model}
 \usage{
-run_model(model, x, batch_size = NULL, max_bytes = NULL)
+run_model(
+  model,
+  x,
+  batch_size = NULL,
+  max_bytes = NULL,
+  progress = interactive()
+)
 }
 \arguments{
 \item{model}{A torch module or a Learner.}
@@ -19,6 +25,8 @@ as many as it serves at a time.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
 memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+
+\item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }
 \value{
 The output as an array, or as a list of arrays if it is nested, with the input's row

@@ -76,9 +76,9 @@ Hooks and edits still meet the rows in your order and your batches. Input that y
 yourself is run as it is, with a warning if its padding leaks. A model that is random even in
 eval mode gives a warning too. \code{\link[=model_facts]{model_facts()}} shows what was found.
 
-Your own functions need not know of our padding. A function \code{target}, the function of
-\code{\link[=hook_edit]{hook_edit()}} and a plain torch hook that changes a value are called on the padded batch, and
-then once for each length with the padding cut off. Each row gets the result for its own length.
+Your own functions need not know of our padding. If a \code{target}, the function of \code{\link[=hook_edit]{hook_edit()}} or
+a plain torch hook looks across tokens, it is called again for each length with the padding cut
+off, and each row gets the result for its own length.
 
 \code{\link[=extract_activations]{extract_activations()}} and a \code{\link[=Recorder]{Recorder()}} give \code{NA} for the padding. \code{\link[=run_model]{run_model()}}, hooks and
 gradients give what the model computed there, and \code{NA} where it computed nothing.

@@ -14,13 +14,13 @@ with_hooks(hooks, code)
 
 local_hooks(hooks, .env = parent.frame())
 
-remove_hooks(x)
+remove_hooks(x, model = NULL)
 
-pause_hooks(x)
+pause_hooks(x, model = NULL)
 
-resume_hooks(x)
+resume_hooks(x, model = NULL)
 
-reset_hooks(x)
+reset_hooks(x, model = NULL)
 
 list_hooks(model)
 }
@@ -32,7 +32,7 @@ package's hooks on it.}
 
 \item{.env}{The hooks are removed when this frame exits.}
 
-\item{model}{A torch module or a Learner.}
+\item{model}{A torch module or a Learner. It can stand in the place of \code{x}.}
 }
 \value{
 \code{with_hooks()} returns the value of \code{code}. \code{list_hooks()} returns a tibble with a row
