@@ -60,16 +60,6 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
   )
 }
 
-#' @exportS3Method pillar::tbl_sum
-tbl_sum.torchhooks_sweep <- function(x, ...) {
-  positions <- attr(x, "positions", exact = TRUE)
-  if (is.null(positions)) {
-    return(NextMethod())
-  }
-  where <- if (is.list(positions)) "each row's `positions`" else paste("token", toString(positions))
-  c(NextMethod(), Score = paste0("read at ", where, "; this does not limit what is patched"))
-}
-
 #' One score against another
 #'
 #' As a `target`, the score of `a` less that of `b`: the log-odds of the one against the other.
@@ -105,4 +95,9 @@ reference_scores <- function(x) {
 }
 
 #' @exportS3Method pillar::tbl_sum
-tbl_sum.torchhooks_sweep <- function(x, ...) c(NextMethod(), Unedited = reference_scores(x))
+tbl_sum.torchhooks_sweep <- function(x, ...) {
+  positions <- attr(x, "positions", exact = TRUE)
+  where <- if (is.list(positions)) "each row's `positions`" else paste("token", toString(positions))
+  read_at <- paste0("read at ", where, "; this does not limit what is patched")
+  c(NextMethod(), Unedited = reference_scores(x), Score = if (!is.null(positions)) read_at)
+}

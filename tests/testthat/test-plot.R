@@ -59,3 +59,23 @@ test_that("results of format 1 print and plot in an R without Python", {
   expect_true(all(shown))
   expect_length(shown, 9)
 })
+
+test_that("results that 0.4.0 saved print, convert and plot in an R without Python", {
+  shown <- in_new_r(function(file) {
+    library(torchhooks)
+    grDevices::pdf(NULL)
+    results <- readRDS(file)
+    for (result in results[names(results) != "features"]) print(autoplot(result))
+    list(
+      lines = lengths(lapply(results, utils::capture.output)),
+      words = results$surprisal$word, tokens = token_table(results$attention)$token,
+      axes = axes(results$features)[["0"]], has_python = reticulate::py_available()
+    )
+  }, normalizePath(test_path("fixtures", "results-0.4.0.rds")), env = no_python)
+  expect_length(shown$lines, 17)
+  expect_true(all(shown$lines > 0))
+  expect_equal(shown$words, c("One,", "two,", "Hi", "there"))
+  expect_equal(shown$tokens, c("Hi", " there"))
+  expect_equal(shown$axes, c("row", "feature"))
+  expect_false(shown$has_python)
+})
