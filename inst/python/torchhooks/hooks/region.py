@@ -17,6 +17,7 @@ from ..utils.errors import (
     warn,
 )
 from ..utils.tensors import moved
+from ..utils.types import ArrayLike
 from ..values.axes import AXIS_NAMES, TOKEN_AXES
 from ..values.by_row import RowValue
 from ..values.positions import Positions, as_mask, columns_by_place
@@ -24,7 +25,7 @@ from ..values.value import LayerTensor, Value
 
 
 class _Unstated(int):
-    """A default that can be told from the same number given on purpose."""
+    """A default number that can be told from the same number passed on purpose."""
 
 
 DEFAULT_DIM = _Unstated(1)
@@ -36,19 +37,22 @@ def _axes_text(value: Value) -> str:
 
 
 class Region:
-    """With `by_unit`, each unit gets a number of its own, so `dim` matters even without `units`."""
+    """The part of a layer's value that an edit changes: `units` along `dim`, at `positions`.
+
+    With `by_unit`, each unit gets a number of its own, so `dim` matters even without `units`.
+    """
 
     def __init__(
         self,
-        units: Any = None,
-        dim: Any = DEFAULT_DIM,
-        positions: Any = None,
+        units: ArrayLike | None = None,
+        dim: int | str = DEFAULT_DIM,
+        positions: ArrayLike | None = None,
         by_unit: bool = False,
     ) -> None:
         self._doubts_dim = isinstance(dim, _Unstated) and (units is not None or by_unit)
         self._warned: set[str] = set()
-        named = isinstance(dim, str)
-        self.dim = check_choice(dim, "dim", AXIS_NAMES) if named else check_count(dim, "dim", -64)
+        is_name = isinstance(dim, str)
+        self.dim = check_choice(dim, "dim", AXIS_NAMES) if is_name else check_count(dim, "dim", -64)
         listed = None if units is None else np.atleast_1d(units).tolist()
         self.units = None if listed is None else [check_count(u, "units", 0) for u in listed]
         self.positions = None if positions is None else Positions(positions)
@@ -58,11 +62,14 @@ class Region:
         return self.units, self.dim, self.positions and self.positions.lists
 
     def axis(self, value: Value) -> tuple[Value | RowValue, int]:
-        """Where `dim` is: in the tensor as it is, or unfolded if it has no axis of its own."""
+        """Return the view of the value that has the axis `dim`, and that axis's number in it.
+
+        The view is the tensor as it is, or the value by row if `dim` has no axis of its own.
+        """
         if isinstance(self.dim, int):
-            is_alone = value.layout is None or value.layout.is_whole_input
+            is_whole_input = value.layout is None or value.layout.is_whole_input
             fits = -value.tensor.ndim <= self.dim < value.tensor.ndim
-            view = value.by_row if value.form.squeezed and not (is_alone and fits) else value
+            view = value.by_row if value.form.squeezed and not (is_whole_input and fits) else value
             if not -view.tensor.ndim <= self.dim < view.tensor.ndim:
                 raise ShapeError(
                     f"Layer '{value.layer}' gave shape {shape_text(value.tensor.shape)}, which has "
@@ -81,9 +88,9 @@ class Region:
         )
 
     def along(self, value: Value, entries: Tensor) -> Tensor:
-        """One entry per unit, zero for the others, shaped to broadcast against the tensor."""
+        """Spread `entries` over `units`, with zero for other units, to broadcast with the value."""
         view, axis = self.axis(value)
-        numbers, total = self._numbers(value, view, axis)
+        numbers, total = self._unit_numbers(value, view, axis)
         units = list(range(total)) if self.units is None else self.units
         if outside := [position(unit) for unit in units if unit >= total]:
             raise ShapeError(
@@ -101,10 +108,10 @@ class Region:
         spread[units] = entries.reshape(-1)
         return moved(spread[numbers], value.tensor.device)
 
-    def _numbers(self, value: Value, view: Value | RowValue, axis: int) -> tuple[Tensor, int]:
-        """Each place's unit, shaped to broadcast, and how many units there are.
+    def _unit_numbers(self, value: Value, view: Value | RowValue, axis: int) -> tuple[Tensor, int]:
+        """Return the unit at each index of the axis, shaped to broadcast, and the number of units.
 
-        Rows and tokens are numbered as in the whole input, of which a pass may have some.
+        Rows and tokens are numbered as in the whole input, of which a pass may have only a part.
         """
         layout, size = value.layout, view.tensor.shape[axis]
         numbers, total = torch.arange(size), size
@@ -113,18 +120,18 @@ class Region:
             if size == layout.size and view.axes[axis] == "row":
                 numbers, total = torch.tensor(layout.input_rows), layout.labels.size
             elif is_by_token and self.units and (excerpts := layout.excerpts):
-                place = value.by_row.axes.index(view.axes[axis])
-                given = value.by_row.tokens_on(place).given_columns()
-                beyond = max(self.units) + 1  # any token that is not chosen
+                token_axis = value.by_row.axes.index(view.axes[axis])
+                text_columns = value.by_row.tokens_on(token_axis).given_columns()
+                beyond = max(self.units) + 1  # the number for every token after the chosen ones
                 longest = max(
-                    (each.length for each in layout.labels.excerpts or ()), default=beyond
+                    (excerpt.length for excerpt in layout.labels.excerpts or ()), default=beyond
                 )
                 if longest < beyond:
-                    return numbers, longest  # and so it is refused
-                numbers = torch.full((len(given), size), beyond)
-                for row, columns in enumerate(map(columns_by_place, given, excerpts)):
+                    return numbers, longest  # too few, so `along` refuses the units
+                numbers = torch.full((len(text_columns), size), beyond)
+                for row, columns in enumerate(map(columns_by_place, text_columns, excerpts)):
                     numbers[row, list(columns.values())] = torch.tensor(list(columns))
-                by_row = value.by_row.along(place, numbers.clamp(max=beyond))
+                by_row = value.by_row.along(token_axis, numbers.clamp(max=beyond))
                 return value.spread(by_row).cpu(), beyond + 1
             elif is_by_token:
                 total += layout.shortfall
@@ -132,12 +139,14 @@ class Region:
         return shaped if view is value else value.spread(shaped), total
 
     def picks_places(self, value: Value) -> bool:
-        """Whether `units` are some of the rows or tokens, rather than features of all of them."""
-        view, axis = self.axis(value) if self.units is not None else (None, 0)
-        return view is not None and view.axes[axis] in (*TOKEN_AXES, "row")
+        """Return whether `units` picks rows or tokens, rather than features of all of them."""
+        if self.units is None:
+            return False
+        view, axis = self.axis(value)
+        return view.axes[axis] in (*TOKEN_AXES, "row")
 
     def _token_axis(self, value: Value) -> int:
-        """Of the value by row. In a pattern it is that of the queries."""
+        """Return the token axis of the value by row. In a pattern it is that of the queries."""
         if not (value.serves_rows and value.by_row.token_axes):
             raise ShapeError(
                 f"Layer '{value.layer}' has the axes {_axes_text(value)}, and none is known to "
@@ -152,25 +161,28 @@ class Region:
         return value.spread(by_row.along(axis, as_mask(columns, by_row.tensor.shape[axis])))
 
     def _mention_tokens(self, value: Value) -> None:
+        """Warn, once for each layer, if the default `dim` holds tokens or rows, not features."""
         if value.tensor.ndim < 3 or value.layer in self._warned:
             return
         if (name := value.axes[DEFAULT_DIM]) in (*TOKEN_AXES, "row"):
             self._warned.add(value.layer)
-            held = "row" if name == "row" else "token"
+            noun = "row" if name == "row" else "token"
             said = "`units` counts" if self.units is not None else "`value` goes"
-            advice = "; to pick tokens, use `positions`" * (self.units is not None)
+            advice = "; to pick tokens, use `positions`" if self.units is not None else ""
             warn(
                 "units",
                 f"{said} along dimension {position(DEFAULT_DIM)}, which in layer '{value.layer}' "
-                f"{_axes_text(value)} holds the {held}s, so each {held} gets one number. For its "
+                f"{_axes_text(value)} holds the {noun}s, so each {noun} gets one number. For its "
                 f'features, set `dim` to "feature"{advice}.',
             )
 
-    def _chosen(self, raw: LayerTensor, everywhere: Tensor) -> Tensor:
-        is_pattern = raw.key.site.part == "pattern"
+    def _mask(self, layer_tensor: LayerTensor, allowed: Tensor) -> Tensor:
+        """Narrow the mask `allowed` to the chosen units and positions."""
+        is_pattern = layer_tensor.key.site.part == "pattern"
         if self.units is None and self.positions is None and not (self._doubts_dim or is_pattern):
-            return everywhere  # which needs no dry run
-        value, chosen = raw if isinstance(raw, Value) else infer_axes(raw), everywhere
+            return allowed  # without the dry run that naming the axes may take
+        value = layer_tensor if isinstance(layer_tensor, Value) else infer_axes(layer_tensor)
+        chosen = allowed
         if self._doubts_dim:
             self._mention_tokens(value)
         if self.units is not None:
@@ -186,9 +198,12 @@ class Region:
         return chosen
 
     def replace(self, value: LayerTensor, new: Tensor, where: Tensor | None = None) -> Tensor:
-        """Use `torch.where`, so the graph stays whole and replaced units get a gradient of zero."""
+        """Return the value's tensor with `new` in this region, and only within any mask `where`.
+
+        `torch.where` keeps the graph whole, and gives the replaced units a gradient of zero.
+        """
         old = value.tensor
-        chosen = self._chosen(
+        chosen = self._mask(
             value, torch.tensor(True, device=old.device) if where is None else where
         )
         replaced = torch.where(chosen, new.to(old.dtype).to(old.device), old)
