@@ -1,1 +1,1 @@
-"""What a transformer attends to, and where its parts are."""
+"""Attention maps, their rollout, and the addresses of a transformer's parts."""
