@@ -1,1 +1,1 @@
-"""Extracting and recording activations."""
+"""The extraction and the recording of activations."""

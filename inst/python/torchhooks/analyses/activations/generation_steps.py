@@ -12,7 +12,10 @@ from ...values.positions import Tokens
 
 
 class Steps:
-    """Of one call. A value whose tokens are not the generated ones is kept from the first step."""
+    """The values that one call of a layer gave at each step of a generation.
+
+    A value whose tokens are not the generated ones is kept from the first step alone.
+    """
 
     def __init__(self, call: Call, first: RowValue) -> None:
         self.call, self._first = call, first
@@ -20,14 +23,14 @@ class Steps:
         self._rows = [[first.of_rows([row])[0].clone()] for row in range(len(first.tensor))]
         layout, details = first.origin.layout, first.details[self._axis]
         sequences = layout.sequences.items() if layout else ()
-        generated = next((name for name, each in reversed(sequences) if each.ids), None)
+        generated = next((name for name, sequence in reversed(sequences) if sequence.ids), None)
         self._grows = bool(self._axis) and details.sequence in (generated, None)
         keys = first.details[-1]
         self._is_self_attention = keys.name == "key" and keys.sequence == details.sequence
 
     def add(self, value: RowValue) -> None:
-        for row, own in enumerate(self._rows if self._grows else ()):
-            own.append(value.of_rows([row])[0].narrow(self._axis - 1, -1, 1).clone())
+        for row, steps in enumerate(self._rows if self._grows else ()):
+            steps.append(value.of_rows([row])[0].narrow(self._axis - 1, -1, 1).clone())
 
     def _row(self, steps: list[Tensor]) -> Tensor:
         if not self._grows:
@@ -36,20 +39,22 @@ class Steps:
         if self._is_self_attention:  # later keys, and those that a window dropped, have no weight
             ends = range(steps[0].shape[-1], steps[0].shape[-1] + len(steps))
             pairs = zip(steps, ends, strict=True)
-            steps = [F.pad(own, (end - own.shape[-1], ends[-1] - end)) for own, end in pairs]
+            steps = [F.pad(step, (end - step.shape[-1], ends[-1] - end)) for step, end in pairs]
         return join_rows([step.movedim(axis, 0) for step in steps]).movedim(0, axis)
 
     def joined(self, counts: list[int]) -> RowValue:
-        """Each row with as many steps after its prompt as it has new tokens."""
-        rows = [self._row(own[: count + 1]) for own, count in zip(self._rows, counts, strict=True)]
-        first = self._first
-        bare = first.origin._replace(layout=None, inner=None)
-        # Only tokens that did not grow are other than the generated ones.
-        own = [
-            a._replace(sequence=None, own=a.name in TOKEN_AXES and not self._grows)
-            for a in first.details
+        """Join each row's prompt with as many steps as `counts` says that it has new tokens."""
+        rows = [
+            self._row(steps[: count + 1]) for steps, count in zip(self._rows, counts, strict=True)
         ]
-        value = RowValue(bare, join_rows([row[None] for row in rows]), tuple(own))
+        first = self._first
+        origin = first.origin._replace(layout=None, inner=None)
+        # A token axis that grew holds the generated text. Any other has tokens of its own.
+        details = [
+            detail._replace(sequence=None, own=detail.name in TOKEN_AXES and not self._grows)
+            for detail in first.details
+        ]
+        value = RowValue(origin, join_rows([row[None] for row in rows]), tuple(details))
         for axis in first.token_axes:
             width = value.tensor.shape[axis]
             real = torch.arange(width) < torch.tensor([[row.shape[axis - 1]] for row in rows])

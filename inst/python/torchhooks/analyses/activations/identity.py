@@ -1,4 +1,4 @@
-"""Whether an extraction is the same run as the one that began a store, by hashes and values."""
+"""Hashes and checks of values that tell whether an extraction is the run that began a store."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -24,7 +24,11 @@ _PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 def _model_contents(
     model: nn.Module, dtype: torch.dtype | None = None
 ) -> Iterator[bytes | memoryview]:
-    """With `dtype`, as if it had been loaded in that: buffers that no file holds keep theirs."""
+    """Yield the bytes of a model's layer types, parameters and buffers.
+
+    With `dtype`, they are as if the model had been loaded in that type. Buffers that no file holds
+    then keep their own.
+    """
     saved = unwrap(model).state_dict().keys() if dtype else ()
 
     def converted(name: str, tensor: Tensor) -> Tensor:
@@ -48,7 +52,10 @@ def _edits(model: nn.Module) -> Iterator[bytes | memoryview]:
 
 
 def identity_of(extraction: Extraction, version: int) -> dict[str, str]:
-    """By the words that say what differs. From version 2, each part answers for its own files."""
+    """Return a hash of each aspect of a run, under the words that an error uses for it.
+
+    From version 2, the input's files are left out, as each part of the store has a hash of its own.
+    """
     source, reader = extraction.loop.source, extraction.reader
     pools = {layer: "function" if callable(pool) else pool for layer, pool in reader.pools.items()}
     settings = (extraction._part, pools, reader.elements, reader.batch_dims)
@@ -73,7 +80,7 @@ def _file_bytes(path: Path) -> bytes:
 
 
 def files_digest(source: Source, rows: Iterable[int]) -> str | None:
-    """Of the rows' names and files. None for an input without files."""
+    """Return a hash of the rows' names and files, or None for an input without files."""
 
     def contents() -> Iterator[bytes]:
         for row in rows:
@@ -90,11 +97,11 @@ def precision_name(dtype: torch.dtype | None) -> str:
 
 
 def other_precision(model: nn.Module, store: Store) -> str | None:
-    """The precision that the store was begun in, if that is not the model's."""
-    own = Placement(model).dtype
+    """Return the precision that the store was begun in, if that is not the model's."""
+    model_dtype = Placement(model).dtype
     if store.precision is not None:
-        return None if store.precision == precision_name(own) else store.precision
-    others = (dtype for dtype in _PRECISIONS if dtype != own)
+        return None if store.precision == precision_name(model_dtype) else store.precision
+    others = (dtype for dtype in _PRECISIONS if dtype != model_dtype)
     fitting = (
         d for d in others if digest(_model_contents(model, d)) == store.identity.get("model")
     )
@@ -102,11 +109,11 @@ def other_precision(model: nn.Module, store: Store) -> str | None:
 
 
 _BUCKETS = 16
-_NOISE = 1e-7  # of a number that should be zero
+_NOISE = 1e-7  # the rounding error allowed in a number that should be zero
 
 
 def tolerance(placement: Placement, store: Store) -> float:
-    """The relative difference that another batch size or device can explain."""
+    """Return the relative difference that another batch size or device can explain."""
     if placement.dtype is not None and placement.dtype.itemsize < 4:
         return 5e-2
     if placement.device.type != "cpu" or store.device not in ("cpu", None):
@@ -118,16 +125,19 @@ def _finite(values: Tensor) -> Tensor:
     return values.double().nan_to_num(0, 0, 0).clamp(-1e9, 1e9).flatten()
 
 
-def are_close(stored: Tensor, found: Tensor, tolerance: float) -> bool:
-    """Rows that may have been padded to different lengths."""
-    if stored.ndim != found.ndim:
+def are_close(stored: Tensor, computed: Tensor, tolerance: float) -> bool:
+    """Return whether two sets of rows agree, which may have been padded to different lengths."""
+    if stored.ndim != computed.ndim:
         return False
-    one, other = map(_finite, join_rows([stored, found]).chunk(2))
+    one, other = map(_finite, join_rows([stored, computed]).chunk(2))
     return bool(torch.dist(one, other) <= tolerance * one.norm() + _NOISE * len(one) ** 0.5)
 
 
 def sketch(values: Mapping[str, Tensor]) -> list[list[float]]:
-    """A few signed sums for each layer. They are about as far from another run's as the values."""
+    """Return a few signed sums for each layer, which stand in for its values.
+
+    Two runs' sums are about as far apart as their values are.
+    """
     sums = []
     for flat in map(_finite, values.values()):
         codes = torch.arange(1, len(flat) + 1) * 2654435761 % 2**32 >> 16
@@ -137,7 +147,7 @@ def sketch(values: Mapping[str, Tensor]) -> list[list[float]]:
 
 
 def norms(values: Iterable[Tensor]) -> list[float]:
-    """What version 1 kept in place of a sketch."""
+    """Return the norms that stores of version 1 hold in place of a sketch."""
     numbers = []
     for value in values:
         flat = value.double().nan_to_num(0, 0, 0).flatten()

@@ -1,4 +1,4 @@
-"""`axes` and `token_table`: what any result says about itself."""
+"""`axes` and `token_table`, which read the labels of any result."""
 
 import os
 from typing import Any
@@ -14,29 +14,35 @@ from ...values.tokens import Token, TokenColumns, as_rows
 
 
 def rows_first_in(leaf: Any) -> Names | None:
+    """Return the axis names of an array that says nothing of them, or None for any other leaf."""
     return rows_first(leaf.ndim) if hasattr(leaf, "ndim") else None
 
 
-def axes(x: Any) -> dict[str, Any]:
-    """The names of each layer's axes, with None where there is no evidence for one.
+def axes(x: object) -> dict[str, Any]:
+    """Return the names of each layer's axes, with None where there is no evidence for one.
+
+    Args:
+        x: A result, hooks, a `Recorder`, or a store's path.
+
+    Returns:
+        A tuple of names for each layer. A nested value gives nested names.
 
     >>> axes(extract_activations(resnet, photos, "layer4"))
     {'layer4': ('row', 'channel', 'height', 'width')}
-
-    `x` is a result, hooks, a recorder, or a store's path. A nested value gives nested names.
     """
     if isinstance(x, str | os.PathLike):
         return stored_axes(x)
     result = result_of(x)
-    if (known := getattr(result, "axis_names", None)) is not None:
-        return dict(known)
+    if (axis_names := getattr(result, "axis_names", None)) is not None:
+        return dict(axis_names)
     if not (isinstance(result, dict) or hasattr(result, "ndim")):
         raise ArgumentError(f"`x` must be a result or a store's path, not {type(x).__name__}.")
     by_layer = result if isinstance(result, dict) else {ROOT: result}
     return {name: map_leaves(rows_first_in, value) for name, value in by_layer.items()}
 
 
-def named_token_columns(x: Any) -> tuple[TokenColumns, list[str] | None]:
+def named_token_columns(x: object) -> tuple[TokenColumns, list[str] | None]:
+    """Return the token columns of a result or a store, and the names of its rows."""
     if isinstance(x, str | os.PathLike):
         columns, names = stored_tokens(x)
     else:
@@ -50,8 +56,11 @@ def named_token_columns(x: Any) -> tuple[TokenColumns, list[str] | None]:
     return columns, names
 
 
-def token_table(x: Any) -> Table[Token]:
-    """A row for each token of a result that was made from texts, or of a store.
+def token_table(x: object) -> Table[Token]:
+    """Return a table with a line for each token of a result that was made from texts.
+
+    Args:
+        x: A result, hooks, a `Recorder`, or a store's path.
 
     >>> found = extract_activations(gpt2, "A cat.", "transformer.h.0")
     >>> [(token.token, token.word) for token in token_table(found)]

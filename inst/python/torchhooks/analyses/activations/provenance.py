@@ -1,23 +1,29 @@
-"""What a reader needs in order to get the same model and software again."""
+"""The facts that a reader needs in order to get the same model and software again."""
 
 import platform
 import sys
 from typing import Any
 
+from torch import nn
+
 from ...hooks.lifetime import active_edits
 from ...hub.config import timm_config, transformers_config
 from ...hub.load import ORIGIN
 from ...modules.models import Placement, as_module, type_name, unwrap
+from ...utils.types import Model
 from .identity import model_digest, precision_name
 
 _LIBRARIES = ("torch", "numpy", "torchvision", "timm", "transformers", "tokenizers", "fastai")
 
 
-def _checkpoint(model: Any) -> dict[str, Any]:
-    """A model that others loaded is known only by its configuration, whatever its weights."""
-    if noted := vars(model).get(ORIGIN):
-        weights = "" if noted["pretrained"] else " (with new random weights)"
-        return {"Checkpoint": noted["name"] + weights, "Revision": noted["revision"] or "unknown"}
+def _checkpoint(model: nn.Module) -> dict[str, Any]:
+    """Return the name and the revision of the checkpoint that a model came from.
+
+    One that `load_model` did not load is known only by its configuration, whatever its weights.
+    """
+    if origin := vars(model).get(ORIGIN):
+        weights = "" if origin["pretrained"] else " (with new random weights)"
+        return {"Checkpoint": origin["name"] + weights, "Revision": origin["revision"] or "unknown"}
     config = transformers_config(model)
     name = getattr(config, "name_or_path", None) or (timm_config(model) or {}).get("hf_hub_id")
     return {
@@ -26,23 +32,25 @@ def _checkpoint(model: Any) -> dict[str, Any]:
     }
 
 
-def provenance(model: Any) -> dict[str, str]:
+def provenance(model: Model) -> dict[str, str]:
+    """Describe a model's origin, weights, device and edits, leaving out what does not apply."""
     module = unwrap(as_module(model))
-    types = {p.dtype for p in module.parameters() if p.is_floating_point()}
+    dtypes = {p.dtype for p in module.parameters() if p.is_floating_point()}
     device = Placement(module).device
     edits = (f"{edit._kind} at {', '.join(edit.layers)}" for edit in active_edits(module))
-    found = {
+    items = {
         "Model": f"{type_name(module)}, from {type(module).__module__.partition('.')[0]}",
         **_checkpoint(module),
-        "Hash of layers and weights": device.type != "meta" and model_digest(module),
-        "Precision": ", ".join(sorted(map(precision_name, types))),
+        "Hash of layers and weights": None if device.type == "meta" else model_digest(module),
+        "Precision": ", ".join(sorted(map(precision_name, dtypes))),
         "Device": str(device),
         "Edits": "; ".join(edits),
     }
-    return {item: value for item, value in found.items() if value}
+    return {item: value for item, value in items.items() if value}
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the relevant libraries that have been imported."""
     loaded = {name: sys.modules[name] for name in (*_LIBRARIES, "PIL") if name in sys.modules}
-    found = {name.replace("PIL", "pillow"): str(own.__version__) for name, own in loaded.items()}
-    return {"Python": platform.python_version(), **found}
+    libraries = {name.replace("PIL", "pillow"): str(loaded[name].__version__) for name in loaded}
+    return {"Python": platform.python_version(), **libraries}

@@ -21,23 +21,25 @@ REDUCTIONS = ("sum", "mean", "var", "min", "max")
 
 
 class Accumulator:
+    """The base of what a recorder collects one layer's rows in."""
+
     def __init__(self) -> None:
         self.rows = 0
 
     @property
     def nbytes(self) -> int:
-        """The memory that grows with the rows."""
+        """Return the size of the memory that grows with the rows."""
         return 0
 
     def add(self, batch: Tensor, origin: Origin) -> None:
         self.rows += len(batch)
 
     def axes(self, of_rows: Names) -> Names:
-        """Of the result, as far as they are known."""
+        """Return the names of the result's axes, as far as they follow from those of the rows."""
         return ()
 
     def close(self) -> None:
-        """No more rows will come, so let go of the user's function."""
+        """Let go of any function of the user's, as no more rows will come."""
 
     def result(self) -> Any:
         raise NotImplementedError
@@ -57,7 +59,7 @@ class _Held(NamedTuple):
 
 
 class AllRows(Accumulator):
-    """In the order of the user's batches, and of the rows in each."""
+    """An accumulator that keeps every row, in the order of the user's batches and of their rows."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,25 +71,29 @@ class AllRows(Accumulator):
 
     def add(self, batch: Tensor, origin: Origin) -> None:
         super().add(batch, origin)
-        own = batch.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        layout, numbered = origin.layout, range(len(own))
-        if layout is None or len(layout.rows) != len(own):
-            self._held.append(_Held(origin.key.step, own, _UNLABELLED, numbered, numbered))
+        values = batch.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        layout, numbered = origin.layout, range(len(values))
+        if layout is None or len(layout.rows) != len(values):
+            self._held.append(_Held(origin.key.step, values, _UNLABELLED, numbered, numbered))
         else:
             self._held.append(
-                _Held(origin.key.step, own, layout.labels, layout.rows, layout.places)
+                _Held(origin.key.step, values, layout.labels, layout.rows, layout.places)
             )
-        MemoryCounter.add(own)
+        MemoryCounter.add(values)
 
     def axes(self, of_rows: Names) -> Names:
         return of_rows
 
     def forget(self, step: int) -> None:
+        """Drop the rows of the latest batch, if its number is `step`."""
         while self._held and self._held[-1].step == step:
             self.rows -= len(self._held.pop().values)
 
     def _places(self) -> list[Rows]:
-        """Of each pass's rows. One backward pass through several batches reports the last first."""
+        """Return where each pass's rows go in the result.
+
+        They need sorting, as one backward pass through several batches reports the last first.
+        """
         sizes = torch.tensor([len(held.values) for held in self._held])
         steps = torch.tensor([held.step for held in self._held]).repeat_interleave(sizes)
         places = torch.tensor(
@@ -97,7 +103,7 @@ class AllRows(Accumulator):
         return [part.tolist() for part in order.argsort().split(sizes.tolist())]
 
     def spans(self) -> list[Span]:
-        """Which rows of which input the result's are."""
+        """Return which rows of which input the result holds, or nothing if none has labels."""
         if not any(held.labels.names or held.labels.texts for held in self._held):
             return []
         sources: list[Any] = [None] * self.rows
@@ -112,7 +118,7 @@ class AllRows(Accumulator):
 
 
 class Folded(Accumulator):
-    """`fn(accumulated, batch)`, starting from None."""
+    """An accumulator that applies `fn(accumulated, batch)` to each batch, starting from None."""
 
     def __init__(self, fn: Callable[[Any, Tensor], Any]) -> None:
         super().__init__()
@@ -131,7 +137,10 @@ class Folded(Accumulator):
 
 
 class Reduced(Accumulator):
-    """In float64, skipping padding. Variances merge batch by batch (Chan, Golub and LeVeque)."""
+    """An accumulator of one of `REDUCTIONS`, which works in float64 and skips padding.
+
+    Variances are merged batch by batch (Chan, Golub and LeVeque).
+    """
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -144,39 +153,40 @@ class Reduced(Accumulator):
 
     def add(self, batch: Tensor, origin: Origin) -> None:
         batch = batch if widest_float(batch.device) == torch.float64 else batch.cpu()
-        real, blank = ~is_padding(batch), {"min": torch.inf, "max": -torch.inf}.get(self._kind, 0)
-        batch, before = batch.double().where(real, blank), copy.copy(self._mean)
+        real = ~is_padding(batch)
+        neutral = {"min": torch.inf, "max": -torch.inf}.get(self._kind, 0)
+        batch = batch.double().where(real, neutral)
+        before = copy.copy(self._mean)
         shape = self._mean.add(batch, [0], real).counts.shape
-        other = grown(self._other, shape, blank) if self.rows else batch.new_full(shape, blank)
-        held = other[corner((1, *batch.shape[1:]))]
+        other = grown(self._other, shape, neutral) if self.rows else batch.new_full(shape, neutral)
+        running = other[corner((1, *batch.shape[1:]))]
         if self._kind == "var":
-            own = Mean().add(batch, [0], real)
-            held += (batch - own.value).where(real, 0).square_().sum(0)
+            batch_mean = Mean().add(batch, [0], real)
+            running += (batch - batch_mean.value).where(real, 0).square_().sum(0)
             if self.rows:
-                old, count = (
-                    grown(t, shape)[corner(held.shape)] for t in (before.value, before.counts)
+                old_mean, count = (
+                    grown(t, shape)[corner(running.shape)] for t in (before.value, before.counts)
                 )
-                held += (
-                    (own.value - old).square()
-                    * count
-                    * own.counts
-                    / (count + own.counts).clamp(min=1)
+                total = (count + batch_mean.counts).clamp(min=1)
+                running += (
+                    (batch_mean.value - old_mean).square() * count * batch_mean.counts / total
                 )
-        elif self._kind in ("min", "max"):
-            held.copy_(
-                held.minimum(batch.amin(0)) if self._kind == "min" else held.maximum(batch.amax(0))
-            )
+        elif self._kind == "min":
+            running.copy_(running.minimum(batch.amin(0)))
+        elif self._kind == "max":
+            running.copy_(running.maximum(batch.amax(0)))
         self._other = other
         super().add(batch, origin)
 
     def result(self) -> Tensor:
         mean, count = self._mean, self._mean.counts
-        found: Any = {"sum": mean.sums, "mean": mean.value, "var": self._other / (count - 1)}
-        value = found.get(self._kind, self._other)
-        return value.cpu().where(count.cpu() > (self._kind == "var"), padding_value(value.dtype))[0]
+        by_kind: Any = {"sum": mean.sums, "mean": mean.value, "var": self._other / (count - 1)}
+        value = by_kind.get(self._kind, self._other)
+        fewest = 2 if self._kind == "var" else 1
+        return value.cpu().where(count.cpu() >= fewest, padding_value(value.dtype))[0]
 
 
-def accumulator_for(reduction: Any) -> Accumulator:
+def accumulator_for(reduction: str | Callable[[Any, Tensor], Any] | None) -> Accumulator:
     if reduction is None:
         return AllRows()
     if callable(reduction):

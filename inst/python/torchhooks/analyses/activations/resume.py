@@ -1,10 +1,9 @@
-"""Extracting into a store: joining one that this run began, and writing the parts that are left."""
+"""Extraction into a store, which checks that the same run began it and writes the missing parts."""
 
 import os
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +34,8 @@ _OTHER_VALUES = (
 )
 
 
-def own_shard(shard: Any) -> tuple[int, int]:
+def resolve_shard(shard: object) -> tuple[int, int]:
+    """Return a shard's checked index and count, by default this process's rank and world size."""
     distributed = torch.distributed
     if shard is None:
         if distributed.is_available() and distributed.is_initialized():
@@ -52,31 +52,33 @@ def own_shard(shard: Any) -> tuple[int, int]:
 
 
 class _Writer:
+    """A writer of a store's parts, which refuses a store that another kind of run began."""
+
     def __init__(self, extraction: Extraction, path: Path, rows: int) -> None:
         self._extraction, self._source = extraction, extraction.loop.source
         first_rows = self._source.first_rows(2)
-        first = self._unseen(first_rows)
+        first = self._collect_unobserved(first_rows)
         extraction.report_silent(first.tables)
         self._names = extraction._names(first.tables)
         self._sample = sample = first.apply(Activations(first.by_name(self._names)), self._names)
         is_new = not Store.exists(path)
         identity = identity_of(extraction, VERSION if is_new else Store(path).version)
         files = files_digest(self._source, first_rows)
-        about = {
+        manifest = {
             "identity": identity,
             "check": {"rows": list(first_rows), "files": files, "sketch": sketch(sample)},
             "precision": precision_name(self._source.placement.dtype),
             "device": self._source.placement.device.type,
         }
-        self.store = Store.open_for_writing(path, rows, sample, about)
+        self.store = Store.open_for_writing(path, rows, sample, manifest)
         self._tolerance = tolerance(self._source.placement, self.store)
         self._verified: set[range] = set()
         self._check_identity(identity)
-        if self.store.check != about["check"] or any(map(self.store.has, self.store.parts())):
+        if self.store.check != manifest["check"] or any(map(self.store.has, self.store.parts())):
             self.check_parts()
 
-    def _unseen(self, rows: Rows) -> Results:
-        """Rows that are not for the store, so hooks should not count them."""
+    def _collect_unobserved(self, rows: Rows) -> Results:
+        """Extract rows that are not for the store, so that the user's hooks do not count them."""
         loop = self._extraction.loop
         steps = loop.steps
         with unobserved(self._source.model):
@@ -85,14 +87,15 @@ class _Writer:
         return results
 
     def _values(self, results: Results, rows: int) -> dict[str, Tensor]:
-        if new := [key.site for key in results.tables if key not in self._names]:
+        """Return the results as the store's columns, with padding for any layer not called."""
+        if extra := [key.site for key in results.tables if key not in self._names]:
             raise StoreError(
-                f"Later rows call {listing(new)} more often than the first rows, which set the "
+                f"Later rows call {listing(extra)} more often than the first rows, which set the "
                 "store's columns. Extract that layer without `path`."
             )
-        found = results.by_name(self._names)
+        by_name = results.by_name(self._names)
         return {
-            name: found[name] if name in found else padded((rows, *like.shape[1:]), like.dtype)
+            name: by_name[name] if name in by_name else padded((rows, *like.shape[1:]), like.dtype)
             for name, like in self._sample.items()
         }
 
@@ -109,11 +112,14 @@ class _Writer:
             raise store.made_otherwise(_OTHER_VALUES)
 
     def check_parts(self) -> None:
-        """Those that others have written must have our files, and a few of them our values."""
+        """Refuse the store unless the parts that others wrote match this run.
+
+        All of them must have our files, and the first, middle and last our values.
+        """
         store = self.store
         written = [part for part in store.parts() if store.has(part)]
-        new = [part for part in written if part not in self._verified]
-        for part in new if store.version > 1 and self._source.files(0) else ():
+        unverified = [part for part in written if part not in self._verified]
+        for part in unverified if store.version > 1 and self._source.files(0) else ():
             skipped, files = store.read_origin(part)
             if files != files_digest(self._source, (row for row in part if row not in skipped)):
                 raise StoreError(
@@ -121,45 +127,54 @@ class _Writer:
                     f"{position(part.start)}-{position(part.stop - 1)} had other files or names. "
                     f"Choose a new `path`, or to redo them delete '{store.file_of(part).name}'."
                 )
-        self._verified.update(new)
+        self._verified.update(unverified)
         if self._extraction.loop.found_random:
             return
-        spread = dict.fromkeys(new[:1] + new[len(new) // 2 :][:1] + new[-1:])
-        if not (all(map(self._agrees, spread)) if written else self._agrees_with_manifest()):
+        middle = len(unverified) // 2
+        sampled = dict.fromkeys(unverified[:1] + unverified[middle : middle + 1] + unverified[-1:])
+        if not (all(map(self._agrees, sampled)) if written else self._agrees_with_manifest()):
             raise store.made_otherwise(_OTHER_VALUES)
 
     def _agrees(self, part: range) -> bool:
+        """Return whether this run reproduces a written part's first and last rows, or else all."""
         stored, skipped = self.store.read(part, self.store.layers)[0], self.store.skipped(part)
         kept = [row for row in part if row not in skipped]
         # Values that depend on their batch, as a mean ablation's do, need the part's own batches.
         for rows in (kept[:1] + kept[1:][-1:], kept) if kept else ():
-            found, places = self._values(self._unseen(rows), len(rows)), np.array(rows) - part.start
-            if all(are_close(stored[n][places], own, self._tolerance) for n, own in found.items()):
+            values = self._values(self._collect_unobserved(rows), len(rows))
+            places = np.array(rows) - part.start
+            if all(are_close(stored[n][places], values[n], self._tolerance) for n in values):
                 return True
         return not kept
 
     def _agrees_with_manifest(self) -> bool:
-        """No part is finished yet, but another writer may be at work."""
+        """Return whether this run reproduces the manifest's sample of the first rows.
+
+        That is the only check while no part is finished, yet another writer may be at work.
+        """
         check = self.store.check
         if self.store.version == 1:
-            own = norms(self._sample.values())
-            return bool(np.allclose(own, check, 1e-2, 1e-2 * min(own)))
+            sample_norms = norms(self._sample.values())
+            return bool(np.allclose(sample_norms, check, 1e-2, 1e-2 * min(sample_norms)))
         if check["files"] != files_digest(self._source, check["rows"]):
             raise self.store.made_otherwise("input")
-        own_sums = sketch(self._values(self._unseen(check["rows"]), len(check["rows"])))
-        pairs = zip(*map(torch.DoubleTensor, (check["sketch"], own_sums)), strict=True)
+        sums = sketch(self._values(self._collect_unobserved(check["rows"]), len(check["rows"])))
+        pairs = zip(*map(torch.DoubleTensor, (check["sketch"], sums)), strict=True)
         return all(are_close(one[None], other[None], self._tolerance) for one, other in pairs)
 
     def is_due(self, part: range) -> bool:
-        """If it is missing, or rows that it skipped can now be read or must be."""
+        """Return whether a part is missing, or has skipped rows that can now be read or must be."""
         source = self._source
         if not self.store.has(part):
             return True
         skipped = list(self.store.skipped(part)) if source.files(0) else []
         return any(source.readable([row]) for row in skipped)
 
-    def computed(self, part: range) -> Callable[[], None]:
-        """Runs the model, and gives what is left to do, which needs neither it nor a tokenizer."""
+    def compute(self, part: range) -> Callable[[], None]:
+        """Run the model on a part, and return a function that writes it.
+
+        That function needs neither the model nor a tokenizer, so it can run in the background.
+        """
         source = self._source
         values = self._values(self._extraction.collect(part), len(part))
         unread = source.skipped
@@ -180,11 +195,13 @@ class _Writer:
 def extract_to_store(
     extraction: Extraction, path: Path, shard: tuple[int, int], progress: bool
 ) -> Path:
+    """Write this shard's parts that the store at `path` still needs, and return the path."""
     import_parquet()
     loop, size = extraction.loop, extraction.loop.source.size
     if size is None:
         raise InputError("A store needs an input of known length, which a streaming loader lacks.")
-    writer, (index, count) = _Writer(extraction, path, size), shard
+    writer = _Writer(extraction, path, size)
+    index, count = shard
     parts = list(filter(writer.is_due, writer.store.parts()[index::count]))
     with (
         loop.progress(sum(map(len, parts)), progress),
@@ -192,8 +209,8 @@ def extract_to_store(
         behind() as start,
     ):
         for part in parts:
-            start(writer.computed(part))
+            start(writer.compute(part))
     if parts:
-        writer.check_parts()  # of those who wrote meanwhile
+        writer.check_parts()  # those that other writers finished meanwhile
     writer.store.tidy()
     return path
