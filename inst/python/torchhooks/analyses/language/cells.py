@@ -12,14 +12,11 @@ Cell = tuple[int, ...]
 
 
 def _axis(value: RowValue, name: str) -> int:
-    places = (
-        value.token_axes
-        if name == "token"
-        else [n for n, own in enumerate(value.axes) if own == name]
-    )
+    named = [axis for axis, axis_name in enumerate(value.axes) if axis_name == name]
+    places = value.token_axes if name == "token" else named
     if not places:
-        axes = ", ".join(own or "?" for own in value.axes)
-        hint = " For heads, sweep the addresses ':heads'." * (name == "head")
+        axes = ", ".join(axis_name or "?" for axis_name in value.axes)
+        hint = " For heads, sweep the addresses ':heads'." if name == "head" else ""
         raise ShapeError(
             f"Layer '{value.layer}' has the axes [{axes}], and `by` asks for '{name}'.{hint}",
             value.layer,
@@ -28,15 +25,17 @@ def _axis(value: RowValue, name: str) -> int:
 
 
 def _numbers(value: RowValue, axis: int) -> Tensor:
-    """Each place's number on the axis, shaped to broadcast. Padding has -1."""
+    """Return each place's number on the axis, shaped to broadcast, with -1 for padding."""
     tokens = value.tokens_on(axis)
     numbers = torch.full(tokens.real.shape, -1)
-    for row, given in enumerate(tokens.given_columns()):
-        numbers[row, given] = torch.arange(len(given))
+    for row, columns in enumerate(tokens.given_columns()):
+        numbers[row, columns] = torch.arange(len(columns))
     return value.along(axis, numbers)
 
 
 class Cells:
+    """The cells of one value: each combination of places along the axes named in `by`."""
+
     def __init__(self, value: RowValue, by: list[str]) -> None:
         self._axes = [_axis(value, name) for name in by]
         self._numbers = [_numbers(value, axis) for axis in self._axes]
@@ -55,15 +54,14 @@ class Cells:
         return mask
 
     def sums(self, values: Tensor) -> list[float]:
-        """Of [row, ...] within each cell, over all rows."""
+        """Return the sum of `values`, which are [row, ...], within each cell and over all rows."""
         others = [axis for axis in range(1, values.ndim) if axis not in self._axes]
         values = values.where(self._real, 0)
         values = values.sum(others, keepdim=True) if others else values
-        index, counts = (
-            torch.zeros_like(values, dtype=torch.int64),
-            torch.ones_like(values, dtype=torch.bool),
-        )
+        index = torch.zeros_like(values, dtype=torch.int64)
+        in_cell = torch.ones_like(values, dtype=torch.bool)
         for numbers, size in zip(self._numbers, self._sizes, strict=True):
-            index, counts = index * size + numbers, counts & (numbers >= 0)
+            index = index * size + numbers
+            in_cell = in_cell & (numbers >= 0)
         totals = torch.zeros(len(self.all), dtype=torch.float64)
-        return totals.index_add_(0, index[counts].cpu(), values[counts].cpu().double()).tolist()
+        return totals.index_add_(0, index[in_cell].cpu(), values[in_cell].cpu().double()).tolist()

@@ -4,6 +4,7 @@ With the norms' scales held fixed, the score is linear in what is added to the r
 each of those values is cut off from what made it, and its part is its product with its gradient.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,46 +23,65 @@ from ...operations.names import name_of
 from ...run.changes import Changes
 from ...run.loop import Job, Loop
 from ...run.passes import without_cache
-from ...run.targets import Target
+from ...run.targets import Classes, Target, Versus
 from ...utils.errors import ArgumentError, ModelError, check_count, listing
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import agree, widened
+from ...utils.types import ArrayLike, Input, Model
 from ...values.results import Table
 from ...values.selection import select_layers
 from ...values.value import LayerTensor
 
 REST = "(rest)"
 _SCALES = ("rsqrt", "sqrt", "std", "var", "norm", "linalg_vector_norm")
-_BENDS = {"tanh", "gelu", "relu", "silu", "sigmoid", "erf", "softmax", "log_softmax", "exp"}
+_NONLINEAR = {"tanh", "gelu", "relu", "silu", "sigmoid", "erf", "softmax", "log_softmax", "exp"}
 
 
 class Contribution(NamedTuple):
+    """One part's direct share in a row's score, as `logit_attribution` gives it.
+
+    Attributes:
+        row: The row's place in the input, from 0.
+        layer: The part's address, or "(rest)".
+        head: The head's number from 0, or None for any other part.
+        contribution: What the part adds to the score.
+        part: "embedding", "head", "mlp", or "rest" for what is left of the score, which comes from
+            the biases.
+        name: The row's name, or None if it has none.
+    """
+
     row: int
     layer: str
     head: int | None
     contribution: float
-    part: str  # "embedding", "head", "mlp" or "rest"
+    part: str
     name: str | None
 
 
-def _norm(centres: bool, x: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _norm_with_fixed_scale(
+    centres: bool, x: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
+) -> Tensor:
+    """Compute `layer_norm` if `centres`, or else `rms_norm`, with no gradient through the scale."""
     names = ("weight", "bias", "eps") if centres else ("weight", "eps")
-    given, axes = (
-        dict(zip(names, args, strict=False)) | kwargs,
-        tuple(range(-len(normalized_shape), 0)),
-    )
-    eps = given.get("eps") or (1e-5 if centres else torch.finfo(x.dtype).eps)
-    own = widened(x) - widened(x).mean(axes, keepdim=True) if centres else widened(x)
-    own = (own * (own.detach().square().mean(axes, keepdim=True) + eps).rsqrt()).to(x.dtype)
-    own = own if given.get("weight") is None else own * given["weight"]
-    return own if given.get("bias") is None else own + given["bias"]
+    options = dict(zip(names, args, strict=False)) | kwargs
+    axes = tuple(range(-len(normalized_shape), 0))
+    eps = options.get("eps") or (1e-5 if centres else torch.finfo(x.dtype).eps)
+    result = widened(x) - widened(x).mean(axes, keepdim=True) if centres else widened(x)
+    scale = (result.detach().square().mean(axes, keepdim=True) + eps).rsqrt()
+    result = (result * scale).to(x.dtype)
+    result = result if options.get("weight") is None else result * options["weight"]
+    return result if options.get("bias") is None else result + options["bias"]
 
 
 class _FixedScales(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """A mode in which the scale of every norm is a constant for gradients."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = name_of(func)
         if name in ("layer_norm", "rms_norm"):
-            return _norm(name == "layer_norm", *args, **kwargs or {})
+            return _norm_with_fixed_scale(name == "layer_norm", *args, **kwargs or {})
         result = hand_on(func, args, kwargs)
         is_root = name == "pow" and isinstance(args[-1], float) and abs(args[-1]) == 0.5
         return result.detach() if name in _SCALES or is_root else result
@@ -72,6 +92,8 @@ def _cut_off(value: LayerTensor) -> Tensor:
 
 
 class _Attribution(Job):
+    """The job that splits each row's score into contributions, which it collects in `lines`."""
+
     any_order = True
     keeps_rows = False
 
@@ -87,15 +109,15 @@ class _Attribution(Job):
         )
 
     def _find_parts(self, batch: Batch) -> None:
-        chart = graph_of(batch.layout.few_rows())
-        blocks, stack = blocks_of(chart), stack_of(batch.layout)
+        graph = graph_of(batch.layout.few_rows())
+        blocks, stack = blocks_of(graph), stack_of(batch.layout)
         if not blocks:
             raise self._refusal("it has no list of blocks")
-        if bends := sorted(stack.after_blocks & _BENDS):
-            raise self._refusal(f"it applies {listing(bends)} after its last block")
-        self._parts = {chart.address(blocks[0], "input"): "embedding"}
-        for block, part, layer in parts_in(chart):
-            if part in ("heads", "mlp") and any(own in block.lineage for own in blocks):
+        if nonlinear := sorted(stack.after_blocks & _NONLINEAR):
+            raise self._refusal(f"it applies {listing(nonlinear)} after its last block")
+        self._parts = {graph.address(blocks[0], "input"): "embedding"}
+        for block, part, layer in parts_in(graph):
+            if part in ("heads", "mlp") and any(listed in block.lineage for listed in blocks):
                 self._parts[layer] = part.removesuffix("s")
         self._end = stack.blocks[-1]
 
@@ -112,46 +134,64 @@ class _Attribution(Job):
             changes.backward(scores.sum())
         keys = {call.layer: call.key for call in changes.calls}
         values = [changes.values[keys[layer]].tensor for layer in (*self._parts, self._end)]
-        found = [changes.gradients.get(keys[layer]) for layer in (*self._parts, self._end)]
-        *slopes, last = (
-            g.tensor if g else torch.zeros_like(v) for g, v in zip(found, values, strict=True)
+        recorded = [changes.gradients.get(keys[layer]) for layer in (*self._parts, self._end)]
+        *gradients, end_gradient = (
+            gradient.tensor if gradient else torch.zeros_like(value)
+            for gradient, value in zip(recorded, values, strict=True)
         )
-        if not agree(last, slopes[0]):
+        if not agree(end_gradient, gradients[0]):
             raise self._refusal("its blocks do more to the residual stream than add to it")
-        columns = []
-        for (layer, part), value, slope in zip(self._parts.items(), values, slopes, strict=False):
-            product = (widened(value) * slope).cpu().double()
-            sums = (
-                product.sum((2, 3))
-                if part == "head"
-                else product.reshape(len(scores), -1).sum(1, True)
-            )
-            columns += [
-                (layer, n if part == "head" else None, own, part) for n, own in enumerate(sums.T)
-            ]
+        columns: list[tuple[str, int | None, Tensor, str]] = []
+        for index, (layer, part) in enumerate(self._parts.items()):
+            product = (widened(values[index]) * gradients[index]).cpu().double()
+            if part == "head":
+                by_head = product.sum((2, 3)).T
+                columns += [(layer, head, shares, part) for head, shares in enumerate(by_head)]
+            else:
+                columns.append((layer, None, product.reshape(len(scores), -1).sum(1), part))
         lines = (len(columns) + 1) * (self._source.size or 1)
         check_fits(lines * BYTES_PER_LINE, self._max_bytes, "Choose fewer rows.")
         rest = scores.detach().cpu().double() - sum(column[2] for column in columns)
         for place, row in enumerate(batch.rows):
             name = self._source.names[row] if self._source.names else None
             self.lines[row] = [
-                Contribution(row, layer, head, float(own[place]), part, name)
-                for layer, head, own, part in (*columns, (REST, None, rest, "rest"))
+                Contribution(row, layer, head, float(shares[place]), part, name)
+                for layer, head, shares, part in (*columns, (REST, None, rest, "rest"))
             ]
 
 
 def logit_attribution(
-    model: Any,
-    x: Any,
-    target: Any,
-    positions: Any = None,
+    model: Model,
+    x: Input,
+    target: Classes | Versus | None,
+    positions: ArrayLike | None = None,
     batch_size: int = 32,
     progress: bool = False,
     row_names: list[str] | None = None,
     *,
     max_bytes: float | None = None,
 ) -> Table[Contribution]:
-    """What the embedding, each head and each MLP add to the target's score, and the biases' rest.
+    """Split the target's score into what the embedding, each head and each MLP add directly.
+
+    Each norm's scale is held at its value in the pass. What a part does by way of later layers is
+    left out; `patch_sweep` measures that. A model whose score is no such sum is refused.
+
+    Args:
+        model: A language model, with its head.
+        x: Texts or token ids.
+        target: A token by its text, such as " Paris" with its space, or by its id: one for all
+            rows, or one for each. Or `versus` of two such.
+        positions: Where the score is read, among each row's real tokens from 0, or back from -1.
+            One list serves all rows, and a list of lists has one for each row. By default, the last
+            token.
+        batch_size: The number of rows in each forward pass.
+        progress: Whether to show a progress bar.
+        row_names: A name for each row. By default, those that `x` carries, if any.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+
+    Returns:
+        A table of `Contribution`. The part "rest" holds the biases, so that each row's
+        contributions add up to its score.
 
     >>> parts = logit_attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
     >>> sum(part.contribution for part in parts) > 0

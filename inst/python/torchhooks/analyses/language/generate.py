@@ -29,6 +29,7 @@ from ...utils.interrupts import interruptible
 from ...utils.random_state import seed_device
 from ...utils.rows import Rows
 from ...utils.tensors import agree
+from ...utils.types import Input, Model
 from ...values.layout import Layout
 from ...values.results import Table
 from ...values.tokens import TokenColumns
@@ -37,6 +38,7 @@ from .generation_steps import Steps
 
 
 def _padded_left(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Move each row's padding to its start, so that new tokens follow the real ones."""
     if "attention_mask" not in inputs:
         return inputs
     order = inputs["attention_mask"].argsort(dim=1, stable=True)
@@ -56,7 +58,7 @@ def _generate(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> An
 
 @remembered(by_weights=True)
 def _generates_with_padding(layout: Layout, use_cache: bool) -> bool | None:
-    """Whether a short prompt beside a long one gets the scores that it gets alone."""
+    """Return whether a short prompt beside a long one gets the logits that it gets alone."""
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
     options |= {"use_cache": use_cache, "num_return_sequences": 1}
     options |= {"output_logits": True, "return_dict_in_generate": True}
@@ -66,8 +68,10 @@ def _generates_with_padding(layout: Layout, use_cache: bool) -> bool | None:
     def logits(inputs: dict[str, Any], copy: ModelCopy) -> Tensor:
         return torch.stack(_generate(copy.model, inputs, options).logits)[:, -1]
 
-    one, other = (attempt(layout.model, partial(logits, own)) for own in (alone, layout.kwargs))
-    return None if one is None else other is not None and agree(one, other)
+    unpadded, padded = (
+        attempt(layout.model, partial(logits, prompts)) for prompts in (alone, layout.kwargs)
+    )
+    return None if unpadded is None else padded is not None and agree(unpadded, padded)
 
 
 class _GeneratedTokens:
@@ -85,6 +89,8 @@ class _GeneratedTokens:
 
 
 class _Generating(Job):
+    """The job that generates each row's new text, which it collects in `texts`."""
+
     keeps_rows = False
 
     def __init__(self, source: Source, tokenizer: Tokenizer, options: dict[str, Any]) -> None:
@@ -113,8 +119,9 @@ class _Generating(Job):
         return bool(_generates_with_padding(layout, self._options["use_cache"]))
 
     def _groups(self, batch: Batch, loop: Loop) -> Iterable[Rows]:
-        """The rows that can be generated together."""
-        text, rows, singly = self._source.text, batch.rows, [[row] for row in batch.rows]
+        """Split a batch into groups of rows that can be generated together."""
+        text, rows = self._source.text, batch.rows
+        singly = [[row] for row in rows]
         if needs_single_rows(self._model, self._options) or loop.splits(batch):
             return singly
         if text is None or len({text.lengths(row) for row in rows}) == 1:
@@ -140,7 +147,8 @@ class _Generating(Job):
         continues = "input_ids" in inputs and not is_encoder_decoder(self._model)
         prompts = inputs["input_ids"] if continues else None
         mask = inputs.get("attention_mask") if continues else None
-        steps, counts = Steps(rows, prompts, None if mask is None else mask.sum(1).tolist()), None
+        steps = Steps(rows, prompts, None if mask is None else mask.sum(1).tolist())
+        counts = None
 
         def end(counts: list[int] | None = None) -> None:
             for watcher in loop.watchers:
@@ -149,38 +157,39 @@ class _Generating(Job):
         try:
             announced = steps.announced(self._model, self._source.labels, self._labels, end)
             with announced, one_pass(self._source.model, partial(is_read, layout)):
-                made = _generate(self._model, inputs, options).tolist()
+                sequences = _generate(self._model, inputs, options).tolist()
             if steps.gave_nan:
                 warn("not_finite", "The model's scores are NaN, so the new text means nothing.")
-            shown = steps.texts(self._ends)
-            counts = [count for _, count in shown] or None
+            entered = steps.texts(self._ends)
+            counts = [count for _, count in entered] or None
         finally:
             end(counts)
         for place, row in enumerate(rows):
             prompt = [] if prompts is None else prompts[place].tolist()
             if "decoder_input_ids" in inputs:
-                prompt = made[place][: steps.prompt_width]
-            is_as_given = made[place][: len(prompt)] == prompt  # BLIP rewrites its prompt
-            new = made[place][len(prompt) if is_as_given else steps.prompt_width :]
+                prompt = sequences[place][: steps.prompt_width]
+            kept_prompt = sequences[place][: len(prompt)] == prompt  # BLIP rewrites its prompt
+            new = sequences[place][len(prompt) if kept_prompt else steps.prompt_width :]
             # A decoder may also begin with its end token.
             ends = (n for n, token in enumerate(new) if token in self._ends and (n or prompt))
             prompt = prompt if mask is None else prompt[-int(mask[place].sum()) :]
             new = new[: next(ends, len(new))]
             self.texts[row] = self._decoded(prompt, new)
-            is_followed = shown and options["num_beams"] == 1
-            self._tokens.ids[row] = shown[place][0] if is_followed else prompt + new
+            is_followed = entered and options["num_beams"] == 1
+            self._tokens.ids[row] = entered[place][0] if is_followed else prompt + new
 
     def _decoded(self, prompt: list[int], new: list[int]) -> str:
-        """With the prompt, since a tokenizer may drop a first space."""
+        """Decode the new tokens after their prompt, since a tokenizer may drop a first space."""
         decode = self._tokenizer.backend.decode
         with quiet_transformers():
             start, whole, alone = (
-                decode(own, skip_special_tokens=True) for own in (prompt, prompt + new, new)
+                decode(ids, skip_special_tokens=True) for ids in (prompt, prompt + new, new)
             )
         return str(whole.removeprefix(start) if whole.startswith(start) else alone)
 
 
-def _as_chats(model: nn.Module, x: Any, tokenizer: Tokenizer) -> Source:
+def _as_chats(model: nn.Module, x: Input, tokenizer: Tokenizer) -> Source:
+    """Return a source in which each prompt is a user's message in the model's chat template."""
     prompts, backend = x.items if isinstance(x, Texts) else as_strings(x), tokenizer.backend
     if prompts is None or not getattr(backend, "chat_template", None):
         raise InputError("`chat` needs texts, and a model that has a chat template.")
@@ -192,8 +201,8 @@ def _as_chats(model: nn.Module, x: Any, tokenizer: Tokenizer) -> Source:
 
 
 def generate_text(
-    model: Any,
-    x: Any,
+    model: Model,
+    x: Input,
     max_tokens: int = 20,
     temperature: float = 0,
     chat: bool = False,
@@ -202,7 +211,25 @@ def generate_text(
     row_names: list[str] | None = None,
     **options: Any,
 ) -> Table[str]:
-    """The new text for each row. It is greedy at a temperature of 0; `options` go to `generate`.
+    """Continue each prompt, or have an encoder-decoder answer it, by the model's own `generate`.
+
+    Hooks, recorders and edits apply. An edit's `positions` count through the whole text, and
+    negative ones back from the end of the prompt.
+
+    Args:
+        model: A transformers model that can generate.
+        x: Prompts, or another input that the model takes, such as sounds for Whisper.
+        max_tokens: The most new tokens for each row.
+        temperature: At 0 the likeliest token is taken, unless the options say otherwise. Above 0,
+            tokens are sampled, which `set_seed` makes repeatable.
+        chat: Whether each prompt is a user's message, to be put into the model's chat template.
+        batch_size: The most rows to generate together.
+        progress: Whether to show a progress bar.
+        row_names: A name for each row. By default, those that `x` carries, if any.
+        **options: Options for transformers' `generate`, such as `top_p=0.9` or `num_beams=4`.
+
+    Returns:
+        A table with the new text of each row, without its prompt.
 
     >>> len(generate_text(gpt2, ["I think that", "The weather"], max_tokens=3))
     2
@@ -215,10 +242,8 @@ def generate_text(
     source = _as_chats(module, x, tokenizer) if chat else source_for(model, x, row_names)
     source.names = names_of_rows(None, row_names) or source.names
     longest = max(map(source.text.length, source.all_rows())) if source.text else 0
-    name, wanted = (
-        "max_new_tokens" if "max_new_tokens" in options else "max_tokens",
-        settings["max_new_tokens"],
-    )
+    name = "max_new_tokens" if "max_new_tokens" in options else "max_tokens"
+    wanted = settings["max_new_tokens"]
     if not is_encoder_decoder(module) and longest + wanted - 1 > tokenizer.most:
         raise InputError(
             f"The model has {tokenizer.most} positions, and a prompt has {longest} tokens, which "

@@ -7,7 +7,9 @@ import numpy as np
 from ...hub.tokenizer import Tokenizer
 from ...modules.call_stack import forward_parameters
 from ...utils.errors import ArgumentError, check_count, warn
+from ...utils.types import ArrayLike
 
+_REFUSED = {"num_return_sequences", "return_dict_in_generate", "trust_remote_code"}
 _ID_LISTS = ("suppress_tokens", "begin_suppress_tokens")
 _WORD_LISTS = ("bad_words_ids", "force_words_ids")
 # These make the rows of a batch wait for each other, or take only one.
@@ -22,29 +24,33 @@ _BLIND_TO_PADDING = {
 }
 
 
-def _ids(given: Any, name: str) -> list[int]:
-    return [check_count(token, name, 0) for token in np.ravel(given).tolist()]
+def _ids(tokens: ArrayLike, name: str) -> list[int]:
+    return [check_count(token, name, 0) for token in np.ravel(tokens).tolist()]
 
 
 def options_for(
-    tokenizer: Tokenizer, max_tokens: int, temperature: float, given: dict[str, Any]
+    tokenizer: Tokenizer, max_tokens: int, temperature: float, user_options: dict[str, Any]
 ) -> dict[str, Any]:
-    """A model's own configuration may ask for beams, which only the user is to choose."""
+    """Check the user's options, and return all that go to `generate`.
+
+    They always state the number of beams: a model's own configuration may ask for beams, which only
+    the user is to choose.
+    """
     if not isinstance(temperature, int | float) or not temperature >= 0:
         raise ArgumentError(f"`temperature` must be a number of at least 0, not {temperature!r}.")
-    if given.keys() & {"num_return_sequences", "return_dict_in_generate", "trust_remote_code"}:
+    if user_options.keys() & _REFUSED:
         raise ArgumentError("generate_text() gives one text for each row. Repeat a row for more.")
-    if given.get("max_length") is not None:
+    if user_options.get("max_length") is not None:
         warn("options", "`max_length` is ignored. Set the number of new tokens with `max_tokens`.")
     options: dict[str, Any] = {
         "max_new_tokens": check_count(max_tokens, "max_tokens"),
         "use_cache": True,
     }
     options |= {"num_beams": 1, "num_return_sequences": 1}
-    options |= {"do_sample": temperature > 0} | given
+    options |= {"do_sample": temperature > 0} | user_options
     options |= {"temperature": float(temperature)} if temperature else {}
-    options |= {"tokenizer": tokenizer.backend} if "stop_strings" in given else {}
-    for name, value in given.items():
+    options |= {"tokenizer": tokenizer.backend} if "stop_strings" in user_options else {}
+    for name, value in user_options.items():
         if value is not None and name in (*_ID_LISTS, "eos_token_id"):
             options[name] = _ids(value, name)
         elif value is not None and name in _WORD_LISTS:
@@ -57,6 +63,7 @@ def options_for(
 
 
 def _in_force(model: Any, options: dict[str, Any]) -> set[str]:
+    """Return the names of the options that are set, here or in the model's configuration."""
     settings = model.generation_config.to_diff_dict() | options
     return {name for name, value in settings.items() if value is not None}
 
@@ -76,7 +83,7 @@ def needs_single_rows(model: Any, options: dict[str, Any]) -> bool:
 
 
 def counts_padding(model: Any, options: dict[str, Any]) -> bool:
-    """Whether these options, or the model's own, might take padding for a part of the prompt."""
+    """Return whether these options, or the model's own, might take padding for part of a prompt."""
     if model.config.is_encoder_decoder:  # whose padding is the encoder's
         return any(name.startswith("encoder_") for name in _in_force(model, options))
     return not _in_force(model, options) <= _BLIND_TO_PADDING

@@ -1,4 +1,4 @@
-"""Counting the tokens that each pass of a generation is really given, for hooks to go by."""
+"""The count of the tokens that each pass of a generation really gets, which hooks go by."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,10 +15,11 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_bu
 
 
 class Steps:
-    """Of one call of `generate`. `ids` has what the passes were given, or None if that is no text.
+    """The passes of one call of `generate`.
 
-    A decoder-only model has its `prompts`, padded on the left, and their `lengths`. For any other,
-    the prompt is whatever its decoder is first given.
+    `ids` has the tokens that the passes got so far, or None if those do not add up to one text for
+    each row. A decoder-only model has its `prompts`, padded on the left, and their `lengths`. For
+    any other, the prompt is whatever its decoder gets first.
     """
 
     def __init__(self, rows: Rows, prompts: Tensor | None, lengths: list[int] | None) -> None:
@@ -31,70 +32,70 @@ class Steps:
         self.gave_nan: Tensor | bool = False
 
     def _follow(self, inputs: dict[Any, Any], restart: Callable[[], None]) -> bool:
-        """Add a pass's tokens to `ids`, and tell whether the earlier ones are in a cache."""
-        given = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-        known, self.ids, self._passes = self.ids, None, self._passes + 1
-        if given is None or len(given) % len(self._rows):
+        """Add a pass's tokens to `ids`, and return whether the earlier ones are in a cache."""
+        ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        earlier, self.ids = self.ids, None
+        self._passes += 1
+        if ids is None or len(ids) % len(self._rows):
             return False
-        width = 0 if known is None else known.shape[1]
+        width = 0 if earlier is None else earlier.shape[1]
         # Whisper first finds the language, in a pass of its own.
-        begins_again = self._passes == 2 and self._prompts is None and given.shape[1] > 2 > width
+        begins_again = self._passes == 2 and self._prompts is None and ids.shape[1] > 2 > width
         if self._passes == 1 or begins_again:
-            beams = len(given) // len(self._rows)
-            if self._prompts is None or given[::beams].equal(self._prompts):
-                self.ids = given
-            self.prompt_width = given.shape[1]
+            beams = len(ids) // len(self._rows)
+            if self._prompts is None or ids[::beams].equal(self._prompts):
+                self.ids = ids
+            self.prompt_width = ids.shape[1]
             if begins_again:
                 restart()
-        elif known is not None and len(known) == len(given):
-            if given.shape[1] == 1 and any(inputs.get(name) is not None for name in _CACHES):
-                self.ids = torch.cat([known, given], 1)
+        elif earlier is not None and len(earlier) == len(ids):
+            if ids.shape[1] == 1 and any(inputs.get(name) is not None for name in _CACHES):
+                self.ids = torch.cat([earlier, ids], 1)
                 return True
-            has_beams = len(given) > len(self._rows)  # which change places
-            if given.shape[1] == width + 1 and (has_beams or given[:, :-1].equal(known)):
-                self.ids = given
+            has_beams = len(ids) > len(self._rows)  # which change places
+            if ids.shape[1] == width + 1 and (has_beams or ids[:, :-1].equal(earlier)):
+                self.ids = ids
         return False
 
     def _generation(self, is_cached: bool, beams: int) -> Generation:
         if self.ids is None:
             return Generation(None, is_cached)
         width = self.ids.shape[1]
-        excerpts = [
-            Excerpt(
-                row, [*range((width - gap - 1) * is_cached, width - gap)], self.prompt_width - gap
-            )
-            for row, gap in zip(self._rows, self._padding, strict=True)
-            for _ in range(beams)
-        ]
+        excerpts = []
+        for row, padding in zip(self._rows, self._padding, strict=True):
+            length = width - padding
+            places = [length - 1] if is_cached else [*range(length)]
+            excerpts += [Excerpt(row, places, self.prompt_width - padding)] * beams
         return Generation(excerpts, is_cached)
 
     def texts(self, ends: set[int]) -> list[tuple[list[int], int]]:
-        """Each row's ids up to its end token, and how many of them are new."""
-        found = []
-        for ids, gap in zip(
-            [] if self.ids is None else self.ids.tolist(), self._padding, strict=False
-        ):
+        """Return each row's ids up to its end token, and how many of them are new."""
+        if self.ids is None:
+            return []
+        texts = []
+        for ids, padding in zip(self.ids.tolist(), self._padding, strict=False):
             new = ids[self.prompt_width :]
             count = next((place for place, token in enumerate(new) if token in ends), len(new))
-            found.append((ids[gap : self.prompt_width + count], count))
-        return found
+            texts.append((ids[padding : self.prompt_width + count], count))
+        return texts
 
     @contextmanager
     def announced(
         self, model: nn.Module, source: Labels, generated: Labels, restart: Callable[[], None]
     ) -> Iterator[None]:
-        """In the block, each pass has a layout that says where it stands."""
+        """Give each pass in the block a layout that says where in the generation it stands."""
 
         def announce(module: nn.Module, args: Any, kwargs: Any) -> None:
-            run, given = current_pass(), CallArguments(module, args, kwargs)
+            run, arguments = current_pass(), CallArguments(module, args, kwargs)
             if run is None or run.root != id(module):
                 return
-            beams = max((Layout(given).size or 0) // len(self._rows), 1)
+            beams = max((Layout(arguments).size or 0) // len(self._rows), 1)
             rows = [row for row in self._rows for _ in range(beams)]
             generates = module is model or getattr(module, "can_generate", bool)()
-            run.layout = Layout(given, rows, None, generated if generates else source)
+            run.layout = Layout(arguments, rows, None, generated if generates else source)
             if generates:
-                run.layout.generation = self._generation(self._follow(given.inputs, restart), beams)
+                is_cached = self._follow(arguments.inputs, restart)
+                run.layout.generation = self._generation(is_cached, beams)
 
         def notice_nan(module: nn.Module, args: Any, output: Any) -> None:
             if (logits := getattr(output, "logits", None)) is not None:

@@ -1,7 +1,7 @@
 """`logit_lens`: what each block would predict, through the model's own final norm and head."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,43 +12,67 @@ from ...inputs.source import Source
 from ...inspection.causality import predicting_ids
 from ...run.loop import Job, Loop
 from ...run.passes import Passes
-from ...run.targets import Target, token_labeller
+from ...run.targets import Classes, Target, token_labeller
 from ...utils.errors import ArgumentError, InputError, check_count, warn
 from ...utils.memory import BYTES_PER_LINE, check_fits
+from ...utils.types import ArrayLike, Input, Model
 from ...values.positions import Positions, Tokens
 from ...values.results import Table
 from .logits import logits_at
 
 
 class Prediction(NamedTuple):
+    """One token that a block predicts at one position, as `logit_lens` gives it.
+
+    Attributes:
+        row: The row's place in the input, from 0.
+        layer: The block's address.
+        position: Where the prediction is read, among the row's real tokens from 0.
+        token: The predicted token's text. Like `id`, it is None if the logits are NaN and there is
+            no `target`.
+        probability: The probability that the block gives to that token.
+        rank: The token's rank, with 1 for the likeliest, or None if the logits are NaN.
+        id: The tokenizer's number for the token.
+        given: The text of the input's token at that position.
+        name: The row's name, or None if it has none.
+    """
+
     row: int
     layer: str
     position: int
     token: str | None
     probability: float
-    rank: int | None  # from 1; None if the scores are not numbers
+    rank: int | None
     id: int | None
-    given: str  # the token at that position
+    given: str
     name: str | None
 
 
 class _Lens(Job):
+    """The job that reads each block's predictions, which it collects in `lines`."""
+
     any_order = True
     keeps_rows = False
 
     def __init__(
-        self, source: Source, target: Target | None, k: int, positions: Any, limit: Any
+        self,
+        source: Source,
+        target: Target | None,
+        k: int,
+        positions: ArrayLike | None,
+        max_bytes: float | None,
     ) -> None:
-        self._source, self._target, self._k, self._limit = source, target, k, limit
+        self._source, self._target, self._k, self._max_bytes = source, target, k, max_bytes
         self._positions = None if positions is None else Positions(positions)
         self._label = token_labeller(source.model)
-        self._mask = tokenizer_of(source.model).backend.mask_token_id if source.text else None
+        self._mask_id = tokenizer_of(source.model).backend.mask_token_id if source.text else None
         self.lines: dict[int, list[Prediction]] = {}
 
     def _mention_masks(self, ids: torch.Tensor, chosen: list[list[int]]) -> None:
-        masks = [[n for n, token in enumerate(row) if token == self._mask] for row in ids.tolist()]
-        if any(own and set(own).isdisjoint(read) for own, read in zip(masks, chosen, strict=True)):
-            self._mask = None
+        """Warn once if a text has mask tokens and none of them is read."""
+        masks = [{n for n, id_ in enumerate(row) if id_ == self._mask_id} for row in ids.tolist()]
+        if any(mask and mask.isdisjoint(read) for mask, read in zip(masks, chosen, strict=True)):
+            self._mask_id = None
             warn("positions", "A text has a mask that is not among the `positions` that are read.")
 
     def run(self, batch: Batch) -> None:
@@ -57,62 +81,74 @@ class _Lens(Job):
         passes, ids = Passes(batch), batch.argument(predicting[0])
         tokens = Tokens(predicting[1], ids.shape[1])
         real = tokens.columns()
-        chosen = (
-            self._positions.columns(tokens, batch.layout, "in the text")
-            if self._positions
-            else real
-        )
+        chosen = real
+        if self._positions:
+            chosen = self._positions.columns(tokens, batch.layout, "in the text")
         self._mention_masks(ids, chosen)
-        reads = [(place, column) for place, own in enumerate(chosen) for column in own]
-        lines = len(reads) * len(passes.stack.blocks) * self._k * (self._source.size or 1)
-        check_fits(
-            lines * BYTES_PER_LINE / len(batch.rows), self._limit, "Choose fewer `positions`."
-        )
+        reads = [(place, column) for place, columns in enumerate(chosen) for column in columns]
+        line_count = len(reads) * len(passes.stack.blocks) * self._k * (self._source.size or 1)
+        size = line_count * BYTES_PER_LINE / len(batch.rows)
+        check_fits(size, self._max_bytes, "Choose fewer `positions`.")
         places = [read[0] for read in reads], [read[1] for read in reads]
-        for layer, some, logits in logits_at(passes, places, passes.stack.blocks or ["(model)"]):
+        for layer, part, logits in logits_at(passes, places, passes.stack.blocks or ["(model)"]):
             if self._target is None:
                 best = logits.topk(min(self._k, logits.shape[1])).indices
                 ranks = torch.arange(1, best.shape[1] + 1).expand_as(best)
             else:
-                rows = [batch.rows[place] for place in places[0][some]]
+                rows = [batch.rows[place] for place in places[0][part]]
                 best = self._target.classes_for(logits, rows)[:, None].to(logits.device)
                 ranks = (logits > logits.gather(1, best)).sum(1, keepdim=True) + 1
             probabilities = (logits.gather(1, best) - logits.logsumexp(1, keepdim=True)).exp()
-            found = zip(
-                reads[some], best.tolist(), probabilities.tolist(), ranks.tolist(), strict=True
+            per_read = zip(
+                reads[part], best.tolist(), probabilities.tolist(), ranks.tolist(), strict=True
             )
-            for (place, column), *own in found:
-                row, given = batch.rows[place], self._label(int(ids[place, column]))
+            for (place, column), *candidates in per_read:
+                row, input_token = batch.rows[place], self._label(int(ids[place, column]))
                 name = self._source.names[row] if self._source.names else None
-                at = row, str(layer), real[place].index(column)
-                for token, probability, rank in zip(*own, strict=True):
+                where = row, str(layer), real[place].index(column)
+                for token, probability, rank in zip(*candidates, strict=True):
                     line = Prediction(
-                        *at, self._label(token), probability, rank, token, given, name
+                        *where, self._label(token), probability, rank, token, input_token, name
                     )
-                    if math.isnan(probability):  # scores that are no numbers have no order
+                    if math.isnan(probability):  # logits of NaN have no order
                         line = line._replace(rank=None)
                         line = line if self._target else line._replace(token=None, id=None)
                     self.lines.setdefault(row, []).append(line)
 
 
 def logit_lens(
-    model: Any,
-    x: Any,
-    target: Any = None,
+    model: Model,
+    x: Input,
+    target: Classes | None = None,
     k: int = 1,
-    positions: Any = -1,
+    positions: ArrayLike | None = -1,
     batch_size: int = 32,
     progress: bool = False,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
 ) -> Table[Prediction]:
-    """For each block and position, the `target` token's probability, or the `k` likeliest tokens.
+    """Return what each block would predict, through the model's own final norm and head.
+
+    Args:
+        model: A language model, with its head.
+        x: Texts or token ids.
+        target: The token whose probability to give, by its text, such as " Paris" with its space,
+            or by its id: one for all rows, or one for each. By default, the `k` likeliest tokens.
+        k: How many tokens to give for each block and position, if there is no `target`.
+        positions: Where the prediction is read, among each row's real tokens from 0, or back from
+            -1. One list serves all rows, and a list of lists has one for each row. None is all
+            tokens.
+        batch_size: The number of rows in each forward pass.
+        progress: Whether to show a progress bar.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        row_names: A name for each row. By default, those that `x` carries, if any.
+
+    Returns:
+        A table of `Prediction`. The last block's lines are the model's own output.
 
     >>> lens = logit_lens(gpt2, "The United States of")
     >>> lens[-1].layer, lens[-1].token
     ('transformer.h.5', ' America')
-
-    `positions=None` is all of them. The last block's lines are the model's own output.
     """
     source = source_for(model, x, row_names)
     wanted = None if target is None else Target(target, model, source.size)

@@ -13,7 +13,7 @@ from ...utils.errors import ModelError, ShapeError, shape_text
 from ...utils.tensors import widened
 from ...values.selection import select_layers
 
-_MOST_NUMBERS = 1 << 25  # in a slice
+_MOST_NUMBERS = 1 << 25  # of logits in one slice
 
 
 def vocabulary_size(passes: Passes) -> int:
@@ -29,10 +29,14 @@ def vocabulary_size(passes: Passes) -> int:
 def logits_at(
     passes: Passes, places: Places, layers: list[str] | None = None
 ) -> Iterator[tuple[str | None, slice, Tensor]]:
-    """Each is [place, token], for some of the places: the model's own, or else each layer's."""
+    """Yield a layer, a slice of `places`, and the logits there as [place, token].
+
+    Each of `layers` is read through the logit lens. Without any, the logits are the model's own,
+    and the layer is None.
+    """
     step = max(_MOST_NUMBERS // vocabulary_size(passes), 1)
     slices = [slice(start, start + step) for start in range(0, len(places[0]), step)]
-    cut = [(places[0][own], places[1][own]) for own in slices]
+    sliced_places = [(places[0][part], places[1][part]) for part in slices]
     if not layers and (len(slices) == 1 or not passes.stack.blocks):
         yield None, slice(0, len(places[0])), widened(passes.run(places)[0])
         return
@@ -41,7 +45,7 @@ def logits_at(
     model, last = passes.batch.model, passes.stack.blocks[-1]
     end = select_layers(model, last)
     with Changes(select_layers(model, [*(layers or ()), last]), keep=True) as states:
-        logits = passes.run(([0], [0]) if layers else cut[0], keep=True, changes=states)
+        logits = passes.run(([0], [0]) if layers else sliced_places[0], keep=True, changes=states)
     calls = list(takewhile(lambda call: call.layer != last, states.calls))
     calls.append(states.calls[len(calls)])
     kept = {call.layer: states.values[call.key].tensor for call in calls}
@@ -55,11 +59,11 @@ def logits_at(
                 "none.",
                 layer,
             )
-        for own, some in zip(slices, cut, strict=True):
-            if layer is not None or own.start:
+        for part, part_places in zip(slices, sliced_places, strict=True):
+            if layer is not None or part.start:
                 replace = dict.fromkeys(end, lambda _, state=state: state.clone())
                 with Changes(end, replace=replace) as changes, unobserved(model):
                     logits = passes.run(
-                        some, skip=passes.pieces_before(calls[-1].key), changes=changes
+                        part_places, skip=passes.pieces_before(calls[-1].key), changes=changes
                     )
-            yield layer, own, widened(logits[0])
+            yield layer, part, widened(logits[0])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -24,6 +24,7 @@ from ...utils.errors import (
     position,
     warn,
 )
+from ...utils.types import Input, Model
 from ...values.results import Table
 from ...values.selection import select_layers
 from .logits import vocabulary_size
@@ -32,15 +33,28 @@ from .windows import texts_and_words
 
 
 class Surprisal(NamedTuple):
+    """One word or token of a text, as `surprisal` gives it.
+
+    Attributes:
+        row: The text's place in the input, from 0.
+        position: The word's or token's place in its text, from 0.
+        text: The word or the token.
+        surprisal: Its negative log-probability, in bits by default, or None if nothing predicts it.
+            A word's is the sum over its tokens.
+        entropy: The entropy of the prediction of its first token, in the same unit, or None.
+        name: The text's name, or None if it has none.
+    """
+
     row: int
     position: int
-    text: str  # the word or the token
+    text: str
     surprisal: float | None
     entropy: float | None
     name: str | None
 
 
 def _is_masked(batch: Batch, tokenizer: Tokenizer) -> bool:
+    """Return whether a language model is masked rather than causal, and refuse any other model."""
     name, passes = type_name(batch.model), Passes(batch)
     if passes.stack.head is None or vocabulary_size(passes) < tokenizer.backend.vocab_size:
         raise ModelError(
@@ -94,8 +108,8 @@ def _mention_odd_spaces(texts: list[str]) -> None:
 
 
 def surprisal(
-    model: Any,
-    x: Any,
+    model: Model,
+    x: Input,
     by: str = "word",
     context: int | None = None,
     base: float = 2,
@@ -106,16 +120,35 @@ def surprisal(
     progress: bool = False,
     row_names: list[str] | None = None,
 ) -> Table[Surprisal]:
-    """A line for each word or token of each text, in bits. None is for what has no prediction.
+    """Return how unexpected each word or token of each text is to a language model.
+
+    A masked model gives pseudo-log-likelihood. A text that is longer than the model's window is
+    scored in windows that overlap.
+
+    Args:
+        model: A causal or masked language model, with its head.
+        x: Texts, whose words are split at spaces, or a list of words for each text.
+        by: What gets a line: each "word" or each "token".
+        context: The most tokens that a prediction may see before it, besides the start token; in a
+            masked model, on each side. By default, as many as fit.
+        base: The base of the logarithm: 2 for bits, `math.e` for nats.
+        start_token: Whether a causal model gets its start token before each text. Without it,
+            nothing predicts the first token.
+        space: Which space a word pays for: the one "before" it, which tokenizers attach to it, or
+            the one "after" it, which is its own end (Pimentel and Meister, 2024).
+        layer: The address of a block whose prediction to read through the logit lens. By default,
+            the model's own output is read.
+        batch_size: The number of texts, or windows of them, in each forward pass.
+        progress: Whether to show a progress bar.
+        row_names: A name for each row. By default, those that `x` carries, if any.
+
+    Returns:
+        A table of `Surprisal`, in the order of the input. Its attribute `scoring` is "causal" or
+        "masked".
 
     >>> words = surprisal(gpt2, "I drink my tea with elephants")
     >>> max(words, key=lambda word: word.surprisal).text
     'elephants'
-
-    `x` is texts, or a list of words for each. `context` limits how many tokens each prediction
-    sees. With `space="after"` a word pays for its own end (Pimentel and Meister, 2024). A masked
-    model gives pseudo-log-likelihood, and `layer` reads a block through the logit lens.
-    The table's attribute `scoring` is "causal" or "masked".
     """
     module = hookable_module(model)
     check_choice(by, "by", ("word", "token"))

@@ -1,6 +1,7 @@
 """`patch_sweep`: what patching or ablating each part of some layers does to a score."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from ...modules.models import as_module
 from ...run.changes import Changes
 from ...run.loop import Job, Loop
 from ...run.passes import Passes, without_cache
-from ...run.targets import Target
+from ...run.targets import Classes, Target, Versus
 from ...utils.errors import (
     ArgumentError,
     InputError,
@@ -35,6 +36,7 @@ from ...utils.interrupts import checkpoint
 from ...utils.means import Mean
 from ...utils.rows import corner
 from ...utils.tensors import widened
+from ...utils.types import ArrayLike, Input, Model
 from ...values.address import Address, Key, names_of
 from ...values.axes import AXIS_NAMES
 from ...values.by_row import RowValue
@@ -43,25 +45,25 @@ from ...values.selection import Selection, select_layers
 from ...values.value import LayerTensor, Value
 from .cells import Cell, Cells
 
-_ROUNDING = 1e-4  # of a score
+_ROUNDING = 1e-4  # the relative error of a score
 _KEPT_IN_A_MEAN = ("head", "channel", "feature")
 
 
-def _for_each_row(raw: LayerTensor) -> Tensor:
-    """So that a value which all rows share gets a gradient for each."""
-    value = infer_axes(raw)
+def _copy_for_each_row(layer_tensor: LayerTensor) -> Tensor:
+    """Give each row its own copy, so that a value which all rows share gets a gradient for each."""
+    value = infer_axes(layer_tensor)
     return value.from_rows(value.by_row.tensor.clone())
 
 
-def _patched(new: Tensor, masks: list[Tensor], raw: LayerTensor) -> Tensor:
-    """Each copy of the batch gets another cell."""
-    value = infer_axes(raw)
+def _patched(new: Tensor, masks: list[Tensor], layer_tensor: LayerTensor) -> Tensor:
+    """Put `new` into each copy of the batch, within that copy's cell of `masks`."""
+    value = infer_axes(layer_tensor)
     copies = zip(masks, value.by_row.tensor.chunk(len(masks)), strict=True)
     return value.from_rows(torch.cat([new.to(old.dtype).where(mask, old) for mask, old in copies]))
 
 
 class _Means(Job):
-    """Each unit's, over all rows and real positions."""
+    """The job that finds each unit's mean over all rows and real positions."""
 
     any_order = True
     keeps_rows = False
@@ -76,11 +78,16 @@ class _Means(Job):
         for key, by_row in changes.by_row().items():
             axes = by_row.axes
             kept = [n for n, name in enumerate(axes) if name in _KEPT_IN_A_MEAN] or [len(axes) - 1]
-            others = [n for n in range(len(axes)) if n not in kept or not n]
+            others = [n for n in range(len(axes)) if n not in kept or n == 0]
             self.of[key].add(by_row.tensor, others, by_row.real())
 
 
 class _Sweeping(Job):
+    """The job that finds how much replacing each cell changes the score.
+
+    The `donor` of the new values is another input, the means, or None for zeros.
+    """
+
     keeps_rows = False
 
     def __init__(
@@ -88,92 +95,95 @@ class _Sweeping(Job):
         layers: Selection,
         target: Target,
         by: list[str],
-        other: Source | _Means | None,
+        donor: Source | _Means | None,
         rows_at_once: int,
         by_gradient: bool,
     ) -> None:
         self.addresses, self._layers, self._target, self._by = list(layers), layers, target, by
-        self._other, self._rows_at_once, self._by_gradient = other, rows_at_once, by_gradient
-        self.any_order = not target.is_function  # which may have data of its own for each row
+        self._donor, self._rows_at_once, self._by_gradient = donor, rows_at_once, by_gradient
+        self.any_order = not target.is_function  # a function may hold data in the rows' order
         self.changes: dict[Key, dict[Cell, float]] = {}  # summed over the rows, as the scores are
         self.score = self.source_score = self.magnitude = 0.0
 
-    def _replacements(self, batch: Batch, held: dict[Key, RowValue]) -> dict[Key, Tensor]:
-        if isinstance(self._other, _Means):
+    def _replacements(self, batch: Batch, values: dict[Key, RowValue]) -> dict[Key, Tensor]:
+        """Return what to put in place of each value, and add to `source_score` if there is one."""
+        if isinstance(self._donor, _Means):
             return {
-                key: self._other.of[key].value[corner(own.tensor.shape)]
-                for key, own in held.items()
+                key: self._donor.of[key].value[corner(old.tensor.shape)]
+                for key, old in values.items()
             }
-        if self._other is None:
-            return {key: own.tensor.new_zeros(()) for key, own in held.items()}
-        rows = [0] * len(batch.rows) if self._other.size == 1 else batch.rows
-        passes = Passes(replace(self._other.take(rows), rows=batch.rows, labels=batch.labels))
+        if self._donor is None:
+            return {key: old.tensor.new_zeros(()) for key, old in values.items()}
+        rows = [0] * len(batch.rows) if self._donor.size == 1 else batch.rows
+        passes = Passes(replace(self._donor.take(rows), rows=batch.rows, labels=batch.labels))
         with Changes(self._layers, keep=True, as_edit=True) as changes, torch.no_grad():
             self.source_score += float(self._scores(passes, changes=changes).sum())
         sources = changes.by_row()
-        for key, own in held.items():
-            theirs = sources.get(key)
+        for key, old in values.items():
+            partner = sources.get(key)
             if (
-                theirs is None
-                or theirs.tensor.shape != own.tensor.shape
-                or _padding(theirs) != _padding(own)
+                partner is None
+                or partner.tensor.shape != old.tensor.shape
+                or _padding(partner) != _padding(old)
             ):
                 raise InputError(
-                    f"At layer '{own.layer}', rows {listing(map(position, batch.rows), quote='')} "
+                    f"At layer '{old.layer}', rows {listing(map(position, batch.rows), quote='')} "
                     "of `x` and `source` differ in size or in their number of tokens."
                 )
-        return {key: sources[key].tensor for key in held}
+        return {key: sources[key].tensor for key in values}
 
     def _scores(self, passes: Passes, times: int = 1, **options: Any) -> Tensor:
-        """[copy, row]."""
+        """Run `times` copies of the batch in one pass, and return the scores as [copy, row]."""
         target, batch = self._target, passes.batch
         if target.places is None:
             output = passes.run(times=times, **options)
             return target.of_copies(output, batch, times)
         rows, columns = target.places
-        many = [copy * len(batch.rows) + row for copy in range(times) for row in rows]
-        logits = passes.run((many, columns * times), times=times, **options)[0]
-        return torch.stack([target.of_logits(own, batch) for own in logits.chunk(times)])
+        tiled_rows = [copy * len(batch.rows) + row for copy in range(times) for row in rows]
+        logits = passes.run((tiled_rows, columns * times), times=times, **options)[0]
+        return torch.stack([target.of_logits(of_copy, batch) for of_copy in logits.chunk(times)])
 
     def run(self, batch: Batch) -> None:
         passes, grad = Passes(batch), self._by_gradient
-        replace = dict.fromkeys(self._layers, _for_each_row) if grad else None
-        with Changes(self._layers, True, replace, grad, as_edit=True) as found:
-            scores = self._target.per_row(passes.run(keep=not grad, changes=found), passes.batch)
-            found.backward(scores.sum())
+        replace = dict.fromkeys(self._layers, _copy_for_each_row) if grad else None
+        with Changes(self._layers, True, replace, grad, as_edit=True) as unpatched:
+            scores = self._target.per_row(
+                passes.run(keep=not grad, changes=unpatched), passes.batch
+            )
+            unpatched.backward(scores.sum())
         self.score += float(scores.detach().sum())
         self.magnitude += float(scores.detach().abs().sum())
-        values = {key: infer_axes(raw) for key, raw in found.values.items()}
+        values = {key: infer_axes(kept) for key, kept in unpatched.values.items()}
         new = self._replacements(batch, {key: value.by_row for key, value in values.items()})
         for key, value in values.items():
             cells, old = Cells(value.by_row, self._by), value.by_row.tensor
             if not grad:
-                changes = self._tried(passes, value, cells, new[key], scores)
-            elif key in found.gradients:
-                slope = found.gradients[key].tensor
-                slope = slope if value.is_shared else value.arrange(slope, len(old))
-                changes = cells.sums(widened(slope) * (new[key] - old))
+                changes = self._exact_changes(passes, value, cells, new[key], scores)
+            elif key in unpatched.gradients:
+                gradient = unpatched.gradients[key].tensor
+                gradient = gradient if value.is_shared else value.arrange(gradient, len(old))
+                changes = cells.sums(widened(gradient) * (new[key] - old))
             else:
                 changes = [0.0] * len(cells.all)
-            known = self.changes.setdefault(key, defaultdict(float))
+            totals = self.changes.setdefault(key, defaultdict(float))
             for cell, change in zip(cells.all, changes, strict=True):
-                known[cell] += change
+                totals[cell] += change
 
-    def _tried(
+    def _exact_changes(
         self, passes: Passes, value: Value, cells: Cells, new: Tensor, scores: Tensor
     ) -> list[float]:
+        """Patch each cell in turn, and return the change of the rows' summed score for each."""
         address, skip = Address(*value.key.site, value.key.call), passes.pieces_before(value.key)
         can_tile = not any(edit._minds_batches for edit in active_edits(passes.batch.model))
         can_tile &= not is_said_to_mix_rows(passes.batch.model)
         changes: list[float] = []
-        for some in split(
-            range(len(cells.all)), max(self._rows_at_once // len(scores), 1) if can_tile else 1
-        ):
+        copies = max(self._rows_at_once // len(scores), 1) if can_tile else 1
+        for group in split(range(len(cells.all)), copies):
             checkpoint()
-            patch = {address: partial(_patched, new, [cells.mask(cells.all[n]) for n in some])}
+            patch = {address: partial(_patched, new, [cells.mask(cells.all[n]) for n in group])}
             with Changes({address: value.origin.module}, replace=patch, as_edit=True) as patching:
-                found = self._scores(passes, len(some), skip=skip, changes=patching)
-            changes += (found - scores).cpu().double().sum(1).tolist()
+                patched_scores = self._scores(passes, len(group), skip=skip, changes=patching)
+            changes += (patched_scores - scores).cpu().double().sum(1).tolist()
         return changes
 
 
@@ -182,28 +192,57 @@ def _padding(value: RowValue) -> list[Any]:
 
 
 def patch_sweep(
-    model: Any,
-    x: Any,
-    target: Any,
+    model: Model,
+    x: Input,
+    target: Classes | Versus | Callable[..., Any] | None,
     layers: Layers,
-    source: Any = None,
-    by: Any = None,
+    source: Input | None = None,
+    by: str | Sequence[str] | None = None,
     ablate: str | None = None,
-    positions: Any = None,
+    positions: ArrayLike | None = None,
     method: str = "exact",
     batch_size: int = 32,
     progress: bool = False,
 ) -> Table[dict[str, Any]]:
-    """The mean score when each of `layers` gets its values from `source`, or is ablated.
+    """Patch or ablate each of `layers` in turn, and return the mean score for each.
+
+    Each cell, which is a layer or a place in it, gets its values from the run on `source`, or is
+    ablated. Edits apply to these passes, but hooks that only watch do not see them.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        target: The score: a class or a token, by its text or its index from 0, as one for all rows
+            or one for each; `versus` of two such; or a function of the output that gives a number
+            for each row. None is each row's highest score before patching.
+        layers: Addresses or globs of the layers to sweep, such as "transformer.h.*". For heads they
+            end in ":heads"; `transformer_parts` lists them.
+        source: The input whose values are patched in: a row for each row of `x`, or a single one.
+            Each text must have as many tokens as its partner.
+        by: The names of axes to go along one place at a time, such as "head", "token" or "channel".
+            By default, each layer is patched whole.
+        ablate: What to put in instead of `source`: "zero", or "mean" for each feature's mean over
+            all rows and real positions of `x`.
+        positions: Where the score is read, among each row's real tokens from 0, or back from -1.
+            Unlike in `hook_patch`, it does not limit what is patched; to patch one token at a time,
+            use `by="token"`. One list serves all rows, and a list of lists has one for each row. By
+            default, the score is read at the mask of a masked model, and otherwise at the last
+            token.
+        method: "exact" runs the model for each cell. "gradient" estimates all cells from one
+            backward pass, which is rough where a patch is a large change.
+        batch_size: The number of rows in each forward pass, in which several cells may each have a
+            copy of the rows.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A table with a dictionary for each cell: its `layer`, its place on each axis of `by`, the
+        mean `score`, and `recovered`, which is how far that moved from the score of `x` (0) to that
+        of `source` (1), or None for an ablation or where those are equal. The table's attributes
+        are `score` (that of `x`), `source_score` and the first text's `tokens`.
 
     >>> cells = patch_sweep(model, x, versus(0, 1), "1", by="feature", ablate="mean")
     >>> len(cells), list(cells[0])
     (8, ['layer', 'feature', 'score', 'recovered'])
-
-    `by` names axes along which to do that one place at a time. `positions` is where the score is
-    read. With `method="gradient"` all cells are estimated from one backward pass.
-
-    The table's attributes are `score` (that of `x`), `source_score` and the first text's `tokens`.
     """
     if (source is None) == (ablate is None):
         raise ArgumentError("Give either `source`, whose values are patched in, or `ablate`.")
@@ -212,31 +251,26 @@ def patch_sweep(
         check_choice(name, "by", AXIS_NAMES[1:])
         for name in ([by] if isinstance(by, str) else by or ())
     ]
-    selected, batch_size = (
-        select_layers(as_module(model), layers),
-        check_count(batch_size, "batch_size"),
-    )
-    given = source_for(model, x)
-    other = None if source is None else source_for(model, with_columns_of(x, source, "source"))
-    if given.size is None or len(set(axes)) < len(axes):
+    selected = select_layers(as_module(model), layers)
+    batch_size = check_count(batch_size, "batch_size")
+    inputs = source_for(model, x)
+    donor = None if source is None else source_for(model, with_columns_of(x, source, "source"))
+    if inputs.size is None or len(set(axes)) < len(axes):
         raise ArgumentError("`x` must have a known length, and `by` must name each axis once.")
-    if other is not None:
-        given.check_partner(other, "source")
-    means = (
-        _Means(selected)
-        if ablate and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"
-        else None
-    )
-    wanted = Target(target, model, given.size, positions)
-    job = _Sweeping(selected, wanted, axes, other or means, batch_size, by_gradient)
-    with Loop(given, batch_size, grad=by_gradient) as loop, unobserved(given.model):
-        with torch.no_grad():
-            for first in [means] if means else ():
-                loop.run(first)
+    if donor is not None:
+        inputs.check_partner(donor, "source")
+    by_mean = ablate and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"
+    means = _Means(selected) if by_mean else None
+    wanted = Target(target, model, inputs.size, positions)
+    job = _Sweeping(selected, wanted, axes, donor or means, batch_size, by_gradient)
+    with Loop(inputs, batch_size, grad=by_gradient) as loop, unobserved(inputs.model):
+        if means:
+            with torch.no_grad():
+                loop.run(means)
         loop.run(job, progress=progress)
     silent = silence.unheard(selected, job.changes, {}, silence.NOT_CALLED)
     silence.report_silent(silent, fatal=not job.changes)
-    return _table(job, given, axes, names_of(job.changes, selected), other is not None)
+    return _table(job, inputs, axes, names_of(job.changes, selected), donor is not None)
 
 
 def _table(

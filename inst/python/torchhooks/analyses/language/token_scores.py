@@ -50,7 +50,7 @@ class Scoring:
 
     @cached_property
     def word_starts(self) -> Tensor:
-        """The ids of the tokens that begin with a space."""
+        """Return the ids of the tokens that begin with a space."""
         vocabulary = self.tokenizer.backend.get_vocab()
         starts = [token for text, token in vocabulary.items() if text.startswith(_SPACES)]
         if not starts:
@@ -74,6 +74,8 @@ class Scoring:
 
 
 class _Pass(NamedTuple):
+    """One view of a text, with the table that its results go into."""
+
     view: View
     excerpt: Excerpt
     text: Tokenized
@@ -81,6 +83,8 @@ class _Pass(NamedTuple):
 
 
 class _FillingTables(Job):
+    """The job that runs views, and writes each predicted token's line into its text's table."""
+
     any_order = True
     keeps_rows = False
 
@@ -88,21 +92,23 @@ class _FillingTables(Job):
         self._passes, self._scoring = passes, scoring
 
     def _lines(self, logits: Tensor, tokens: list[int]) -> Tensor:
-        logs = logits.log_softmax(-1)
-        probabilities = logs.exp()
-        entropy = -torch.linalg.vecdot(probabilities, logs.clamp(min=torch.finfo(logs.dtype).min))
-        columns = [-logs[range(len(tokens)), tokens], entropy]
+        log_probs = logits.log_softmax(-1)
+        probabilities = log_probs.exp()
+        entropy = -torch.linalg.vecdot(
+            probabilities, log_probs.clamp(min=torch.finfo(log_probs.dtype).min)
+        )
+        columns = [-log_probs[range(len(tokens)), tokens], entropy]
         if self._scoring.space_after:
-            starts = self._scoring.word_starts.to(logs.device)
+            starts = self._scoring.word_starts.to(log_probs.device)
             ending = probabilities[:, starts].sum(1)
             if (end := self._scoring.tokenizer.backend.eos_token_id) is not None:
                 ending = ending + probabilities[:, end]
-            without_space = logs.index_fill(1, starts, -math.inf)
+            without_space = log_probs.index_fill(1, starts, -math.inf)
             columns += [-ending.log(), -without_space.logsumexp(1)]
         return torch.stack(columns, 1).cpu().double()
 
     def _lines_in_slices(self, logits: Tensor, tokens: list[int]) -> Tensor:
-        """Give a processor a few lines at a time, which then stay in its cache."""
+        """Compute the lines a few at a time on a CPU, so that their logits stay in its cache."""
         step = max(_LOGITS_IN_CACHE // logits.shape[1], 1) if logits.is_cpu else len(tokens)
         starts = range(0, len(tokens), step)
         return torch.cat([self._lines(logits[i : i + step], tokens[i : i + step]) for i in starts])
