@@ -28,6 +28,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def tensor_function(name: str, x: Tensor) -> Tensor:
+    """Apply the R function called `name` to a tensor."""
     if name not in _FUNCTIONS:
         raise ArgumentError(
             f"{name}() does not work on a tensor. Use one of its methods, or to_array() where no "
@@ -37,12 +38,14 @@ def tensor_function(name: str, x: Tensor) -> Tensor:
 
 
 def operand(array: np.ndarray, like: Tensor, is_matrix_product: bool) -> Tensor:
-    """R would recycle along the first dimension and torch along the last, so neither is done."""
+    """Convert an R array into a tensor that can be combined with `like`.
+
+    R would recycle along the first dimension and torch along the last, so neither is done.
+    """
     same_rank = array.ndim == like.ndim
     sides = zip(array.shape, like.shape, strict=False)
-    if not (
-        is_matrix_product or (same_rank and all(1 in pair or pair[0] == pair[1] for pair in sides))
-    ):
+    broadcasts = same_rank and all(1 in pair or pair[0] == pair[1] for pair in sides)
+    if not (is_matrix_product or broadcasts):
         raise ShapeError(
             f"An R array of shape {shape_text(array.shape)} does not match a tensor of shape "
             f"{shape_text(like.shape)}, and is not recycled. Give it as many dimensions, with 1 "
@@ -53,7 +56,7 @@ def operand(array: np.ndarray, like: Tensor, is_matrix_product: bool) -> Tensor:
 
 
 def check_operands(one: Tensor, other: Tensor) -> None:
-    """The usual slip in a loss: predictions in a column, and targets in a vector."""
+    """Warn of the usual slip in a loss: predictions in a column, and targets in a vector."""
     if one.is_nested or other.is_nested:
         return
     vector, column = sorted((tuple(one.shape), tuple(other.shape)), key=len)

@@ -1,4 +1,4 @@
-"""Moving numbers between tensors and R's column-major vectors with one copy."""
+"""The transfer of numbers between tensors and R's column-major vectors, with one copy."""
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ _LARGEST_EXACT_INTEGER = 2**53
 
 
 def r_type(tensor: Tensor) -> str:
-    """Integers become doubles, since R's own stop at 2^31."""
-    return (
-        "logical" if tensor.dtype == torch.bool else "complex" if tensor.is_complex() else "double"
-    )
+    """Return the R type for a tensor. Integers become doubles, since R's own stop at 2^31."""
+    if tensor.dtype == torch.bool:
+        return "logical"
+    return "complex" if tensor.is_complex() else "double"
 
 
 def fill(vector: np.ndarray, tensor: Tensor) -> None:
@@ -34,7 +34,7 @@ def fill(vector: np.ndarray, tensor: Tensor) -> None:
 
 
 def with_padding(vector: np.ndarray) -> Tensor:
-    """An R array with its NAs as padding. Other NaNs stay NaN."""
+    """Convert an R array into a tensor with its NAs as padding. Other NaNs stay NaN."""
     tensor = borrow(vector)
     if not tensor.is_floating_point() or not tensor.sum().isnan():
         return tensor

@@ -1,4 +1,4 @@
-"""Imports the copy of the package that ships with the R package. R runs this file as a script."""
+"""The script that R runs to import the copy of this package that ships with the R package."""
 
 import importlib
 import importlib.machinery
@@ -10,14 +10,17 @@ from typing import Any
 
 
 class _ReadOnlyLoader(importlib.machinery.SourceFileLoader):
-    """Writes no __pycache__, as an R package must not write into its library."""
+    """A loader that writes no __pycache__, as an R package must not write into its library."""
 
     def set_data(self, *args: Any, **kwargs: Any) -> None:
         pass
 
 
 def boot(folder: str) -> ModuleType:
-    """Leaves `sys.path` alone. A copy that is already imported is used, so classes agree."""
+    """Import the package from `folder` without changing `sys.path`, and return `bridge.calls`.
+
+    A copy that is already imported is used instead, so that classes agree.
+    """
     if "torchhooks" not in sys.modules:
         folder = os.path.normpath(folder)
         for path, _, _ in os.walk(folder):

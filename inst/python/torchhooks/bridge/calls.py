@@ -31,12 +31,13 @@ def connect(hold_warning: Callable[[str, str], None]) -> None:
 
 
 def _failure(error: Exception) -> dict[str, Any]:
-    ours = isinstance(error, TorchhooksError)
+    """Describe an error in the fields from which R makes its condition."""
+    is_ours = isinstance(error, TorchhooksError)
     return {
-        "kind": getattr(error, "kind", None) if ours else "python",
-        "message": str(error) if ours else f"{type(error).__name__}: {error}",
-        "layer": getattr(error, "layer", None) if ours else None,
-        "packages": list(getattr(error, "packages", ())) if ours else [],
+        "kind": getattr(error, "kind", None) if is_ours else "python",
+        "message": str(error) if is_ours else f"{type(error).__name__}: {error}",
+        "layer": getattr(error, "layer", None) if is_ours else None,
+        "packages": list(getattr(error, "packages", ())) if is_ours else [],
         "condition": error.condition if isinstance(error, RError) else None,
     }
 
@@ -50,7 +51,11 @@ def _run(name: str, kwargs: dict[str, Any]) -> Any:
 
 
 def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...]:
-    """A status, the result or the failure, and other libraries' warnings."""
+    """Run a function for R, and return a status, the result or failure, and foreign warnings.
+
+    Foreign warnings are those of other libraries. With `live`, tensors and other objects go to R as
+    they are, and otherwise as data.
+    """
     with warnings.catch_warnings(record=True) as caught, errors.counting_from(1):
         try:
             packed = signals.from_r(lambda: Parcel(live).pack(_run(name, kwargs or {})))
@@ -59,5 +64,5 @@ def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...
             outcome = "interrupt", None
         except Exception as error:
             outcome = "error", _failure(error)
-    notes = dict.fromkeys(str(w.message) for w in caught if not issubclass(w.category, _NOISE))
-    return *outcome, list(notes)
+    messages = dict.fromkeys(str(w.message) for w in caught if not issubclass(w.category, _NOISE))
+    return *outcome, list(messages)

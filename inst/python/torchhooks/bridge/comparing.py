@@ -8,6 +8,7 @@ from ..analyses.compare import distances, probe, similarity, top
 from ..analyses.compare.cases import Variable
 from ..analyses.compare.inputs import Named
 from ..analyses.compare.pairs import above_diagonal
+from ..inputs.described import Images
 from ..inputs.model_input import thumbnail
 from ..inputs.read_image import read_image
 from ..values.results import Activations
@@ -15,34 +16,35 @@ from .arrays import with_padding
 from .results import for_r, from_r
 
 
-def _arrays(given: Any) -> Any:
-    """A path and hooks come as they are."""
-    if not isinstance(given, dict):
-        return given
+def _arrays(x: object) -> object:
+    """Rebuild `Activations` from R's arrays. A store's path and hooks are passed on unchanged."""
+    if not isinstance(x, dict):
+        return x
     values = {
-        name: Named(with_padding(own["values"]), own["names"], own["distance"])
-        for name, own in given["layers"].items()
+        name: Named(with_padding(layer["values"]), layer["names"], layer["distance"])
+        for name, layer in x["layers"].items()
     }
-    found: Activations = from_r(values, given["labelled"])
-    found.skipped = dict.fromkeys(given["skipped"], "")
-    return found
+    result: Activations = from_r(values, x["labelled"])
+    result.skipped = dict.fromkeys(x["skipped"], "")
+    return result
 
 
-def _variable(given: dict[str, Any] | None) -> Variable | None:
-    if given is None:
+def _variable(fields: dict[str, Any] | None) -> Variable | None:
+    """Rebuild a probe's outcome or groups. A factor comes as its levels and codes from 1."""
+    if fields is None:
         return None
-    values = given["values"]
-    if given["levels"] is not None:
+    values = fields["values"]
+    if fields["levels"] is not None:
         codes = np.nan_to_num(values).astype(np.int64)
-        values = np.array([None, *given["levels"]], dtype=object)[codes]
-    return Variable(values, given["names"], given["lengths"])
+        values = np.array([None, *fields["levels"]], dtype=object)[codes]
+    return Variable(values, fields["names"], fields["lengths"])
 
 
-def compare_layers(x: Any, y: Any, **options: Any) -> dict[str, Any]:
+def compare_layers(x: object, y: object, **options: Any) -> dict[str, Any]:
     return for_r(similarity.compare_layers(_arrays(x), _arrays(y), **options))
 
 
-def rdm(x: Any, **options: Any) -> dict[str, Any]:
+def rdm(x: object, **options: Any) -> dict[str, Any]:
     """Send only the cells above each diagonal, which is what R's `dist` holds."""
     matrices = distances.rdm(_arrays(x), **options)
     size = len(next(iter(matrices.values())))
@@ -52,13 +54,15 @@ def rdm(x: Any, **options: Any) -> dict[str, Any]:
     return for_r(matrices) | {"size": size}
 
 
-def probe_layers(x: Any, outcome: Any, groups: Any, **options: Any) -> dict[str, Any]:
+def probe_layers(
+    x: object, outcome: dict[str, Any], groups: dict[str, Any] | None, **options: Any
+) -> dict[str, Any]:
     return for_r(probe.probe_layers(_arrays(x), _variable(outcome), _variable(groups), **options))
 
 
-def top_rows(x: Any, **options: Any) -> dict[str, Any]:
+def top_rows(x: object, **options: Any) -> dict[str, Any]:
     return for_r(top.top_rows(_arrays(x), **options))
 
 
-def thumbnails(images: Any) -> list[np.ndarray]:
+def thumbnails(images: Images) -> list[np.ndarray]:
     return [thumbnail(read_image(item)) for item in images.items]

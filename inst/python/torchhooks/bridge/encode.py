@@ -24,7 +24,7 @@ _COLLECT_AFTER = 512_000_000  # bytes
 
 @dataclass(frozen=True)
 class RValue:
-    """What an R function returned, kept as R made it."""
+    """The result of an R function, kept as R made it."""
 
     capsule: Any
 
@@ -40,7 +40,7 @@ class Column:
         return "column", present, [value is not None for value in self.values]
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> object:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str):
@@ -56,16 +56,20 @@ SCALARS = (bool, int, float, complex, str, np.generic, datetime, Path, torch.dev
 
 
 class Parcel:
-    """One result. With `live`, tensors and other objects go as they are; otherwise as data."""
+    """An encoder of one result, which holds its tensors until R has fetched their numbers.
+
+    With `live`, tensors and other objects go to R as they are, and otherwise as data.
+    """
 
     def __init__(self, live: bool) -> None:
         self._live = live
         self._tensors: dict[int, Tensor] = {}
 
-    def pack(self, value: Any) -> tuple[Any, ...]:
-        """The tree, this parcel if R has arrays to fetch, and whether R should collect garbage.
+    def pack(self, value: object) -> tuple[Any, ...]:
+        """Return the encoded tree, this parcel if R has arrays to fetch, and a flag.
 
-        R's collector cannot see the memory behind its tensors and hooks, so we count it.
+        The flag tells R to collect garbage. R's collector cannot see the memory behind its tensors
+        and hooks, so we count it.
         """
         tree = self._encode(value, 0)
         overdue = MemoryCounter.unreported > _COLLECT_AFTER
@@ -82,7 +86,7 @@ class Parcel:
         self._tensors[index] = tensor
         return "array", index, arrays.r_type(tensor), [float(size) for size in shape_of(tensor)]
 
-    def _encode(self, value: Any, depth: int) -> tuple[Any, ...]:
+    def _encode(self, value: object, depth: int) -> tuple[Any, ...]:
         if depth > MAX_DEPTH:
             raise CaptureError(f"A value is nested more than {MAX_DEPTH} levels deep.")
         if value is None or isinstance(value, SCALARS):
@@ -102,6 +106,6 @@ class Parcel:
         members = value.as_dict() if isinstance(value, ByLayer) else children(value)
         if members is None or isinstance(value, PackedSequence):
             return "value", value if self._live else None
-        named = isinstance(value, Mapping) or not all(isinstance(key, int) for key in members)
+        has_names = isinstance(value, Mapping) or not all(isinstance(key, int) for key in members)
         encoded = tuple(self._encode(member, depth + 1) for member in members.values())
-        return "list", encoded, [str(key) for key in members] if named else None
+        return "list", encoded, [str(key) for key in members] if has_names else None

@@ -1,16 +1,16 @@
-"""Lets classes that are written in R inherit from fastai's. R runs this file as a script."""
+"""The script that R runs so that classes written in R can inherit from fastai's."""
 
 import sys
 from inspect import Signature
 
 
 def mend() -> None:
-    """fastcore takes `self` out of a constructor's signature, and fails if that has none."""
+    """Let fastcore accept a constructor without `self`, which it would fail to take out."""
     meta = vars(sys.modules["fastcore.meta"])
-    if (own := meta.get("_rm_self")) is None:
+    if (remove_self := meta.get("_rm_self")) is None:
         return
 
     def without_self(signature: Signature) -> Signature:
-        return own(signature) if "self" in signature.parameters else signature
+        return remove_self(signature) if "self" in signature.parameters else signature
 
     meta["_rm_self"] = without_self

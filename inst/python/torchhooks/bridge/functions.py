@@ -14,13 +14,15 @@ from .encode import Parcel, RValue
 
 
 class RError(TorchhooksError):
-    """Carries an R condition through the Python frames, so that they unwind in order."""
+    """An error that carries an R condition through Python's frames, so they unwind in order."""
 
     kind = "callback"
     condition: Any = None
 
 
 class ThreadError(TorchhooksError):
+    """The error of calling an R function from a thread other than R's."""
+
     kind = "thread"
 
 
@@ -29,7 +31,10 @@ def on_r_thread() -> bool:
 
 
 class _WhileFunctionsLive:
-    """Autograd keeps to R's thread, which on a GPU it would not, and Ctrl-C is watched for."""
+    """The settings that hold while any `RFunction` exists.
+
+    Autograd keeps to R's thread, which on a GPU it would not, and Ctrl-C is watched for.
+    """
 
     _in_force: "weakref.ref[_WhileFunctionsLive] | None" = None
 
@@ -39,14 +44,18 @@ class _WhileFunctionsLive:
 
     @classmethod
     def share(cls) -> "_WhileFunctionsLive":
-        """It lasts while somebody holds the result."""
-        current = (cls._in_force and cls._in_force()) or cls()
+        """Return the one instance, whose settings last while somebody holds it."""
+        existing = None if cls._in_force is None else cls._in_force()
+        current = existing or cls()
         cls._in_force = weakref.ref(current)
         return current
 
 
 class RFunction:
-    """`guarded` is the R side's wrapper, which reports how the call ended instead of jumping."""
+    """An R function that Python can call.
+
+    `guarded` is the R side's wrapper, which reports how the call ended instead of jumping.
+    """
 
     pickles = False
     vectorises = False  # R would keep vmap's temporary tensors, and report its refusals as errors
@@ -68,17 +77,18 @@ class RFunction:
                 layer,
             )
         parcel = Parcel(live=True).pack([args, kwargs])
-        status, value, *about = signals.into_r(lambda: self._guarded(parcel, layer))
+        status, value, *details = signals.into_r(lambda: self._guarded(parcel, layer))
         signals.check()
         if status == "interrupt":
             raise KeyboardInterrupt
         if status == "error":
-            error = RError(about[0], layer)
-            vars(error).update(about[1] or {}, condition=value, layer=layer)
+            message, fields = details[:2]
+            error = RError(message, layer)
+            vars(error).update(fields or {}, condition=value, layer=layer)
             raise error
         return RValue(value) if status == "boxed" else value
 
-    def __deepcopy__(self, memo: Any) -> "RFunction":
+    def __deepcopy__(self, memo: object) -> "RFunction":
         return self
 
     def __reduce__(self) -> Any:

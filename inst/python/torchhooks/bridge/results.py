@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..utils.tensors import to_tensor
+from ..utils.types import Nested
 from ..values.results import Activations, Table, labels_of
 from ..values.tokens import NUMBERS
 from .encode import SCALARS, Column
@@ -16,7 +17,7 @@ def is_result(value: object) -> bool:
     return is_labelled_tensor or isinstance(value, Activations | Table)
 
 
-def as_vectors(value: Any) -> Any:
+def as_vectors(value: object) -> Any:
     """Turn each list of scalars in a nested value into one R vector.
 
     A dictionary by row becomes two vectors, `row` and `value`.
@@ -32,7 +33,7 @@ def as_vectors(value: Any) -> Any:
     return [as_vectors(member) for member in value]
 
 
-def axes_for_r(axes: Any) -> Any:
+def axes_for_r(axes: Nested) -> Any:
     """Turn each tuple of axis names into a vector, in whatever lists and dictionaries it is."""
     if isinstance(axes, dict):
         return {key: axes_for_r(member) for key, member in axes.items()}
@@ -65,7 +66,8 @@ def for_r(result: Activations | Table[Any] | Tensor) -> dict[str, Any]:
 
 def from_r(values: dict[str, Any], labels: dict[str, Any] | None) -> Activations:
     """Put arrays together again with the labels that R kept for them."""
-    result, labels = Activations(values), labels or {}
+    result = Activations(values)
+    labels = labels or {}
     axes = labels.get("axes") or {}
     result.axis_names = {layer: tuple(n or None for n in names) for layer, names in axes.items()}
     result.own_tokens = labels.get("own_tokens") or ()

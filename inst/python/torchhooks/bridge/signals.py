@@ -1,4 +1,4 @@
-"""Ctrl-C while R and Python call each other.
+"""The handling of Ctrl-C while R and Python call each other.
 
 A signal sets R's flag and trips Python's handler, and whichever looks first acts on it. R acts by
 jumping to its own handler. A jump over Python's frames crashes it, and one out of reticulate's C++
@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from ..utils import interrupts
@@ -30,6 +30,8 @@ r_thread = threading.get_ident()
 
 
 class _State:
+    """The interrupt flags, and where control is between R and Python."""
+
     process: Any = None  # its functions keep the GIL
     pending, suspended = ctypes.c_int(), ctypes.c_int()  # R's own flags, once connected
     requested = False  # taken from R, and not yet handed back
@@ -38,13 +40,15 @@ class _State:
     r_call: object | None = None  # stands for the R function that has control
 
 
-def _take() -> bool:
+def _take_interrupt() -> bool:
+    """Take over an interrupt that is pending in R, and return whether one is waiting."""
     if _State.pending.value and not _State.is_held:
         _State.pending.value, _State.requested = 0, True
     return _State.requested
 
 
 def _crossing(function: Callable[[], T], r_call: object | None) -> T:
+    """Call a function across the languages' boundary, with R's interrupts suspended."""
     before = _State.suspended.value, _State.r_call
     if not _State.depth:
         _State.is_held = bool(_State.suspended.value)
@@ -62,7 +66,7 @@ def from_r(function: Callable[[], T]) -> T:
     try:
         return _crossing(function, None)
     finally:
-        if _take():
+        if _take_interrupt():
             _State.requested = False
             raise KeyboardInterrupt
 
@@ -72,22 +76,26 @@ def into_r(function: Callable[[], T]) -> T:
 
 
 def leave_r() -> None:
-    """The user's function has returned, so the watchdog must keep off."""
+    """Note that the user's R function has returned, so that the watchdog keeps off."""
     _State.r_call = None
 
 
-def _boundary(frame: FrameType | None) -> Any:
+def _boundary(frame: FrameType | None) -> CodeType | None:
+    """Return the code of the innermost `from_r` or `into_r` on the stack, if there is one."""
     while frame is not None and frame.f_code not in (from_r.__code__, into_r.__code__):
         frame = frame.f_back
-    return frame and frame.f_code
+    return None if frame is None else frame.f_code
 
 
 def check() -> None:
-    """When R has called a model directly, reticulate hands the interrupt back, and not we."""
+    """Raise KeyboardInterrupt if an interrupt is waiting and this is R's thread.
+
+    When R has called a model directly, it is reticulate that hands the interrupt back to R.
+    """
     if threading.get_ident() != r_thread or not (_State.pending.value or _State.requested):
         return
     if _boundary(sys._getframe()) is from_r.__code__:
-        if _take():
+        if _take_interrupt():
             raise KeyboardInterrupt
     elif _State.pending.value and not _State.suspended.value:
         _State.pending.value = 0
@@ -95,6 +103,7 @@ def check() -> None:
 
 
 def _is_safe(frame: FrameType | None) -> bool:
+    """Return whether our innermost frame may be interrupted, and no clean-up is under way."""
     while frame is not None and frame.f_code.co_name not in _CLEANING_UP:
         if frame.f_globals.get("__name__", "").startswith("torchhooks."):
             return frame.f_code in interrupts.waiting_code
@@ -103,7 +112,10 @@ def _is_safe(frame: FrameType | None) -> bool:
 
 
 def _is_errand(frame: FrameType) -> bool:
-    """A short call by reticulate or a collector, whose errors are dropped. R's flag stays set."""
+    """Return whether this is a short call by reticulate or a collector.
+
+    The errors of such calls are dropped, so R's flag must stay set.
+    """
     frames = [outer for outer, _ in traceback.walk_stack(frame)]
     dunder = any(outer.f_code.co_name in ("__del__", "__getattr__") for outer in frames)
     return dunder or str(frames[-1].f_globals.get("__name__")).startswith(_ERRAND_HOMES)
@@ -112,7 +124,7 @@ def _is_errand(frame: FrameType) -> bool:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     boundary = _boundary(frame)
     if boundary is from_r.__code__:
-        if _take() and _is_safe(frame):
+        if _take_interrupt() and _is_safe(frame):
             raise KeyboardInterrupt
     elif boundary is None and frame is not None and not _is_errand(frame):
         check()
@@ -123,14 +135,17 @@ def _waiting_call() -> object | None:
 
 
 def _let_r_act() -> None:
-    """For a moment in which this thread holds the GIL, so R cannot be inside reticulate."""
+    """Let R act on an interrupt for a moment.
+
+    This thread holds the GIL meanwhile, so R cannot be inside reticulate.
+    """
     suspend = partial(setattr, _State.suspended, "value")
     steps = partial(suspend, 0), partial(_State.process.usleep, 2000), partial(suspend, 1)
     list(map(methodcaller("__call__"), steps))  # a loop in Python could give the GIL away
 
 
 def watch_while_alive(owner: object) -> None:
-    """Lets R interrupt a function that does not return."""
+    """Run a watchdog while `owner` lives, so R can interrupt a function that does not return."""
     alive = weakref.ref(owner)
 
     def watch() -> None:
@@ -146,7 +161,10 @@ def watch_while_alive(owner: object) -> None:
 
 
 def connect() -> None:
-    """On Windows, R has other flags, and reticulate's handling stays as it is."""
+    """Find R's interrupt flags, and install our signal handler.
+
+    On Windows, R has other flags, and reticulate's handling stays as it is.
+    """
     if sys.platform == "win32":
         return
     _State.process = process = ctypes.PyDLL(None)
