@@ -1,7 +1,5 @@
 """`run_model`: the job that keeps the model's output."""
 
-from typing import Any
-
 from ..hooks.joining import WAY_OUT, Gathered, axes_in, check_output_fits
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
@@ -10,6 +8,7 @@ from ..modules.outputs import scores_of, scores_path
 from ..utils.errors import InputError, check_count
 from ..utils.nested import tensor_paths
 from ..utils.rows import Rows
+from ..utils.types import Input, Model, Nested
 from ..values.address import Key, Site
 from ..values.origin import Origin
 from ..values.results import Activations, labelled, plain_activations, with_labels
@@ -22,50 +21,50 @@ def output_origin(batch: Batch) -> Origin:
     return Origin(Key(Site(ROOT), 0), batch.model, batch.layout)
 
 
-def outputs_of(output: Any, batch: Batch) -> list[LayerTensor]:
-    return [LayerTensor(output_origin(batch), *each) for each in tensor_paths(output)]
+def outputs_of(output: Nested, batch: Batch) -> list[LayerTensor]:
+    return [LayerTensor(output_origin(batch), path, t) for path, t in tensor_paths(output)]
 
 
-def raw_scores(output: Any, batch: Batch) -> LayerTensor:
-    """The tensor that stands for the model's prediction."""
+def raw_scores(output: Nested, batch: Batch) -> LayerTensor:
+    """Return the tensor that stands for the model's prediction."""
     return LayerTensor(output_origin(batch), scores_path(output), scores_of(output))
 
 
 class _Outputs(Job):
-    """The output of a single pass is handed on as it is."""
+    """The job that joins the passes' outputs. The output of a single pass is handed on as it is."""
 
     def __init__(self, rows: int | None, max_bytes: float | None) -> None:
         self._rows, self._max_bytes = rows, max_bytes
         self._gathered: Gathered | None = None
-        self.first: tuple[Origin, Any, Rows] | None = None
+        self.first: tuple[Origin, Nested, Rows] | None = None
 
     def run(self, batch: Batch) -> None:
-        found = output_origin(batch), forward(batch.model, batch), batch.rows
-        first = self.first = self.first or found
-        if found is first and self._rows in (None, len(batch.rows)):
-            return check_output_fits(found[1], self._max_bytes)
+        current = output_origin(batch), forward(batch.model, batch), batch.rows
+        first = self.first = self.first or current
+        if current is first and self._rows in (None, len(batch.rows)):
+            return check_output_fits(current[1], self._max_bytes)
         if self._gathered is None:
             in_one_batch = len(batch.among or ()) == self._rows
             self._gathered = Gathered(self._rows, self._max_bytes, needs_rows=not in_one_batch)
             self._gathered.add(*first)
-        if found is not first:
-            self._gathered.add(*found)
+        if current is not first:
+            self._gathered.add(*current)
 
-    def result(self) -> Any:
+    def result(self) -> Nested:
         if self.first is None:
             raise InputError("`x` has no rows.")
         return self.first[1] if self._gathered is None else self._gathered.result()
 
 
 def model_output(
-    model: Any,
-    x: Any,
+    model: Model,
+    x: Input,
     batch_size: int | None = None,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
     progress: bool = False,
 ) -> Activations:
-    """`run_model`'s result under the model's own name, with the labels of its rows."""
+    """Return `run_model`'s result under the model's own name, with the labels of its rows."""
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
     job = _Outputs(source.size, max_bytes)
@@ -79,24 +78,34 @@ def model_output(
 
 
 def run_model(
-    model: Any,
-    x: Any,
+    model: Model,
+    x: Input,
     batch_size: int | None = None,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
     *,
     progress: bool = False,
-) -> Any:
-    """The model's output for `x`, in eval mode and without gradients; one batch by default.
+) -> Nested:
+    """Return the model's output for `x`, run in eval mode and without gradients.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        batch_size: The rows in each pass. By default all rows, or as many as a data loader serves.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        row_names: A name for each row. By default, any names that `x` has.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The output. At padding it has what the model computed, and NaN where it computed nothing. If
+        `x` is texts or has names, and the output can have attributes, `axes` and `token_table` work
+        on it.
 
     >>> run_model(resnet, photos).shape
     torch.Size([4, 1000])
-
-    At padding it has what the model computed, and NaN where it computed nothing. If `x` is texts
-    or has names, and the output can have attributes, `axes` and `token_table` work on it.
     """
-    found = model_output(model, x, batch_size, max_bytes, row_names, progress)
-    output = found[ROOT]
-    if found.axis_names and hasattr(output, "__dict__"):
-        with_labels(output, **found.labels())
+    result = model_output(model, x, batch_size, max_bytes, row_names, progress)
+    output = result[ROOT]
+    if result.axis_names and hasattr(output, "__dict__"):
+        with_labels(output, **result.labels())
     return output

@@ -1,4 +1,4 @@
-"""Collecting layers' values by row, as a result that has its labels."""
+"""The collection of layers' values by row, into a result that has its labels."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from ..values.results import Activations, labelled
 
 
 class Descriptions:
-    """What the values of each key are, as their first batch showed."""
+    """The axes, tokens and patch grid of each key's values, as their first batch showed them."""
 
     def __init__(self) -> None:
         self._axes: dict[Key, Names] = {}
@@ -23,16 +23,17 @@ class Descriptions:
         self._grids: dict[Key, list[int] | None] = {}
 
     def describe(self, key: Key, value: RowValue, axes: Names) -> None:
-        """`axes` are those that are left of the value's."""
+        """Note what a value's axes hold. `axes` are those of them that the result keeps."""
         grid = grid_label(value) if axes == value.axes else None
         self._grids[key] = grid if self._grids.get(key, grid) == grid else None
         if key not in self._axes or (None in self._axes[key] and len(axes) == len(self._axes[key])):
-            known = self._axes.get(key, axes)
-            self._axes[key] = tuple(old or new for old, new in zip(known, axes, strict=True))
+            earlier = self._axes.get(key, axes)
+            self._axes[key] = tuple(old or new for old, new in zip(earlier, axes, strict=True))
             if value.has_own_tokens and set(axes) & set(TOKEN_AXES):
                 self._own_tokens.add(key)
 
     def apply(self, result: Activations, names: Mapping[Key, str]) -> Activations:
+        """Label a result with what has been noted, and return it."""
         result.axis_names = {
             name: self._axes.get(key) or (None,) * getattr(result[name], "ndim", 0)
             for key, name in names.items()
@@ -53,8 +54,11 @@ class Results(KeyedRows[Key], Descriptions):
         Descriptions.__init__(self)
 
     def by_name(self, names: Mapping[Key, str]) -> dict[str, Tensor]:
-        if partial := [names[key] for key, t in self.tables.items() if t.written < self.written]:
-            warn("skipped_rows", f"Only some batches called {listing(partial)}; other rows are NA.")
+        if incomplete := [names[key] for key, t in self.tables.items() if t.written < self.written]:
+            warn(
+                "skipped_rows",
+                f"Only some batches called {listing(incomplete)}; other rows are NA.",
+            )
         return {names[key]: value for key, value in self.result().items()}
 
     def labelled(
@@ -63,7 +67,7 @@ class Results(KeyedRows[Key], Descriptions):
         labels: Labels,
         others: Mapping[Key, Tensor] | None = None,
     ) -> Activations:
-        """In the order of `names`. The `others` have no rows."""
+        """Return the result, in the order of `names`. The `others` are values without rows."""
         values = self.by_name(names) | {names[key]: v for key, v in (others or {}).items()}
         result = Activations({name: values[name] for name in names.values() if name in values})
         return self.apply(labelled(result, [(labels, range(max(self._rows, self.written)))]), names)

@@ -72,7 +72,12 @@ def _detached_but_for(rows: list[int], size: int, tensor: Tensor) -> Tensor:
 
 
 class Versus:
-    """A target that is the score of `a` less that of `b`, as `versus` makes it."""
+    """A target that is the score of `a` less that of `b`, as `versus` makes it.
+
+    Attributes:
+        a: The class or token whose score is taken: one for all rows, or one for each.
+        b: The class or token whose score is subtracted, in the same form.
+    """
 
     def __init__(self, a: Classes, b: Classes) -> None:
         self.a, self.b = a, b

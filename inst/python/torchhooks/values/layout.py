@@ -17,6 +17,7 @@ from ..utils.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_pa
 from ..utils.private import as_plain_tensors
 from ..utils.rows import Rows
 from ..utils.tensors import shape_of
+from ..utils.types import Nested
 from .axes import row_axis, says_batch_first
 from .call_cache import CallCache, current_cache
 from .sequences import Sequence, sequences_in
@@ -24,6 +25,8 @@ from .tokens import TokenColumns
 
 
 class Texts(Protocol):
+    """The tokenized texts of an input, as far as a layout needs them."""
+
     longest: int
 
     def token_columns(self, rows: Rows) -> TokenColumns: ...
@@ -34,12 +37,12 @@ class Excerpt(NamedTuple):
 
     row: int
     places: list[int]  # of those tokens in the whole text
-    length: int  # from which negative positions count back
+    length: int  # of the whole text, from which negative positions count back
 
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """What is known of the user's whole input, of which the rows that are run may be `excerpts`."""
+    """The facts about the user's whole input. The rows that are run may be `excerpts` of it."""
 
     size: int | None = None
     names: list[str] | None = None
@@ -50,14 +53,14 @@ class Labels:
 
 
 class Generation(NamedTuple):
-    """Where a pass stands in a generation."""
+    """The place of a pass in a generation."""
 
     excerpts: list[Excerpt] | None  # None if the passes so far do not add up to one text
     is_cached: bool  # the prompt is in a cache, and not in this pass
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Without the graph, and without objects such as caches, which a dry run would write to."""
+def _plain(value: Nested, depth: int = 0) -> Nested:
+    """Detach a nested value, and drop objects such as caches, which a dry run would write to."""
     if isinstance(value, Tensor):
         with as_plain_tensors():
             return value.detach()
@@ -72,30 +75,31 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 def _count_rows(model: nn.Module, inputs: dict[Any, Any]) -> int | None:
     path, tensor = next(tensor_paths(inputs), ((), None))
-    if path and isinstance(given := inputs[path[0]], PackedSequence):
-        return int(given.batch_sizes[0])
-    axis = int(says_batch_first(model) is False)
+    if path and isinstance(argument := inputs[path[0]], PackedSequence):
+        return int(argument.batch_sizes[0])
+    axis = 1 if says_batch_first(model) is False else 0
     return shape_of(tensor)[axis] if tensor is not None and tensor.ndim > axis else None
 
 
 class Layout:
-    """Of one pass, read from the model's arguments.
+    """The rows and tokens of one pass, read from the model's arguments.
 
-    The loop adds `rows`, the rows' places in the user's input, and `batch`, those of the batch
-    that the user asked for, of which this pass may hold only some.
+    The loop adds `rows`, the rows' places in the user's input, and `batch`, those of the batch that
+    the user asked for, of which this pass may hold only some.
     """
 
     generation: Generation | None = None
 
     def __init__(
         self,
-        given: CallArguments,
+        arguments: CallArguments,
         rows: Rows | None = None,
         batch: Rows | None = None,
         labels: Labels | None = None,
     ) -> None:
-        self.model = unwrap(given.module)
-        self.args, self.kwargs = _plain(given.args), _plain(given.kwargs) if given.kwargs else {}
+        self.model = unwrap(arguments.module)
+        self.args = _plain(arguments.args)
+        self.kwargs = _plain(arguments.kwargs) if arguments.kwargs else {}
         self.inputs = named_inputs(self.model, self.args, self.kwargs)
         self.size = _count_rows(self.model, self.inputs)
         if rows is None or self.size not in (None, len(rows)):  # a model may take its rows second
@@ -112,12 +116,12 @@ class Layout:
 
     @property
     def text(self) -> Path | None:
-        """Which of the sequences is the input's text, rather than a decoder's."""
+        """Return the key of the sequence that is the input's text, rather than a decoder's."""
         return next(iter(self.sequences), None)
 
     @cached_property
     def places(self) -> Rows:
-        """Of the rows within their batch."""
+        """Return the rows' places within their batch."""
         if self.batch is self.rows:
             return range(len(self.rows))
         place = {row: place for place, row in enumerate(self.batch)}
@@ -134,15 +138,16 @@ class Layout:
 
     @cached_property
     def shortfall(self) -> int:
-        """How many tokens shorter this pass is than the longest text of the input."""
+        """Return how many tokens shorter this pass is than the longest text of the input."""
         texts, text = self.labels.texts, self.text
         return 0 if texts is None or text is None else texts.longest - self.sequences[text].length
 
     @property
     def excerpts(self) -> list[Excerpt] | None:
-        """For each row of the pass, if it need not be a whole text."""
+        """Return the excerpt that each row of the pass holds, or None if rows are whole texts."""
         if self.generation is None:
-            return self.labels.excerpts and [self.labels.excerpts[row] for row in self.rows]
+            windows = self.labels.excerpts
+            return [windows[row] for row in self.rows] if windows else windows
         if self.generation.excerpts is None:
             raise ArgumentError(
                 "With these options, the passes of the generation do not add up to one text for "
@@ -154,12 +159,16 @@ class Layout:
 
     @property
     def input_rows(self) -> Rows:
-        """The rows' places in the user's input. Windows of one text have the same."""
+        """Return the rows' places in the user's input. Windows of one text have the same place."""
         windows = self.labels.excerpts
         return self.rows if windows is None else [windows[row].row for row in self.rows]
 
     def rows_among(self, count: int) -> Rows | None:
-        """Our rows, among `count` that stand for the whole input, or for the batch, or for all."""
+        """Return which of `count` items belongs to each row, or None if `count` does not fit.
+
+        There may be an item for each row of the whole input, one for each row of the batch, or one
+        for all rows.
+        """
         if count == self.labels.size:
             return self.input_rows
         if count == len(self.batch) and self.labels.excerpts is None:
@@ -167,35 +176,40 @@ class Layout:
         return [0] * len(self.rows) if count == 1 else None
 
     def row_axis(self, path: Path, tensor: Tensor) -> int | None:
-        """Of one of the arguments."""
+        """Return the axis of an argument that holds the rows, or None if none does."""
         sequence_first = says_batch_first(self.model) is False
         axis = row_axis(self.model, path, tensor.ndim, sequence_first)
         return axis if tensor.ndim > axis and tensor.shape[axis] == self.size else None
 
     def sequence_of(self, path: Path) -> Path | None:
+        """Return the key of the sequence whose tokens an argument has, if there is one."""
         return next((name for name, s in self.sequences.items() if path in s.carriers), None)
 
     @cached_property
     def is_dense(self) -> bool:
-        """Whether the arguments are ordinary tensors, from which a dry run can be made."""
-        given = [tensor for _, tensor in tensor_paths(self.inputs)]
-        special = any(tensor.is_nested or tensor.layout != torch.strided for tensor in given)
+        """Return whether the arguments are ordinary tensors, of which a dry run can be made."""
+        tensors = [tensor for _, tensor in tensor_paths(self.inputs)]
+        special = any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors)
         packed = any(isinstance(value, PackedSequence) for value in self.inputs.values())
-        return bool(given and self.size) and not (special or packed)
+        return bool(tensors and self.size) and not (special or packed)
 
     @cached_property
     def can_be_cut(self) -> bool:
-        """Other whole numbers may be indices into the rows or tokens that a sample leaves out."""
-        given = list(tensor_paths(self.inputs))
-        return len(given) == 1 or all(
+        """Return whether a sample may leave out rows or tokens.
+
+        It may not if one of several arguments has whole numbers that are no tokens, as those may be
+        indices into what is left out.
+        """
+        tensors = list(tensor_paths(self.inputs))
+        return len(tensors) == 1 or all(
             tensor.is_floating_point() or tensor.dtype == torch.bool or self.sequence_of(path)
-            for path, tensor in given
+            for path, tensor in tensors
         )
 
     def sample(self, rows: Rows, columns: Mapping[Path, Tensor] | None = None) -> "Layout":
-        """Of a dry run on some rows, with the [row, token] `columns` of each sequence.
+        """Return the layout of a dry run on some rows, and on some `columns` of each sequence.
 
-        A spectrogram stays whole, as its model takes one length only.
+        The columns are [row, token]. A spectrogram stays whole, as its model takes one length only.
         """
         inputs = self.inputs
         for path, tensor in tensor_paths(self.inputs):
@@ -203,15 +217,15 @@ class Layout:
             if axis is None:
                 continue
             part = tensor.movedim(axis, 0)[torch.as_tensor(rows)]
-            name: Any = columns and self._sequence_like(path, part)
-            if columns and name in columns and not self.sequences[name].spectrogram:
-                own = part[:, part.shape[1] - self.sequences[name].length :]
-                part = own[torch.arange(len(own))[:, None], columns[name]]
+            name = self._sequence_like(path, part) if columns else None
+            if columns and name and name in columns and not self.sequences[name].spectrogram:
+                uncached = part[:, part.shape[1] - self.sequences[name].length :]
+                part = uncached[torch.arange(len(uncached))[:, None], columns[name]]
             inputs = set_at(inputs, path, part.movedim(0, axis).contiguous())
         return self.with_inputs(inputs)
 
     def few_rows(self) -> "Layout":
-        """Of a dry run on two whole rows, or on all if none can be left out."""
+        """Return the layout of a dry run on two whole rows, or on all if none can be left out."""
         size = self.size or 0
         return self.sample(range(min(size, 2) if self.can_be_cut else size))
 
@@ -222,13 +236,13 @@ class Layout:
 
     @cached_property
     def sizes(self) -> tuple[torch.Size, ...]:
-        """Of one row of each argument that is no run of tokens."""
-        given = tensor_paths(self.inputs) if self.is_dense else ()
-        return tuple(tensor.shape[1:] for path, tensor in given if not self.sequence_of(path))
+        """Return the shape of one row of each argument that is no run of tokens."""
+        tensors = tensor_paths(self.inputs) if self.is_dense else ()
+        return tuple(tensor.shape[1:] for path, tensor in tensors if not self.sequence_of(path))
 
     @cached_property
     def kind(self) -> tuple[Any, ...]:
-        """Inputs of one kind take the same way through the model, as far as can be told."""
+        """Return a key that inputs share if they seem to take the same way through the model."""
         options = tuple((n, v) for n, v in self.inputs.items() if isinstance(v, bool | str))
         shapes = tuple(
             (path, tensor.ndim if self.sequence_of(path) else tuple(n > 1 for n in tensor.shape))
@@ -236,7 +250,10 @@ class Layout:
         )
         return options, shapes
 
-    def _sequence_like(self, path: Path, part: Tensor) -> Any:
-        """An argument of another name that is as long as a sequence must stay as long as it."""
+    def _sequence_like(self, path: Path, part: Tensor) -> Path | None:
+        """Return the key of the sequence that an argument belongs to, or else is as long as.
+
+        An argument of another name that is as long as a sequence must stay as long as it.
+        """
         fitting = (name for name, s in self.sequences.items() if part.shape[1:2] == (s.length,))
         return self.sequence_of(path) or next(fitting, None)

@@ -1,7 +1,7 @@
-"""Where a sequence's real tokens are on one axis of a value, and `positions` among them."""
+"""The places of a sequence's real tokens on one axis of a value, and `positions` among them."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,16 +9,19 @@ from torch import Tensor
 
 from ..utils.errors import ArgumentError, ShapeError, check_count, counted, position
 from ..utils.rows import Rows
+from ..utils.types import ArrayLike
 from .axes import Axis
 from .layout import Excerpt, Layout
 from .sequences import Sequence
 
 
 class Tokens(NamedTuple):
-    real: Tensor  # [row, position]; what the model added counts, and what it filled up does not
-    width: int  # without that filling
-    before: int = 0
-    after: int = 0
+    """The places of the real tokens on one axis of a value."""
+
+    real: Tensor  # [row, position]; true for the model's added tokens too, but not for its padding
+    width: int  # without the padding that the model added
+    before: int = 0  # how many tokens the model added in front
+    after: int = 0  # and at the end
     past: list[int] | None = None  # each row's tokens in earlier passes, which a cache holds
 
     @property
@@ -26,11 +29,11 @@ class Tokens(NamedTuple):
         return not bool(self.real.all())
 
     def columns(self) -> list[list[int]]:
-        """Of each row's real positions."""
+        """Return the columns of each row's real tokens."""
         return [np.flatnonzero(row).tolist() for row in self.real.cpu().numpy()]
 
     def given_columns(self) -> list[list[int]]:
-        """The same, without those that the model added."""
+        """Return the columns of each row's real tokens, without those that the model added."""
         return [real[self.before : len(real) - self.after] for real in self.columns()]
 
     def with_unseen(self, unseen: list[bool]) -> "Tokens":
@@ -40,20 +43,26 @@ class Tokens(NamedTuple):
 
 
 def _past(sequence: Sequence) -> list[int] | None:
+    """Return how many of each row's tokens are in a cache, or None if there is no cache."""
     cached = sequence.real.shape[1] - sequence.length
     return sequence.real[:, :cached].sum(1).tolist() if cached else None
 
 
 def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
-    """For an axis that a dry run traced back to the sequence."""
+    """Locate the tokens on an axis that a dry run traced back to the sequence, if possible."""
     if axis.thinned and sequence.spectrogram:  # the frames that begin within the sound
         starts = torch.arange(size, device=sequence.real.device) * sequence.length // size
         return Tokens(sequence.current[:, starts], size)
     if not axis.aligned:
         return None
-    known = sequence.real.shape[1]
-    if size == known != sequence.length or sequence.length + max(axis.extra, 0) < size < known:
-        return Tokens(sequence.real[:, known - size :], size)  # keys, with those that a cache keeps
+    mask_width = sequence.real.shape[1]
+    if (
+        size == mask_width != sequence.length
+        or sequence.length + max(axis.extra, 0) < size < mask_width
+    ):
+        return Tokens(
+            sequence.real[:, mask_width - size :], size
+        )  # keys, with those that a cache keeps
     mask, width = sequence.current, sequence.length + axis.extra
     if not 0 < width <= size or (size > width and axis.after):
         return None
@@ -72,7 +81,7 @@ def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
 
 
 def fitting(sequences: Iterable[Sequence], shape: tuple[int, ...], axis: Axis) -> Tokens | None:
-    """For an axis of which only the size is known."""
+    """Locate the tokens on an axis of which only the size is known, by a mask of that shape."""
     for sequence in sequences:
         if sequence.real.shape == shape:
             return Tokens(sequence.real, shape[1], max(axis.before, 0))
@@ -82,9 +91,9 @@ def fitting(sequences: Iterable[Sequence], shape: tuple[int, ...], axis: Axis) -
 
 
 class Positions:
-    """Tokens within each row's real ones: one list for all rows, or a list for each."""
+    """A choice among each row's real tokens: one list for all rows, or a list for each."""
 
-    def __init__(self, positions: Any) -> None:
+    def __init__(self, positions: ArrayLike) -> None:
         listed = positions.tolist() if hasattr(positions, "tolist") else positions
         listed = list(listed) if isinstance(listed, list | tuple | range) else [listed]
         self.per_row = any(np.ndim(item) for item in listed)
@@ -97,9 +106,13 @@ class Positions:
 
     def _for_rows(self, layout: Layout | None, rows: int) -> list[list[int]]:
         count = len(self.lists)
-        places: Rows | None = [0] * rows if count == 1 else range(rows) if count == rows else None
-        if count > 1 and layout is not None and layout.size == rows:
+        places: Rows | None
+        if count == 1:
+            places = [0] * rows
+        elif layout is not None and layout.size == rows:
             places = layout.rows_among(count)
+        else:
+            places = range(rows) if count == rows else None
         if places is None:
             total = (layout and layout.labels.size) or rows
             raise ArgumentError(f"`positions` is a list of {count}, but there are {total} rows.")
@@ -108,45 +121,48 @@ class Positions:
     def columns(
         self, tokens: Tokens, layout: Layout | None, where: str, in_prompt: bool = False
     ) -> list[list[int]]:
-        """Each row's chosen columns. `where` says in a message whose tokens these are.
+        """Return each row's chosen columns. `where` says in a message whose tokens these are.
 
-        In windows and generations they count through the whole text, unless `in_prompt`.
+        In windows and generations, positions count through the whole text, unless `in_prompt`.
         """
-        chosen, excerpts = [], layout.excerpts if layout and not in_prompt else None
-        for row, (given, wanted) in enumerate(
+        chosen = []
+        excerpts = layout.excerpts if layout and not in_prompt else None
+        for row, (real_columns, wanted) in enumerate(
             zip(tokens.given_columns(), self._for_rows(layout, len(tokens.real)), strict=True)
         ):
-            count = excerpts[row].length if excerpts else len(given)
-            if not excerpts and tokens.past is not None:  # those of other passes are not ours
+            count = excerpts[row].length if excerpts else len(real_columns)
+            if not excerpts and tokens.past is not None:  # skip positions of other passes
                 past = tokens.past[row]
                 wanted = [p if p < 0 else p - past for p in wanted if not 0 <= p < past]
                 wanted = [p for p in wanted if -count <= p < count]
-            is_growing = excerpts and layout and layout.generation
+            is_growing = bool(excerpts and layout and layout.generation)
             if outside := [p for p in wanted if p < -count or (p >= count and not is_growing)]:
                 raise ShapeError(
                     f"Row {row_number(layout, row)} has no position {position(outside[0])} "
                     f"{where}, as it has {counted(count, 'token')}."
                 )
-            columns = columns_by_place(given, excerpts[row] if excerpts else None)
+            columns = columns_by_place(real_columns, excerpts[row] if excerpts else None)
             places = (p + count if p < 0 else p for p in wanted)
             chosen.append([columns[place] for place in places if place in columns])
         return chosen
 
 
-def columns_by_place(given: list[int], excerpt: Excerpt | None) -> dict[int, int]:
-    """The columns of a row's tokens, by their places in its whole text."""
-    if excerpt is None or len(excerpt.places) == len(given):
-        return dict(zip(excerpt.places if excerpt else range(len(given)), given, strict=True))
-    return dict(enumerate(given, max(excerpt.places[-1] + 1 - len(given), 0)))  # keys of a cache
+def columns_by_place(columns: list[int], excerpt: Excerpt | None) -> dict[int, int]:
+    """Return the columns of a row's tokens, by their places in its whole text."""
+    if excerpt is None or len(excerpt.places) == len(columns):
+        return dict(zip(excerpt.places if excerpt else range(len(columns)), columns, strict=True))
+    return dict(
+        enumerate(columns, max(excerpt.places[-1] + 1 - len(columns), 0))
+    )  # keys of a cache
 
 
 def row_number(layout: Layout | None, row: int) -> int:
-    """A row of the pass as the user knows it."""
+    """Return the number by which the user knows a row of the pass."""
     return position(layout.input_rows[row] if layout and row < len(layout.rows) else row)
 
 
 def as_mask(columns: list[list[int]], size: int) -> Tensor:
     mask = torch.zeros(len(columns), size, dtype=torch.bool)
-    rows = [row for row, own in enumerate(columns) for _ in own]
-    mask[rows, [column for own in columns for column in own]] = True
+    rows = [row for row, row_columns in enumerate(columns) for _ in row_columns]
+    mask[rows, [column for row_columns in columns for column in row_columns]] = True
     return mask
