@@ -1,7 +1,5 @@
 """`rdm`: the distances between rows."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,10 @@ def _standardised(block: Tensor) -> Tensor:
 
 
 def _euclidean(left: Tensor, right: Tensor, out: Tensor) -> None:
-    """From products, except between rows so close that those would lose their digits."""
+    """Write the Euclidean distances between two blocks of rows into `out`.
+
+    They come from dot products, except between rows so close that those would lose their digits.
+    """
     sizes = left.norm(dim=1).square()[:, None] + right.norm(dim=1).square()
     squared = torch.addmm(sizes, left, right.T, alpha=-2)
     for pairs in (squared < 1e-4 * sizes).nonzero().split(max(1, 2**20 // left.shape[1])):
@@ -37,49 +38,54 @@ def _euclidean(left: Tensor, right: Tensor, out: Tensor) -> None:
 
 
 def distances_of(layer: Representation, distance: str) -> Tensor:
-    """[row, row], with NaN and a warning where there is none."""
+    """Return a layer's distances as [row, row], with NaN and a warning where one is undefined."""
     rows = slice(0, len(layer))
-    found = torch.empty(len(layer), len(layer), dtype=torch.float64, device="cpu")
+    matrix = torch.empty(len(layer), len(layer), dtype=torch.float64, device="cpu")
     if distance == "euclidean" and not layer.distance:
         mean = Centred(layer).mean
-        return paired(layer, rows, rows, found, lambda block: block.sub_(mean), _euclidean)
+        return paired(layer, rows, rows, matrix, lambda block: block.sub_(mean), _euclidean)
     layer.check_numbers()
     if layer.distance:
         return layer.matrix(rows)
-    paired(layer, rows, rows, found, _unit_length if distance == "cosine" else _standardised)
-    for place in found.diagonal().isnan().nonzero()[:1]:
+    paired(layer, rows, rows, matrix, _unit_length if distance == "cosine" else _standardised)
+    for place in matrix.diagonal().isnan().nonzero()[:1]:
         cause = f"{layer.row_text(int(place))} is {'zero' if distance == 'cosine' else 'constant'}"
         warn(
             "constant",
             f"The {distance} distance is undefined for {layer}: "
             f"{cause if layer.width > 1 else 'it has one column'}. The Euclidean one is not.",
         )
-    return found.neg_().add_(1).clamp_(0, 2).fill_diagonal_(0)
+    return matrix.neg_().add_(1).clamp_(0, 2).fill_diagonal_(0)
 
 
 def rdm(
-    x: Any,
+    x: object,
     distance: str = "correlation",
     layers: Layers = None,
     progress: bool = False,
     max_bytes: float | None = None,
 ) -> Activations:
-    """Each layer's representational dissimilarity matrix, as [row, row].
+    """Return each layer's representational dissimilarity matrix, as [row, row].
+
+    Args:
+        x: Activations, hooks, a store's path, a mapping of arrays by name, or one array.
+        distance: "correlation" (1 - r), "cosine" or "euclidean".
+        layers: Addresses or globs of the layers to take. By default, all.
+        progress: Whether to show a progress bar.
+        max_bytes: The size above which the work is refused. By default, a quarter of the memory.
 
     >>> rdm(extract_activations(model, x), "euclidean")["1"].shape
     torch.Size([20, 20])
-
-    `x` is as for `compare_layers`. The distance is "correlation" (1 - r), "cosine" or "euclidean".
     """
     check_choice(distance, "distance", DISTANCES)
-    given = features_of(x, layers)
-    leader = align(given, 2, "A matrix of distances")
-    check_fits(8 * len(given) * len(leader) ** 2, max_bytes, "Take fewer `layers` or rows.")
-    found = with_labels(Activations(), distance=distance)
-    for layer in tracked(given, progress):
+    chosen_layers = features_of(x, layers)
+    leader = align(chosen_layers, 2, "A matrix of distances")
+    check_fits(8 * len(chosen_layers) * len(leader) ** 2, max_bytes, "Take fewer `layers` or rows.")
+    matrices = with_labels(Activations(), distance=distance)
+    for layer in tracked(chosen_layers, progress):
         upper = distances_of(layer, distance).triu_(1)
-        found[layer.name] = upper + upper.T
+        matrices[layer.name] = upper + upper.T
     if leader.names or len(leader) < leader.size:
         rows = leader.order.tolist()
-        found.row_names = [leader.names[i] if leader.names else str(position(i)) for i in rows]
-    return found
+        matrices.row_names = [leader.names[i] if leader.names else str(position(i)) for i in rows]
+    return matrices

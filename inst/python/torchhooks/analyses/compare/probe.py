@@ -1,11 +1,12 @@
-"""`probe_layers`."""
+"""`probe_layers`: how well a linear model reads an outcome off each layer."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...modules.layers import Layers
 from ...utils.errors import ArgumentError, InputError, check_count, counted, listing, position, warn
+from ...utils.types import ArrayLike
 from ...values.results import Table
 from .cases import Cases, Variable
 from .folds import Validation
@@ -18,7 +19,18 @@ _FEWEST_CASES = 6
 
 
 class Probe(NamedTuple):
-    """`columns` has the score of each column of a matrix, and `column_controls` their controls."""
+    """The score of one layer's probe, as `probe_layers` lists it.
+
+    Attributes:
+        layer: The layer's address.
+        metric: "balanced_accuracy" for classes, or "r_squared" for numbers.
+        score: The metric of all held-out predictions together. For a matrix, the mean over its
+            columns.
+        se: The score's jackknife standard error over the folds.
+        control: The score of the same procedure on one random permutation of the outcomes.
+        columns: The score of each column if the outcome is a matrix, and otherwise None.
+        column_controls: The control of each column, or None likewise.
+    """
 
     layer: str
     metric: str
@@ -30,8 +42,8 @@ class Probe(NamedTuple):
 
 
 def _as_outcome(values: Array) -> tuple[Array, list[str] | None]:
-    """Class numbers with the classes' names, or [row, column] of numbers."""
-    if values.dtype == object:  # it had room for None
+    """Return class numbers and the classes' names, or numbers as [row, column] and None."""
+    if values.dtype == object:  # as it was made to hold None for missing values
         values = np.asarray(values.tolist())
     if values.ndim > 2 or values.dtype.kind not in ("biufU" if values.ndim == 1 else "biuf"):
         raise ArgumentError("`outcome` must be classes, numbers, or a matrix of numbers.")
@@ -43,7 +55,8 @@ def _as_outcome(values: Array) -> tuple[Array, list[str] | None]:
     numbers = values.astype(np.float64).reshape(len(values), -1)
     if not np.isfinite(numbers).all():
         raise InputError("`outcome` has infinite values.")
-    if len(constant := np.flatnonzero(np.ptp(numbers, axis=0) == 0)) == numbers.shape[1]:
+    constant = np.flatnonzero(np.ptp(numbers, axis=0) == 0)
+    if len(constant) == numbers.shape[1]:
         raise InputError("`outcome` is constant, so there is nothing to predict.")
     if len(constant):
         columns = listing((position(int(column)) for column in constant), quote="")
@@ -52,7 +65,8 @@ def _as_outcome(values: Array) -> tuple[Array, list[str] | None]:
 
 
 def _check_enough(cases: Cases, folds: int, has_groups: bool) -> None:
-    if (count := len(cases.outcome)) < (fewest := max(folds, _FEWEST_CASES)):
+    count, fewest = len(cases.outcome), max(folds, _FEWEST_CASES)
+    if count < fewest:
         raise InputError(
             f"A probe in {folds} folds needs at least {fewest} {cases.by}s, but there are {count}."
         )
@@ -65,13 +79,16 @@ def _check_enough(cases: Cases, folds: int, has_groups: bool) -> None:
 
 
 def _validation(outcome: Array, cases: Cases, folds: int, classes: list[str] | None) -> Validation:
-    """A class in two groups may land in one fold by chance, so the folds get some draws."""
+    """Draw folds in which every class can be both learned and tested.
+
+    A class in two groups may land in one fold by chance, so the folds are drawn up to ten times.
+    """
     if classes is None:
         return Validation(outcome, cases.groups, folds)
     for _ in range(10):
-        found = Validation(outcome, cases.groups, folds)
-        if not (rare := found.unlearnable()):
-            return found
+        validation = Validation(outcome, cases.groups, folds)
+        if not (rare := validation.unlearnable()):
+            return validation
     sizes = (f"'{classes[c]}' ({counted(int((outcome == c).sum()), cases.by)})" for c in rare)
     needed = "rows" if cases.groups is None else "groups"
     raise InputError(
@@ -82,48 +99,62 @@ def _validation(outcome: Array, cases: Cases, folds: int, classes: list[str] | N
 
 
 def probe_layers(
-    x: Any,
-    outcome: Any,
-    groups: Any = None,
+    x: object,
+    outcome: ArrayLike,
+    groups: ArrayLike | None = None,
     folds: int = 5,
     layers: Layers = None,
     progress: bool = False,
     max_bytes: float | None = None,
 ) -> Table[Probe]:
-    """How well a linear model reads `outcome` off each layer, in rows that it has not seen.
+    """Score how well a linear model reads `outcome` off each layer, in rows that it has not seen.
+
+    Args:
+        x: Activations, hooks, a store's path, a mapping of arrays by name, or one array.
+        outcome: What to predict, with a value for each row. Strings, flags and integers are
+            classes, scored by balanced accuracy. Floats are numbers, and they or an array of [row,
+            column] are scored by R squared. Against [row, token, feature] it has a value for each
+            token or word, in one sequence or a list for each row. None and NaN leave a case out.
+        groups: A value for each row, token or word, such as its speaker. A group stays in one fold.
+            By default, a text's tokens or words do.
+        folds: The number of folds for cross-validation.
+        layers: Addresses or globs of the layers to take. By default, all.
+        progress: Whether to show a progress bar.
+        max_bytes: The size above which the work is refused. By default, a quarter of the memory.
+
+    Returns:
+        A table with a `Probe` for each layer. Its attributes are `by` (whether a case is a "row",
+        "token" or "word"), `fold` (of each case, or None if it was left out) and `classes`.
 
     >>> probes = probe_layers(extract_activations(model, x), x[:, 0])
     >>> probes[0].layer, probes[0].metric, round(probes[0].score, 2)
     ('0', 'r_squared', 1.0)
-
-    `x` is as for `compare_layers`. Strings, flags and integers are classes, scored by balanced
-    accuracy. Floats are numbers, and they or an array of [row, column] are scored by R squared.
-    Against [row, token, feature] the outcome has a value for each token or word, in one sequence
-    or a list for each row. None and NaN leave a case out. A group's rows stay in one fold.
-
-    The table's attributes are `by` (whether a case is a "row", "token" or "word"), `fold` (of each
-    case, or None if it was left out) and `classes`.
     """
     folds = check_count(folds, "folds", 2)
     sklearn("model_selection")
-    given = features_of(x, layers)
-    leader = align(given, 1, "A probe")
+    chosen_layers = features_of(x, layers)
+    leader = align(chosen_layers, 1, "A probe")
     cases = Cases(leader, Variable.of(outcome), None if groups is None else Variable.of(groups))
     _check_enough(cases, folds, groups is not None)
     values, classes = _as_outcome(cases.outcome)
-    real = _validation(values, cases, folds, classes)
+    validation = _validation(values, cases, folds, classes)
     permuted = Validation(np.random.permutation(values), cases.groups, folds)
 
     probes = []
     metric = "r_squared" if classes is None else "balanced_accuracy"
-    for layer in tracked(given, progress):
+    for layer in tracked(chosen_layers, progress):
         features = cases.features(layer, max_bytes)
-        predicted = real.predictions(features)
-        scores, controls = real.scores(predicted), permuted.scores(permuted.predictions(features))
-        summary = np.nanmean(scores), real.standard_error(predicted), np.nanmean(controls)
+        predicted = validation.predictions(features)
+        scores, controls = (
+            validation.scores(predicted),
+            permuted.scores(permuted.predictions(features)),
+        )
+        summary = np.nanmean(scores), validation.standard_error(predicted), np.nanmean(controls)
         score, se, control = map(float, summary)
-        each = (scores.tolist(), controls.tolist()) if cases.outcome.ndim == 2 else (None, None)
-        probes.append(Probe(layer.name, metric, score, se, control, *each))
+        by_column = (
+            (scores.tolist(), controls.tolist()) if cases.outcome.ndim == 2 else (None, None)
+        )
+        probes.append(Probe(layer.name, metric, score, se, control, *by_column))
     fold = np.full(leader.size if cases.by == "row" else len(cases.kept), None)
-    fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = real.fold.tolist()
+    fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = validation.fold.tolist()
     return Table(probes, by=cases.by, classes=classes, fold=fold.tolist())

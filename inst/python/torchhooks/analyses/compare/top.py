@@ -1,7 +1,7 @@
-"""`top_rows`."""
+"""`top_rows`: the rows in which each unit of a layer is largest."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,18 @@ _PLACE_AXES = ("token", "word")
 
 
 class TopRow(NamedTuple):
-    """`position` is where on the axis of tokens or words the value is, and `token` its text."""
+    """One of the rows that drive a unit most, as `top_rows` lists it.
+
+    Attributes:
+        unit: The unit's index, from 0.
+        rank: The row's place in the unit's ranking, from 0.
+        row: The row's index in the input, from 0.
+        name: The row's name, or None.
+        value: The unit's largest value in that row.
+        position: Where on the axis of tokens or words that value is, or None if there is no such
+            axis.
+        token: The text at that position, or None if it is not known.
+    """
 
     unit: int
     rank: int
@@ -39,11 +50,13 @@ def _unit_axis(layer: Representation, dim: int | str | None) -> int:
     if dim is not None:
         names = [name for name in layer.axes[1:] if name]
         numbers = f"a dimension from {position(1)} to {position(rank - 1)}"
-        raise ArgumentError(f"`dim` must be {numbers}{f', or {listing(names)}' * bool(names)}.")
+        or_names = f", or {listing(names)}" if names else ""
+        raise ArgumentError(f"`dim` must be {numbers}{or_names}.")
     if named := [layer.axes.index(name) for name in _UNIT_AXES if name in layer.axes]:
         return named[0]
-    if len(rest := [i for i, name in enumerate(layer.axes) if name is None]) == 1 or rank == 2:
-        return rest[0] if rank > 2 else 1
+    unnamed = [i for i, name in enumerate(layer.axes) if name is None]
+    if len(unnamed) == 1 or rank == 2:
+        return unnamed[0] if rank > 2 else 1
     guess = 2 if rank == 3 else 1
     warn(
         "axes",
@@ -53,7 +66,7 @@ def _unit_axis(layer: Representation, dim: int | str | None) -> int:
     return guess
 
 
-def _as_units(units: Any, count: int) -> Tensor:
+def _as_units(units: int | Sequence[int] | None, count: int) -> Tensor:
     wanted = np.arange(count) if units is None else np.atleast_1d(units)
     if (
         wanted.dtype.kind not in "iu"
@@ -68,7 +81,10 @@ def _as_units(units: Any, count: int) -> Tensor:
 
 
 def _peaks(block: Tensor, axis: int, along: int | None, units: Tensor) -> Tensor:
-    """[3, row, unit]: the largest value, its place `along` an axis, and that axis's real length."""
+    """Return [3, row, unit]: the largest value, its place `along` an axis, and that axis's length.
+
+    The length leaves out padding.
+    """
     block = block[..., None].movedim((axis, along or block.ndim), (1, 2))[:, units]
     block = block.reshape(*block.shape[:3], -1).double()
     is_absent = block.isnan()
@@ -78,71 +94,80 @@ def _peaks(block: Tensor, axis: int, along: int | None, units: Tensor) -> Tensor
 
 
 def _best(layer: Representation, axis: int, along: int | None, units: Tensor, n: int) -> Tensor:
-    """[4, rank, unit]: the peaks, and their rows. Of equal values the earlier row wins."""
+    """Return [4, rank, unit]: the `n` top `_peaks`, and their rows. Ties go to the earlier row."""
     best = torch.empty(4, 0, len(units), dtype=torch.float64, device="cpu")
     for rows, block in layer.blocks(copies=16):
-        numbers = layer.order[rows].view(1, -1, 1).expand(1, -1, len(units))
-        best = torch.cat([best, torch.cat([_peaks(block, axis, along, units), numbers])], 1)
+        row_numbers = layer.order[rows].view(1, -1, 1).expand(1, -1, len(units))
+        best = torch.cat([best, torch.cat([_peaks(block, axis, along, units), row_numbers])], 1)
         order = best[0].neg().argsort(dim=0, stable=True)[:n]  # NaN comes last
         best = best.gather(1, order.expand(4, -1, -1))
     return best
 
 
 def _labels(columns: TokenColumns, by: str) -> dict[int, list[str]]:
-    """By row, the text of each token or word."""
-    found: dict[int, dict[int, str]] = {}
+    """Return the text of each token or word, by row."""
+    by_row: dict[int, dict[int, str]] = {}
     places = columns["word" if by == "word" else "position"].tolist()
     for row, place, token in zip(columns["row"].tolist(), places, columns["token"], strict=True):
         if place >= 0:
-            own = found.setdefault(row, {})
-            own[place] = own[place] + token.removeprefix("##") if place in own else token
-    return {row: list(own.values()) for row, own in found.items()}
+            texts = by_row.setdefault(row, {})
+            texts[place] = texts[place] + token.removeprefix("##") if place in texts else token
+    return {row: list(texts.values()) for row, texts in by_row.items()}
 
 
 def top_rows(
-    x: Any,
+    x: object,
     layer: str,
     units: int | Sequence[int] | None = None,
     n: int = 9,
     dim: int | str | None = None,
 ) -> Table[TopRow]:
-    """For each unit of a layer, the `n` rows that drive it most.
+    """List the `n` rows that drive each unit of a layer most.
+
+    A row's value is the unit's largest over its tokens or pixels.
+
+    Args:
+        x: Activations, hooks, a store's path, a mapping of arrays by name, or one array.
+        layer: The address of one layer.
+        units: The units' indices, from 0. By default, all.
+        n: The number of rows for each unit.
+        dim: The axis that holds the units, by name or number. By default the channels, heads or
+            features.
+
+    Returns:
+        A table of `TopRow`. Its attributes are `layer`, `rows` (how many there were to choose
+        from), `by` (whether `position` counts a "token" or a "word"), and `files` (the listed rows'
+        pictures, by row).
 
     >>> top_rows(extract_activations(resnet, photos, "fc"), "fc", units=285, n=1)[0].row  # a cat
     0
-
-    `x` is as for `compare_layers`. A row's value is the unit's largest over its tokens or pixels.
-    The units are the channels, heads or features, unless `dim` names another axis.
-
-    The table's attributes are `layer`, `rows` (how many there were to choose from), `by` (whether
-    `position` counts a "token" or a "word"), and `files` (the listed rows' pictures, by row).
     """
-    n, found = check_count(n, "n"), features_of(x, layer)
-    if len(found) > 1:
-        names = listing(each.name for each in found)
+    n = check_count(n, "n")
+    matches = features_of(x, layer)
+    if len(matches) > 1:
+        names = listing(match.name for match in matches)
         raise LayerError(f"`layer` must be one layer, but it matches {names}.", layer)
-    own = align(found, 1, "A ranking")
-    axis = _unit_axis(own, dim)
-    by = next((a for i, a in enumerate(own.axes) if a in _PLACE_AXES and i != axis), None)
-    chosen = _as_units(units, own.shape[axis - 1])
-    best = _best(own, axis, own.axes.index(by) if by else None, chosen, n)
+    features = align(matches, 1, "A ranking")
+    axis = _unit_axis(features, dim)
+    by = next((a for i, a in enumerate(features.axes) if a in _PLACE_AXES and i != axis), None)
+    chosen_units = _as_units(units, features.shape[axis - 1])
+    best = _best(features, axis, features.axes.index(by) if by else None, chosen_units, n)
 
-    result = Table[TopRow]([], TopRow, layer=own.name, rows=own.size, by=by)
+    result = Table[TopRow]([], TopRow, layer=features.name, rows=features.size, by=by)
     listed = best[3][~best[0].isnan()].long().unique()
-    if len(listed) and (columns := own.tokens(listed.tolist())):
+    if len(listed) and (columns := features.tokens(listed.tolist())):
         result.token_columns = columns | {"row": listed[columns["row"]]}
-    if len(listed) and (files := own.files(listed.tolist())):
+    if len(listed) and (files := features.files(listed.tolist())):
         result.files = dict(zip(listed.tolist(), files, strict=True))
-    is_labelled = by and not own.has_own_tokens
-    labels = (
-        _labels(result.token_columns, by) if result.token_columns and is_labelled and by else {}
-    )
-    for unit, ranking in zip(chosen.tolist(), best.permute(2, 1, 0).tolist(), strict=True):
+    labels = {}
+    if by and result.token_columns and not features.has_own_tokens:
+        labels = _labels(result.token_columns, by)
+    for unit, ranking in zip(chosen_units.tolist(), best.permute(2, 1, 0).tolist(), strict=True):
         for rank, (value, *numbers) in enumerate(ranking):
             place, length, row = map(int, numbers)
             if length:
                 texts = labels.get(row, ())
                 token = texts[place] if place < length == len(texts) else None
-                name = own.names[row] if own.names else None
+                name = features.names[row] if features.names else None
                 result.append(TopRow(unit, rank, row, name, value, place if by else None, token))
     return result

@@ -1,6 +1,6 @@
 """`layer_gradients`: how each row's score depends on each layer's value."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from ...run.loop import Loop
 from ...run.results import Results
 from ...run.size_check import check_will_fit
 from ...run.target_gradients import TargetGradients
-from ...run.targets import Target
+from ...run.targets import Classes, Target, Versus
 from ...utils.errors import check_count
 from ...utils.rows import join_rows
+from ...utils.types import ArrayLike, Element, Input, Model
 from ...values.address import Key
 from ...values.by_row import RowValue
 from ...values.results import Activations, plain_activations, with_labels
@@ -26,7 +27,11 @@ _WAY_OUT = "Choose fewer `layers` or rows."
 
 
 class _Gradients(TargetGradients):
-    def __init__(self, layers: Selection, target: Target, element: Any, results: Results) -> None:
+    """The job that collects each layer's gradients, by row where the layer's value has rows."""
+
+    def __init__(
+        self, layers: Selection, target: Target, element: Element, results: Results
+    ) -> None:
         super().__init__(layers, target, element)
         self.results = results
         self._rowless: dict[Key, list[Tensor]] = {}
@@ -55,26 +60,41 @@ class _Gradients(TargetGradients):
 
 
 def layer_gradients(
-    model: Any,
-    x: Any,
+    model: Model,
+    x: Input,
     layers: Layers = None,
-    target: Any = None,
+    target: Classes | Versus | Callable[..., Tensor] | None = None,
     batch_size: int | None = None,
-    element: Any = None,
-    positions: Any = None,
+    element: Element = None,
+    positions: ArrayLike | None = None,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
     *,
     progress: bool = False,
 ) -> Activations:
-    """The gradient of each row's target score at each layer's output.
+    """Return the gradient of each row's target score at each layer's output.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        layers: Addresses or globs of the layers, such as "layer1.0.relu#2" or "fc:input". By
+            default, the model's direct children.
+        target: What is scored: a class or token, by its label or its index from 0, for all rows or
+            for each; a `versus`; or a function from the model's output to one number for each row.
+            By default, each row's predicted class.
+        batch_size: The rows in each pass. By default all rows, or as many as a data loader serves.
+        element: The name or position of the tensor to take from a nested value. By default, its
+            first.
+        positions: Where a score for each token is read, among each row's real tokens from 0, or
+            back from -1. One list serves all rows, and a list of lists has one for each row.
+            Several scores are added. By default, at the mask of a masked language model, and
+            otherwise at the last real token.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        row_names: A name for each row. By default, any names that `x` has.
+        progress: Whether to show a progress bar.
 
     >>> layer_gradients(model, x, "1", target=2)["1"].shape
     torch.Size([20, 8])
-
-    `target` is a class index or label (one, or one per row), a function of the output, or None
-    for the predicted class. A score for each token is read at `positions`: by default at the mask
-    of a masked language model, and otherwise at the last real token.
     """
     selected = select_layers(as_module(model), layers)
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
@@ -82,8 +102,10 @@ def layer_gradients(
     results = Results(source.size, max_bytes, _WAY_OUT)
     job = _Gradients(selected, Target(target, model, source.size, positions), element, results)
     with Loop(source, batch_size, grad=True) as loop:
-        whole = [m for at, m in selected.items() if at.part in ("", "output") and at.call is None]
-        if whole and element is None:
-            check_will_fit(source, batch_size, whole, max_bytes, _WAY_OUT)
+        whole_outputs = [
+            m for at, m in selected.items() if at.part in ("", "output") and at.call is None
+        ]
+        if whole_outputs and element is None:
+            check_will_fit(source, batch_size, whole_outputs, max_bytes, _WAY_OUT)
         loop.run(job, progress=progress)
     return job.result(source)

@@ -1,5 +1,6 @@
 """`per_sample_grads` and `per_sample_norms`: each row's gradient of its own loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...run.loop import Job, Loop
 from ...run.losses import Loss, Targets
 from ...utils.errors import ArgumentError, check_count, listing
 from ...utils.memory import check_fits
+from ...utils.types import ArrayLike, Input, Model
 from ...values.axes import rows_first
 from ...values.keyed_rows import KeyedRows
 from ...values.results import Activations, labelled, plain_activations, with_labels
@@ -23,12 +25,12 @@ from .rowwise import Parameters
 
 
 def _selected(model: nn.Module, params: Layers) -> Parameters:
-    """A layer's path stands for all the parameters in it."""
+    """Return the trainable parameters that `params` names. A layer's path stands for all in it."""
     parameters = named_tensors(model)
     if params is not None:
         scopes = {n: [n.rsplit(".", i)[0] for i in range(n.count(".") + 1)] for n in parameters}
-        known = dict.fromkeys(scope for each in scopes.values() for scope in each)
-        chosen = set(whole_layers(known, params, "parameter"))
+        all_scopes = dict.fromkeys(scope for paths in scopes.values() for scope in paths)
+        chosen = set(whole_layers(all_scopes, params, "parameter"))
         parameters = {name: p for name, p in parameters.items() if chosen & set(scopes[name])}
     trainable = {name: p for name, p in parameters.items() if p.requires_grad}
     if not trainable:
@@ -42,6 +44,8 @@ def _selected(model: nn.Module, params: Layers) -> Parameters:
 
 
 class _PerSample(Job):
+    """The job that collects each row's gradients, or their norms, by parameter."""
+
     any_order = True
     padding = "never"
 
@@ -57,10 +61,10 @@ class _PerSample(Job):
 
 
 def _per_sample(
-    model: Any,
-    x: Any,
-    y: Any,
-    loss: Any,
+    model: Model,
+    x: Input,
+    y: ArrayLike | None,
+    loss: str | Callable[..., Any],
     params: Layers,
     batch_size: int,
     method: str,
@@ -70,29 +74,30 @@ def _per_sample(
     progress: bool,
 ) -> Activations:
     module = as_module(model)
-    wanted, batch_size = _selected(module, params), check_count(batch_size, "batch_size")
-    methods = Methods(module, wanted, Loss(loss), method, norms)
+    parameters = _selected(module, params)
+    batch_size = check_count(batch_size, "batch_size")
+    methods = Methods(module, parameters, Loss(loss), method, norms)
     source = source_for(model, x, row_names)
     if source.size is None:
         raise ArgumentError("`x` must have a known length, which a streaming loader lacks.")
     targets = Targets(y, source, [methods.loss])
     if not norms:
-        size = source.size * sum(parameter.nbytes for parameter in wanted.values())
+        size = source.size * sum(parameter.nbytes for parameter in parameters.values())
         check_fits(size, max_bytes, "Choose fewer `params` or rows, or use per_sample_norms().")
     job = _PerSample(methods, targets, source.size, max_bytes)
     with Loop(source, batch_size, grad=True) as loop, unobserved(module):
         loop.run(job, progress=progress)
-    found = job.table.result()
-    result = plain_activations({name: found[name] for name in wanted})
+    by_name = job.table.result()
+    result = plain_activations({name: by_name[name] for name in parameters})
     result.axis_names = {name: rows_first(v.ndim) for name, v in result.items()}
     return labelled(result, [(source.labels, source.all_rows())])
 
 
 def per_sample_grads(
-    model: Any,
-    x: Any,
-    y: Any,
-    loss: Any,
+    model: Model,
+    x: Input,
+    y: ArrayLike | None,
+    loss: str | Callable[..., Any],
     params: Layers = None,
     batch_size: int = 32,
     method: str = "auto",
@@ -101,13 +106,28 @@ def per_sample_grads(
     *,
     progress: bool = False,
 ) -> Activations:
-    """For each trainable parameter, [row, ...]: the gradient of each row's loss, run alone.
+    """Return each row's gradient of its own loss, as if the row had been run alone.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        y: The targets, one for each row, or None if a data loader yields them.
+        loss: "cross_entropy", "mse", "bce_with_logits", a torch loss, or a function of (output,
+            target), which gets a batch of one row.
+        params: Paths or globs of parameters, or of layers for all the parameters in them. By
+            default, all. Frozen parameters are skipped.
+        batch_size: The rows in each pass.
+        method: "layers" (from layer inputs and output gradients), "vmap", "loop", or "auto" for the
+            fastest that is right.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        row_names: A name for each row. By default, any names that `x` has.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A tensor of [row, ...] for each trainable parameter, by its name.
 
     >>> per_sample_grads(model, x, y, "cross_entropy")["2.weight"].shape
     torch.Size([20, 3, 8])
-
-    `method` is "layers" (from layer inputs and output gradients), "vmap", "loop", or "auto" for
-    the fastest that is right.
     """
     return _per_sample(
         model, x, y, loss, params, batch_size, method, False, max_bytes, row_names, progress
@@ -115,10 +135,10 @@ def per_sample_grads(
 
 
 def per_sample_norms(
-    model: Any,
-    x: Any,
-    y: Any,
-    loss: Any,
+    model: Model,
+    x: Input,
+    y: ArrayLike | None,
+    loss: str | Callable[..., Any],
     params: Layers = None,
     batch_size: int = 32,
     method: str = "auto",
@@ -127,7 +147,25 @@ def per_sample_norms(
     *,
     progress: bool = False,
 ) -> Tensor:
-    """[row, parameter]: the norms of `per_sample_grads`. Its `params` names the columns.
+    """Return the Euclidean norms of the gradients that `per_sample_grads` would give.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        y: The targets, one for each row, or None if a data loader yields them.
+        loss: "cross_entropy", "mse", "bce_with_logits", a torch loss, or a function of (output,
+            target), which gets a batch of one row.
+        params: Paths or globs of parameters, or of layers for all the parameters in them. By
+            default, all. Frozen parameters are skipped.
+        batch_size: The rows in each pass.
+        method: "layers" (from layer inputs and output gradients), "vmap", "loop", or "auto" for the
+            fastest that is right.
+        row_names: A name for each row. By default, any names that `x` has.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A tensor of [row, parameter], whose attribute `params` names the columns.
 
     >>> per_sample_norms(model, x, y, "cross_entropy").shape
     torch.Size([20, 4])
