@@ -1,6 +1,7 @@
 """`attribution`: how much each cell of the input, or each unit of a layer, adds to a score."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from ...modules.layers import ROOT
 from ...modules.models import as_module, is_learner
 from ...run.loop import Job, Loop
 from ...run.output import outputs_of
-from ...run.targets import Target
+from ...run.targets import Classes, Target, Versus
 from ...utils.errors import (
     ArgumentError,
     check_choice,
@@ -29,6 +30,7 @@ from ...utils.errors import (
     position,
     warn,
 )
+from ...utils.types import ArrayLike, Input, Model, Nested
 from ...values.keyed_rows import KeyedRows
 from ...values.results import labelled, with_labels
 from ...values.selection import select_layers
@@ -42,10 +44,12 @@ from .subject import Subject, picture_in
 
 METHODS = ("integrated_gradients", "gradient", "gradient_x_input", "smoothgrad", "occlusion")
 _SAMPLES, _MOST_STEPS = 32, 4096
-_ROWS, _TABLE_ROWS = 32, 1024  # that are prepared together
+_ROWS, _TABLE_ROWS = 32, 1024  # how many rows are prepared together
 
 
 class _Settings(NamedTuple):
+    """The checked options of an attribution. `at_once` is the number of rows in a pass."""
+
     method: str
     steps: int | None
     window: Sides | None
@@ -56,13 +60,13 @@ class _Settings(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    """Of a tabular Learner."""
+    """A tabular Learner's columns: those of each of its `inputs`, and the result's `names`."""
 
     inputs: list[list[str]]
     names: list[str]
 
 
-def _learner_columns(model: Any, x: Any) -> _Columns | None:
+def _learner_columns(model: Model, x: Input) -> _Columns | None:
     table: Any = model.dls.train_ds if is_learner(model) else None
     if not hasattr(table, "cont_names"):
         return None
@@ -73,13 +77,17 @@ def _learner_columns(model: Any, x: Any) -> _Columns | None:
     return _Columns(inputs, [name for name in dict.fromkeys(order) if name in used])
 
 
-def _check_rows_are_apart(output: Any, batch: Batch) -> None:
-    """Only a model with several inputs, as CLIP is, is asked."""
+def _check_rows_are_apart(output: Nested, batch: Batch) -> None:
+    """Refuse a model whose output compares the rows of its inputs with each other.
+
+    Only a model with several inputs, such as CLIP, is checked.
+    """
     if len(batch.layout.inputs) < 2:
         return
     first = outputs_of(output, batch)[:1]
     if any(
-        raw.tensor.shape == (len(batch.rows),) * 2 and infer_axes(raw).pairs_rows for raw in first
+        value.tensor.shape == (len(batch.rows),) * 2 and infer_axes(value).pairs_rows
+        for value in first
     ):
         raise ArgumentError(
             "The model compares the rows of its inputs with each other, so a row has no score of "
@@ -88,6 +96,8 @@ def _check_rows_are_apart(output: Any, batch: Batch) -> None:
 
 
 class _Attributing(Job):
+    """The job that computes each batch's attributions, and notes what `report` warns of."""
+
     any_order = True
     padding = "never"
     keeps_rows = False
@@ -120,16 +130,16 @@ class _Attributing(Job):
         del output
         if self._columns is not None and subjects[0].kind == "table":
             subjects = [as_table(subjects, *self._columns)]
-        found: dict[Any, Tensor] = {"score": scores}
+        results: dict[Any, Tensor] = {"score": scores}
         kinds = data_arguments(self._source, batch)
         if picture := next((path for path, kind in kinds.items() if kind == "picture"), None):
-            found["image"] = self._source.viewable(picture_in(batch, picture))
+            results["image"] = self._source.viewable(picture_in(batch, picture))
         self.table.check_room(4 * sum(math.prod(subject.shape) for subject in subjects))
-        cells = self._cells(batch, subjects, found)
-        for subject, own in zip(subjects, cells, strict=True):
-            found[subject.name, "cells"] = subject.marked(own)
-            self.subjects.setdefault(subject.name, replace(subject, parts=[], known=None))
-        self.table.write(batch.rows, found, keep=True)
+        cells = self._cells(batch, subjects, results)
+        for subject, subject_cells in zip(subjects, cells, strict=True):
+            results[subject.name, "cells"] = subject.marked(subject_cells)
+            self.subjects.setdefault(subject.name, replace(subject, parts=[], has_result=None))
+        self.table.write(batch.rows, results, keep=True)
 
     def _scorer(self, batch: Batch, subjects: list[Subject]) -> Scorer:
         parts = [part for subject in subjects for part in subject.parts]
@@ -138,9 +148,9 @@ class _Attributing(Job):
         return Scorer(batch, parts, self._chooser.layers, self._target, at_once)
 
     def _cells(
-        self, batch: Batch, subjects: list[Subject], found: dict[Any, Tensor]
+        self, batch: Batch, subjects: list[Subject], results: dict[Any, Tensor]
     ) -> list[Tensor]:
-        settings, scores = self._settings, found["score"]
+        settings, scores = self._settings, results["score"]
         if settings.method == "occlusion":
             self.reached |= {subject.name for subject in subjects}
             return [
@@ -148,16 +158,17 @@ class _Attributing(Job):
                 for s in subjects
             ]
         scorer = self._scorer(batch, subjects)
-        by_part = iter(self._by_part(scorer, found))
+        by_part = iter(self._by_part(scorer, results))
         owners = [subject.name for subject in subjects for _ in subject.parts]
         self.reached |= {owners[number] for number in scorer.reached}
-        each = [(subject, [next(by_part) for _ in subject.parts]) for subject in subjects]
-        cells = [subject.cells(own) for subject, own in each]
-        for summed, (_, own) in zip(cells, each, strict=True):
-            self._cancels |= bool(summed.abs().sum() < 1e-5 * sum(t.abs().sum() for t in own))
+        cells = []
+        for subject in subjects:
+            terms = [next(by_part) for _ in subject.parts]
+            cells.append(subject.cells(terms))
+            self._cancels |= bool(cells[-1].abs().sum() < 1e-5 * sum(t.abs().sum() for t in terms))
         return cells
 
-    def _by_part(self, scorer: Scorer, found: dict[Any, Tensor]) -> list[Tensor]:
+    def _by_part(self, scorer: Scorer, results: dict[Any, Tensor]) -> list[Tensor]:
         method, steps = self._settings.method, self._settings.steps
         if method == "gradient":
             return methods.gradient(scorer)
@@ -166,9 +177,9 @@ class _Attributing(Job):
         if method == "smoothgrad":
             noise, seed = self._settings.noise, self._settings.seed
             return methods.smoothgrad(scorer, steps or _SAMPLES, noise, seed)
-        starts = as_scores(scorer.of_all_rows([part.baseline for part in scorer.parts]))
-        integral = methods.integrated_gradients(scorer, steps, found["score"], starts)
-        found |= {"baseline_score": starts, "steps": integral.steps}
+        baseline_scores = as_scores(scorer.of_all_rows([part.baseline for part in scorer.parts]))
+        integral = methods.integrated_gradients(scorer, steps, results["score"], baseline_scores)
+        results |= {"baseline_score": baseline_scores, "steps": integral.steps}
         self.misses |= {scorer.batch.rows[place]: gap for place, gap in integral.misses.items()}
         return integral.by_part
 
@@ -204,7 +215,12 @@ _UNEVEN_PATH = (
 
 
 def _settings(
-    method: str, steps: Any, window: Any, stride: Any, noise: Any, batch_size: Any
+    method: str,
+    steps: int | None,
+    window: ArrayLike | None,
+    stride: ArrayLike | None,
+    noise: float,
+    batch_size: int | None,
 ) -> _Settings:
     check_choice(method, "method", METHODS)
     if steps is not None and (steps := check_count(steps, "steps")) > _MOST_STEPS:
@@ -225,33 +241,63 @@ def _rows_together(source: Source) -> int | None:
 
 
 def attribution(
-    model: Any,
-    x: Any,
-    target: Any = None,
+    model: Model,
+    x: Input,
+    target: Classes | Versus | Callable[..., Tensor] | None = None,
     method: str = "integrated_gradients",
     layer: str | None = None,
-    baseline: Any = None,
+    baseline: Input | None = None,
     steps: int | None = None,
-    window: Any = None,
-    positions: Any = None,
-    stride: Any = None,
+    window: int | Sequence[int] | None = None,
+    positions: ArrayLike | None = None,
+    stride: int | Sequence[int] | None = None,
     noise: float = 0.15,
     batch_size: int | None = None,
     progress: bool = False,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
 ) -> Any:
-    """What each cell of `x`, or each unit of `layer`, does for each row's target score.
+    """Return what each cell of `x`, or each unit of `layer`, does for each row's target score.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        target: What is scored: a class or token, by its label or its index from 0, for all rows or
+            for each; a `versus`; or a function from the model's output to one number for each row.
+            By default, each row's predicted class.
+        method: "integrated_gradients", "gradient", "gradient_x_input", "smoothgrad" or "occlusion".
+        layer: The address of one layer, whose units are explained instead of the input.
+        baseline: What the rows are compared with: a number, a token, or an input with one row or as
+            many as `x`. By default, the padding token for texts, the column means for a table,
+            silence for sounds, and otherwise zero. "gradient_x_input" has no default, and
+            "gradient" and "smoothgrad" use none.
+        steps: For integrated gradients, the number of points on the way: by default 32, doubled up
+            to 512 for the rows that need it. For SmoothGrad, the number of noisy copies, by default
+            32.
+        window: For occlusion, the window's side, as one number or one for each axis. By default one
+            token, column or unit, or a share of each side of a signal, picture or volume.
+        positions: Where a score for each token is read, among each row's real tokens from 0, or
+            back from -1. One list serves all rows, and a list of lists has one for each row.
+            Several scores are added. By default, at the mask of a masked language model, and
+            otherwise at the last real token.
+        stride: For occlusion, how far the window moves. By default, its side.
+        noise: For SmoothGrad, the noise's standard deviation, as a share of the range of a row's
+            values.
+        batch_size: The rows in each pass, which are mostly altered copies of a few rows. By
+            default, as many as have about a million numbers between them.
+        progress: Whether to show a progress bar.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        row_names: A name for each row. By default, any names that `x` has.
+
+    Returns:
+        A tensor shaped as the input or the layer, or [row, token] for texts; for a model with
+        several inputs, a dictionary of those. A tensor's attributes are `method`, `baseline` (in
+        words), `score`, `target`, `label`, `row_names` and `columns`, and for integrated gradients
+        `baseline_score` and `steps`.
 
     >>> found = attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
     >>> found.shape, found.method
     (torch.Size([1, 6]), 'integrated_gradients')
-
-    The result is a tensor shaped as the input, or [row, token] for texts; for a model with several
-    inputs, a dictionary of those. Its attributes are `method`, `baseline` (in words), `score`,
-    `target`, `label`, `row_names` and `columns`, and for integrated gradients `baseline_score` and
-    `steps`. `method` is "integrated_gradients", "gradient", "gradient_x_input", "smoothgrad" or
-    "occlusion". `baseline` is a number, a token, or an input with one row or as many as `x`.
     """
     settings = _settings(method, steps, window, stride, noise, batch_size)
     if not isinstance(layer, str | None):
@@ -263,25 +309,26 @@ def attribution(
             "it, or patch in fixed values with hook_patch()."
         )
     source = source_for(model, x, row_names)
-    compares = method in ("integrated_gradients", "occlusion") or (
+    uses_baseline = method in ("integrated_gradients", "occlusion") or (
         method == "gradient_x_input" and baseline is not None
     )
     needs_gradients = method != "occlusion"
     loop = Loop(source, None, grad=needs_gradients)
-    start = Baseline(baseline, model, x, loop) if compares else None
-    chooser = Chooser(source, selected, start, needs_gradients)
-    wanted, columns = Target(target, model, source.size, positions), _learner_columns(model, x)
-    job = _Attributing(source, chooser, wanted, settings, columns, max_bytes)
+    reference = Baseline(baseline, model, x, loop) if uses_baseline else None
+    chooser = Chooser(source, selected, reference, needs_gradients)
+    explained = Target(target, model, source.size, positions)
+    columns = _learner_columns(model, x)
+    job = _Attributing(source, chooser, explained, settings, columns, max_bytes)
     with loop, unobserved(source.model):
         loop.batch_size = _rows_together(source)
         loop.run(job, progress=progress)
     job.report()
     names = columns.names if columns else list(map(str, getattr(x, "columns", ()))) or None
-    found = {
-        name: _labelled(job, subject, source, names, wanted, start, method)
+    by_subject = {
+        name: _labelled(job, subject, source, names, explained, reference, method)
         for name, subject in job.subjects.items()
     }
-    return found if len(found) > 1 else next(iter(found.values()))
+    return by_subject if len(by_subject) > 1 else next(iter(by_subject.values()))
 
 
 def _labelled(
@@ -293,19 +340,19 @@ def _labelled(
     baseline: Baseline | None,
     method: str,
 ) -> Tensor:
-    found, sound = job.table.result(), sound_in(source)
+    results, sound = job.table.result(), sound_in(source)
     layer = subject.name if subject.kind == "layer" else None
     is_wave = subject.kind == "sound" and math.prod(subject.shape) == max(subject.shape, default=1)
     classes, labels = target.described()
-    is_single_output = target.class_count == 1 and labels is None  # which is no class
+    is_single_output = target.class_count == 1 and labels is None  # so `target` has no class
     result = with_labels(
-        found[subject.name, "cells"],
+        results[subject.name, "cells"],
         method=method,
         kind=subject.kind,
         layer=layer,
         baseline="; ".join(dict.fromkeys(baseline.words.values())) if baseline else None,
-        **{name: found.get(name) for name in ("score", "baseline_score", "steps")},
-        image=found.get("image") if subject.kind in ("picture", "layer") else None,
+        **{name: results.get(name) for name in ("score", "baseline_score", "steps")},
+        image=results.get("image") if subject.kind in ("picture", "layer") else None,
         rate=sound.rate if sound and is_wave else None,
         target=None if is_single_output else classes,
         label=labels,

@@ -35,7 +35,7 @@ class OntoInput:
         self._axes = argument_axes(batch, path)
         self.guessed: Grid | None = None
 
-    def given(self, rank: int) -> tuple[Tensor, Names]:
+    def arranged_input(self, rank: int) -> tuple[Tensor, Names]:
         """Return the input as [row, channel, ...] with `rank` further axes, and their names."""
         if self._input.ndim == rank + 1:
             return self._input[:, None], self._axes[1:]
@@ -66,7 +66,7 @@ class OntoInput:
 
     def _from_maps(self, tensor: Tensor, axes: Names) -> Tensor:
         tensor, names = _channels_second(tensor, axes)
-        wanted = self.given(len(names))[1]
+        wanted = self.arranged_input(len(names))[1]
         if len(set(names)) == len(names) == len(wanted) and set(names) == set(wanted):
             return tensor.permute(0, 1, *(2 + names.index(name) for name in wanted))
         return tensor
@@ -80,7 +80,7 @@ class OntoInput:
             tensor = _channels_second(tensor, axes)[0]
             return tensor[:, :, max(tokens.before, 0) : tensor.shape[2] - tokens.after]
         tensor = tensor if axes[1] == "channel" or axes[2] == "token" else tensor.mT
-        pixels, _ = self.given(max(self._input.ndim - 2, 2))
+        pixels, _ = self.arranged_input(max(self._input.ndim - 2, 2))
         grid = patch_grid(value, place, pixels.shape[2:])
         if grid is None:
             return None

@@ -74,7 +74,7 @@ class Subject:
     shape: tuple[int, ...]  # of one row
     axes: Names  # including the axis of rows
     kind: str  # "text", "table", "picture", "sound", "layer" or "array"
-    known: Tensor | None = None  # false where the result is NaN
+    has_result: Tensor | None = None  # false where the result is NaN
 
     def cells(self, by_part: list[Tensor]) -> Tensor:
         """Sum a tensor for each part into one array of cells."""
@@ -83,7 +83,7 @@ class Subject:
 
     def marked(self, cells: Tensor) -> Tensor:
         """Put NaN into the cells that have no result."""
-        return cells if self.known is None else cells.where(self.known, torch.nan)
+        return cells if self.has_result is None else cells.where(self.has_result, torch.nan)
 
 
 def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
