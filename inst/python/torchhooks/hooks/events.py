@@ -19,7 +19,16 @@ from .watcher import Watcher
 
 
 class EventHook(Watcher):
-    """The registered function, and the handle that pauses or removes it."""
+    """The handle that `register_hook` returns, which calls the function at each event.
+
+    Like any hook, it has `pause`, `resume` and `remove`, and is removed at the end of a `with`
+    block.
+
+    Attributes:
+        event: The event's name, such as "forward".
+        paused: Whether it is paused.
+        removed: Whether it has been removed.
+    """
 
     _kind = "event"
 
@@ -60,6 +69,7 @@ class EventHook(Watcher):
         return args[-1] if args else None
 
     def remove(self) -> None:
+        """Take the function off the object for good."""
         super().remove()
         self._fn = None
         while self._handles:

@@ -70,21 +70,42 @@ class Described:
 
 
 class Images(Described):
-    """Pictures as input. Each item is a path, or [height, width, channel] in 8 bits."""
+    """Pictures as a model's input, which `as_images` makes. `len()` counts them.
+
+    Attributes:
+        items: Each picture, as a path or as [height, width, channel] in 8 bits.
+        names: The name of each row, or None.
+        settings: The `size`, `crop`, `mean` and `sd` that were asked for.
+    """
 
     kind = "images"
     settings = Settings()
 
 
 class Sounds(Described):
-    """Sounds as input. Each item is a path, or the samples of one channel."""
+    """Sounds as a model's input, which `as_sounds` makes. `len()` counts them.
+
+    Attributes:
+        items: Each sound, as a path or as the samples of one channel.
+        names: The name of each row, or None.
+        rate: The `rate` that was given, in samples per second, or None.
+    """
 
     kind = "sounds"
     rate: int | None = None
 
 
 class Texts(Described):
-    """Texts as input, each with an optional pair and an optional text for the decoder."""
+    """Texts as a model's input, which `as_texts` makes. `len()` counts them.
+
+    Attributes:
+        items: The text of each row.
+        names: The name of each row, or None.
+        pair: A second text for each row, or None.
+        decoder: The text that an encoder-decoder is to produce for each row, or None.
+        max_length: The number of tokens to which longer texts are cut, or None for the default
+            limit.
+    """
 
     kind = "texts"
     pair: list[str] | None = None

@@ -1,5 +1,6 @@
 """`model_input`: what a model would be given, and the steps that led to it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..utils.errors import InputError
 from ..utils.nested import Path, set_at, tensor_paths
 from ..utils.random_state import kept_random_state
 from ..utils.tensors import dense, shape_of
+from ..utils.types import Input, Model
 from ..values.call_cache import one_call
 from ..values.keyed_rows import KeyedRows
 from ..values.results import Activations, labelled, with_labels
@@ -26,6 +28,7 @@ _BATCH_SIZE = 32
 
 
 def thumbnail(image: Any) -> np.ndarray:
+    """Shrink a Pillow image, and return it as [height, width, channel] from 0 to 1."""
     small = image.convert("RGB")
     small.thumbnail(_THUMBNAIL)
     return np.asarray(small) / np.float32(255)
@@ -36,9 +39,9 @@ def _picture_preview(source: ImageSource, row: int) -> dict[str, Any]:
     pixels, box = pixels_in(source.pictures(image)), source.pictures.box(image.size)
     preview: dict[str, Any] = {"original": thumbnail(image), "box": np.array(box or WHOLE)}
     if pixels is not None:
-        step = -(-max(pixels.shape) // _THUMBNAIL[0])
-        given = source.pictures.viewable(pixels[0])[:, ::step, ::step]
-        preview["given"] = given.expand(3, -1, -1).permute(1, 2, 0).contiguous()
+        step = math.ceil(max(pixels.shape) / _THUMBNAIL[0])
+        viewable = source.pictures.viewable(pixels[0])[:, ::step, ::step]
+        preview["given"] = viewable.expand(3, -1, -1).permute(1, 2, 0).contiguous()
     return preview
 
 
@@ -60,7 +63,10 @@ def _previews(source: Source) -> tuple[dict[str, Any], ...]:
 
 
 def _arguments(source: Source, max_bytes: float | None) -> dict[Any, Any]:
-    """As one batch. Where rows differ in shape, and so go in by themselves, padding is NaN."""
+    """Return the model's arguments for all rows, as one batch.
+
+    Rows that differ in shape go into the model by themselves, and are padded here with NaN.
+    """
     table: KeyedRows[Path] = KeyedRows(source.size, max_bytes, "Look at fewer rows.")
     inputs: dict[Any, Any] = {}
     for whole in source.batches(_BATCH_SIZE if source.is_made_by_row else None):
@@ -81,14 +87,22 @@ def _arguments(source: Source, max_bytes: float | None) -> dict[Any, Any]:
 
 
 def model_input(
-    model: Any, x: Any, max_bytes: float | None = None, row_names: list[str] | None = None
+    model: Model, x: Input, max_bytes: float | None = None, row_names: list[str] | None = None
 ) -> Activations:
-    """What the model would be given for `x`, by argument. Printing it shows the steps.
+    """Return what the model would be given for `x`, by the name of each argument.
+
+    Args:
+        model: A module or a fastai Learner.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        max_bytes: The size above which a result is refused. By default, a quarter of the memory.
+        row_names: A name for each row. By default, any names that `x` has.
+
+    Returns:
+        The arguments, as for one batch. The attribute `steps` has the steps that led to them, which
+        printing shows too, and `previews` has the first pictures or sounds, made small.
 
     >>> model_input(gpt2, "The cat sat.")["input_ids"]
     tensor([[ 464, 3797, 3332,   13]])
-
-    The attribute `steps` has those steps, and `previews` the first pictures or sounds, made small.
     """
     source = source_for(model, x, row_names)
     with kept_random_state(), one_call():
@@ -97,17 +111,18 @@ def model_input(
     return labelled(result, [(source.labels, source.all_rows())])
 
 
-def first_rows(model: Any, x: Any, rows: int) -> dict[str, Any]:
-    """What kind of input `x` is, how it is prepared, and the model's arguments for a few rows."""
+def first_rows(model: Model, x: Input, rows: int) -> dict[str, Any]:
+    """Return the kind of `x`, how it is prepared, and the arguments for a few of its rows."""
     source = source_for(model, x)
     kinds = {"sounds": isinstance(source, SoundSource), "texts": source.text is source}
     kinds["images"] = source.pictures is not None and not hasattr(source, "members")
     with kept_random_state(), one_call():
-        batch, steps = next(source.batches(rows if source.can_be_split else None)), source.steps()
-    given = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
+        batch = next(source.batches(rows if source.can_be_split else None))
+        steps = source.steps()
+    arguments = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
     return {
         "kind": next((kind for kind, holds in kinds.items() if holds), "arrays"),
         "size": source.size,
         "steps": steps,
-        "input": given if batch.kwargs else list(batch.args),
+        "input": arguments if batch.kwargs else list(batch.args),
     }

@@ -1,4 +1,4 @@
-"""`Runner`: evaluate or train a plain torch model batch by batch, with events."""
+"""`Runner` and `run_batches`: a small loop that evaluates or trains a model, with events."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -20,24 +20,35 @@ from ...run.output import output_origin
 from ...utils.errors import ArgumentError, check_count, check_function, position
 from ...utils.interrupts import interruptible
 from ...utils.nested import map_tensors
+from ...utils.types import ArrayLike, Input, Model, Nested
 
 Handlers = OrderedDict[int, Callable[..., Any]]
+LossFunction = str | Callable[..., Any]
 _RESERVED = ("epoch", "batch", "rows")
 
 
 class Runner:
-    """Evaluates `model`, or trains it when given an optimizer.
+    """A model with its loss and any optimizer, which `run_batches` evaluates or trains.
+
+    Args:
+        model: A module or a fastai Learner.
+        loss: "cross_entropy", "mse", "bce_with_logits", a torch loss, a function of (output,
+            target), or a mapping of those by name. A function may also return a mapping. Several
+            losses are added up, unless one of them is named "loss", which is then the total.
+        optimizer: A torch optimizer to train with, or None to evaluate.
 
     >>> runner = Runner(model, "cross_entropy", torch.optim.SGD(model.parameters(), lr=0.1))
     >>> history = run_batches(runner, x, y, epochs=5)
     >>> history[-1]["loss"] < history[0]["loss"]
     True
-
-    `loss` is a name, a function of (output, target), or a mapping of those by name; a function
-    may also return a mapping. Several losses are added up.
     """
 
-    def __init__(self, model: Any, loss: Any = None, optimizer: Any = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        loss: LossFunction | Mapping[str, LossFunction] | None = None,
+        optimizer: Any = None,
+    ) -> None:
         as_module(model)
         if optimizer is not None and not hasattr(optimizer, "zero_grad"):
             raise ArgumentError(
@@ -49,20 +60,33 @@ class Runner:
         if any(p.is_meta and p.requires_grad for group in groups for p in group["params"]):
             raise ArgumentError("Offloaded and meta parameters cannot be trained.")
         self.model, self.optimizer = model, optimizer
-        named = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
-        self._losses = {name: Loss(each) for name, each in named.items()}
+        if not isinstance(loss, Mapping):
+            loss = {} if loss is None else {"loss": loss}
+        self._losses = {name: Loss(function) for name, function in loss.items()}
         self._on_start: Handlers = OrderedDict()
         self._on_end: Handlers = OrderedDict()
 
     def register_batch_start_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """`hook(counter, step_count, batch_size, data)`: epoch, rows run so far, rows, batch."""
+        """Call a function before each batch, until the handle that is returned is removed.
+
+        Args:
+            hook: A function of (counter, step_count, batch_size, data). Those are the epoch from 0,
+                the number of rows run so far, this batch's rows, and the batch as a loader yields
+                it.
+        """
         return _register(self._on_start, hook)
 
     def register_batch_end_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """`hook(counter, step_count, batch_size, data, pred, losses)`, after the update."""
+        """Call a function after each batch's update, until the returned handle is removed.
+
+        Args:
+            hook: A function of (counter, step_count, batch_size, data, pred, losses). The first
+                four are as at the batch's start, but `step_count` now includes this batch. `pred`
+                is the detached output, and `losses` has each loss by name.
+        """
         return _register(self._on_end, hook)
 
-    def _losses_of(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+    def _losses_of(self, output: Nested, batch: Batch) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
         for name, loss in self._losses.items():
             value = loss(output, batch.target)
@@ -75,7 +99,7 @@ class Runner:
         return losses
 
     @interruptible
-    def _evaluate(self, loop: Loop, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
+    def _evaluate(self, loop: Loop, batch: Batch) -> tuple[Nested, dict[str, Tensor]]:
         with loop.passes(batch) as parts:
             output = _output(loop, parts)
             losses = self._losses_of(output, batch)
@@ -88,41 +112,47 @@ class Runner:
                 losses["loss"].backward()
         return output, losses
 
-    def _train(self, loop: Loop, batch: Batch) -> tuple[Any, dict[str, Tensor]]:
-        first: list[tuple[Any, dict[str, Tensor]]] = []
-        repeats = isinstance(self.optimizer, torch.optim.LBFGS)
+    def _train(self, loop: Loop, batch: Batch) -> tuple[Nested, dict[str, Tensor]]:
+        """Update the weights, and return the output and losses from before the update.
+
+        L-BFGS evaluates the batch several times in one step.
+        """
+        first: list[tuple[Nested, dict[str, Tensor]]] = []
+        reevaluates = isinstance(self.optimizer, torch.optim.LBFGS)
 
         def closure() -> Tensor:
             self.optimizer.zero_grad()
-            output, losses = self._evaluate(loop, batch.copy() if repeats else batch)
+            output, losses = self._evaluate(loop, batch.copy() if reevaluates else batch)
             groups = self.optimizer.param_groups
             if not first and all(p.grad is None for group in groups for p in group["params"]):
                 raise ArgumentError(
                     "The loss depends on none of the optimizer's parameters, so nothing would "
                     "train. Was the optimizer made for another model, or are they all frozen?"
                 )
-            first[:] = first or [(output, losses)]
+            if not first:
+                first.append((output, losses))
             return losses["loss"]
 
-        if repeats:
+        if reevaluates:
             self.optimizer.step(closure)
         else:
             closure()
             self.optimizer.step()
         return first[0]
 
-    def _run_batch(self, loop: Loop, batch: Batch, epoch: int, done: int) -> dict[str, float]:
+    def _run_batch(self, loop: Loop, batch: Batch, epoch: int, rows_done: int) -> dict[str, float]:
         size = len(batch.rows)
         data = _as_loader_output(batch) if self._on_start or self._on_end else None
-        _fire(self._on_start, position(epoch), done, size, data)
+        _fire(self._on_start, position(epoch), rows_done, size, data)
         output, losses = (self._evaluate if self.optimizer is None else self._train)(loop, batch)
         values = {name: loss.item() for name, loss in losses.items()}
         prediction = map_tensors(Tensor.detach, output)
-        _fire(self._on_end, position(epoch), done + size, size, data, prediction, dict(values))
+        _fire(self._on_end, position(epoch), rows_done + size, size, data, prediction, dict(values))
         return values
 
 
-def _output(loop: Loop, parts: list[Batch]) -> Any:
+def _output(loop: Loop, parts: list[Batch]) -> Nested:
+    """Run the parts of one batch, and join their outputs."""
     if len(parts) == 1:
         return forward(loop.model, parts[0])
     outputs = Gathered(sum(len(part.rows) for part in parts))
@@ -145,14 +175,17 @@ def _fire(handlers: Handlers, *args: Any) -> None:
 
 
 def _as_loader_output(batch: Batch) -> Any:
+    """Return a batch as its loader yielded it, or else as a list of the inputs and the target."""
     if batch.data is not None:
         return batch.data
-    own = batch.copy()
-    inputs = [own.kwargs] if own.kwargs else list(own.args)
+    copy = batch.copy()
+    inputs = [copy.kwargs] if copy.kwargs else list(copy.args)
     return inputs if batch.target is None else [*inputs, batch.target]
 
 
 class _Epochs(Job):
+    """The job that hands each batch to a runner, and keeps the history of its losses."""
+
     keeps_rows = False
 
     def __init__(self, runner: Runner, targets: Targets) -> None:
@@ -161,38 +194,54 @@ class _Epochs(Job):
         self._epoch = self._number = self._done = 0
 
     def step(self, batch: Batch, loop: Loop) -> None:
-        batch.target, rows = self._targets.of(batch), len(batch.rows)
+        batch.target = self._targets.of(batch)
+        rows = len(batch.rows)
         losses = self._runner._run_batch(loop, batch, self._epoch, self._done)
         self.history.append({"epoch": self._epoch, "batch": self._number, "rows": rows, **losses})
-        self._number, self._done = self._number + 1, self._done + rows
+        self._number += 1
+        self._done += rows
 
     def end_epoch(self) -> None:
-        self._epoch, self._number = self._epoch + 1, 0
+        self._epoch += 1
+        self._number = 0
 
 
 def run_batches(
     runner: Runner,
-    x: Any,
-    y: Any = None,
+    x: Input,
+    y: ArrayLike | None = None,
     batch_size: int = 32,
     epochs: int = 1,
     shuffle: bool = False,
     progress: bool = False,
     row_names: list[str] | None = None,
 ) -> list[dict[str, float]]:
-    """Run the batches, and return for each its epoch, number, rows and losses.
+    """Evaluate or train a runner's model on `x`, batch by batch.
+
+    Args:
+        runner: A `Runner`.
+        x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
+        y: The targets, one for each row. Without them, a data loader yields its own targets, and
+            keeps its own batch size and order.
+        batch_size: The rows in each batch.
+        epochs: The number of passes over `x`.
+        shuffle: Whether each epoch has a new order, drawn by torch's random generator.
+        progress: Whether to show a progress bar.
+        row_names: A name for each row. By default, any names that `x` has.
+
+    Returns:
+        A dictionary for each batch, with its `epoch` and `batch` number from 0, its number of
+        `rows`, and any losses.
 
     >>> [batch["rows"] for batch in run_batches(Runner(model, "cross_entropy"), x, y, 16)]
     [16, 4]
-
-    A loader that yields its own targets also keeps its own batch size and order.
     """
     if not isinstance(runner, Runner):
         raise ArgumentError(f"`runner` must be a Runner, not {type(runner).__name__}.")
     batch_size, epochs = check_count(batch_size, "batch_size"), check_count(epochs, "epochs")
     source = source_for(runner.model, x, row_names)
     job = _Epochs(runner, Targets(y, source, runner._losses.values()))
-    # With any wrapper on, as DistributedDataParallel averages the gradients.
+    # Train the model inside its wrappers, as DistributedDataParallel averages the gradients.
     trained = None if runner.optimizer is None else given_module(runner.model)
     with (
         Loop(source, batch_size, trains=trained, carries_state=True) as loop,

@@ -93,7 +93,20 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 class Statistics(Watcher):
-    """The hook that `hook_stats` returns. It keeps numbers, never activations."""
+    """The hook that `hook_stats` returns. It keeps numbers, never activations.
+
+    Read it with `rows` and `summary`. Like any hook, it has `pause`, `resume`, `reset` and
+    `remove`, and is removed at the end of a `with` block.
+
+    Attributes:
+        layers: The addresses of the layers that it watches.
+        steps: The number of steps so far, recorded or not.
+        every: The number of steps from one record to the next.
+        grad: Whether the gradients' norms are recorded.
+        hist_edges: The edges of the histograms' bins, or None if no histograms are kept.
+        paused: Whether it is paused.
+        removed: Whether it has been removed.
+    """
 
     _kind = "statistics"
     _only_stores = True
@@ -174,7 +187,7 @@ class Statistics(Watcher):
         self._sent = len(self._records)
 
     def rows(self) -> Table[StatsRow]:
-        """Return one row for each sampled step and layer call."""
+        """Return a `StatsRow` for each recorded step and layer call."""
         self._send()
         while self._deliveries:
             self._deliveries.popleft().unpack()
