@@ -73,7 +73,7 @@ def measurements(model: nn.Module, inputs: Nested, undecided: list[Tensor]) -> s
     trackers: list[_IntegerTracker] = []
 
     def run(copy: ModelCopy) -> set[int]:
-        (args, kwargs), followed = copy.given((inputs, undecided))
+        (args, kwargs), followed = copy.convert_inputs((inputs, undecided))
         tracker = _IntegerTracker(followed, floating)
         with ExitStack() as stack:
             # RNNs check their input's type before any operation does.

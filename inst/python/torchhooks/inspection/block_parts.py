@@ -30,7 +30,7 @@ def _branches(block: ModuleCall) -> list[_Branch]:
 
     The stream is what comes from the block's input without passing through a projection.
     """
-    stream, size = {block.given}, _size(block.given)
+    stream, size = {block.input_source}, _size(block.input_source)
     written: dict[Operation, frozenset[Operation]] = {}  # with the attentions that it comes from
     branches: list[_Branch] = []
     for operation in block.operations:
@@ -60,7 +60,9 @@ def _block_of(attention: ModuleCall) -> ModuleCall:
     Failing that, it is the nearest in a numbered list.
     """
     around = attention.lineage[::-1]
-    same_shape = [call for call in around if call.given and call.given.shape == call.shape]
+    same_shape = [
+        call for call in around if call.input_source and call.input_source.shape == call.shape
+    ]
     with_mlp = [call for call in same_shape if any(not b.attentions for b in _branches(call))]
     numbered = [call for call in around if call.key.site.path.rpartition(".")[2].isdigit()]
     return next(iter([*with_mlp[:1], *numbered, *around[1:], attention]))
@@ -82,7 +84,7 @@ def _descendants(block: ModuleCall) -> list[ModuleCall]:
 def _producer(block: ModuleCall, value: Operation, outermost: bool) -> ModuleCall | None:
     """Return the call whose output `value` is. One that merely passes it on does not count."""
     same = list(_same_values(value))
-    calls = [c for c in _descendants(block) if c.gave in same and same[-1] in c.operations]
+    calls = [c for c in _descendants(block) if c.output_source in same and same[-1] in c.operations]
     return calls[0 if outermost else -1] if calls else None
 
 
@@ -109,7 +111,9 @@ def _neurons(graph: Graph, block: ModuleCall, end: Operation) -> str | None:
         return None
     if (producer := _producer(block, down.sources[0], outermost=False)) is not None:
         return graph.names[producer.key]
-    is_layer = not down.call.children and down.call.given in list(_same_values(down.sources[0]))
+    is_layer = not down.call.children and down.call.input_source in list(
+        _same_values(down.sources[0])
+    )
     if is_layer:
         return graph.address(down.call, "input")
     return _address(graph, block, down.sources[0])

@@ -36,7 +36,7 @@ def blocks_of(graph: Graph) -> list[ModuleCall]:
         piece
         for piece in _pieces(graph.calls[0])
         if _is_numbered(piece) and piece.children and piece.weights
-        if piece.given is not None and piece.given.shape == piece.shape
+        if piece.input_source is not None and piece.input_source.shape == piece.shape
     ]
     return [piece for piece in candidates if piece.parent is candidates[-1].parent]
 
@@ -46,9 +46,9 @@ def _head(graph: Graph, pieces: list[ModuleCall]) -> ModuleCall | None:
     matrices = [piece for piece in pieces if any(len(shape) == 2 for shape in piece.weights)]
     last = matrices[-1] if matrices else None
     shape = graph.calls[0].shape
-    if last is None or last.children or last.given is None or len(shape or ()) != 3:
+    if last is None or last.children or last.input_source is None or len(shape or ()) != 3:
         return None
-    by_token = (last.given.shape or ())[:2] == (shape or ())[:2]
+    by_token = (last.input_source.shape or ())[:2] == (shape or ())[:2]
     return last if by_token and math.prod(last.shape or ()) >= math.prod(shape or ()) else None
 
 

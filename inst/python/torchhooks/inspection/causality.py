@@ -1,7 +1,6 @@
 """The one test of whether a model is causal: whether its first token can see the later ones."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from ..modules.layers import ROOT
 from ..modules.outputs import scores_path
 from ..utils.nested import Path, get_at, set_at, tensor_paths
 from ..utils.tensors import agree, is_followable
+from ..utils.types import Nested
 from ..values.address import Key, Site
 from ..values.layout import Layout
 from ..values.origin import Origin
@@ -21,11 +21,14 @@ from .facts import Fact, remembered, stated_fact
 from .infer_axes import infer_axes
 from .watching import watch
 
-_Firsts = dict[tuple[nn.Module, int], Tensor]
+_ValuesByCall = dict[tuple[nn.Module, int], Tensor]
 
 
 def predicting_ids(layout: Layout) -> tuple[Path, Tensor] | None:
-    """The argument whose ids are predicted from, which may be a decoder's, and its real tokens."""
+    """Return the path of the ids that the model predicts from, and a mask of their real tokens.
+
+    In an encoder-decoder, they are the decoder's ids.
+    """
     for sequence in reversed(layout.sequences.values()):
         if sequence.ids is not None:
             return sequence.ids, sequence.current
@@ -35,25 +38,27 @@ def predicting_ids(layout: Layout) -> tuple[Path, Tensor] | None:
     return None
 
 
-def _at_first_token(sample: Layout, column: int, everywhere: bool, copy: ModelCopy) -> _Firsts:
-    """The output's values there, and those of each layer if they are wanted `everywhere`."""
-    found: _Firsts = {}
+def _at_first_token(
+    sample: Layout, column: int, everywhere: bool, copy: ModelCopy
+) -> _ValuesByCall:
+    """Return the output's values at the first token, and with `everywhere`, each layer's too."""
+    values: _ValuesByCall = {}
 
-    def note(module: nn.Module, number: int, inputs: Any, output: Any) -> None:
+    def note(module: nn.Module, call: int, inputs: Nested, output: Nested) -> None:
         is_model = module is sample.model
         if not ((everywhere or is_model) and any(True for _ in tensor_paths(output))):
             return
         path = scores_path(output)
-        origin = Origin(Key(Site(ROOT), number), module, sample)
+        origin = Origin(Key(Site(ROOT), call), module, sample)
         value = infer_axes(LayerTensor(origin, path, get_at(output, path)))
         if is_followable(value.tensor) and value.has_rows and value.by_row.tensor.ndim == 3:
             axis = value.by_row.details[1]
             if axis.aligned and (axis.name == "token" or (is_model and axis.name is None)):
                 place = column + max(axis.before, 0)
-                found[module, number] = value.by_row.tensor[0, place : place + 1].clone()
+                values[module, call] = value.by_row.tensor[0, place : place + 1].clone()
 
     watch(sample, copy, note)
-    return found
+    return values
 
 
 @remembered(by_weights=True)
@@ -63,15 +68,15 @@ def _causality(layout: Layout) -> Fact | None:
         return None
     row = int(real.sum(1).argmax())
     sample = layout.sample([row]) if layout.can_be_cut else layout
-    row, column = row * (sample is layout), int(real[row].nonzero()[0])
+    column = int(real[row].nonzero()[0])
     ids = get_at(sample.inputs, path).clone()
     ids[:, column + 1 :] = torch.where(ids[:, column + 1 :] == 1, 2, 1)
-    samples = sample, sample.with_inputs(set_at(sample.inputs, path, ids))
+    variants = sample, sample.with_inputs(set_at(sample.inputs, path, ids))
     axis_trace_of(sample, False)  # now, rather than in the middle of another dry run
     for everywhere in (False, True):
         one, other = (
-            attempt(layout.model, partial(_at_first_token, each, column, everywhere))
-            for each in samples
+            attempt(layout.model, partial(_at_first_token, variant, column, everywhere))
+            for variant in variants
         )
         if one is None or other is None:
             return None
@@ -87,6 +92,7 @@ def _causality(layout: Layout) -> Fact | None:
 
 
 def causality(layout: Layout) -> Fact:
+    """Return whether the model is causal, as its user has stated or else as a dry run shows."""
     why = "It takes a dry run on two tokens or more, with finite values."
     if len(layout.sequences) > 1:
         why = "It is a fact about the decoder, so it takes a `decoder` text of two tokens or more."

@@ -38,10 +38,10 @@ class ModuleCall:
     type: str
     parent: "ModuleCall | None"
     weights: tuple[tuple[int, ...], ...]  # the shapes of all its parameters
-    given: "Operation | None"  # what made its first input
+    input_source: "Operation | None"  # what made its first input
     children: list["ModuleCall"] = field(default_factory=list)
     operations: list["Operation"] = field(default_factory=list)  # its children's included
-    gave: "Operation | None" = None  # what made its first output
+    output_source: "Operation | None" = None  # what made its first output
     outputs: list["Operation"] = field(default_factory=list)
     shape: Shape = None
 
@@ -81,7 +81,7 @@ class Graph:
         self._producers: Any = WeakIdKeyDictionary()
         self._writers: Any = WeakIdKeyDictionary()  # by storage, for casts that no mode sees
         self._attending: ModuleCall | None = None
-        args, kwargs = map_tensors(torch.clone, copy.given((layout.args, layout.kwargs)))
+        args, kwargs = map_tensors(torch.clone, copy.convert_inputs((layout.args, layout.kwargs)))
         self.inputs = [
             self._set_producer(
                 tensor, Operation(str(path[0]), None, None, [], *_shape_and_is_floating(tensor))
@@ -138,7 +138,7 @@ class Graph:
         call, first = self._open[-1][1], first_tensor(output)
         if not call.operations:  # so that a layer that does nothing is still in the graph
             self.operation(None, "", first, first)
-        call.gave = next(iter(self._producers_of(first)), None)
+        call.output_source = next(iter(self._producers_of(first)), None)
         call.outputs = self._producers_of(output)
         call.shape = None if first is None else shape_of(first)
         self._open.pop()

@@ -109,7 +109,7 @@ def watch(
     `pass_context` gets the inputs, and returns a context for the pass. `inner` is told of
     operations.
     """
-    args, kwargs = map_tensors(torch.clone, copy.given((sample.args, sample.kwargs)))
+    args, kwargs = map_tensors(torch.clone, copy.convert_inputs((sample.args, sample.kwargs)))
     with (
         _listening(sample.model, copy, listener) if listener else nullcontext(),
         pass_context(named_inputs(sample.model, args, kwargs)) if pass_context else nullcontext(),

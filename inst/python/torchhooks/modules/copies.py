@@ -73,12 +73,12 @@ class ModelCopy:
         """Return the copy of one of the model's modules."""
         return self._memo[id(module)]
 
-    def given(self, inputs: Nested) -> Any:
+    def convert_inputs(self, inputs: Nested) -> Any:
         """Convert inputs in the way that the copy's tensors were converted."""
         return map_tensors(self._convert, inputs)
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return the copy's output for inputs that `given` has converted."""
+        """Return the copy's output for inputs that `convert_inputs` has converted."""
         with one_pass(self.model):
             return hand_on(self.model, args, kwargs)
 

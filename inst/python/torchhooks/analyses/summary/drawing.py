@@ -2,7 +2,7 @@
 
 from collections import Counter
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...inspection.graph import Graph, ModuleCall
 from ...modules.layers import ROOT
@@ -11,10 +11,12 @@ from ...utils.errors import shape_text
 from .folding import Node, fold
 
 _UNSEEN = CASTS | RESHAPES | TURNS | {"dropout", "getitem", "split", "chunk", "unbind", "detach"}
-_ROOMY, _MOST = 22, 44  # nodes
+_MOST_UNJOINED_NODES, _MOST_BOXES = 22, 44
 
 
 class Box(NamedTuple):
+    """One box of a drawing, which stands for a node or a straight run of nodes."""
+
     label: str
     kind: str
     shape: str
@@ -22,16 +24,18 @@ class Box(NamedTuple):
 
 
 class Drawing(NamedTuple):
+    """The boxes of a graph folded at `depth`, and the edges between them, by the boxes' indices."""
+
     boxes: list[Box]
     edges: list[tuple[int, int]]
     depth: int
 
 
 def _main_flow(nodes: list[Node]) -> list[Node]:
-    """Without masks, positions and reshaping. What fed those feeds what they fed."""
+    """Drop the nodes for masks, positions and reshaping, and connect the rest across the gaps."""
     stands_for: dict[Node, list[Node]] = {}
     for node in nodes:
-        node.sources = list(dict.fromkeys(s for own in node.sources for s in stands_for[own]))
+        node.sources = list(dict.fromkeys(s for source in node.sources for s in stands_for[source]))
         if node.kind == "input":
             is_seen = node is nodes[0] or node.is_floating or node.type.endswith("input_ids")
             stands_for[node] = [node] if is_seen and not node.type.endswith("mask") else []
@@ -44,19 +48,21 @@ def _main_flow(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if stands_for[node] == [node] or node.kind == "output"]
 
 
-def _build(call: ModuleCall) -> Any:
+def _signature(call: ModuleCall) -> tuple[object, ...]:
+    """Return what two calls must share to count as repeats of one block."""
     stem, _, number = call.key.site.path.rpartition(".")
-    given = call.given and call.given.shape
-    return stem if number.isdigit() else call.key.site, call.type, call.weights, given, call.shape
+    input_shape = call.input_source.shape if call.input_source else None
+    place = stem if number.isdigit() else call.key.site
+    return place, call.type, call.weights, input_shape, call.shape
 
 
 def _repeats(call: ModuleCall) -> list[list[ModuleCall]]:
-    """Runs of like blocks that follow each other."""
-    runs = (list(run) for _, run in groupby(call.children, _build))
-    found = []
+    """Return the runs of like blocks that follow each other within a call."""
+    runs = (list(run) for _, run in groupby(call.children, _signature))
+    repeats = []
     for run in runs:
-        found += [run] if len(run) > 1 and run[0].weights else _repeats_in(run)
-    return found
+        repeats += [run] if len(run) > 1 and run[0].weights else _repeats_in(run)
+    return repeats
 
 
 def _repeats_in(calls: list[ModuleCall]) -> list[list[ModuleCall]]:
@@ -64,7 +70,7 @@ def _repeats_in(calls: list[ModuleCall]) -> list[list[ModuleCall]]:
 
 
 def _is_interrupted(nodes: list[Node], run: set[Node]) -> bool:
-    """Whether the flow leaves the run and comes back, as through a ReLU between its layers."""
+    """Return whether the flow leaves the run and comes back, as through a ReLU between layers."""
     after: set[Node] = set()
     for node in nodes:
         if node not in run and any(source in run or source in after for source in node.sources):
@@ -73,13 +79,15 @@ def _is_interrupted(nodes: list[Node], run: set[Node]) -> bool:
 
 
 def _without_repeats(nodes: list[Node], root: ModuleCall) -> tuple[list[Node], dict[Node, str]]:
-    """The first of each run stands for all."""
+    """Keep the first of each run of like blocks. Return the nodes, and those blocks' labels."""
     blocks: dict[Node, str] = {}
     for run in _repeats(root):
         copies = [[n for n in nodes if n.call is call or call in n.within] for call in run]
-        if not copies[0] or any(len(own) != len(copies[0]) for own in copies):
+        if not copies[0] or any(len(copy) != len(copies[0]) for copy in copies):
             continue
-        kept = {node: own for each in copies for node, own in zip(each, copies[0], strict=True)}
+        kept = {
+            node: first for block in copies for node, first in zip(block, copies[0], strict=True)
+        }
         if _is_interrupted(nodes, set(kept)):
             continue
         nodes = [node for node in nodes if kept.get(node, node) is node]
@@ -90,7 +98,7 @@ def _without_repeats(nodes: list[Node], root: ModuleCall) -> tuple[list[Node], d
 
 
 def _has_skip(nodes: list[Node]) -> bool:
-    """A path around some layer that has weights."""
+    """Return whether there is a path around some layer that has weights."""
     before: dict[Node, set[Node]] = {}
     for node in nodes:
         before[node] = set(node.sources).union(*(before.get(s, ()) for s in node.sources))
@@ -104,12 +112,13 @@ def _has_skip(nodes: list[Node]) -> bool:
 
 
 def _runs(nodes: list[Node], blocks: dict[Node, str]) -> list[list[Node]]:
-    """Nodes that follow each other with no way in or out between them."""
-    fed = Counter(source for node in nodes for source in node.sources)
+    """Group the nodes that follow each other with no way in or out between them."""
+    consumers = Counter(source for node in nodes for source in node.sources)
     run_of: dict[Node, list[Node]] = {}
     for node in nodes:
-        last = node.sources[0] if len(node.sources) == 1 and len(nodes) > _ROOMY else node
-        joins = last in run_of and fed[last] == 1 and blocks.get(last) == blocks.get(node)
+        may_join = len(node.sources) == 1 and len(nodes) > _MOST_UNJOINED_NODES
+        last = node.sources[0] if may_join else node  # the node itself is in no run yet
+        joins = last in run_of and consumers[last] == 1 and blocks.get(last) == blocks.get(node)
         joins = joins and last.kind != "input" and node.kind != "output"
         joins = joins and (last.kind == "module" or not node.has_weights)
         run_of[node] = run_of[last] if joins else []
@@ -129,8 +138,9 @@ def _label(run: list[Node]) -> str:
     return f"{name}{', ' if len(run) == 2 else ' ... '}{rest.removeprefix(f'{ROOT}:')}"
 
 
-def _drawn(chart: Graph, depth: int) -> tuple[Drawing, bool]:
-    nodes, blocks = _without_repeats(_main_flow(fold(chart, depth)), chart.calls[0])
+def _drawn(graph: Graph, depth: int) -> tuple[Drawing, bool]:
+    """Return the drawing at one depth, and whether it shows a skip connection legibly."""
+    nodes, blocks = _without_repeats(_main_flow(fold(graph, depth)), graph.calls[0])
     runs = _runs(nodes, blocks)
     place = {node: number for number, run in enumerate(runs) for node in run}
     edges = dict.fromkeys((place[s], place[run[0]]) for run in runs for s in run[0].sources)
@@ -138,20 +148,24 @@ def _drawn(chart: Graph, depth: int) -> tuple[Drawing, bool]:
         Box(_label(run), run[0].kind, shape_text((run[-1].shape or ())[1:]), blocks.get(run[0]))
         for run in runs
     ]
-    shows_skips = len(runs) <= _MOST and _has_skip(nodes) and not any(n.leaks for n in nodes)
+    shows_skips = len(runs) <= _MOST_BOXES and _has_skip(nodes) and not any(n.leaks for n in nodes)
     return Drawing(boxes, list(edges), depth), shows_skips
 
 
-def drawing_of(chart: Graph, depth: int | None) -> Drawing:
-    """By default at the first depth that shows a skip connection, or the last that is legible."""
+def drawing_of(graph: Graph, depth: int | None) -> Drawing:
+    """Return the drawing of a graph at `depth`.
+
+    The default is the first depth that shows a skip connection, or the last that is legible.
+    """
     if depth is not None:
-        return _drawn(chart, depth)[0]
-    best, has_skip = _drawn(chart, 1)
-    for deeper in range(2, max(len(call.lineage) for call in chart.calls) + 1):
+        return _drawn(graph, depth)[0]
+    best, has_skip = _drawn(graph, 1)
+    for deeper in range(2, max(len(call.lineage) for call in graph.calls) + 1):
         if has_skip:
             break
-        drawing, has_skip = _drawn(chart, deeper)
-        if len(drawing.boxes) > _MOST:
+        drawing, has_skip = _drawn(graph, deeper)
+        if len(drawing.boxes) > _MOST_BOXES:
             break
-        best = drawing if (drawing.boxes, drawing.edges) != (best.boxes, best.edges) else best
+        if (drawing.boxes, drawing.edges) != (best.boxes, best.edges):
+            best = drawing
     return best

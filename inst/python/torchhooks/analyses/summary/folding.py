@@ -85,7 +85,7 @@ def fold(graph: Graph, depth: int | None) -> list[Node]:
             node.call = call
             closed[call] = node
             nodes.append(node)
-        producer = call.gave if call and call.gave else operation
+        producer = call.output_source if call and call.output_source else operation
         node.is_floating = producer.is_floating
         node.has_weights |= operation.has_weights
         node.sources = [s for s in dict.fromkeys((*node.sources, *sources)) if s is not node]

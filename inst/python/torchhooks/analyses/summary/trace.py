@@ -44,7 +44,7 @@ class Trace(JobWatcher):
             if not is_parametrization(name)
         }
         called = {name: m for name, m in self.modules.items() if not is_container(m)}
-        args, kwargs = copy.given((batch.args, batch.kwargs))
+        args, kwargs = copy.convert_inputs((batch.args, batch.kwargs))
         self._attach(as_selection(called))
         # Fused recurrent kernels hide their matrix products.
         no_mkldnn = switched(torch.backends.mkldnn, "enabled", False)
