@@ -1,4 +1,8 @@
-"""The transfer of numbers between tensors and R's column-major vectors, with one copy."""
+"""The transfer of numbers between tensors and R's column-major vectors, with one copy.
+
+R allocates each array and Python fills it tile by tile, which leaves no temporary tensor for R's
+collector to forget.
+"""
 
 import numpy as np
 import torch

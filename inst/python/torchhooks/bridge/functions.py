@@ -1,4 +1,9 @@
-"""R functions as Python callables that are safe to use as hooks."""
+"""R functions as Python callables that are safe to use as hooks.
+
+R runs each inside its `guard()`. Errors and interrupts become Python exceptions, any other jump
+becomes an error, and warnings and messages wait for the R frame that entered Python to exit. That
+also holds when R calls `model(x)` directly.
+"""
 
 import inspect
 import threading

@@ -1,4 +1,8 @@
-"""`HookCallback`: hooks that last for one fit."""
+"""`HookCallback`: hooks that last for one fit.
+
+fastai sends no event when a fit fails. So while a Learner has one of our callbacks, its
+`_with_events` is wrapped in order to remove the hooks.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

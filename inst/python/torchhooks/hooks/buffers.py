@@ -1,6 +1,9 @@
 """Copies of activations, made into memory that earlier copies no longer need.
 
 Fresh memory costs a page fault for every 4 kB, which is most of the price of a clone.
+
+A buffer is reused only when its storage has no other user, so a value that someone holds never
+changes.
 """
 
 import sys

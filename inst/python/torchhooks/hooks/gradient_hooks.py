@@ -3,6 +3,8 @@
 Nothing is cloned, so the model computes exactly what it would unhooked. A tensor that others also
 use is passed on as a view, whose gradient is this layer's share. Writing into a view bypasses its
 hook; then the gradient is read off the view's base.
+
+torch's module-level backward hooks are no alternative, as they fail on in-place layers.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Entries in a module's hook tables that copies and pickles of the module leave out."""
+"""Entries in a module's hook tables that copies and pickles of the module leave out.
+
+A watcher that the model itself holds is copied with it, empty, and taps the copy.
+"""
 
 import weakref
 from collections import OrderedDict

@@ -1,4 +1,7 @@
-"""The means to make a checkpoint recompute a pass with the edits that the pass had."""
+"""The means to make a checkpoint recompute a pass with the edits that the pass had.
+
+An edit leaves its calls with the checkpoint, which puts it back for as long as it recomputes.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack

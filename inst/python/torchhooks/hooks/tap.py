@@ -1,4 +1,8 @@
-"""The one tap on torch's forward hooks. It feeds a `Watcher` the calls of one site."""
+"""The one tap on torch's forward hooks. It feeds a `Watcher` the calls of one site.
+
+Values are copied inside the hook, before any in-place layer can reach them. A checkpoint's
+recomputation is recognised, and is seen only by edits and by those who read gradients.
+"""
 
 import itertools
 import weakref

@@ -3,6 +3,9 @@
 Such a function is called on the padded batch. If it may have mixed the tokens, it is called again
 for each length, on values that are cut to that many. Those keep all their rows, since the function
 may have data for each row.
+
+Running the lengths as separate passes would break such a function, of which a hand-written patching
+hook is an example.
 """
 
 from collections.abc import Callable

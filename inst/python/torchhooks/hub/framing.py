@@ -1,4 +1,8 @@
-"""Resizing and cropping a picture, and measuring which part of it any preprocessing keeps."""
+"""Resizing and cropping a picture, and measuring which part of it any preprocessing keeps.
+
+What a crop keeps is measured by preparing pictures whose brightness tells each pixel's place, so it
+needs no knowledge of any library's transforms.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

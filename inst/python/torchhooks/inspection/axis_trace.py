@@ -1,4 +1,9 @@
-"""The forms of a model's values, found once by following a small batch through a copy of it."""
+"""The forms of a model's values, found once by following a small batch through a copy of it.
+
+This shows where the rows went, which axis holds which sequence, and how many positions the model
+put before and after it. A second dry run, one token longer, tells a model's own tokens from its
+filling up to a block size.
+"""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,8 @@
-"""Following the input's axes through the operators of a dry run."""
+"""Following the input's axes through the operators of a dry run.
+
+Since memory is labelled rather than tensors, only products, convolutions, look-ups, joins and
+padding need rules.
+"""
 
 import weakref
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""The parts of each block of a transformer, found by following its residual stream."""
+"""The parts of each block of a transformer, found by following its residual stream.
+
+The residual stream is taken to be whatever comes from a block's input without passing through a
+projection, and a branch to be what is added to that.
+"""
 
 import math
 from collections import Counter

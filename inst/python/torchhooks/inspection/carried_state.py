@@ -1,4 +1,7 @@
-"""A test of whether an attribute that one pass has written would steer the next pass."""
+"""A test of whether an attribute that one pass has written would steer the next pass.
+
+To tell state from what a pass merely leaves behind, a dry run is made with the attribute unusable.
+"""
 
 from contextlib import ExitStack
 from functools import partial

@@ -1,4 +1,9 @@
-"""Dry runs, which learn something about a model and leave no trace on it or its hooks."""
+"""Dry runs, which learn something about a model and leave no trace on it or its hooks.
+
+If the copy calls a layer of the original, as a `forward` that is a closure does, it is stopped
+before that layer runs. `attempt` is the one place where a model's refusal is caught, and the logger
+`torchhooks` has each at debug level.
+"""
 
 import logging
 import threading

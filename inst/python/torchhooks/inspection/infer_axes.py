@@ -1,4 +1,8 @@
-"""Working out what the axes of a layer's tensor hold. This may take a dry run of the model."""
+"""Working out what the axes of a layer's tensor hold. This may take a dry run of the model.
+
+Axes are named on evidence. Where no dry run can be made, the rows are taken to come first, and a
+mask applies to a 3-D value that it fits.
+"""
 
 from torch import Tensor
 

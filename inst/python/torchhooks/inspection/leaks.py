@@ -1,4 +1,8 @@
-"""Dry runs that show whether a row's values are those of the row alone."""
+"""Dry runs that show whether a row's values are those of the row alone.
+
+A short row runs alone and beside the longest, and every module's values at its real positions are
+compared to half their digits.
+"""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace

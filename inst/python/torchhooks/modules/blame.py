@@ -1,4 +1,8 @@
-"""Telling whose fault an error is, and at which layer a forward pass failed."""
+"""Telling whose fault an error is, and at which layer a forward pass failed.
+
+An error is the model's only if this package's innermost frame is one that hands a call on, so a
+fault in a tracer is raised as it is.
+"""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence

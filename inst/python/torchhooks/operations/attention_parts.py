@@ -1,4 +1,9 @@
-"""The five parts of an attention as 4-D tensors [row, head, ...], however the model holds them."""
+"""The five parts of an attention as 4-D tensors [row, head, ...], however the model holds them.
+
+Fused attention never makes its weights. They are rebuilt from the kernel's arguments, and must
+reproduce its output at a few queries. The model goes on with the kernel's own result unless the
+weights are edited.
+"""
 
 import math
 from collections.abc import Callable

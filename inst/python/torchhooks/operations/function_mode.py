@@ -1,4 +1,10 @@
-"""The function mode that sees operations. It is on only in the modules that were asked about."""
+"""The function mode that sees operations. It is on only in the modules that were asked about.
+
+The call stack says whose own an operation is, so those of children and of hooks are not counted. An
+in-place operation that is edited runs on a copy, and the result is written back.
+`MultiheadAttention` is one call to a function mode, so its Python function is run with the mode on,
+and the nested tensors of torch's encoder are padded for it.
+"""
 
 import sys
 import threading

@@ -1,4 +1,10 @@
-"""The choice of which rows share a pass, so that each gets the values that it would get alone."""
+"""The choice of which rows share a pass, so that each gets the values that it would get alone.
+
+If padding changes any module's values, or a wanted layer's padding cannot be located, texts are
+batched by equal lengths; if they differ even then, they run row by row. A job that files by row
+gets texts sorted by length, unless a hook or an edit could tell. Then the batches are the user's:
+consecutive rows.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""The one loop. It turns an input into batches, announces each pass's layout, and runs a job."""
+"""The one loop. It turns an input into batches, announces each pass's layout, and runs a job.
+
+A user's batch that cannot be padded runs in parts, which share a step. Hooks join the parts,
+recorders and statistics file them under that step, and edits find their rows by the layout.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext

@@ -1,4 +1,8 @@
-"""Passes with shortcuts: reusing what an earlier one computed, and unembedding only some tokens."""
+"""Passes with shortcuts: reusing what an earlier one computed, and unembedding only some tokens.
+
+The model's own `forward` runs, and each shortcut is taken only if a dry run shows that it changes
+nothing.
+"""
 
 import copy
 import threading

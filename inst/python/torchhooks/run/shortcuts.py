@@ -1,4 +1,9 @@
-"""A dry run that finds out which shortcuts an extraction may take."""
+"""A dry run that finds out which shortcuts an extraction may take.
+
+It shows whether passes may stop early, and whether channels-last input gives the wanted layers and
+the model the same outputs, on rows with noise added. Neither shortcut is taken if a tensor's values
+steered the dry run.
+"""
 
 from collections import Counter
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Work beside the model's own: preparing what comes next, and writing what is done."""
+"""Work beside the model's own: preparing what comes next, and writing what is done.
+
+A row's error is raised at its turn, and a write under way is finished whatever stops the run. These
+are threads and not processes, since R cannot be forked safely.
+"""
 
 import os
 import threading

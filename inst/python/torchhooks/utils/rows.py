@@ -1,4 +1,8 @@
-"""Joining rows, and the marker for padding where they differ in length."""
+"""Joining rows, and the marker for padding where they differ in length.
+
+Padding is a NaN with a payload of its own. It becomes `NA` in R and null in Parquet, while a NaN
+that a layer computed stays NaN.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""Copies to and from a GPU that the processor does not wait for."""
+"""Copies to and from a GPU that the processor does not wait for.
+
+They go through pinned memory. An extraction collects a batch's values only once it has queued the
+next, and statistics leave the device in bulk, so no hook waits for it.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar

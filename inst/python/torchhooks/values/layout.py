@@ -1,4 +1,10 @@
-"""`Layout`: which rows a pass holds, and where their real tokens are."""
+"""`Layout`: which rows a pass holds, and where their real tokens are.
+
+The loop announces each pass's layout. When users call the model themselves, it is read from the
+outermost call on the stack. A pass that has only part of a text, as a window or a step of a
+generation does, has an `Excerpt` for each row, by which `positions`, patches and recorders follow
+the whole text.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass

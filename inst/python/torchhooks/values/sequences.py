@@ -1,4 +1,8 @@
-"""The search of a call's arguments for their runs of tokens. Nothing else looks for masks."""
+"""The search of a call's arguments for their runs of tokens. Nothing else looks for masks.
+
+The model's own arguments are read. An inner call's mask counts only for tokens that those leave
+unexplained, as when a wrapper makes the mask itself.
+"""
 
 import re
 from typing import Any, NamedTuple

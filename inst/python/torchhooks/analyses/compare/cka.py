@@ -1,4 +1,10 @@
-"""Linear CKA with the unbiased HSIC (Song et al. 2012; Kornblith et al. 2019)."""
+"""Linear CKA with the unbiased HSIC (Song et al. 2012; Kornblith et al. 2019).
+
+It needs tr(KL) for each pair of layers, and takes the cheaper of two exact routes: cross-products
+of features, which is linear in the rows, or tiles of the Gram matrices, which is linear in the
+features. They hold 128 and 310 MB at a time. Everything is centred and summed in float64. A
+bootstrap sample is a weight for each row, so nothing is multiplied or sorted again.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""The linear models behind a probe, which learn from the training rows alone."""
+"""The linear models behind a probe, which learn from the training rows alone.
+
+The training features are standardised and turned onto their principal axes. That changes no fit
+under an L2 penalty, makes a ridge path a division, and lets a layer be wider than its rows.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cache

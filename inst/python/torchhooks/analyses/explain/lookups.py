@@ -1,4 +1,7 @@
-"""The embedding layers that look up an argument's columns, found by dry runs with altered ids."""
+"""The embedding layers that look up an argument's columns, found by dry runs with altered ids.
+
+Whole numbers have no gradient, so the embedding that looks them up is explained in their place.
+"""
 
 from typing import NamedTuple
 

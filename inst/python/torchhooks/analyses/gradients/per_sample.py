@@ -1,4 +1,8 @@
-"""`per_sample_grads` and `per_sample_norms`: each row's gradient of its own loss."""
+"""`per_sample_grads` and `per_sample_norms`: each row's gradient of its own loss.
+
+The model keeps its own memory layout here. Channels-last convolutions round differently, which tips
+a few ReLUs and moves ResNet-18's gradients by a few parts in a thousand.
+"""
 
 from collections.abc import Callable
 from typing import Any

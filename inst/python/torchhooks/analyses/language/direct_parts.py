@@ -2,6 +2,9 @@
 
 With the norms' scales held fixed, the score is linear in what is added to the residual stream. So
 each of those values is cut off from what made it, and its part is its product with its gradient.
+
+If the gradient at the first block's input is not that at the last block's output, the blocks do
+more than add, and the model is refused.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""A language model's logits at some tokens, in slices, as it gives them or through the lens."""
+"""A language model's logits at some tokens, in slices, as it gives them or through the lens.
+
+The lens is a pass with an earlier block's value put in after the last block, which is why any final
+norm, scaling or capping applies.
+"""
 
 from collections.abc import Iterator
 from itertools import takewhile

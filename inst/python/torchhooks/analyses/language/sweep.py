@@ -1,4 +1,7 @@
-"""`patch_sweep`: what patching or ablating each part of some layers does to a score."""
+"""`patch_sweep`: what patching or ablating each part of some layers does to a score.
+
+Several cells run together, as copies of one batch.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

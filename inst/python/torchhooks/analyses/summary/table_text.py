@@ -1,4 +1,8 @@
-"""The layer table as text. Golden files keep it equal to the R package's."""
+"""The layer table as text. Golden files keep it equal to the R package's.
+
+R lays the table out too, since a saved one must print without Python. Shared golden files keep the
+two layouts equal.
+"""
 
 import itertools
 import shutil

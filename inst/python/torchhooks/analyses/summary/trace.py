@@ -1,4 +1,7 @@
-"""One pass through a copy of the model, with as little real computation as it allows."""
+"""One pass through a copy of the model, with as little real computation as it allows.
+
+It tries meta tensors, then fake ones, then shared real weights.
+"""
 
 import inspect
 import math
