@@ -162,6 +162,8 @@ def test_a_row_gives_the_same_alone_as_in_a_batch(analysis, subject, condition):
         if given.startswith("surprisal") and condition == "patch":  # its last token is not run
             states = per_row(subject, rows)[:, None]
             edit = th.hook_patch(model, subject.layer, states, positions=0)
+        elif given.startswith("surprisal") and condition == "steering by row":
+            edit = th.hook_steer(model, subject.layer, per_row(subject, rows), positions=-2)
         else:
             edit = CONDITIONS[condition](subject, model, rows)
         with edit:

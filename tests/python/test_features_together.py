@@ -383,3 +383,8 @@ def test_options_that_generation_would_ignore_or_misread(gpt2):
     with pytest.warns(match="`max_length` is ignored"):
         th.generate_text(gpt2, "One, two,", 1, max_length=6)
     assert th.generate_text(gpt2, "One, two,", 1, sequence_bias=[[262.0, 99.0]]) == [" the"]
+
+
+def test_an_empty_way_to_ablate_is_not_taken_for_zero():
+    with pytest.raises(th.ArgumentError, match="`ablate` must be one of"):
+        th.patch_sweep(causal(), TEXTS, 1, LAST, ablate="")

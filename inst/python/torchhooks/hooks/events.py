@@ -44,18 +44,16 @@ class EventHook(Watcher):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.paused or skips_dry_run(self):
             return None
-        if self._edits and self._layer and self.event in ("forward", "forward_pre"):
-            return call_hook(self._call, self._layer, self.event == "forward_pre", *args)
-        return self._call(*args, **kwargs)
-
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
-        if self._fn is None:
-            return None
         token = current_layer.set(self._layer)
         try:
-            result = self._fn(*args, **kwargs)
+            if self._edits and self._layer and self.event in ("forward", "forward_pre"):
+                return call_hook(self._call, self._layer, self.event == "forward_pre", *args)
+            return self._call(*args, **kwargs)
         finally:
             current_layer.reset(token)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        result = None if self._fn is None else self._fn(*args, **kwargs)
         if not self._edits or result is None:
             return None
         return conform(result, self._replaced(args))

@@ -160,7 +160,8 @@ def _check_start_token(patch: _Patch, value: Value) -> None:
     start_id, start_text = layout.labels.start_token
     has_start = bool((layout.kwargs["input_ids"][:, 0] == start_id).all())
     if patch.first_ids is None:
-        if patch.is_bare and value.serves_rows and value.by_row.token_axes:
+        is_one_token = patch.tensor.shape[1:2] == (1,)
+        if patch.is_bare and not is_one_token and value.serves_rows and value.by_row.token_axes:
             warn(
                 "positions",
                 f"The patch for '{value.layer}' does not say which tokens it holds. It is taken to "

@@ -18,17 +18,8 @@ from .call import current_layer
 _BY_TOKEN = {
     *CASTS,
     *RESHAPES,
-    *(
-        "getitem",
-        "setitem",
-        "where",
-        "masked_fill",
-        "fill",
-        "zero",
-        "copy",
-        "zeros_like",
-        "dropout",
-    ),
+    *("getitem", "setitem", "where", "masked_fill"),
+    *("fill", "zero", "copy", "zeros_like", "dropout"),
     *("linear", "matmul", "layer_norm", "sum", "mean", "norm", "amax", "amin", "std", "var"),
     *("retain_grad", "register_hook", "dim", "is_floating_point"),
 }

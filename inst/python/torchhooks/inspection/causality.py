@@ -39,7 +39,7 @@ def predicting_ids(layout: Layout) -> tuple[Path, Tensor] | None:
 
 
 def _at_first_token(
-    sample: Layout, column: int, everywhere: bool, copy: ModelCopy
+    sample: Layout, row: int, column: int, everywhere: bool, copy: ModelCopy
 ) -> _ValuesByCall:
     """Return the output's values at the first token, and with `everywhere`, each layer's too."""
     values: _ValuesByCall = {}
@@ -55,7 +55,7 @@ def _at_first_token(
             axis = value.by_row.details[1]
             if axis.aligned and (axis.name == "token" or (is_model and axis.name is None)):
                 place = column + max(axis.before, 0)
-                values[module, call] = value.by_row.tensor[0, place : place + 1].clone()
+                values[module, call] = value.by_row.tensor[row, place : place + 1].clone()
 
     watch(sample, copy, note)
     return values
@@ -67,15 +67,15 @@ def _causality(layout: Layout) -> Fact | None:
     if real is None or real.is_meta or int(real.sum(1).max()) < 2:
         return None
     row = int(real.sum(1).argmax())
-    sample = layout.sample([row]) if layout.can_be_cut else layout
     column = int(real[row].nonzero()[0])
+    sample, row = (layout.sample([row]), 0) if layout.can_be_cut else (layout, row)
     ids = get_at(sample.inputs, path).clone()
     ids[:, column + 1 :] = torch.where(ids[:, column + 1 :] == 1, 2, 1)
     variants = sample, sample.with_inputs(set_at(sample.inputs, path, ids))
     axis_trace_of(sample, False)  # now, rather than in the middle of another dry run
     for everywhere in (False, True):
         one, other = (
-            attempt(layout.model, partial(_at_first_token, variant, column, everywhere))
+            attempt(layout.model, partial(_at_first_token, variant, row, column, everywhere))
             for variant in variants
         )
         if one is None or other is None:

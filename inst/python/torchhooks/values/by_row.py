@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -169,9 +170,7 @@ class RowValue:
             for place, tokens in self.tokens.items()
             if tokens.is_padded
         ]
-        if not masks:
-            return None
-        return masks[0] if len(masks) == 1 else masks[0] & masks[1]  # of queries and of keys
+        return reduce(torch.logical_and, masks) if masks else None
 
     def closed_up(self, marked: bool) -> Tensor:
         """Return the tensor with no padding between a row's tokens and those appended to it.

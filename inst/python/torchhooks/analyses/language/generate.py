@@ -241,6 +241,8 @@ def generate_text(
     settings = options_for(tokenizer, max_tokens, temperature, options)
     source = _as_chats(module, x, tokenizer) if chat else source_for(model, x, row_names)
     source.names = names_of_rows(None, row_names) or source.names
+    if source.names and len(source.names) != source.size:
+        raise InputError(f"`x` has {source.size} rows, but there are {len(source.names)} names.")
     longest = max(map(source.text.length, source.all_rows())) if source.text else 0
     name = "max_new_tokens" if "max_new_tokens" in options else "max_tokens"
     wanted = settings["max_new_tokens"]

@@ -262,7 +262,7 @@ def patch_sweep(
         raise ArgumentError("`x` must have a known length, and `by` must name each axis once.")
     if donor is not None:
         inputs.check_partner(donor, "source")
-    by_mean = ablate and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"
+    by_mean = ablate is not None and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"
     means = _Means(selected) if by_mean else None
     wanted = Target(target, model, inputs.size, positions)
     job = _Sweeping(selected, wanted, axes, donor or means, batch_size, by_gradient)
