@@ -1,20 +1,24 @@
 RUN := tools/with-env
 PYTHON := $(RUN) env PYTHONPATH=inst/python
 
-.PHONY: demo test test-python test-battery test-r install lint check check-managed bench sweep docs vignettes site
+.PHONY: demo test test-quick test-python test-r install lint check check-managed bench sweep docs vignettes site
 
 demo: install
 	$(RUN) Rscript tools/demo.R
 
-# The suites share two cores. The longest starts first.
+# The two languages' tests run side by side, each process on one thread.
+BOTH := OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --assume-old install test-python test-r
+QUICK := addresses axes convert dry_runs edits extract facts gradients graph hooks interface \
+	joining layers lifetime operations padding recorder runner snapshot state stats structure
+
 test: install
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --assume-old install test-python test-r test-battery
+	+$(BOTH)
+
+test-quick: install
+	+$(BOTH) FILES="$(QUICK:%=tests/python/test_%.py)" FILTER='^(convert|hooks|interface)'
 
 test-python:
-	$(RUN) pytest --ignore tests/python/test_battery.py
-
-test-battery:
-	$(RUN) pytest tests/python/test_battery.py
+	$(RUN) pytest --numprocesses 2 --dist loadfile $(FILES)
 
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')

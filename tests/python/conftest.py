@@ -54,4 +54,11 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def vit():
-    return th.load_model("google/vit-base-patch16-224")
+    """Its first three blocks, which peers are compared on in a quarter of the time."""
+    return th.load_model("google/vit-base-patch16-224", num_hidden_layers=3)
+
+
+@pytest.fixture(scope="session")
+def whisper():
+    """With the first block of its encoder alone, as each runs on 1,500 frames."""
+    return th.load_model("openai/whisper-tiny", encoder_layers=1)

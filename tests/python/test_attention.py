@@ -243,7 +243,7 @@ def assert_rows_alone(model, x, rows):
     ],
 )
 def test_pretrained_text_models(name):
-    found = assert_rows_alone(th.load_model(name), SENTENCES, SENTENCES)
+    found = assert_rows_alone(th.load_model(name, num_hidden_layers=6), SENTENCES, SENTENCES)
     first = next(iter(found.values()))
     assert real(first[0]).shape[1:] == (len(found.tokens[0]),) * 2
 
@@ -258,14 +258,14 @@ def test_t5_has_three_kinds():
         th.attention_rollout(found)
 
 
-def test_whisper_attends_over_the_sounds_own_frames():
+def test_whisper_attends_over_the_sounds_own_frames(whisper):
     sounds = [np.sin(np.arange(size) / 3) for size in (8000, 3200)]
-    model, x = th.load_model("openai/whisper-tiny"), th.as_sounds(sounds, 16000)
-    layers = ["model.encoder.layers.3", "model.decoder.layers.3"]
+    model, x = whisper, th.as_sounds(sounds, 16000)
+    layers = ["model.encoder.layers.0", "model.decoder.layers.3"]
     found = th.attention_maps(model, x, layers)
     expected = own_weights(eager(model), **th.model_input(model, th.as_sounds(sounds[1], 16000)))
     shapes = [(6, 10, 10), (6, 1, 1), (6, 1, 10)]
-    for values, place, shape in zip(found.values(), (3, -2, -1), shapes, strict=True):
+    for values, place, shape in zip(found.values(), (0, -2, -1), shapes, strict=True):
         same(real(values[1]), expected[place][tuple(map(slice, shape))], atol=1e-4, rtol=1e-3)
 
 

@@ -47,7 +47,7 @@ def test_a_vit_agrees_with_the_grad_cam_package(vit, photos, method):
     def on_grid(tokens):
         return tokens[:, 1:].unflatten(1, (14, 14)).permute(0, 3, 1, 2)
 
-    layer = th.find_layers(vit, "**.11.layernorm_before")[0]
+    layer = th.find_layers(vit, "**.2.layernorm_before")[0]
     check_against_peer(vit, layer, photos[:1], method, lambda output: output.logits, on_grid)
 
 

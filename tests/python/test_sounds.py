@@ -40,11 +40,6 @@ def library_inputs(model, samples, **options):
     return extractor(samples, sampling_rate=16000, return_tensors="pt", **options)
 
 
-@pytest.fixture(scope="module")
-def whisper():
-    return th.load_model("openai/whisper-tiny")
-
-
 def test_whisper_keeps_the_frames_of_the_sound_alone(whisper, files):
     encoder, frames, first = whisper.model.encoder, [], []
     for path in files:
