@@ -127,7 +127,8 @@ named_values <- function(found) {
   own <- found$other_row_names
   for (layer in if (!is.null(found$row_names) || length(own) > 0) names(values)) {
     names <- if (layer %in% names(own)) own[[layer]] else found$row_names
-    values[layer] <- list(with_row_names(values[[layer]], as_axes(found$axis_names[[layer]]), names))
+    axes <- as_axes(found$axis_names[[layer]])
+    values[layer] <- list(with_row_names(values[[layer]], axes, names))
   }
   values
 }
@@ -139,7 +140,8 @@ with_tokens <- function(x, found) {
   }
   new_result(
     x, c("torchhooks_from_text", class(x)),
-    axes = as_axes(found$axis_names), token_table = as_token_table(found$token_columns, found$row_names)
+    axes = as_axes(found$axis_names),
+    token_table = as_token_table(found$token_columns, found$row_names)
   )
 }
 

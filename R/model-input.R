@@ -19,10 +19,11 @@ model_input <- function(model, x, max_bytes = NULL) {
     model = as_model(model), x = as_input(x, model), max_bytes = as_bytes(max_bytes),
     row_names = input_row_names(x)
   )
+  tokens <- found$token_columns
   new_result(
     named_values(found), "torchhooks_model_input",
     steps = found$steps, previews = as.list(found$previews), row_names = found$row_names,
-    token_table = if (!is.null(found$token_columns)) as_token_table(found$token_columns, found$row_names)
+    token_table = if (!is.null(tokens)) as_token_table(tokens, found$row_names)
   )
 }
 

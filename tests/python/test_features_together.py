@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
 
 import torchhooks as th
 from tiny import WORDS, ids_of, tiny
@@ -388,3 +389,19 @@ def test_options_that_generation_would_ignore_or_misread(gpt2):
 def test_an_empty_way_to_ablate_is_not_taken_for_zero():
     with pytest.raises(th.ArgumentError, match="`ablate` must be one of"):
         th.patch_sweep(causal(), TEXTS, 1, LAST, ablate="")
+
+
+@pytest.mark.parametrize("positions", [None, -2, -3])
+def test_a_patch_in_surprisal_leaves_out_the_tokenizers_end_token(positions):
+    model = causal()
+    with th.hook_patch(
+        model, LAST, th.extract_activations(model, TEXTS, LAST), positions=positions
+    ):
+        patched = bits(model, TEXTS)
+    same(patched, bits(model, TEXTS), **CLOSE)
+
+
+def test_an_end_token_may_come_in_a_generation_config(gpt2):
+    config = GenerationConfig(eos_token_id=11, pad_token_id=0)
+    ended = th.generate_text(gpt2, "One, two, three, four", 4, generation_config=config)
+    assert ended == th.generate_text(gpt2, "One, two, three, four", 4, eos_token_id=11) == [""]

@@ -5,6 +5,7 @@ import inspect
 import pickle
 import typing
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -117,6 +118,7 @@ def test_tables_are_lists_that_convert_to_pandas(gpt2):
     assert frame["surprisal"].tolist() == [word.surprisal for word in words]
     texts = th.generate_text(gpt2, ["One, two,"], 1, row_names=["a"])
     assert texts.to_pandas().loc["a", "text"] == texts[0]
+    assert pd.DataFrame([words, words]).shape == (2, 3)  # as for any two lists
     cells = th.patch_sweep(
         cnn(), torch.ones(1, 3, 3, 3), torch.sum, "0", by="channel", ablate="zero"
     )

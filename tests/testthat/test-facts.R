@@ -24,7 +24,8 @@ test_that("what is no statement of a fact is refused", {
 
 test_that("the columns of a sweep's source are matched by name", {
   model <- linear(matrix(c(1, 10, 100), 1))
-  sweep <- function(source) patch_sweep(model, data.frame(a = 0, b = 0, c = 0), 1, "(model)", source)
+  zeros <- data.frame(a = 0, b = 0, c = 0)
+  sweep <- function(source) patch_sweep(model, zeros, 1, "(model)", source)
   expect_identical(attr(sweep(data.frame(c = 3, a = 1, b = 2)), "source_score"), 321)
   expect_error(sweep(data.frame(c = 3, a = 1, d = 2)), "`source` has no column 'b'")
 })

@@ -38,6 +38,7 @@ class _Patch(NamedTuple):
     rows_first: bool  # its rows are known to come first, as in an extraction's result
     lengths: Tensor | None  # of the texts that it was made from
     first_ids: Tensor | None  # the first token of each of those texts
+    end_tokens: int  # that the tokenizer added after each
     is_bare: bool  # an array that says nothing of its tokens
 
 
@@ -73,6 +74,7 @@ def _patches(
     columns = getattr(values, "token_columns", None)
     lengths = None if columns is None else tokens.counts(columns)
     first_ids = None if columns is None else columns["id"][columns["position"] == 0]
+    end_tokens = 0 if columns is None else tokens.added_at_end(columns)
     is_bare = columns is None and not from_hooks
 
     def copied(leaf: object) -> object:
@@ -85,7 +87,9 @@ def _patches(
         tensor = get_at(value, element_path(value, element, name))
         rows_first = isinstance(axes.get(name), tuple) and axes[name][:1] == ("row",)
         has_gaps = bool(tensor.isnan().any())
-        patches[name] = _Patch(tensor, has_gaps, rows_first, lengths, first_ids, is_bare)
+        patches[name] = _Patch(
+            tensor, has_gaps, rows_first, lengths, first_ids, end_tokens, is_bare
+        )
     return patches
 
 
@@ -189,7 +193,9 @@ def _matched_columns(
     patch_tokens = _tokens_of(patch, new, rows, value, axis)
     excerpts = layout.excerpts if layout.labels.excerpts else None
     unseen = [excerpt.length > len(excerpt.places) for excerpt in excerpts or ()]
-    has_whole_texts = any(unseen) and patch.lengths is not None
+    has_whole_texts = layout.labels.start_token is not None and patch.lengths is not None
+    if has_whole_texts and patch_tokens is not None:  # surprisal() adds no end token
+        patch_tokens = patch_tokens.without_last(patch.end_tokens)
     if is_as_wide and (patch_tokens is None or not positions) and not has_whole_texts:
         targets = layer_tokens.columns()
         if positions:

@@ -36,6 +36,11 @@ class Tokens(NamedTuple):
         """Return the columns of each row's real tokens, without those that the model added."""
         return [real[self.before : len(real) - self.after] for real in self.columns()]
 
+    def without_last(self, count: int) -> "Tokens":
+        """Take the last `count` real positions of each row for padding."""
+        kept = self.real.cumsum(1) <= self.real.sum(1, keepdim=True) - count
+        return self._replace(real=self.real & kept)
+
     def with_unseen(self, unseen: list[bool]) -> "Tokens":
         """Add a last column for the rows whose text has one more token than was run."""
         column = torch.tensor(unseen, device=self.real.device)[:, None]

@@ -128,20 +128,20 @@ class Table(Labelled, list[Line]):
     ['layer', 'op', 'shape']
     """
 
-    _fields: tuple[str, ...] = ()
+    _columns: tuple[str, ...] = ()  # not `_fields`, by which pandas would see a named tuple
 
     def __init__(
         self, lines: Iterable[Line] = (), line_type: type | None = None, **labels: Any
     ) -> None:
         super().__init__(lines)
         if line_type is not None:
-            self._fields = _field_names(line_type)
+            self._columns = _field_names(line_type)
         vars(self).update(labels)
 
     def to_dict(self) -> dict[str, list[Any]]:
         """Return each column as a list, by its name."""
         if not self:
-            return {name: [] for name in self._fields}
+            return {name: [] for name in self._columns}
         names, lines = _field_names(self[0]), list[Any](self)
         if isinstance(self[0], str):
             return {"text": lines}

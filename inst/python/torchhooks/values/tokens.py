@@ -69,6 +69,15 @@ def counts(columns: TokenColumns) -> torch.Tensor:
     return torch.bincount(columns["row"])
 
 
+def added_at_end(columns: TokenColumns) -> int:
+    """Return how many special tokens the tokenizer put after each text."""
+    in_text = columns["start"] >= 0
+    if not in_text.any():
+        return 0
+    last = int(in_text.nonzero()[-1])
+    return int((columns["row"][last + 1 :] == columns["row"][last]).sum())
+
+
 def labels_by_row(columns: TokenColumns) -> list[list[str]]:
     ends = counts(columns).cumsum(0).tolist()
     return [columns["token"][start:end] for start, end in zip([0, *ends], ends, strict=False)]

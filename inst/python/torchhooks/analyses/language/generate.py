@@ -98,6 +98,8 @@ class _Generating(Job):
         self._model: Any = unwrap(source.model)
         self._continues = source.text is not None and not is_encoder_decoder(self._model)
         config: Any = self._model.generation_config
+        if getattr(options.get("generation_config"), "eos_token_id", None) is not None:
+            config = options["generation_config"]
         ends = options.get("eos_token_id", config.eos_token_id)
         self._ends = set(ends) if isinstance(ends, list | tuple) else {ends}
         if not (self._continues or is_encoder_decoder(self._model)):  # as BLIP ends a caption
