@@ -9,7 +9,7 @@
 #'
 #' @param module A torch module or a Learner.
 #' @param modules A model, or a list of modules. Unnamed modules are named by their position.
-#' @param model Another name for the first argument.
+#' @param model Another name for the first argument. With it, name the other arguments too.
 #' @param detach If `FALSE`, the tensors in `$stored` stay in the autograd graph. The loss then
 #'   depends on them, except where the output shares memory with the layer's input (an in-place
 #'   `ReLU`, `Flatten`), whose copy branches off instead.

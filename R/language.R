@@ -10,8 +10,9 @@
 #' An edit's `positions` count through the whole text, also in windows, with the start token as 1
 #' and the text's last token as -1. That last token is only predicted, so editing it changes nothing
 #' unless `space` is `"after"`. For [hook_patch()], extract from texts that begin with the start
-#' token, such as `paste0("<|endoftext|>", text)` for GPT-2. Hooks and recorders see each window as
-#' a row of its own, so use [extract_activations()] to get values by text.
+#' token, such as `paste0("<|endoftext|>", text)` for GPT-2. Patches and mean ablations are
+#' refused where a text takes several passes. Hooks and recorders see each of those passes as a row
+#' of its own, so use [extract_activations()] to get values by text.
 #'
 #' A text longer than the model's window is scored in windows that overlap by half, so every later
 #' token has at least half a window before it.

@@ -97,7 +97,7 @@ format.torchhooks_runner <- function(x, ...) {
 #'   dictionaries arrive as lists.
 #' @param modify If `TRUE`, a result other than `NULL` is passed back, with lists and arrays
 #'   turned into the tuples, dictionaries and tensors that they replace.
-#' @param model Another name for `x`.
+#' @param model Another name for `x`. If you use it, name the other arguments too.
 #' @param ... Named options for the registering method, such as `with_kwargs = TRUE`.
 #' @returns A live handle, which works with [with_hooks()] and its relatives.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"

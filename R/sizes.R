@@ -4,7 +4,7 @@
 #' convolution, `Linear`, `Embedding` or recurrent layer decides the input's type and width.
 #'
 #' @param m A torch module or a Learner.
-#' @param model Another name for `m`.
+#' @param model Another name for `m`. If you use it, name the other arguments too.
 #' @param size The dimensions that the first layer leaves free: the sides for a convolution, the
 #'   length for an embedding or recurrent layer, and any leading dimensions for a `Linear`. If it
 #'   is left out, they are 64 each (none for a `Linear`), or the image size that the model insists
@@ -46,7 +46,7 @@ num_features_model <- function(m, model = NULL) {
 #' A parameter that is shared or tied counts once. The weights of quantised layers count too.
 #'
 #' @param m A torch module or a Learner.
-#' @param model Another name for `m`.
+#' @param model Another name for `m`. If you use it, name the other arguments too.
 #' @param trainable_only If `TRUE`, leave out frozen parameters.
 #' @returns `count_params()` returns a number and `has_params()` a flag. `total_params()` returns a
 #'   list of `params`, the number, and `trainable`, whether any of them trains.

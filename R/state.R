@@ -5,7 +5,7 @@
 #' On a Learner, with no other argument, these call the Learner's own `freeze()` and `unfreeze()`.
 #'
 #' @param module A torch module or a Learner.
-#' @param model Another name for `module`.
+#' @param model Another name for `module`. If you use it, name the other arguments too.
 #' @param weight,bias With both `TRUE`, every parameter. With one, those whose own name contains
 #'   that word, such as `weight_ih_l0` or `in_proj_bias`.
 #' @param layers Paths or globs of layers, each with everything inside it. By default, the whole
@@ -51,7 +51,7 @@ set_trainable <- function(action, module, weight, bias, layers, except, norm_sta
 #' Choose parameters by name or kind
 #'
 #' @param module A torch module or a Learner.
-#' @param model Another name for `module`.
+#' @param model Another name for `module`. If you use it, name the other arguments too.
 #' @param name Text that the parameter's dotted name must contain. `weight_parameters()` and
 #'   `bias_parameters()` look only at the parameter's own name, not its parents'.
 #' @param prefix Put in front of each name in the result, with a dot.
@@ -133,7 +133,7 @@ print.torchhooks_parameters <- function(x, ...) {
 #' that is not available, or a move that would lose values, is refused before anything moves.
 #'
 #' @param obj A tensor, a torch module or a Learner.
-#' @param model Another name for `obj`.
+#' @param model Another name for `obj`. If you use it, name the other arguments too.
 #' @param target A device, such as `"cuda"` or `"cpu"`.
 #' @param code The code to run.
 #' @param optimizer An optimizer whose state is to move too. It is needed if the optimizer takes

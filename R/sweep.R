@@ -10,6 +10,9 @@
 #'
 #' @inheritParams layer_gradients
 #' @inheritParams extract_activations
+#' @param target What is scored: a class or token for all rows or for each, a [versus()], or a
+#'   function of the output, as in [layer_gradients()]. It has no default.
+#' @param batch_size The most rows in a pass, counting each cell's copies of them.
 #' @param layers Addresses or globs of the layers to sweep, such as `"transformer.h.*"`. For heads
 #'   they end in `:heads`; [transformer_parts()] lists them.
 #' @param source The input whose values are patched in: a row for each row of `x`, or a single one.

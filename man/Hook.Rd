@@ -46,7 +46,7 @@ depends on them, except where the output shares memory with the layer's input (a
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}
 
-\item{model}{Another name for the first argument.}
+\item{model}{Another name for the first argument. With it, name the other arguments too.}
 
 \item{ms}{A model, or a list of modules. Unnamed modules are named by their position.}
 

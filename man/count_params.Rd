@@ -17,7 +17,7 @@ has_params(m, model = NULL)
 
 \item{trainable_only}{If \code{TRUE}, leave out frozen parameters.}
 
-\item{model}{Another name for \code{m}.}
+\item{model}{Another name for \code{m}. If you use it, name the other arguments too.}
 }
 \value{
 \code{count_params()} returns a number and \code{has_params()} a flag. \code{total_params()} returns a

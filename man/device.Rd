@@ -12,7 +12,7 @@ switch_device(obj, target, code, optimizer = NULL, model = NULL)
 \arguments{
 \item{obj}{A tensor, a torch module or a Learner.}
 
-\item{model}{Another name for \code{obj}.}
+\item{model}{Another name for \code{obj}. If you use it, name the other arguments too.}
 
 \item{target}{A device, such as \code{"cuda"} or \code{"cpu"}.}
 

@@ -40,7 +40,7 @@ model.}
 eval mode, even after \code{model$train()}, until it is unfrozen. Copies and whole-model pickles
 keep this, so opening such a pickle needs torchhooks; a state dict does not.}
 
-\item{model}{Another name for \code{module}.}
+\item{model}{Another name for \code{module}. If you use it, name the other arguments too.}
 }
 \value{
 \code{module}, invisibly.

@@ -41,7 +41,7 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}
 
-\item{model}{Another name for the first argument.}
+\item{model}{Another name for the first argument. With it, name the other arguments too.}
 
 \item{module}{A torch module or a Learner.}
 }

@@ -20,7 +20,7 @@ length for an embedding or recurrent layer, and any leading dimensions for a \co
 is left out, they are 64 each (none for a \code{Linear}), or the image size that the model insists
 on.}
 
-\item{model}{Another name for \code{m}.}
+\item{model}{Another name for \code{m}. If you use it, name the other arguments too.}
 }
 \value{
 \code{dummy_eval()} returns the output as a tensor. \code{model_sizes()} returns a named list of

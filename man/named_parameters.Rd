@@ -22,7 +22,7 @@ bias_parameters(module, ..., model = NULL)
 
 \item{recurse}{If \code{FALSE}, only the module's own parameters.}
 
-\item{model}{Another name for \code{module}.}
+\item{model}{Another name for \code{module}. If you use it, name the other arguments too.}
 
 \item{...}{\code{prefix} and \code{recurse}.}
 }

@@ -26,11 +26,8 @@ those as positional or, if named, keyword arguments; a data loader; paths, a fol
 sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
 describe. See \link{torchhooks-package}.}
 
-\item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
-all rows or one per row; or a function that computes a tensor with one number per row from the
-model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-language model the classes are tokens, given by their text, such as \code{" Paris"} with its space,
-or by their id plus 1. \code{\link[=versus]{versus()}} gives the difference of two scores.}
+\item{target}{What is scored: a class or token for all rows or for each, a \code{\link[=versus]{versus()}}, or a
+function of the output, as in \code{\link[=layer_gradients]{layer_gradients()}}. It has no default.}
 
 \item{layers}{Addresses or globs of the layers to sweep, such as \code{"transformer.h.*"}. For heads
 they end in \verb{:heads}; \code{\link[=transformer_parts]{transformer_parts()}} lists them.}
@@ -52,8 +49,7 @@ limit what is patched; to patch one token at a time, use \code{by = "token"}.}
 
 \item{method}{\code{"exact"} or \code{"gradient"}.}
 
-\item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
-as many as it serves at a time.}
+\item{batch_size}{The most rows in a pass, counting each cell's copies of them.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }

@@ -20,7 +20,7 @@ turned into the tuples, dictionaries and tensors that they replace.}
 
 \item{...}{Named options for the registering method, such as \code{with_kwargs = TRUE}.}
 
-\item{model}{Another name for \code{x}.}
+\item{model}{Another name for \code{x}. If you use it, name the other arguments too.}
 }
 \value{
 A live handle, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives.

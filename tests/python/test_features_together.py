@@ -405,3 +405,11 @@ def test_an_end_token_may_come_in_a_generation_config(gpt2):
     config = GenerationConfig(eos_token_id=11, pad_token_id=0)
     ended = th.generate_text(gpt2, "One, two, three, four", 4, generation_config=config)
     assert ended == th.generate_text(gpt2, "One, two, three, four", 4, eos_token_id=11) == [""]
+
+
+def test_a_gradient_that_is_summed_over_rows_says_so():
+    model, texts = causal(), ["w1 w2", "w3 w4"]
+    with pytest.warns(th.TorchhooksWarning, match="summed over each batch"):
+        summed = th.layer_gradients(model, texts, "transformer.wpe", 7)["transformer.wpe"]
+    alone = th.layer_gradients(model, texts, "transformer.wpe", 7, 1)["transformer.wpe"]
+    same(summed[0], alone.sum(0), **CLOSE)

@@ -67,6 +67,14 @@ def test_a_layer_name_in_the_place_of_detach_says_what_to_write(function, layers
     assert th.list_hooks(model) == []
 
 
+def test_a_layer_name_in_the_place_of_any_flag_changes_nothing():
+    model = cnn()
+    for call in (th.freeze, th.unfreeze, lambda *args: th.Hooks(args[0], print, args[1])):
+        with pytest.raises(th.ArgumentError, match=r"\(model, layers='1'\)"):
+            call(model, "1")
+    assert th.count_params(model, trainable_only=True) == 56 and th.list_hooks(model) == []
+
+
 def test_whatever_runs_in_batches_has_progress():
     only_first_batch = {"find_ops", "model_graph"}
     batched = {n for n in FUNCTIONS if "batch_size" in parameters(n)} - only_first_batch

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..modules.layers import ROOT, ByLayer, Layers
 from ..modules.models import accepts_model_keyword, as_module, check_hookable, is_model, type_name
-from ..utils.errors import ArgumentError, check_function
+from ..utils.errors import ArgumentError, check_are_no_layers, check_function
 from ..utils.nested import Path, element_path, first_tensor, map_tensors
 from ..utils.types import Model, Nested
 from ..values.address import Address, Key
@@ -45,15 +45,6 @@ def _gathered(tensor: Tensor) -> Tensor:
     parts: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(parts, tensor.cpu())  # ranks may differ in rows
     return (torch.cat(parts) if tensor.ndim else torch.stack(parts)).to(tensor.device)
-
-
-def _check_is_no_layer_name(detach: object) -> None:
-    """Catch `hook_outputs(model, "layer1")`, where fastai's order puts the name on `detach`."""
-    if isinstance(detach, str | list | tuple):
-        raise ArgumentError(
-            f"`detach` must be True or False, not {detach!r}. To choose layers, write "
-            f"hook_outputs(model, layers={detach!r})."
-        )
 
 
 class Hook(Watcher):
@@ -95,7 +86,8 @@ class Hook(Watcher):
     ) -> None:
         super().__init__()
         module = as_module(m)
-        _check_is_no_layer_name(detach)
+        check_are_no_layers("hook_outputs", detach=detach)
+        check_are_no_layers("Hooks", is_forward=is_forward)
         check_function(hook_func, "hook_func")
         if gather and not detach:
             raise ArgumentError("Gathered values leave the graph, so `gather` needs `detach`.")

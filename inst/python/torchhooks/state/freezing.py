@@ -8,7 +8,7 @@ from torch import nn
 
 from ..modules.layers import ROOT, Layers, walk
 from ..modules.models import accepts_model_keyword, as_module, is_learner, unwrap
-from ..utils.errors import listing, warn
+from ..utils.errors import check_are_no_layers, listing, warn
 from ..utils.private import own_parameters
 from ..utils.types import Model
 from ..values.selection import whole_layers
@@ -87,6 +87,8 @@ def _set_trainable(
     except_: Layers,
     norm_stats: bool,
 ) -> Model:
+    function = "unfreeze" if trainable else "freeze"
+    check_are_no_layers(function, weight=weight, bias=bias)
     root = as_module(model)
     paths = dict(walk(root))
     chosen = (set(paths) if layers is None else _covered(paths, layers)) - _covered(paths, except_)

@@ -170,6 +170,16 @@ def check_choice(value: object, name: str, choices: Iterable[str]) -> str:
     return value
 
 
+def check_are_no_layers(function: str, **flags: object) -> None:
+    """Refuse layers' names in the place of a flag, where they would count as true."""
+    for name, value in flags.items():
+        if isinstance(value, str | list | tuple):
+            raise ArgumentError(
+                f"`{name}` must be True or False, not {value!r}. To choose layers, write "
+                f"{function}(model, layers={value!r})."
+            )
+
+
 def check_function(value: object, name: str) -> None:
     if not callable(value):
         raise ArgumentError(f"`{name}` must be a function, not {type(value).__name__}.")

@@ -15,7 +15,7 @@ from ...run.results import Results
 from ...run.size_check import check_will_fit
 from ...run.target_gradients import TargetGradients
 from ...run.targets import Classes, Target, Versus
-from ...utils.errors import check_count
+from ...utils.errors import check_count, listing, warn
 from ...utils.rows import join_rows
 from ...utils.types import ArrayLike, Element, Input, Model
 from ...values.address import Key
@@ -35,6 +35,7 @@ class _Gradients(TargetGradients):
         super().__init__(layers, target, element)
         self.results = results
         self._rowless: dict[Key, list[Tensor]] = {}
+        self._summed: dict[str, None] = {}  # the layers whose one value served several rows
 
     def run(self, batch: Batch) -> None:
         by_row = {}
@@ -48,12 +49,20 @@ class _Gradients(TargetGradients):
                 self.results.describe(value.key, rows, rows.axes)
                 by_row[value.key] = rows.closed_up(marked=False)
             else:
+                if value.is_shared and len(batch.rows) > 1:
+                    self._summed[value.layer] = None
                 self.results.count_others(value.tensor.nbytes)
                 self._rowless.setdefault(value.key, []).append(torch.atleast_1d(value.tensor).cpu())
         self.results.write(batch.rows, by_row)
 
     def result(self, source: Source) -> Activations:
         self.report_silent()
+        if self._summed:
+            warn(
+                "shared",
+                f"All rows share the value of {listing(self._summed)}, so its gradient is summed "
+                "over each batch. For each row's own, use `batch_size = 1`.",
+            )
         rowless = {key: join_rows(parts) for key, parts in self._rowless.items()}
         result = self.results.labelled(self.names(), source.labels, rowless)
         return with_labels(plain_activations(result), **result.labels())
