@@ -14,7 +14,7 @@ from ..utils.random_state import kept_random_state
 from ..utils.types import FilePath, Input, Model
 from .arrays import ArraySource
 from .combined import CombinedSource, is_combined
-from .described import Described, Images, Sounds, Texts, as_strings, names_of_rows
+from .described import Described, Images, Sounds, Texts, as_strings, check_name_count, names_of_rows
 from .files import expanded, is_folder, listed_files
 from .images import ImageSource, ListedSource, listed_pictures
 from .learners import in_learners_order, learner_images, mention_new_levels, takes_pictures
@@ -86,8 +86,8 @@ def _choose(model: Model, x: Input, names: list[str] | None) -> Source:
     module, strings = hookable_module(model), as_strings(x)
     if hasattr(x, "loaders"):
         raise InputError("Give one of the fastai loaders, such as `train` or `valid`, not the set.")
-    if strings and names and len(names) != len(strings):
-        raise InputError(f"`x` has {len(strings)} rows, but there are {len(names)} names.")
+    if strings:
+        check_name_count(names, len(strings))
     if not (strings or is_loader(x) or is_learner(model) or isinstance(x, Described | dict | list)):
         return _for_module(module, x)
     with kept_random_state():  # samplers, transforms and first imports may draw random numbers
@@ -113,8 +113,7 @@ def source_for(
     keeps_its_names = bool(source.names) and as_strings(x) is not None
     if names and not keeps_its_names:
         source.names = names
-    if source.names and source.size not in (None, len(source.names)):
-        raise InputError(f"`x` has {source.size} rows, but there are {len(source.names)} names.")
+    check_name_count(source.names, source.size)
     source.skipped = {} if skips else None
     source.check_files()
     return source

@@ -46,6 +46,12 @@ def names_of_rows(x: Input, row_names: Sequence[object] | None = None) -> list[s
     return [str(name) for name in np.asarray(index)] if named else None
 
 
+def check_name_count(names: list[str] | None, rows: int | None) -> None:
+    """Refuse names that are not one for each row, if the number of rows is known."""
+    if names and rows not in (None, len(names)):
+        raise InputError(f"`x` has {rows} rows, but there are {len(names)} names.")
+
+
 def _items_and_names(x: Input) -> tuple[Any, list[str] | None]:
     if isinstance(x, Mapping):
         return list(x.values()), [str(name) for name in x]

@@ -13,7 +13,7 @@ from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...hub.tokens import Encoded, decoded_row, token_columns
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
-from ...inputs.described import Texts, as_strings, names_of_rows
+from ...inputs.described import Texts, as_strings, check_name_count, names_of_rows
 from ...inputs.source import Source
 from ...inputs.text import IdSource, is_encoder_decoder, made_up_texts
 from ...inspection.carried_state import is_read
@@ -243,8 +243,7 @@ def generate_text(
     settings = options_for(tokenizer, max_tokens, temperature, options)
     source = _as_chats(module, x, tokenizer) if chat else source_for(model, x, row_names)
     source.names = names_of_rows(None, row_names) or source.names
-    if source.names and len(source.names) != source.size:
-        raise InputError(f"`x` has {source.size} rows, but there are {len(source.names)} names.")
+    check_name_count(source.names, source.size)
     longest = max(map(source.text.length, source.all_rows())) if source.text else 0
     name = "max_new_tokens" if "max_new_tokens" in options else "max_tokens"
     wanted = settings["max_new_tokens"]

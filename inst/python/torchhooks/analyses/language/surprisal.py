@@ -8,7 +8,7 @@ from torch import nn
 
 from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...inputs.batch import Batch
-from ...inputs.described import names_of_rows
+from ...inputs.described import check_name_count, names_of_rows
 from ...inputs.text import is_encoder_decoder, made_up_texts
 from ...inspection.causality import causality
 from ...modules.models import hookable_module, type_name
@@ -16,7 +16,6 @@ from ...run.loop import Loop
 from ...run.passes import Passes
 from ...utils.errors import (
     ArgumentError,
-    InputError,
     ModelError,
     check_choice,
     check_count,
@@ -162,8 +161,7 @@ def surprisal(
         raise ModelError("Surprisal needs a causal or a masked model, not an encoder-decoder.")
     texts, words, names = texts_and_words(x)
     names = names_of_rows(None, row_names) or names
-    if names and len(names) != len(texts):
-        raise InputError(f"`x` has {len(texts)} rows, but there are {len(names)} names.")
+    check_name_count(names, len(texts))
 
     tokenizer = tokenizer_of(module)
     with Loop(made_up_texts(module, tokenizer), batch_size) as loop:
