@@ -127,11 +127,9 @@ attention_rollout <- function(maps) {
   patterns <- lapply(unclass(maps), as_numbers, "maps", call, allow = "NA")
   sides <- stats::setNames(attr(maps, "sides")[names(maps)], NULL)
   places <- as.character(seq_along(maps))
-  rolled <- call_python(
-    "attention_rollout",
-    patterns = stats::setNames(patterns, places),
-    sides = if (length(sides) > 0) stats::setNames(sides, places)
-  )
+  labels <- if (length(sides) > 0) list(sides = stats::setNames(sides, places))
+  patterns <- as_labelled(stats::setNames(patterns, places), labels)
+  rolled <- call_python("attention_rollout", maps = patterns)$values
   rownames(rolled) <- rownames(maps[[1]])
   kept <- attributes(maps)[c("tokens", "token_table", "patches", "images", "decoder_tokens")]
   rlang::exec(

@@ -92,6 +92,9 @@ attribution <- function(model, x, target = NULL, method = "integrated_gradients"
     batch_size = as_count(batch_size, null = TRUE), progress = as_progress(progress),
     max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
   )
+  if ("axis_names" %in% names(found)) {
+    found <- list(x = found) # one result, rather than one for each of the model's arguments
+  }
   inputs <- if (rlang::is_bare_list(x)) x[names(found)] else list(x)
   results <- Map(as_attribution, found, inputs)
   if (length(results) == 1) results[[1]] else results

@@ -150,11 +150,11 @@ as_files <- function(x, kind, call) {
     return(paths)
   }
   found <- call_python(
-    "list_files",
+    "listed_files",
     paths = as.list(path.expand(unname(paths))), names = as.list(names(paths)), kind = kind,
     .call = call
   )
-  stats::setNames(found$paths, found$names)
+  stats::setNames(as.character(found[[1]]), as.character(found[[2]]))
 }
 
 as_pictures <- function(x, call) {

@@ -89,10 +89,12 @@ hook_ablate <- function(model, layers, units = NULL, dim = 2, value = 0, element
 hook_patch <- function(model, layers, values, units = NULL, dim = 2, element = NULL,
                        positions = NULL) {
   stated <- if (!missing(dim)) list(dim = as_dimension(dim))
+  patches <- as_patches(values)
+  labels <- labels_for_python(values)
   new_watcher(call_python(
     "hook_patch",
-    model = as_model(model), layers = as_strings(layers), values = as_patches(values),
-    labelled = labels_for_python(values), units = as_indices(units), !!!stated,
+    model = as_model(model), layers = as_strings(layers), units = as_indices(units), !!!stated,
+    values = if (is.null(labels)) patches else as_labelled(patches, labels),
     element = as_element(element), positions = as_token_positions(positions), .live = TRUE
   ))
 }

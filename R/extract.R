@@ -146,7 +146,7 @@ write_activations <- function(x, path) {
   )
   call_python(
     "write_activations",
-    x = arrays, labelled = labels_for_python(x), path = as_path(path),
+    x = as_labelled(arrays, labels_for_python(x)), path = as_path(path),
     row_names = input_row_names(x[[1]])
   )
   invisible(path)

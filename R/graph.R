@@ -29,15 +29,20 @@ model_graph <- function(model, x = NULL, depth = NULL, batch_size = 32) {
   )
   text <- function(...) stats::setNames(rep("character", ...length()), c(...))
   graph <- list(
-    nodes = with_shapes(found$nodes, c(text("layer", "kind", "type"), depth = "integer")),
-    edges = as_table(found$edges, text("from", "to"))
+    nodes = with_shapes(found$nodes$values, c(text("layer", "kind", "type"), depth = "integer")),
+    edges = edge_table(found$edges, "character")
   )
   drawing <- list(
-    boxes = as_table(found$drawing$boxes, text("label", "kind", "shape", "block")),
-    links = as_table(lapply(found$drawing$links, `+`, 1), c(from = "integer", to = "integer")),
+    boxes = as_table(found$drawing$boxes$values, text("label", "kind", "shape", "block")),
+    links = edge_table(lapply(found$drawing$edges, \(edge) unlist(edge) + 1), "integer"),
     depth = found$drawing$depth
   )
   new_result(graph, "torchhooks_graph", drawing = drawing)
+}
+
+edge_table <- function(pairs, type) {
+  ends <- function(end) as.vector(unlist(lapply(pairs, `[[`, end)), type)
+  tibble::tibble(from = ends(1), to = ends(2))
 }
 
 #' @export

@@ -86,6 +86,9 @@ as_token_table <- function(columns, row_names) {
   table
 }
 
+# Arrays by layer with their labels, which Python puts together again as a result.
+as_labelled <- function(values, labels) list(.values = values, .labels = labels)
+
 # The labels that Python needs in order to patch with a result, or to store it.
 labels_for_python <- function(x) {
   table <- attr(x, "token_table", exact = TRUE)

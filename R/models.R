@@ -53,7 +53,7 @@ as_option <- function(x) {
 print.torchhooks_model <- function(x, ...) {
   NextMethod()
   if (!reticulate::py_is_null_xptr(x)) {
-    writeLines(call_python("model_heading", model = x))
+    writeLines(call_python("heading", model = x))
   }
   invisible(x)
 }
@@ -82,7 +82,7 @@ as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env())
 
 #' @rdname load_model
 #' @export
-class_names <- function(model) call_python("class_names", model = as_model(model))
+class_names <- function(model) unlist(call_python("class_names", model = as_model(model)))
 
 #' Run a model
 #'

@@ -106,8 +106,8 @@ example_rows <- function(model, x) {
     }
   }
   list(
-    kind = kind, size = found$size, steps = found$steps, arguments = found$input, first = first,
-    columns = if (kind == "table") column_table(first(4))
+    kind = kind, size = found$size, steps = as.character(found$steps), arguments = found$input,
+    first = first, columns = if (kind == "table") column_table(first(4))
   )
 }
 

@@ -92,7 +92,7 @@ snapshot_restore <- function(snapshot, model, index = length(snapshot)) {
 snapshot_diff <- function(snapshot, from = 1, to = length(snapshot), buffers = FALSE) {
   changes <- call_python(
     "snapshot_diff",
-    held = as_snapshot(snapshot), from_ = as_item(from, snapshot), to = as_item(to, snapshot),
+    self = as_snapshot(snapshot), from_ = as_item(from, snapshot), to = as_item(to, snapshot),
     buffers = as_flag(buffers)
   )$values
   types <- stats::setNames(rep(c("character", "double"), c(2, 5)), names(changes))
@@ -167,7 +167,7 @@ as.list.torchhooks_snapshot <- function(x, ...) lapply(seq_along(x), function(i)
 #' @export
 as.data.frame.torchhooks_snapshot <- function(x, row.names = NULL, optional = FALSE, ...) {
   types <- c(label = "character", timestamp = "double", type = "character", params = "double")
-  rows <- as_table(call_python("snapshot_rows", held = x)$values, types)
+  rows <- as_table(call_python("method", obj = x, name = "rows")$values, types)
   rows$timestamp <- .POSIXct(rows$timestamp)
   data.frame(index = seq_len(nrow(rows)), rows)
 }

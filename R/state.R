@@ -69,11 +69,14 @@ set_trainable <- function(action, module, weight, bias, layers, except, norm_sta
 #' @export
 named_parameters <- function(module, name, prefix = "", recurse = TRUE, model = NULL) {
   module <- or_model(module, model)
-  new_parameters(call_python(
+  pairs <- call_python(
     "named_parameters",
     module = as_model(module), name = as_string(name), prefix = as_string(prefix),
     recurse = as_flag(recurse), .live = TRUE
-  ))
+  )
+  parameters <- lapply(pairs, `[[`, 2)
+  names(parameters) <- unlist(lapply(pairs, `[[`, 1))
+  new_parameters(parameters)
 }
 
 #' @rdname named_parameters

@@ -69,7 +69,7 @@ as.data.frame.torchhooks_stats <- function(x, row.names = NULL, optional = FALSE
 #' @export
 summary.torchhooks_stats <- function(object, ...) {
   types <- c(layer = "character", problem = "character", step = "double", detail = "character")
-  findings <- as_table(call_python("stats_findings", hook = object)$values, types)
+  findings <- as_table(call_python("method", obj = object, name = "summary")$values, types)
   findings$step <- findings$step + 1
   is_empty <- nrow(findings) == 0 && nrow(suppressWarnings(as.data.frame(object))) == 0
   new_result(findings, "torchhooks_findings", no_data = if (is_empty) TRUE)

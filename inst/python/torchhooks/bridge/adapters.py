@@ -13,34 +13,24 @@ from torch import Tensor
 
 from ..analyses.activations import labels
 from ..analyses.activations import provenance as origins
-from ..analyses.attention import rollout
-from ..analyses.explain.attribution import attribution as attribution_of
-from ..analyses.summary import graph, info, params
-from ..analyses.summary.drawing import Box
+from ..analyses.summary import info, params
 from ..analyses.training import runner
-from ..hooks import lifetime, patching, reading
-from ..hooks.edits import Edit
+from ..hooks import lifetime, reading
 from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import Watcher, state_of
-from ..hub import config
 from ..inputs import described, files
 from ..inputs import model_input as prepared_input
 from ..run import output
-from ..state import parameters, snapshot
-from ..store import io
 from ..utils.errors import ArgumentError
 from ..utils.nested import children, map_leaves, tensor_paths
 from ..utils.packages import require
 from ..utils.tensors import shape_of
-from ..utils.types import Input, Model, Nested
-from ..values import selection
+from ..utils.types import Input, Model
 from ..values.address import parse
-from ..values.results import Activations, Table, with_labels
 from . import arithmetic, comparing, factors
-from .arrays import with_padding
 from .encode import Column
 from .functions import RFunction
-from .results import as_vectors, axes_for_r, columns_for_r, for_r, from_r
+from .results import as_vectors, axes_for_r, for_r, with_its_labels
 
 
 def as_data(value: object) -> object:
@@ -59,7 +49,7 @@ def attribute(obj: object, name: str) -> Any:
 
 
 def method(obj: object, name: str, args: Sequence[Any] = ()) -> Any:
-    return getattr(obj, name)(*args)
+    return for_r(getattr(obj, name)(*args))
 
 
 def data_frame(frame: dict[str, Any]) -> Any:
@@ -68,16 +58,13 @@ def data_frame(frame: dict[str, Any]) -> Any:
 
 
 factor = factors.factor
+listed_files, heading, first_rows = files.listed_files, params.heading, prepared_input.first_rows
+check_usable, remove_quietly = lifetime.check_usable, lifetime.remove_quietly
 provenance, versions = origins.provenance, origins.versions
 compare_layers, rdm, probe_layers = comparing.compare_layers, comparing.rdm, comparing.probe_layers
 top_rows, thumbnails = comparing.top_rows, comparing.thumbnails
 tensor_function, operand = arithmetic.tensor_function, arithmetic.operand
 check_operands, shape = arithmetic.check_operands, arithmetic.shape
-
-
-def list_files(paths: list[str], names: list[str] | None, kind: str) -> dict[str, Column]:
-    file_paths, file_names = files.listed_files(paths, names, kind)
-    return {"paths": Column(file_paths), "names": Column(file_names)}
 
 
 def described_input(kind: str, x: Input, names: list[str] | None, **settings: Any) -> Any:
@@ -93,46 +80,11 @@ def described_input(kind: str, x: Input, names: list[str] | None, **settings: An
 def model_input(**options: Any) -> dict[str, Any]:
     arguments = prepared_input.model_input(**options)
     arguments.axis_names = map_leaves(labels.rows_first_in, dict(arguments))
-    return for_r(arguments)
-
-
-def first_rows(**options: Any) -> dict[str, Any]:
-    preview = prepared_input.first_rows(**options)
-    return preview | {"steps": Column(preview["steps"])}
-
-
-def _edges(pairs: Sequence[tuple[int | str, int | str]]) -> dict[str, Column]:
-    return {
-        "from": Column([source for source, _ in pairs]),
-        "to": Column([target for _, target in pairs]),
-    }
-
-
-def model_graph(**options: Any) -> dict[str, Any]:
-    result = graph.model_graph(**options)
-    boxes, links, depth = result.drawing
-    return {
-        "nodes": columns_for_r(result.nodes),
-        "edges": _edges(result.edges),
-        "drawing": {
-            "boxes": columns_for_r(Table(boxes, Box)),
-            "links": _edges(links),
-            "depth": depth,
-        },
-    }
-
-
-def attention_rollout(patterns: dict[str, np.ndarray], sides: dict[str, Any] | None) -> Tensor:
-    maps = Activations({name: with_padding(pattern) for name, pattern in patterns.items()})
-    return rollout.attention_rollout(with_labels(maps, sides=sides))
-
-
-def model_heading(model: Model) -> str:
-    return params.heading(model)
+    return with_its_labels(arguments)
 
 
 def status(hook: Watcher | Hooks) -> dict[str, Any]:
-    return {"layers": Column(hook.layers), "state": state_of(hook)}
+    return {"layers": hook.layers, "state": state_of(hook)}
 
 
 def held_shapes(hooks: Hook | Hooks) -> dict[str, Any]:
@@ -146,23 +98,11 @@ def held_shapes(hooks: Hook | Hooks) -> dict[str, Any]:
     return {"shapes": shapes, "silent": Column([name for name in hooked if name not in called])}
 
 
-def find_layers(**options: Any) -> Column:
-    return Column(selection.find_layers(**options))
-
-
-def class_names(model: Model) -> Column | None:
-    names = config.class_names(model)
-    return None if names is None else Column(names)
-
-
-check_usable, remove_quietly = lifetime.check_usable, lifetime.remove_quietly
-
-
 def layer_info(
     model: Model, args: list[Input], inputs: dict[str, Input] | None, input_size: info.InputSize
 ) -> dict[str, Any]:
     table = info.layer_info(model, *args, input_size=input_size, **(inputs or {}))
-    return for_r(table) | {"totals": table.totals}
+    return with_its_labels(table) | {"totals": table.totals}
 
 
 def activations(x: Watcher | Hooks) -> dict[str, Any]:
@@ -171,26 +111,15 @@ def activations(x: Watcher | Hooks) -> dict[str, Any]:
         result = reading.activations(x)
         if isinstance(x, Hooks):
             result.patch_grids = reading.patch_grids(x) or None
-        return for_r(result)
+        return with_its_labels(result)
     captured = reading.captured(x)
     if x.name in captured and not captured.row_names:  # then nothing needs its axes
         return {"values": captured, "lone": True}
-    return for_r(captured) | {"lone": x.name in captured}
+    return with_its_labels(captured) | {"lone": x.name in captured}
 
 
 def run_model(**options: Any) -> dict[str, Any]:
-    return for_r(output.model_output(**options))
-
-
-def write_activations(
-    x: dict[str, np.ndarray], labelled: dict[str, Any] | None, **options: Any
-) -> None:
-    values = {name: with_padding(value) for name, value in x.items()}
-    io.write_activations(from_r(values, labelled), **options)
-
-
-def hook_patch(values: Nested, labelled: dict[str, Any] | None, **options: Any) -> Edit:
-    return patching.hook_patch(values=from_r(values, labelled) if labelled else values, **options)
+    return with_its_labels(output.model_output(**options))
 
 
 def axes(x: object) -> Any:
@@ -202,13 +131,8 @@ def token_table(x: object) -> dict[str, Any]:
     return as_vectors({"token_columns": columns, "row_names": names})
 
 
-def _statistics(hook: object) -> Any:
-    """Return the `Statistics` that a fastai callback holds, or else the hook itself."""
-    return getattr(hook, "statistics", hook)
-
-
 def stats_table(hook: object) -> dict[str, Any]:
-    stats = _statistics(hook)
+    stats: Any = getattr(hook, "statistics", hook)  # a fastai callback holds its own
     rows = stats.rows()
     names = ["step", "layer", "mean", "sd", "near_zero", "nonfinite"]
     if stats.grad:
@@ -220,29 +144,7 @@ def stats_table(hook: object) -> dict[str, Any]:
     return {"values": columns, "edges": as_vectors(edges), "counts": counts}
 
 
-def stats_findings(hook: object) -> dict[str, Any]:
-    return for_r(_statistics(hook).summary())
-
-
 def run_batches(**options: Any) -> dict[str, Column]:
     history = runner.run_batches(**options)
     names = dict.fromkeys(name for row in history for name in row)
     return {name: Column([row.get(name) for row in history]) for name in names}
-
-
-def attribution(**options: Any) -> dict[str, Any]:
-    result = attribution_of(**options)
-    by_argument = result if isinstance(result, dict) else {"x": result}
-    return {name: for_r(cells) for name, cells in by_argument.items()}
-
-
-def named_parameters(**options: Any) -> dict[str, Tensor]:
-    return dict(parameters.named_parameters(**options))
-
-
-def snapshot_rows(held: snapshot.Snapshot) -> dict[str, Any]:
-    return for_r(held.rows())
-
-
-def snapshot_diff(held: snapshot.Snapshot, **options: Any) -> dict[str, Any]:
-    return for_r(held.diff(**options))

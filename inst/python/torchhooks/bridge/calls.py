@@ -10,7 +10,7 @@ from ..utils.errors import TorchhooksError, TorchhooksWarning
 from . import adapters, signals
 from .encode import Parcel
 from .functions import RError, on_r_thread
-from .results import for_r, is_result
+from .results import for_r, from_r
 
 _package = importlib.import_module("torchhooks")
 leave_r = signals.leave_r
@@ -44,10 +44,10 @@ def _failure(error: Exception) -> dict[str, Any]:
 
 def _run(name: str, kwargs: dict[str, Any]) -> Any:
     """Call the adapter of that name, or else the public function."""
+    kwargs = {key: from_r(argument) for key, argument in kwargs.items()}
     if name in vars(adapters):
         return getattr(adapters, name)(**kwargs)
-    result = getattr(_package, name)(**kwargs)
-    return for_r(result) if is_result(result) else result
+    return for_r(getattr(_package, name)(**kwargs))
 
 
 def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from ..inputs.model_input import thumbnail
 from ..inputs.read_image import read_image
 from ..values.results import Activations
 from .arrays import with_padding
-from .results import for_r, from_r
+from .results import from_r, with_its_labels
 
 
 def _arrays(x: object) -> object:
@@ -24,7 +24,7 @@ def _arrays(x: object) -> object:
         name: Named(with_padding(layer["values"]), layer["names"], layer["distance"])
         for name, layer in x["layers"].items()
     }
-    result: Activations = from_r(values, x["labelled"])
+    result: Activations = from_r({".values": values, ".labels": x["labelled"]})
     result.skipped = dict.fromkeys(x["skipped"], "")
     return result
 
@@ -41,7 +41,7 @@ def _variable(fields: dict[str, Any] | None) -> Variable | None:
 
 
 def compare_layers(x: object, y: object, **options: Any) -> dict[str, Any]:
-    return for_r(similarity.compare_layers(_arrays(x), _arrays(y), **options))
+    return with_its_labels(similarity.compare_layers(_arrays(x), _arrays(y), **options))
 
 
 def rdm(x: object, **options: Any) -> dict[str, Any]:
@@ -51,17 +51,19 @@ def rdm(x: object, **options: Any) -> dict[str, Any]:
     mask = above_diagonal(size)
     for name in matrices:
         matrices[name] = matrices[name][mask]
-    return for_r(matrices) | {"size": size}
+    return with_its_labels(matrices) | {"size": size}
 
 
 def probe_layers(
     x: object, outcome: dict[str, Any], groups: dict[str, Any] | None, **options: Any
 ) -> dict[str, Any]:
-    return for_r(probe.probe_layers(_arrays(x), _variable(outcome), _variable(groups), **options))
+    return with_its_labels(
+        probe.probe_layers(_arrays(x), _variable(outcome), _variable(groups), **options)
+    )
 
 
 def top_rows(x: object, **options: Any) -> dict[str, Any]:
-    return for_r(top.top_rows(_arrays(x), **options))
+    return with_its_labels(top.top_rows(_arrays(x), **options))
 
 
 def thumbnails(images: Images) -> list[np.ndarray]:

@@ -1,18 +1,21 @@
 """The one way by which results cross to R, and by which their labels come back."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..utils.nested import children
 from ..utils.tensors import to_tensor
 from ..utils.types import Nested
 from ..values.results import Activations, Table, labels_of
 from ..values.tokens import NUMBERS
+from .arrays import with_padding
 from .encode import SCALARS, Column
 
 
-def is_result(value: object) -> bool:
+def _is_result(value: object) -> TypeGuard[Activations | Table[Any] | Tensor]:
     is_labelled_tensor = isinstance(value, Tensor) and "axis_names" in vars(value)
     return is_labelled_tensor or isinstance(value, Activations | Table)
 
@@ -50,24 +53,35 @@ def _column(name: str, cells: list[Any]) -> Any:
     return as_vectors(cells)
 
 
-def columns_for_r(table: Table[Any]) -> dict[str, Any]:
-    return {name: _column(name, cells) for name, cells in table.to_dict().items()}
+def for_r(returned: object) -> Any:
+    """Put a result, or each result in a container, into R's form. Anything else goes as it is."""
+    if _is_result(returned):
+        return with_its_labels(returned)
+    members = children(returned) or {}
+    has_results = any(map(_is_result, members.values()))
+    return {name: for_r(member) for name, member in members.items()} if has_results else returned
 
 
-def for_r(result: Activations | Table[Any] | Tensor) -> dict[str, Any]:
+def with_its_labels(result: Activations | Table[Any] | Tensor) -> dict[str, Any]:
     """Return the result's `values`, which for a table are its columns, beside all its labels."""
     labels = labels_of(result)
     axes = axes_for_r(labels.pop("axis_names", None))
     if isinstance(result, Activations):  # R makes its own lists of tokens from their table
         labels["tokens"] = labels["tokens"] is not None
-    values = columns_for_r(result) if isinstance(result, Table) else result
+    values: object = result
+    if isinstance(result, Table):
+        values = {name: _column(name, cells) for name, cells in result.to_dict().items()}
     return {"values": values, "axis_names": axes, **as_vectors(labels)}
 
 
-def from_r(values: dict[str, Any], labels: dict[str, Any] | None) -> Activations:
-    """Put arrays together again with the labels that R kept for them."""
-    result = Activations(values)
-    labels = labels or {}
+def from_r(argument: object) -> Any:
+    """Rebuild the result that R's `as_labelled()` took apart. Other arguments go as they are."""
+    if not isinstance(argument, dict) or ".values" not in argument:
+        return argument
+    result, labels = Activations(argument[".values"]), argument[".labels"] or {}
+    for name, value in result.items():
+        result[name] = with_padding(value) if isinstance(value, np.ndarray) else value
+    result.sides = labels.get("sides")
     axes = labels.get("axes") or {}
     result.axis_names = {layer: tuple(n or None for n in names) for layer, names in axes.items()}
     result.own_tokens = labels.get("own_tokens") or ()

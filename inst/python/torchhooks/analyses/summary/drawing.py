@@ -8,6 +8,7 @@ from ...inspection.graph import Graph, ModuleCall
 from ...modules.layers import ROOT
 from ...operations.names import CASTS, RESHAPES, TURNS
 from ...utils.errors import shape_text
+from ...values.results import Table
 from .folding import Node, fold
 
 _UNSEEN = CASTS | RESHAPES | TURNS | {"dropout", "getitem", "split", "chunk", "unbind", "detach"}
@@ -26,7 +27,7 @@ class Box(NamedTuple):
 class Drawing(NamedTuple):
     """The boxes of a graph folded at `depth`, and the edges between them, by the boxes' indices."""
 
-    boxes: list[Box]
+    boxes: Table[Box]
     edges: list[tuple[int, int]]
     depth: int
 
@@ -149,7 +150,7 @@ def _drawn(graph: Graph, depth: int) -> tuple[Drawing, bool]:
         for run in runs
     ]
     shows_skips = len(runs) <= _MOST_BOXES and _has_skip(nodes) and not any(n.leaks for n in nodes)
-    return Drawing(boxes, list(edges), depth), shows_skips
+    return Drawing(Table(boxes, Box), list(edges), depth), shows_skips
 
 
 def drawing_of(graph: Graph, depth: int | None) -> Drawing:
