@@ -3,8 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,8 +16,12 @@ from ..utils.interrupts import interruptible
 from ..utils.memory import bytes_text, total_memory
 from ..utils.packages import require
 from ..utils.random_state import kept_random_state
+from ..utils.switches import switched
 from ..utils.tensors import as_dtype
 from .files import HUB_OPTIONS, ModelFiles, download_bars, quiet_transformers
+
+ORIGIN = "torchhooks_origin"  # a plain dictionary on the model, so that a copy or a pickle keeps it
+_SHARE_FOR_WEIGHTS = 0.75  # of the memory
 
 
 def check_asks_for_no_code(name: str, config: object) -> None:
@@ -40,25 +43,6 @@ def check_asks_for_no_code(name: str, config: object) -> None:
 
 def _absent(*args: Any, **kwargs: Any) -> None:
     raise OSError("A model's own generate function is not loaded.")
-
-
-@contextmanager
-def without_custom_generate(transformers: ModuleType) -> Iterator[None]:
-    """Keep transformers from loading a model's own generate function within a block.
-
-    Version 4 imports a folder's custom_generate/generate.py, unless it seems to be absent.
-    """
-    mixin = transformers.GenerationMixin
-    original = getattr(mixin, "load_custom_generate", _absent)
-    mixin.load_custom_generate = _absent
-    try:
-        yield
-    finally:
-        mixin.load_custom_generate = original
-
-
-ORIGIN = "torchhooks_origin"  # a plain dictionary on the model, so that a copy or a pickle keeps it
-_SHARE_FOR_WEIGHTS = 0.75  # of the memory
 
 
 def import_timm() -> ModuleType:
@@ -109,7 +93,11 @@ def _load_transformers(
     files: ModelFiles, weights: bool, on_cpu: bool, options: dict[str, Any]
 ) -> nn.Module:
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
-    with quiet_transformers() as transformers, without_custom_generate(transformers):
+    with (
+        quiet_transformers() as transformers,
+        # Version 4 imports a folder's custom_generate/generate.py, unless it seems to be absent.
+        switched(transformers.GenerationMixin, "load_custom_generate", _absent),
+    ):
         config, kwargs = files.load(
             transformers.AutoConfig, trust_remote_code=False, return_unused_kwargs=True, **options
         )
