@@ -49,7 +49,6 @@ class Pictures:
     library's configuration instead.
     """
 
-    configured_by: str | None = None
     resample = BILINEAR
     _default_mean: ArrayLike = 0.0
     _default_sd: ArrayLike = 1.0
@@ -96,8 +95,6 @@ def _takes_grey(model: nn.Module, size: Sequence[int] | None = None) -> bool:
 class TimmPictures(Pictures):
     """The preprocessing of pictures by the transform that timm makes for a model."""
 
-    configured_by = "timm"
-
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         super().__init__(settings, _takes_grey(model))
         data = require("timm.data", "timm")
@@ -125,8 +122,6 @@ class TransformersPictures(Pictures):
     Processors differ in how they read a size, so for another `size` or `crop` we resize and crop
     first, and turn those steps of the processor off.
     """
-
-    configured_by = "transformers"
 
     def __init__(self, model: nn.Module, files: ModelFiles, settings: Settings) -> None:
         require("torchvision", "torchvision", "pillow")

@@ -68,7 +68,8 @@ def _recall(
     cache, findings = layout.cache, _findings.setdefault(layout.model, {})
     fingerprint = cache.fingerprints.setdefault(layout.model, Fingerprint(layout.model))
     weights = fingerprint.weights if by_weights else False
-    stamp = fingerprint.structure, weights, fingerprint.numbers, layout.sizes
+    structure, numbers = fingerprint.structure_and_numbers
+    stamp = structure, weights, numbers, layout.sizes
     finding = findings.pop(key, None)
     # In a user's own loop, a counter or a new size must not cost a dry run at each pass.
     checked = len(stamp) if cache.is_call else 2

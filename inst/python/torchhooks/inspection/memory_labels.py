@@ -115,8 +115,8 @@ class Geometry(NamedTuple):
 class Memory:
     """The labels of one storage. It is `derived` if it depends on the model's input."""
 
-    def __init__(self, derived: bool = False) -> None:
-        self.derived = derived
+    def __init__(self) -> None:
+        self.derived = False
         self._offset = 0
         self._steps: list[tuple[int, Part]] = []
 

@@ -48,7 +48,12 @@ class Fingerprint:
         self._model = model
 
     @cached_property
-    def _parts(self) -> tuple[int, int]:
+    def structure_and_numbers(self) -> tuple[int, int]:
+        """Return two hashes, which one walk through the model gives.
+
+        The first is of the model's layers, their options, and its configuration. The second is of
+        tensor shapes and types, and of attributes that may count passes.
+        """
         structure, numbers, seen = [], [], set[int]()
         for module in self._model.modules():
             structure += [id(module), id(type(module).forward)]
@@ -62,16 +67,6 @@ class Fingerprint:
                     part = numbers if varies else structure
                     part.append(_described(value, _DEEPEST, seen))
         return hash(tuple(structure)), hash(tuple(numbers))
-
-    @property
-    def structure(self) -> int:
-        """Return a hash of the model's layers, their options, and its configuration."""
-        return self._parts[0]
-
-    @property
-    def numbers(self) -> int:
-        """Return a hash of tensor shapes and types, and of attributes that may count passes."""
-        return self._parts[1]
 
     @cached_property
     def weights(self) -> int:

@@ -110,17 +110,6 @@ def no_match(names: Collection[str], pattern: str, what: str = "layer") -> Layer
     return LayerError(f"No {what} matches '{pattern}'. {hint}", pattern)
 
 
-def match(names: Iterable[str], patterns: str | Iterable[str], what: str = "layer") -> list[str]:
-    """Return the names that any pattern matches, in their own order. Each pattern must match."""
-    candidates = dict.fromkeys(names)
-    matched: set[str] = set()
-    for pattern in as_patterns(patterns, what):
-        if not (hits := matching(candidates, pattern)):
-            raise no_match(candidates, pattern, what)
-        matched.update(hits)
-    return [name for name in candidates if name in matched]
-
-
 class ByLayer(list[Any]):
     """A list with one item for each layer, which can also be indexed by layer name.
 
@@ -139,7 +128,9 @@ class ByLayer(list[Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            key = self._places[key if key in self._places else match(self.names, key)[0]]
+            if not (matches := matching(self._places, key)):
+                raise no_match(self._places, key)
+            key = self._places[matches[0]]
         return super().__getitem__(key)
 
     @cached_property

@@ -61,16 +61,12 @@ def is_in_place(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
 
 
 @cache
-def _collect_torch_names() -> None:
+def known_names() -> set[str]:
+    """Return the names of torch's operations, in a set that others join as they are seen."""
     for functions in torch.overrides.get_overridable_functions().values():
         for function in functions:
             name_of(function)
     for name in dir(torch):
         if callable(getattr(torch, name)) and name.islower():
             _canonical_name(name)
-
-
-def known_names() -> set[str]:
-    """Return the names of torch's operations, and of any others that have been seen."""
-    _collect_torch_names()
     return _seen_names

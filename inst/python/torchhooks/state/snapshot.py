@@ -193,20 +193,6 @@ class Snapshot:
             raise StateError(f"The snapshots are of different models: see {listing(different)}.")
         return Table((_change(name, before[name], after[name]) for name in before), Change)
 
-    def _save(self, folder: FilePath, state: bool, remove: bool, indices: Indices) -> list[Path]:
-        path = as_path(folder, "folder")
-        if indices is None:
-            indices = range(len(self))
-        elif isinstance(indices, str) or not isinstance(indices, Iterable):
-            indices = [indices]
-        chosen = dict.fromkeys(map(self._position, indices))  # each once, in order
-        written = []
-        for index, entry in [(index, self._entries[index]) for index in chosen]:
-            written.append(save_entry(entry, index, path, state))
-            if remove:
-                self._entries.remove(entry)
-        return written
-
     def save(self, folder: FilePath, remove: bool = False, indices: Indices = None) -> list[Path]:
         """Pickle each whole model to a new file, and return the files' paths.
 
@@ -215,7 +201,7 @@ class Snapshot:
             remove: Whether each snapshot leaves the collection once its file is complete.
             indices: The positions or labels to save. By default, all.
         """
-        return self._save(folder, False, remove, indices)
+        return snapshot_save(self, folder, False, remove, indices)
 
     def save_state(
         self, folder: FilePath, remove: bool = False, indices: Indices = None
@@ -229,7 +215,7 @@ class Snapshot:
             remove: Whether each snapshot leaves the collection once its file is complete.
             indices: The positions or labels to save. By default, all.
         """
-        return self._save(folder, True, remove, indices)
+        return snapshot_save(self, folder, True, remove, indices)
 
 
 class SnapshotIndexError(ArgumentError, IndexError):
@@ -293,7 +279,18 @@ def snapshot_save(
     >>> len(snapshot_load("snapshots"))
     1
     """
-    return snapshot._save(folder, state, remove, indices)
+    path = as_path(folder, "folder")
+    if indices is None:
+        indices = range(len(snapshot))
+    elif isinstance(indices, str) or not isinstance(indices, Iterable):
+        indices = [indices]
+    chosen = dict.fromkeys(map(snapshot._position, indices))  # each once, in order
+    written = []
+    for index, entry in [(index, snapshot._entries[index]) for index in chosen]:
+        written.append(save_entry(entry, index, path, state))
+        if remove:
+            snapshot._entries.remove(entry)
+    return written
 
 
 def snapshot_load(folder: FilePath, trust: bool = False) -> Snapshot:
