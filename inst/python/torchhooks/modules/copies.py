@@ -19,7 +19,6 @@ from ..utils.private import (
     HOOK_TABLES,
     fake_tensors,
     own_buffers,
-    own_modules,
     own_parameters,
 )
 from ..utils.switches import switched
@@ -42,6 +41,8 @@ class ModelCopy:
     `dispatched` keeps what accelerate added, and fetches offloaded weights as the original does.
     """
 
+    has_foreign_hooks = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -51,8 +52,7 @@ class ModelCopy:
     ) -> None:
         self._convert = convert
         self._memo: dict[int, Any] = {}
-        self.has_foreign_hooks = False
-        modules = list(_modules_of(model))
+        modules = [module for _, module in model.named_modules()]
         for module in modules:
             inner = unwrap(module)
             if id(inner) not in self._memo:
@@ -148,24 +148,12 @@ class ModelCopy:
                         target[flags][key] = True
 
 
-def _modules_of(model: nn.Module) -> list[nn.Module]:
-    modules = {id(model): model}
-    pending = [model]
-    while pending:
-        for child in own_modules(pending.pop()).values():
-            if child is not None and id(child) not in modules:
-                modules[id(child)] = child
-                pending.append(child)
-    return list(modules.values())
-
-
 class Itself(ModelCopy):
     """The model itself behind the interface of a copy, for a model whose copy cannot run."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._convert = torch.clone
-        self.has_foreign_hooks = False
 
     def of(self, module: nn.Module) -> nn.Module:
         return module

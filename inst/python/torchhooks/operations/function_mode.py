@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import FrameType
 from typing import Any, Protocol
 
@@ -86,12 +87,7 @@ def _module_frames() -> Iterator[tuple[FrameType, bool]]:
 
 def _forward_frames() -> list[FrameType]:
     """Return the frames of the calls in progress, up to the first that is running a hook."""
-    frames = []
-    for frame, in_forward in _module_frames():
-        if not in_forward:
-            break
-        frames.append(frame)
-    return frames
+    return [frame for frame, _ in takewhile(lambda call: call[1], _module_frames())]
 
 
 def _innermost_forward() -> FrameType | None:
