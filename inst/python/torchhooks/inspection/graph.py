@@ -15,6 +15,7 @@ from ..modules.call_stack import named_inputs
 from ..modules.copies import ModelCopy, on_meta
 from ..modules.layers import distinct, is_container, is_parametrization, walk
 from ..modules.models import Placement, type_name
+from ..operations.attention_parts import AttentionWatchers
 from ..operations.function_mode import observed_by
 from ..utils.nested import first_tensor, map_tensors, tensor_paths, tensors
 from ..utils.private import base_of
@@ -65,7 +66,7 @@ class Operation:
     attention_of: ModuleCall | None = None  # if it gives the heads' mixed values
 
 
-class Graph:
+class Graph(AttentionWatchers):
     """The module calls and operations of one dry run, which making the graph runs.
 
     It is that run's `Observer`. It also acts as `AttentionWatchers` that want no part, in order to
@@ -177,17 +178,6 @@ class Graph:
     def attention(self, modules: list[nn.Module]) -> "Graph":
         self._attending = next((c for m, c in reversed(self._open) if m is modules[0]), None)
         return self
-
-    def wants(self, part: str) -> bool:
-        return False
-
-    edits = wants
-
-    def tell(self, part: str, tensor: Tensor) -> None:
-        """Do nothing, as the graph wants no part of an attention."""
-
-    def refuse(self, part: str, reason: str) -> None:
-        """Do nothing, as a part that is not wanted cannot be missed."""
 
     def address(self, call: ModuleCall, part: str) -> str:
         """Return the address of a part of this very call, numbered if the module has several."""

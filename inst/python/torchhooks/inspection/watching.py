@@ -13,6 +13,7 @@ from ..modules.call_stack import named_inputs
 from ..modules.copies import ModelCopy
 from ..modules.layers import walk
 from ..modules.models import unwrap
+from ..operations.attention_parts import AttentionWatchers
 from ..operations.function_mode import observed_by
 from ..utils.nested import map_tensors
 from ..utils.types import Nested
@@ -23,21 +24,23 @@ from .dry_run import attempt
 InnerListener = Callable[[nn.Module, str, int, Any], None]
 
 
-class _PartCounter:
-    """An `Observer` and `AttentionWatchers` that numbers every part of every module.
+class _PartCounter(AttentionWatchers):
+    """An `Observer` that numbers every part of every module of a copy.
 
-    It tells `listener` of each, with the number of its call.
+    It tells `listener` of each, under the original's module and with the number of its call.
     """
 
-    def __init__(self, rows: int | None, listener: InnerListener) -> None:
-        self.rows, self._listener = rows, listener
+    def __init__(self, sample: Layout, copy: ModelCopy, listener: InnerListener) -> None:
+        self.rows, self._listener = sample.size, listener
+        self._originals = {id(copy.of(module)): module for module in sample.model.modules()}
         self._counts: Counter[tuple[int, str]] = Counter()
         self._around: list[nn.Module] = []
 
     def _note(self, module: nn.Module, part: str, value: Nested) -> None:
-        key = id(unwrap(module)), part
+        original = unwrap(self._originals.get(id(module), module))
+        key = id(original), part
         self._counts[key] += 1
-        self._listener(module, part, self._counts[key] - 1, value)
+        self._listener(original, part, self._counts[key] - 1, value)
 
     def operation(
         self, owner: nn.Module | None, name: str, arguments: Nested, result: Nested
@@ -52,15 +55,9 @@ class _PartCounter:
     def wants(self, part: str) -> bool:
         return True
 
-    def edits(self, part: str) -> bool:
-        return False
-
     def tell(self, part: str, tensor: Tensor) -> None:
         for module in self._around:
             self._note(module, part, tensor)
-
-    def refuse(self, part: str, reason: str) -> None:
-        """Ignore the refusal. Whoever asks for the part in a real run will be told."""
 
 
 Listener = Callable[[nn.Module, int, dict[Any, Any], Any], None]
@@ -85,18 +82,6 @@ def _listening(model: nn.Module, copy: ModelCopy, listener: Listener) -> Iterato
         yield
 
 
-def _observing(
-    sample: Layout, copy: ModelCopy, inner: InnerListener
-) -> AbstractContextManager[None]:
-    """Return a context that tells `inner` of the copy's operations, by the original modules."""
-    originals = {id(copy.of(module)): module for module in sample.model.modules()}
-
-    def tell(module: nn.Module, part: str, number: int, value: Nested) -> None:
-        inner(unwrap(originals.get(id(module), module)), part, number, value)
-
-    return observed_by(_PartCounter(sample.size, tell))
-
-
 def watch(
     sample: Layout,
     copy: ModelCopy,
@@ -113,7 +98,7 @@ def watch(
     with (
         _listening(sample.model, copy, listener) if listener else nullcontext(),
         pass_context(named_inputs(sample.model, args, kwargs)) if pass_context else nullcontext(),
-        _observing(sample, copy, inner) if inner else nullcontext(),
+        observed_by(_PartCounter(sample, copy, inner)) if inner else nullcontext(),
     ):
         return copy.call(args, kwargs)
 

@@ -7,7 +7,7 @@ weights are edited.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,19 +25,23 @@ _NOT_REPRODUCED = (
 )
 
 
-class AttentionWatchers(Protocol):
-    """The watchers and editors of one attention, which are told of its parts."""
+class AttentionWatchers:
+    """The watchers and editors of one attention, which are told of its parts. These want none."""
 
     rows: int | None  # of the pass
 
-    def wants(self, part: str) -> bool: ...
+    def wants(self, part: str) -> bool:
+        return False
 
-    def edits(self, part: str) -> bool: ...
+    def edits(self, part: str) -> bool:
+        return False
 
     def tell(self, part: str, tensor: Tensor) -> Tensor | None:
         """Show a part, and return the tensor that the model must go on with, if that matters."""
+        return None
 
-    def refuse(self, part: str, reason: str) -> None: ...
+    def refuse(self, part: str, reason: str) -> None:
+        """Say why a part cannot be had. A dry run ignores that, as the real run will be told."""
 
 
 class HeadLayout(NamedTuple):

@@ -96,7 +96,7 @@ def _innermost_forward() -> FrameType | None:
     return frame if in_forward else None
 
 
-class _Ports:
+class _Ports(AttentionWatchers):
     """The `AttentionWatchers` that open ports make up. Those that edit are told first."""
 
     def __init__(self, ports: list[Port]) -> None:
