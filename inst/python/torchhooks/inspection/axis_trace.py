@@ -16,10 +16,10 @@ from ..utils import private
 from ..utils.nested import Path, tensor_paths
 from ..utils.tensors import is_followable
 from ..utils.types import Nested
-from ..values.axes import Axis, Form, names_by_type
+from ..values.axes import Axis, Form, Names, names_by_type
 from ..values.layout import Layout
 from ..values.sequences import is_waveform
-from .axis_tracer import AxisTracer, input_axis, name_dimensions
+from .axis_tracer import Axes, AxisTracer, input_axis, name_dimensions
 from .dry_run import attempt
 from .facts import remembered
 from .memory_labels import Geometry, Memory, is_lost, names_in
@@ -73,47 +73,40 @@ class AxisTrace:
         self.input_sizes = sample.sizes
         self.map_sizes: list[tuple[int, ...]] = []  # the spatial size of each convolution's output
         tracer = AxisTracer()
-        inner = partial(self._note_inner, tracer) if inside else None
-        watch(
-            sample, copy, partial(self._note, tracer), partial(_label_inputs, tracer, sample), inner
-        )
-
-    def _note_inner(
-        self, tracer: AxisTracer, module: nn.Module, part: str, number: int, value: Nested
-    ) -> None:
-        for path, tensor in tensor_paths(value):
-            if is_followable(tensor):
-                tensor_id = id(module), part, number, path
-                self._seen[tensor_id] = tracer.memory(tensor), Geometry.of(tensor)
+        inner = partial(self._note, tracer) if inside else None
+        note_call = partial(self._note_call, tracer)
+        watch(sample, copy, note_call, partial(_label_inputs, tracer, sample), inner)
 
     def _note(
-        self,
-        tracer: AxisTracer,
-        module: nn.Module,
-        number: int,
-        inputs: dict[Any, Any],
-        output: Nested,
+        self, tracer: AxisTracer, module: nn.Module, part: bool | str, number: int, value: Nested
+    ) -> None:
+        """Keep the labels of a value's tensors. Its `part` is as in a `TensorId`."""
+        for path, tensor in tensor_paths(value):
+            if not is_followable(tensor):
+                continue
+            self._seen[id(module), part, number, path] = tracer.memory(tensor), Geometry.of(tensor)
+            if isinstance(part, bool) and any(names := names_by_type(module, path, tensor.ndim)):
+                self._name(tracer.axes(tensor), names)
+
+    def _note_call(
+        self, tracer: AxisTracer, module: nn.Module, number: int, inputs: Nested, output: Nested
     ) -> None:
         if isinstance(module, private.Convolution) and isinstance(output, torch.Tensor):
             self.map_sizes.append(tuple(output.shape[2:]))
-        for on_input, value in ((True, inputs), (False, output)):
-            for path, tensor in tensor_paths(value):
-                if not is_followable(tensor):
-                    continue
-                tensor_id = id(module), on_input, number, path
-                self._seen[tensor_id] = tracer.memory(tensor), Geometry.of(tensor)
-                names = names_by_type(module, path, tensor.ndim)
-                if any(names):
-                    axes = tracer.axes(tensor)
-                    name_dimensions(axes, names)
-                    batch = axes[names.index("row")]
-                    if len(batch) == 1 and is_lost(batch) and batch[0].size == self._sizes.rows:
-                        batch[0].dimension.name = "row"
-                    # The model's input has its tokens first, and nothing said so.
-                    self._is_misread |= any(
-                        name == "token" and names_in(parts) == ("row",)
-                        for name, parts in zip(names, axes, strict=True)
-                    )
+        self._note(tracer, module, True, number, inputs)
+        self._note(tracer, module, False, number, output)
+
+    def _name(self, axes: Axes, names: Names) -> None:
+        """Give a tensor's axes the names that its module's type has for them."""
+        name_dimensions(axes, names)
+        batch = axes[names.index("row")]
+        if len(batch) == 1 and is_lost(batch) and batch[0].size == self._sizes.rows:
+            batch[0].dimension.name = "row"
+        # The model's input has its tokens first, and nothing said so.
+        self._is_misread |= any(
+            name == "token" and names_in(parts) == ("row",)
+            for name, parts in zip(names, axes, strict=True)
+        )
 
     def saw(self, tensor_id: TensorId) -> bool:
         """Return whether the dry run has usable labels for this very tensor."""
@@ -157,10 +150,6 @@ def _short_sample(layout: Layout, extra_tokens: int) -> Layout:
     return layout.sample([row] * _ROWS, columns)
 
 
-def _has_values(layout: Layout) -> bool:
-    return not any(sequence.real.is_meta for sequence in layout.sequences.values())
-
-
 def _confirmed(axis: Axis, longer: Axis) -> Axis:
     """Correct an axis by what it became in a dry run on one more token.
 
@@ -190,7 +179,8 @@ def axis_trace_of(layout: Layout, inside: bool, *sizes: torch.Size) -> AxisTrace
     samples = [(few, False)]
     if few.size != layout.size:
         samples.append((layout, False))
-    if layout.can_be_cut and layout.sequences and _has_values(layout):
+    has_values = not any(sequence.real.is_meta for sequence in layout.sequences.values())
+    if layout.can_be_cut and layout.sequences and has_values:
         samples.insert(0, (_short_sample(layout, 0), True))
     for sample, is_short in samples:
         if trace := attempt(layout.model, partial(AxisTrace, sample, inside, is_short)):
