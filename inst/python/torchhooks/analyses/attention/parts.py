@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...hooks.silence import NO_ATTENTION_HINT
 from ...inputs.made_up import first_pass
-from ...inspection.block_parts import parts_in
+from ...inspection.blocks import parts_in
 from ...modules.models import as_module, type_name
 from ...utils.errors import CaptureError, position
 from ...utils.types import Input, Model

@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
-from ...inspection.block_parts import parts_in
-from ...inspection.blocks import blocks_of, stack_of
+from ...inspection.blocks import blocks_of, parts_in, stack_of
 from ...inspection.graph import graph_of
 from ...modules.blame import hand_on
 from ...modules.models import type_name
