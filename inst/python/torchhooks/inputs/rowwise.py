@@ -1,7 +1,7 @@
 """The base of inputs that are prepared one row at a time, and may then differ in shape."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..modules.call_stack import Arguments
-from ..utils.background import Ahead, ahead
+from ..utils.background import ahead
 from ..utils.errors import InputError
 from ..utils.interrupts import checkpoint
 from ..utils.memory import allocate
@@ -58,7 +58,7 @@ class RowwiseSource(Source):
         self.items, self.names = described.items, described.names
         self._latest: dict[int, Arguments] = {}  # a batch's rows, for its parts
         self._kind = kind
-        self._ahead: Ahead[Arguments] | None = None
+        self._ahead: Callable[[int], Arguments] | None = None
 
     def _prepared_row(self, row: int) -> Arguments:
         return self.prepared(self.items[row])

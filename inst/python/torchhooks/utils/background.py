@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -64,41 +64,37 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-class Ahead(Generic[T]):
-    """A function that returns a row, and starts to make the next rows in other threads.
+@contextmanager
+def ahead(
+    make: Callable[[int], T], rows: Iterable[int], batch_size: int
+) -> Iterator[Callable[[int], T]]:
+    """Yield a function that returns a row, and starts to make the next rows in other threads.
 
-    A row's error is raised when that row is asked for.
+    They make up to two batches, or as many rows as fit. A row's error is raised when that row is
+    asked for.
     """
+    cores, upcoming = usable_cores(), iter(rows)
+    most = 2 * max(batch_size, cores)
+    started: dict[int, Future[T]] = {}
+    early: set[int] = set()  # asked for before their turn
+    largest = 1
 
-    def __init__(
-        self, make: Callable[[int], T], rows: Iterable[int], most: int, pool: ThreadPoolExecutor
-    ) -> None:
-        self._make, self._upcoming, self._most, self._pool = make, iter(rows), most, pool
-        self._started: dict[int, Future[T]] = {}
-        self._early: set[int] = set()  # asked for before their turn
-        self._largest = 1
-
-    def __call__(self, row: int) -> T:
-        if (started := self._started.pop(row, None)) is None:
-            self._early.add(row)
-        made = self._make(row) if started is None else started.result()
-        self._largest = max(self._largest, sum(tensor.nbytes for tensor in tensors(made)))
-        while len(self._started) < min(self._most, max(1, _AHEAD_BYTES // self._largest)):
-            if (following := next(self._upcoming, None)) is None:
+    def take(row: int) -> T:
+        nonlocal largest
+        if (future := started.pop(row, None)) is None:
+            early.add(row)
+        made = make(row) if future is None else future.result()
+        largest = max(largest, sum(tensor.nbytes for tensor in tensors(made)))
+        while len(started) < min(most, max(1, _AHEAD_BYTES // largest)):
+            if (following := next(upcoming, None)) is None:
                 break
-            if following not in self._early:
-                context = copy_context()
-                self._started[following] = self._pool.submit(context.run, self._make, following)
-            self._early.discard(following)
+            if following not in early:
+                started[following] = pool.submit(copy_context().run, make, following)
+            early.discard(following)
         return made
 
-
-@contextmanager
-def ahead(make: Callable[[int], T], rows: Iterable[int], batch_size: int) -> Iterator[Ahead[T]]:
-    """Prepare rows in the background: up to two batches, or as many rows as fit."""
-    cores = usable_cores()
     with _threads(cores) as pool:
-        yield Ahead(make, rows, 2 * max(batch_size, cores), pool)
+        yield take
 
 
 @contextmanager
