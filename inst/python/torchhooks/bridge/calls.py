@@ -7,6 +7,7 @@ from typing import Any
 
 from ..utils import errors
 from ..utils.errors import TorchhooksError, TorchhooksWarning
+from ..utils.switches import setting
 from . import adapters, signals
 from .encode import Parcel
 from .functions import RError, on_r_thread
@@ -56,7 +57,7 @@ def call(name: str, kwargs: dict[str, Any] | None, live: bool) -> tuple[Any, ...
     Foreign warnings are those of other libraries. With `live`, tensors and other objects go to R as
     they are, and otherwise as data.
     """
-    with warnings.catch_warnings(record=True) as caught, errors.counting_from(1):
+    with warnings.catch_warnings(record=True) as caught, setting(errors.index_origin, 1):
         try:
             packed = signals.from_r(lambda: Parcel(live).pack(_run(name, kwargs or {})))
             outcome: tuple[str, Any] = "ok", packed

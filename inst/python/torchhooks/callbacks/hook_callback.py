@@ -13,7 +13,8 @@ from torch import nn
 from ..hooks.hook import Hooks, hook_outputs
 from ..modules.layers import Layers, distinct, is_container, is_leaf, is_parametrization, walk
 from ..modules.models import as_module, is_model
-from ..utils.errors import check_count, check_function, counting_from, index_origin, position
+from ..utils.errors import check_count, check_function, index_origin, position
+from ..utils.switches import setting
 from ..utils.types import Model
 from ..values.selection import Selection, as_selection, select_layers
 
@@ -108,7 +109,7 @@ class HookCallback(Callback):
 
     def before_fit(self) -> None:
         self.remove()
-        with counting_from(self._index_origin):
+        with setting(index_origin, self._index_origin):
             self.hooks = self._new_hooks()
         if self.every is not None:
             self.hooks.pause()

@@ -22,7 +22,7 @@ from ..modules.guard import exclusive
 from ..modules.models import held_objects
 from ..utils import private
 from ..utils.errors import DryRunError, ModelError
-from ..utils.switches import quietly, unfused_attention
+from ..utils.switches import quietly, setting, unfused_attention
 
 T = TypeVar("T")
 Copier = Callable[[nn.Module], ModelCopy]
@@ -87,11 +87,8 @@ def dry_run(model: nn.Module, run: Callable[[ModelCopy], T], copier: Copier = ba
         except Exception:  # the closure's language may have given the fence's error another type
             if not fence.crossed:
                 raise
-        token = needed_hooks.set(held_objects(model))
-        try:
+        with setting(needed_hooks, held_objects(model)):
             return _run_on(Itself(model), run)
-        finally:
-            needed_hooks.reset(token)
 
 
 def attempt(

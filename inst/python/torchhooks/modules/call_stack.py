@@ -7,8 +7,8 @@ hook on a bare module still tells a second call from a second pass.
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..utils.switches import setting
 from .models import unwrap
 
 MODULE_CALL = nn.Module.__call__.__code__
@@ -49,14 +50,9 @@ class Pass:
 _announced: ContextVar[Pass | None] = ContextVar("announced", default=None)
 
 
-@contextmanager
-def announcing(run: Pass | None) -> Iterator[None]:
+def announcing(run: Pass | None) -> AbstractContextManager[None]:
     """Assign the layers that are called in the block to `run`, whatever else is on the stack."""
-    token = _announced.set(run)
-    try:
-        yield
-    finally:
-        _announced.reset(token)
+    return setting(_announced, run)
 
 
 def _is_forward_method(frame: FrameType) -> bool:

@@ -2,8 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -121,16 +120,6 @@ def warn(kind: str, message: str) -> None:
         warning_sinks[-1](TorchhooksWarning(message, kind))
     else:
         warnings.warn(TorchhooksWarning(message, kind), stacklevel=3)
-
-
-@contextmanager
-def counting_from(origin: int) -> Iterator[None]:
-    """Make the messages in the block count positions from `origin`."""
-    token = index_origin.set(origin)
-    try:
-        yield
-    finally:
-        index_origin.reset(token)
 
 
 def position(index: int) -> int:

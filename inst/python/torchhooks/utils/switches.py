@@ -1,4 +1,4 @@
-"""Settings of the whole process that are changed for the length of a run."""
+"""Settings of the whole process, or of one context, that are changed for the length of a run."""
 
 import logging
 import threading
@@ -6,14 +6,27 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 
 from .errors import TorchhooksWarning
 from .private import has_compiler
 
+T = TypeVar("T")
+
 _lock = threading.RLock()
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable a value for the length of the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def process_wide(switch: Callable[..., Iterator[None]]) -> Callable[..., AbstractContextManager]:
@@ -40,14 +53,14 @@ def process_wide(switch: Callable[..., Iterator[None]]) -> Callable[..., Abstrac
 
 
 @process_wide
-def switched(owner: object, setting: str, value: object) -> Iterator[None]:
+def switched(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of `owner` for the length of the block."""
-    former = getattr(owner, setting)
-    setattr(owner, setting, value)
+    former = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, setting, former)
+        setattr(owner, name, former)
 
 
 @process_wide

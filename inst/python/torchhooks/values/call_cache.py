@@ -9,6 +9,7 @@ from torch import nn
 
 from ..modules.fingerprint import Fingerprint
 from ..utils.errors import listing, warn
+from ..utils.switches import setting
 
 
 class CallCache:
@@ -40,11 +41,8 @@ def one_call(is_call: bool = True) -> Iterator[None]:
     `is_call`, as in training, no cache is shared and each pass makes its own.
     """
     cache = CallCache(is_call)
-    token = current_cache.set(cache if is_call else None)
-    try:
+    with setting(current_cache, cache if is_call else None):
         yield
-    finally:
-        current_cache.reset(token)
     if cache.assumptions:
         warn("dry_run", " ".join([*cache.assumptions, "model_facts() shows what is known."]))
     if missed := [layer for layer, reached in cache.edits_reached.items() if not reached]:
