@@ -49,14 +49,11 @@ def quiet_transformers() -> Iterator[ModuleType]:
 def download_bars(show: bool) -> Iterator[None]:
     """Hide the hub's progress bars within a block, unless `show`."""
     hub = require("huggingface_hub.utils", "huggingface_hub")
-    hide = not show and not hub.are_progress_bars_disabled()
-    if hide:
-        hub.disable_progress_bars()
-    try:
+    with ExitStack() as stack:
+        if not show and not hub.are_progress_bars_disabled():
+            hub.disable_progress_bars()
+            stack.callback(hub.enable_progress_bars)
         yield
-    finally:
-        if hide:
-            hub.enable_progress_bars()
 
 
 class ModelFiles:

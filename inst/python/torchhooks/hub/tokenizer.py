@@ -3,8 +3,8 @@
 import json
 import threading
 import weakref
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 from torch import nn
@@ -39,10 +39,11 @@ def _max_positions(model: nn.Module, side: str) -> int:
 class Tokenizer:
     """A wrapper of a model's transformers tokenizer that knows the model's limits and padding.
 
-    The attributes other than `backend` are set by `follow_configuration`.
+    The attributes other than `backend` and `label` are set by `follow_configuration`.
 
     Attributes:
         backend: The tokenizer that transformers loaded.
+        label: A function that returns the text of one token id.
         limit: The number of tokens that the model was made for.
         most: The number of tokens that it has positions for, which may be more.
         decoder_limit: The same as `limit`, for the decoder.
@@ -55,7 +56,7 @@ class Tokenizer:
         self.backend = backend = files.preprocessing("AutoTokenizer")
         if len(backend) <= len(set(backend.all_special_ids)):
             raise InputError(f"'{files.name}' has no tokenizer files. {WAY_OUT}")
-        self._labels: dict[int, str] = {}
+        self.label: Callable[[int], str] = cache(lambda token: backend.decode([token]))
         self._lock = threading.Lock()
         self._settings = [object()]  # equal to no real settings, so that the first ones are read
 
@@ -82,12 +83,6 @@ class Tokenizer:
         file = self._files.find("sentence_bert_config.json")
         stated = json.loads(file.read_bytes()).get("max_seq_length") if file else None
         return int(min(stated, self.most) if stated else self.limit)
-
-    def label(self, token: int) -> str:
-        """Return the text of one token id."""
-        if token not in self._labels:
-            self._labels[token] = self.backend.decode([token])
-        return self._labels[token]
 
     def tokenize(self, limit: int, **texts_and_options: Any) -> Any:
         """Call the backend, and cut each text to `limit` tokens."""
