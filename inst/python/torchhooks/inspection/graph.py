@@ -19,7 +19,7 @@ from ..operations.attention_parts import AttentionWatchers
 from ..operations.function_mode import observed_by
 from ..utils.nested import first_tensor, map_tensors, tensor_paths, tensors
 from ..utils.private import base_of
-from ..utils.tensors import is_followable, shape_of
+from ..utils.tensors import is_followable, is_weight, shape_of
 from ..utils.types import Nested
 from ..values.address import Address, Key, Site, names_of
 from ..values.layout import Layout
@@ -161,9 +161,7 @@ class Graph(AttentionWatchers):
         operation = Operation(
             name, key, call, self._producers_of(operands), *_shape_and_is_floating(outputs[0])
         )
-        operation.has_weights = any(
-            isinstance(candidate, nn.Parameter) for t in operands for candidate in (t, base_of(t))
-        )
+        operation.has_weights = any(map(is_weight, operands))
         operation.attention_of, self._attending = self._attending, None
         self.operations.append(operation)
         for _, open_call in self._open:

@@ -9,21 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..utils.nested import map_tensors, tensors
-from ..utils.private import base_of
-from ..utils.tensors import agree, laid_out_like
+from ..utils.tensors import agree, is_weight, laid_out_like
 from .attention_parts import AttentionWatchers, HeadLayout, has_values, refuse_chunks
 from .names import CASTS, PRODUCTS, RESHAPES, TURNS
 
 _KEEP_WEIGHTS = CASTS | RESHAPES | {"dropout", "masked_fill", "where", "mul", "getitem", "copy"}
 _INSTEAD = "take the layers that make those, or its ':pattern'"
 _ENDS_SCORES = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm")
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
 
 
 def _inverse(order: list[int]) -> list[int]:
@@ -72,7 +67,7 @@ def as_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prod
     operands = tensors((args, kwargs)) if name in PRODUCTS else []
     if name == "baddbmm":
         operands = operands[1:]  # the first is added, not multiplied
-    if len(operands) != 2 or any(t.ndim < 3 or t.is_nested or _is_weight(t) for t in operands):
+    if len(operands) != 2 or any(t.ndim < 3 or t.is_nested or is_weight(t) for t in operands):
         return None
     if name == "einsum":
         return _einsum(args[0], *operands) if isinstance(args[0], str) else None

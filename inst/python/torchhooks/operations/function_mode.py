@@ -177,9 +177,8 @@ class _Session(TorchFunctionMode):
         call_args = args if target is None else (target.clone(), *args[1:])
         for port in ports:
             call_args, kwargs = port.begin(call_args, kwargs)
-        result, is_attention = (
-            self._attention(name, func, call_args, kwargs) if follows_attention else (None, False)
-        )
+        result = self._attention(name, func, call_args, kwargs) if follows_attention else None
+        is_attention = result is not None
         if not is_attention:
             result = hand_on(func, call_args, kwargs)
         for port in ports:
@@ -197,30 +196,27 @@ class _Session(TorchFunctionMode):
 
     def _attention(
         self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, bool]:
-        """Run an operation that completes an attention, and return its result and True.
-
-        For any other operation, return None and False.
-        """
+    ) -> Tensor | None:
+        """Run an operation that completes an attention. For any other, return None."""
         if name == FUSED:
             query = args[0] if args else kwargs["query"]
             before = self.finder.shape_before(query)
             if query.is_nested or not (watchers := self._attention_watchers(_forward_frames())):
-                return None, False
+                return None
             self.finder.clear()
             is_packed = query.ndim == len(before) == 4 and before[2] == 1 < query.shape[2]
             is_packed = is_packed and before[1] == query.shape[1] * query.shape[2]
-            return fused(func, args, kwargs, watchers, self._heads, is_packed), True
+            return fused(func, args, kwargs, watchers, self._heads, is_packed)
         product = as_product(name, args, kwargs)
         weights = self.finder.weights_in(product) if product else None
         if weights is None or weights.softmax is None:
-            return None, False
+            return None
         frames = [frame for frame in _forward_frames() if frame in weights.softmax.calls]
         last = Step(name, func, args, kwargs, hand_on(func, args, kwargs), product=product)
         if not (watchers := self._attention_watchers(frames)):
-            return last.result, True
+            return last.result
         self.finder.clear()
-        return by_hand(last, weights, watchers, self._heads), True
+        return by_hand(last, weights, watchers, self._heads)
 
     def _attention_watchers(self, frames: list[FrameType]) -> AttentionWatchers | None:
         if self.observer is not None:

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from . import private
 from .errors import ArgumentError, CaptureError, InputError
 from .memory import allocate
-from .private import is_transformed
+from .private import base_of, in_transform, is_transformed
 from .rows import join_rows, widest_float
 from .types import ArrayLike
 
@@ -205,8 +204,13 @@ def agree(one: Tensor, other: Tensor) -> bool:
 
 def laid_out_like(old: Tensor, new: Tensor) -> Tensor:
     """Return `new` with the type and strides of `old`, on which a later `view()` may depend."""
-    same = new.stride() == old.stride() or private.in_transform()
+    same = new.stride() == old.stride() or in_transform()
     return new.to(old.dtype) if same else torch.empty_like(old).copy_(new)
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Return whether a tensor is a parameter, or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
 
 
 def is_followable(tensor: Tensor) -> bool:
