@@ -167,9 +167,8 @@ class AxisTracer(OperatorMode):
         left_axes, right_axes = self.axes(left), self.axes(right)
         if not self._is_derived(right):
             name_dimensions(left_axes[-1:], ("feature",))
-        if (
-            left_axes[-2] and left_axes[-2] == right_axes[-1] and output.ndim == 3
-        ):  # it attends to itself
+        attends_to_itself = left_axes[-2] and left_axes[-2] == right_axes[-1] and output.ndim == 3
+        if attends_to_itself:
             name_dimensions(left_axes[-2:-1], ("token",))
         batch = [
             max(a, b, key=informativeness)

@@ -65,9 +65,8 @@ def followed(axis: Axis, sequence: Sequence, size: int) -> Tokens | None:
         size == mask_width != sequence.length
         or sequence.length + max(axis.extra, 0) < size < mask_width
     ):
-        return Tokens(
-            sequence.real[:, mask_width - size :], size
-        )  # keys, with those that a cache keeps
+        # These are keys, with those that a cache keeps.
+        return Tokens(sequence.real[:, mask_width - size :], size)
     mask, width = sequence.current, sequence.length + axis.extra
     if not 0 < width <= size or (size > width and axis.after):
         return None
@@ -156,9 +155,8 @@ def columns_by_place(columns: list[int], excerpt: Excerpt | None) -> dict[int, i
     """Return the columns of a row's tokens, by their places in its whole text."""
     if excerpt is None or len(excerpt.places) == len(columns):
         return dict(zip(excerpt.places if excerpt else range(len(columns)), columns, strict=True))
-    return dict(
-        enumerate(columns, max(excerpt.places[-1] + 1 - len(columns), 0))
-    )  # keys of a cache
+    # These are the keys of a cache.
+    return dict(enumerate(columns, max(excerpt.places[-1] + 1 - len(columns), 0)))
 
 
 def row_number(layout: Layout | None, row: int) -> int:
