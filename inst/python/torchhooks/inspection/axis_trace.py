@@ -6,7 +6,7 @@ filling up to a block size.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,8 +22,7 @@ from ..values.sequences import is_waveform
 from .axis_tracer import Axes, AxisTracer, input_axis, name_dimensions
 from .dry_run import attempt
 from .facts import remembered
-from .memory_labels import Geometry, Memory, is_lost, names_in
-from .traced_axes import Sizes, traced_form
+from .memory_labels import Geometry, Memory, Parts, as_one, is_lost, names_in
 from .watching import watch
 
 # Sizes that few layers have. The lengths of several sequences differ, to tell them apart.
@@ -33,6 +32,94 @@ _LENGTHS = (7, 5, 11, 13)
 # One tensor of a pass: the module's id; True for its input, False for its output, or the name of a
 # part inside it; the number of the call; and the tensor's path in that value.
 TensorId = tuple[int, bool | str, int, Path]
+
+_USUAL = (("row", "feature"), ("row", "channel", "height", "width"))
+
+
+class _Sizes(NamedTuple):
+    """The number of rows in a dry run's input, and the length of each of its sequences."""
+
+    rows: int | None
+    lengths: dict[Path, int]
+
+
+def _axis(parts: Parts, size: int, sample: _Sizes) -> Axis:
+    if not parts:
+        return Axis()
+    part = as_one(parts, size)
+    dimension = part.dimension
+    if dimension.name == "row":
+        return Axis("row" if size == sample.rows else None)
+    if is_lost(parts):
+        fitting = [name for name, length in sample.lengths.items() if length == size]
+        return Axis("token", fitting[0], guessed=True) if fitting else Axis()
+    extra = 0 if dimension.sequence is None else size - sample.lengths[dimension.sequence]
+    added = (part.before, part.after) if dimension.name == "token" else (0, 0)
+    axis = Axis(
+        dimension.name, dimension.sequence, dimension.aligned, dimension.of_decoder, *added, extra
+    )
+    return axis._replace(thinned=dimension.thinned and not any(added), grid=dimension.grid)
+
+
+def _is_fold(parts: Parts) -> bool:
+    """Return whether an axis holds the rows and one more dimension, or rows, height and width."""
+    names = names_in(parts)
+    if any(part.dimension.whole and part.dimension.name for part in parts):
+        return False  # windows
+    return ("row" in names and len(names) == 2) or names == ("row", "height", "width")
+
+
+def _in_context(names: list[str | None], has_size_one: list[bool]) -> list[str | None]:
+    """Fill in the names that follow from the others.
+
+    An axis of size one has no dimension to follow, so only the others can name it.
+    """
+    unit_axis = next((i for i, name in enumerate(names) if name in ("feature", "channel")), None)
+    if "height" in names or "width" in names:
+        if unit_axis is not None:
+            names[unit_axis] = "channel"
+    elif unit_axis == len(names) - 1 and "token" in names:
+        names[unit_axis] = "feature"
+    tokens = [place for place, name in enumerate(names) if name == "token"]
+    if len(tokens) == 2:
+        names[tokens[0]], names[tokens[1]] = "query", "key"
+        if names == ["row", None, "query", "key"]:
+            names[1] = "head"
+    filled = [
+        name or ("1" if is_one else "") for name, is_one in zip(names, has_size_one, strict=True)
+    ]
+    for usual in _USUAL:
+        if len(usual) == len(names) and all(
+            n in (u, "1") for n, u in zip(filled, usual, strict=True)
+        ):
+            return list(usual)
+    if filled == ["row", "token", "1"]:
+        names[2] = "feature"
+    return names
+
+
+def _labelled_form(
+    axes: list[Parts], shape: tuple[int, ...], derived: bool, sample: _Sizes
+) -> Form | None:
+    """Return a tensor's form from its labels in a dry run, or None if they contradict its sizes."""
+    form_axes: list[Axis] = []
+    has_size_one: list[bool] = []
+    fold = None
+    for parts, size in zip(axes, shape, strict=True):
+        pieces = [(parts, size)]
+        if fold is None and _is_fold(parts):
+            fold = len(form_axes)
+            pieces = [(parts[:1], parts[0].size), (parts[1:], size // parts[0].size)]
+        form_axes += [_axis(*piece, sample) for piece in pieces]
+        has_size_one += [length == 1 for _, length in pieces]
+    names = [axis.name for axis in form_axes]
+    if "row" not in names and shape[:1] == (sample.rows,):
+        if not is_lost(axes[0]):
+            return None  # the labels and the sizes disagree, so neither is evidence
+        names[0] = "row"
+        form_axes[0] = Axis(guessed=any(part.dimension.whole for part in axes[0]))
+    named = zip(form_axes, _in_context(names, has_size_one), strict=True)
+    return Form(tuple(axis._replace(name=name) for axis, name in named), fold, not derived, True)
 
 
 def _label_inputs(tracer: AxisTracer, sample: Layout, inputs: dict[Any, Any]) -> AxisTracer:
@@ -65,7 +152,7 @@ class AxisTrace:
 
     def __init__(self, sample: Layout, inside: bool, is_short: bool, copy: ModelCopy) -> None:
         # It outlives the dry run, so it keeps neither the model nor any tensor.
-        self._sizes = Sizes(sample.size, {n: s.length for n, s in sample.sequences.items()})
+        self._sizes = _Sizes(sample.size, {n: s.length for n, s in sample.sequences.items()})
         self._seen: dict[TensorId, tuple[Memory, Geometry]] = {}
         self._forms: dict[TensorId, Form | None] = {}
         self._inside, self._is_short = inside, is_short
@@ -119,7 +206,7 @@ class AxisTrace:
         if seen is None or self._is_misread:
             return None
         memory, geometry = seen
-        return traced_form(memory.read(geometry), geometry.shape, memory.derived, self._sizes)
+        return _labelled_form(memory.read(geometry), geometry.shape, memory.derived, self._sizes)
 
     def form(self, tensor_id: TensorId, layout: Layout) -> Form | None:
         """Return a tensor's form. A second dry run checks any positions that the model added."""
