@@ -25,8 +25,7 @@ from ..utils.switches import switched
 from ..utils.types import Nested
 from . import offload
 from .blame import hand_on
-from .guard import looking
-from .model_state import one_pass
+from .guard import looking, one_pass
 from .models import Placement, unwrap
 
 _ATOMS = (type(None), bool, int, float, str)

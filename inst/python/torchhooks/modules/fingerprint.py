@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..utils.private import CAPTURING_FLAG, own_buffers, own_parameters
-from .model_state import left_behind
+from .guard import left_behind
 
 _NOT_SETTINGS = {*vars(nn.Module()), CAPTURING_FLAG}
 _DEEPEST = 4

@@ -31,8 +31,7 @@ from ..inspection.facts import stated_fact
 from ..inspection.leaks import randomness
 from ..modules.blame import naming_the_layer
 from ..modules.call_stack import Pass, StopPass, announcing, next_step
-from ..modules.guard import exclusive, in_mode, looking
-from ..modules.model_state import one_pass
+from ..modules.guard import exclusive, in_mode, looking, one_pass
 from ..modules.models import type_name
 from ..operations.function_mode import drop_stale_scopes
 from ..utils.errors import listing, warn

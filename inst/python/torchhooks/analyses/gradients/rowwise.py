@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...inputs.batch import Batch
-from ...modules.model_state import one_pass
+from ...modules.guard import one_pass
 from ...run.loop import forward
 from ...run.losses import Loss
 from ...utils.errors import ArgumentError

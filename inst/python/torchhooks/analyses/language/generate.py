@@ -21,7 +21,7 @@ from ...inspection.dry_run import attempt
 from ...inspection.facts import remembered
 from ...modules.call_stack import CallArguments
 from ...modules.copies import ModelCopy
-from ...modules.model_state import one_pass
+from ...modules.guard import one_pass
 from ...modules.models import hookable_module, type_name, unwrap
 from ...run.loop import Job, Loop
 from ...utils.errors import ArgumentError, InputError, ModelError, check_count, warn
