@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hub.config import start_token, transformers_config
-from ..hub.tokenizer import NO_LIMIT, Tokenizer, tokenizer_of
-from ..hub.tokens import Encoded, encoded_rows, token_columns
+from ..hub.tokenizer import NO_LIMIT, Encoded, Tokenizer, encoded_rows, token_columns, tokenizer_of
 from ..modules.call_stack import Arguments, accepts
 from ..modules.models import type_name, unwrap
 from ..utils.errors import ArgumentError, InputError, counted, warn

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...hub.files import quiet_transformers
-from ...hub.tokenizer import Tokenizer, tokenizer_of
-from ...hub.tokens import Encoded, decoded_row, token_columns
+from ...hub.tokenizer import Encoded, Tokenizer, decoded_row, token_columns, tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.described import Texts, as_strings, check_name_count, names_of_rows

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ...hub.tokenizer import Tokenizer
-from ...hub.tokens import encoded_rows, readable_label
+from ...hub.tokenizer import Tokenizer, encoded_rows, readable_label
 from ...inputs.described import Texts, as_strings, names_of_rows
 from ...utils.errors import InputError, position
 from ...utils.types import Input
