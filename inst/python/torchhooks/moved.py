@@ -19,6 +19,7 @@ _MOVED = {
     "record.rows": "run.row_reader",
     "record.stats": "analyses.training.statistics",
     "run.runner": "analyses.training.runner",
+    "values.keyed_rows": "utils.rows",
     "values.masks": "values.positions",
     "values.result": "values.results",
     "values.sinks": "run.results",

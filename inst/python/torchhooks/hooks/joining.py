@@ -11,12 +11,11 @@ from ..inspection.infer_axes import infer_axes, is_squeezed
 from ..utils.errors import CaptureError
 from ..utils.memory import check_fits
 from ..utils.nested import Path, check_depth, children, rebuild, tensor_paths, tensors
-from ..utils.rows import Rows, join_rows, unpack
+from ..utils.rows import KeyedRows, Rows, join_rows, unpack
 from ..utils.tensors import dense, shape_of
 from ..utils.types import Nested
 from ..values.axes import Names, detector_transform
 from ..values.by_row import RowValue
-from ..values.keyed_rows import KeyedRows
 from ..values.origin import Origin
 from ..values.value import LayerTensor, Value
 

@@ -13,10 +13,10 @@ from ..modules.models import unwrap
 from ..utils.errors import InputError
 from ..utils.nested import Path, set_at, tensor_paths
 from ..utils.random_state import kept_random_state
+from ..utils.rows import KeyedRows
 from ..utils.tensors import dense, shape_of
 from ..utils.types import Input, Model
 from ..values.call_cache import one_call
-from ..values.keyed_rows import KeyedRows
 from ..values.results import Activations, labelled, with_labels
 from .choose import source_for
 from .images import ImageSource

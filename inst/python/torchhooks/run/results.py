@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ..inspection.patch_grid import grid_label
 from ..utils.errors import listing, warn
+from ..utils.rows import KeyedRows
 from ..values.address import Key
 from ..values.axes import TOKEN_AXES, Names
 from ..values.by_row import RowValue
-from ..values.keyed_rows import KeyedRows
 from ..values.layout import Labels
 from ..values.results import Activations, labelled
 

@@ -13,13 +13,12 @@ from ..inputs.described import names_of_rows
 from ..modules.layers import Layers
 from ..utils.errors import ArgumentError, StoreError, listing, position
 from ..utils.files import as_path
-from ..utils.rows import join_rows
+from ..utils.rows import KeyedRows, join_rows
 from ..utils.tensors import borrow, dense, tensor_bytes, widened
 from ..utils.types import ArrayLike, FilePath
 from ..values import tokens
 from ..values.address import parse
 from ..values.axes import rows_first
-from ..values.keyed_rows import KeyedRows
 from ..values.results import Activations
 from ..values.selection import pick
 from ..values.tokens import TokenColumns

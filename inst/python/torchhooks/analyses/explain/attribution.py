@@ -30,8 +30,8 @@ from ...utils.errors import (
     position,
     warn,
 )
+from ...utils.rows import KeyedRows
 from ...utils.types import ArrayLike, Input, Model, Nested
-from ...values.keyed_rows import KeyedRows
 from ...values.results import labelled, with_labels
 from ...values.selection import select_layers
 from . import methods

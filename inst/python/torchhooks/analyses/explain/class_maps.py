@@ -25,9 +25,9 @@ from ...utils.errors import (
     warn,
 )
 from ...utils.nested import Path
+from ...utils.rows import KeyedRows
 from ...utils.types import Input, Model
 from ...values.axes import spatial_names
-from ...values.keyed_rows import KeyedRows
 from ...values.results import with_labels
 from ...values.selection import Selection, select_layers
 from .arguments import data_arguments

@@ -19,9 +19,9 @@ from ...run.loop import Job, Loop
 from ...run.losses import Loss, Targets
 from ...utils.errors import ArgumentError, check_count, listing
 from ...utils.memory import check_fits
+from ...utils.rows import KeyedRows
 from ...utils.types import ArrayLike, Input, Model
 from ...values.axes import rows_first
-from ...values.keyed_rows import KeyedRows
 from ...values.results import Activations, labelled, plain_activations, with_labels
 from ...values.selection import whole_layers
 from .methods import Methods
