@@ -1,7 +1,8 @@
 """The one tap on torch's forward hooks. It feeds a `Watcher` the calls of one site.
 
 Values are copied inside the hook, before any in-place layer can reach them. A checkpoint's
-recomputation is recognised, and is seen only by edits and by those who read gradients.
+recomputation is recognised, and is seen only by edits and by those who read gradients. An address
+that names an operation or attention is reached through a port into the module's `forward`.
 """
 
 import itertools
@@ -14,22 +15,29 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ..inspection.dry_run import needed_hooks, skips_dry_run
-from ..modules.call_stack import Pass, current_pass
-from ..operations.function_mode import drop_stale_scopes
+from ..modules.call_stack import Arguments, Pass, current_pass, enclosing_calls
+from ..modules.layers import ROOT, layer_names
+from ..operations.function_mode import close_scope, drop_stale_scopes, open_scope
 from ..utils import private
-from ..utils.errors import CaptureError, index_origin
+from ..utils.errors import CaptureError, index_origin, listing
+from ..utils.nested import first_tensor, map_tensors, set_at, tensor_paths
 from ..utils.types import Nested
 from ..values.address import Address, Key
+from ..values.layout import Layout
 from .call import Call, Listener, current_layer
 from .gradient_hooks import CallProbe
 from .hook_tables import Entry, Tables
-from .operation_ports import enter, leave
 from .recompute import remember
 
 _MAX_CHECKPOINTED_CALLS = 4096
+_MASK_ARGUMENTS = {
+    nn.MultiheadAttention: "key_padding_mask",
+    nn.TransformerEncoderLayer: "src_key_padding_mask",
+}
 
 _tap_order = itertools.count()
 
@@ -139,7 +147,7 @@ class Tap:
         if not watcher._hears(run):
             return None
         if self._inside:
-            return enter(self, watcher, module, run, args, kwargs)
+            return _enter(_Port(self, watcher, module, run), module, args, kwargs)
         call = self.begin(watcher, module, run, args, kwargs)
         self._begun = get_ident(), weakref.ref(run)
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
@@ -180,7 +188,7 @@ class Tap:
 
     def _close(self, output: Nested) -> Nested:
         if self._inside:
-            return leave(output)
+            return _leave(output)
         begun, self._begun = self._begun, None
         begun_in = begun[1]() if begun and begun[0] == get_ident() else None
         return self.end(current_pass(begun_in) or self._inlined, output)
@@ -230,6 +238,87 @@ def _end(watcher: Listener, call: Call, output: Nested) -> Nested:
     replacement = None if call.on_input else watcher._value(call, output)
     watcher._finish(call, output)
     return output if replacement is None else replacement
+
+
+class _Port:
+    """The link by which the operations in one call of a module reach a tap."""
+
+    def __init__(self, tap: Tap, watcher: Listener, module: nn.Module, run: Pass) -> None:
+        self.part, self.edits, self.order = tap.address.part, tap.edits, tap.order
+        self.routes = tap.edits or watcher._joins_graph
+        self._tap, self._watcher, self._module, self._run = tap, watcher, module, run
+        self._owners: dict[nn.Module, None] = {}
+
+    @property
+    def layout(self) -> Layout:
+        if self._run.layout is None:
+            self._run.layout = Layout(enclosing_calls()[-1])
+        layout: Layout = self._run.layout
+        return layout
+
+    @property
+    def rows(self) -> int | None:
+        return self.layout.size
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        call = self._tap.begin(self._watcher, self._module, self._run, args, kwargs)
+        return call.args, call.kwargs
+
+    def end(self, value: Nested) -> Nested:
+        return self._tap.end(self._run, value)
+
+    def attends_in(self, owner: nn.Module) -> None:
+        """Note the module that computes an attention, and refuse a second under one address."""
+        self._owners[owner] = None
+        if len(self._owners) > 1:
+            path, names = self._tap.address.path, layer_names(self._module)
+            inner = (names.get(id(attention), ROOT) for attention in self._owners)
+            paths = [path if name == ROOT else f"{path}.{name}" for name in inner]
+            shown = listing(f"{full.removeprefix(f'{ROOT}.')}:{self.part}" for full in paths)
+            raise CaptureError(
+                f"There are several attentions under '{path}'. Name one, such as {shown}; "
+                "transformer_parts() lists them all.",
+                self._tap.layer,
+            )
+
+    def refuse(self, reason: str) -> None:
+        raise CaptureError(f"'{self._tap.layer}' cannot be read, as {reason}.", self._tap.layer)
+
+
+def _padded(rows: Tensor, width: int) -> Tensor:
+    tensor = pad_sequence(list(rows.unbind()), batch_first=True)
+    return nn.functional.pad(tensor, (0, 0, 0, width - tensor.shape[1]))
+
+
+def _enter(
+    port: _Port, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """Start to watch the operations in a module's call, and return any new arguments for it.
+
+    torch's encoder passes nested tensors, which only its fused kernels take, so those are padded.
+    """
+    first = first_tensor((args, kwargs))
+    argument = next((n for kind, n in _MASK_ARGUMENTS.items() if isinstance(module, kind)), None)
+    if argument is None or first is None or not first.is_nested:
+        open_scope(port)
+        return None
+    lengths = [len(row) for row in first.unbind()]
+    width = max(*lengths, *(sequence.length for sequence in port.layout.sequences.values()), 0)
+    mask = (torch.arange(width) >= torch.tensor(lengths)[:, None]).to(first.device)
+    args, kwargs = map_tensors(lambda t: _padded(t, width) if t.is_nested else t, (args, kwargs))
+    if (scope := open_scope(port)) is not None:
+        scope.note = lengths
+    return args, kwargs | {argument: mask}
+
+
+def _leave(output: Nested) -> Nested:
+    """Stop watching the operations. If `_enter` padded the input, return the output nested."""
+    scope = close_scope()
+    if scope is None or scope.note is None or output is None:
+        return None
+    path, rows = next(tensor_paths(output))
+    unpadded = [row[:length] for row, length in zip(rows, scope.note, strict=True)]
+    return set_at(output, path, torch.nested.as_nested_tensor(unpadded))
 
 
 def taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:
