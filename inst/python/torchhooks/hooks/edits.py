@@ -24,8 +24,7 @@ from .call import Call, current_layer, takes_layer
 from .conform import tensor_like
 from .gradient_hooks import with_attributes
 from .region import Region
-from .token_mixing import TokenMixing
-from .unpadded import by_length, has_our_padding, padded_among, spliced
+from .unpadded import TokenMixing, by_length, has_our_padding, padded_among, spliced
 from .watcher import Watcher
 
 Change = Callable[[LayerTensor], Tensor]

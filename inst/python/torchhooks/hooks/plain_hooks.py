@@ -19,8 +19,7 @@ from ..utils.types import Nested
 from ..values.address import Key, Site
 from ..values.origin import Origin
 from ..values.value import LayerTensor
-from .token_mixing import TokenMixing
-from .unpadded import by_length, has_our_padding, padded_among, spliced
+from .unpadded import TokenMixing, by_length, has_our_padding, padded_among, spliced
 from .watcher import Watcher
 
 _NOT_THE_USERS = ("torchhooks.", "transformers.utils.", "torch.nn.utils")
