@@ -1,18 +1,25 @@
-"""Copies of activations, made into memory that earlier copies no longer need.
+"""The copies that a hook keeps of a layer's values, safe from the layers that follow.
 
-Fresh memory costs a page fault for every 4 kB, which is most of the price of a clone.
+Some stay in the autograd graph. The others are made into memory that earlier copies no longer need,
+as fresh memory costs a page fault for every 4 kB, which is most of the price of a clone.
 
 A buffer is reused only when its storage has no other user, so a value that someone holds never
 changes.
 """
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from ..utils import private
 from ..utils.memory import MemoryCounter, allocate
+from ..utils.nested import map_tensors, tensors
+from ..utils.tensors import is_followable
+from ..utils.types import Nested
+from .call import Call
+from .gradient_hooks import with_attributes
 
 _SMALL = 1 << 18  # bytes; the allocator recycles blocks of this size by itself
 
@@ -47,12 +54,8 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _is_reusable(tensor: Tensor) -> bool:
-    if not private.COUNTS_STORAGE_USERS:
-        return False
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
-        return False
-    special = tensor.is_nested or tensor.is_quantized
-    return not (special or private.is_transformed(tensor))
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_quantized
+    return private.COUNTS_STORAGE_USERS and is_plain and is_followable(tensor)
 
 
 class Buffers:
@@ -81,3 +84,39 @@ class Buffers:
             MemoryCounter.add(tensor)
         self._used += 1
         return buffer.tensor.copy_(tensor).detach()
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    return private.storage_id(tensor) if is_followable(tensor) else None
+
+
+def branch(call: Call, output: Nested, writable: bool, cpu: bool) -> tuple[Nested, Nested]:
+    """Return a value to keep, which later losses depend on, and a clone for the model to write to.
+
+    An output that shares an input's memory must go on itself, as the model may rely on that.
+    """
+    shared = {_memory_of(tensor) for tensor in tensors((call.args, call.kwargs))} | {None}
+    onward: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is None or _memory_of(tensor) in shared:
+            return copy_in_graph(tensor, cpu)
+        kept = tensor.clone() if writable else tensor  # backward may still need the original
+        onward[id(tensor)] = with_attributes(kept.clone(), tensor)
+        return kept.cpu() if cpu else kept
+
+    return map_tensors(keep, output), map_tensors(lambda t: onward.get(id(t), t), output)
+
+
+def copy_in_graph(tensor: Tensor, cpu: bool) -> Tensor:
+    return tensor.to("cpu" if cpu else tensor.device, copy=True)
+
+
+def outside_checkpoints() -> AbstractContextManager[object]:
+    """Return a context whose saved tensors an enclosing checkpoint does not see.
+
+    A checkpoint counts the tensors saved inside it, and its recomputation skips the hook.
+    """
+    if private.in_transform():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

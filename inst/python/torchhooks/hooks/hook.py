@@ -17,9 +17,8 @@ from ..utils.types import Model, Nested
 from ..values.address import Address, Key
 from ..values.selection import Modules, select_layers
 from . import silence
-from .buffers import Buffers
+from .buffers import Buffers, branch, copy_in_graph, outside_checkpoints
 from .call import Call, current_layer, takes_layer
-from .in_graph import branch, copy_in_graph, outside_checkpoints
 from .joining import Result, Seen, joined
 from .watcher import Watcher, check_attached, state_of
 
