@@ -1,8 +1,5 @@
 """`hook_ablate`, which sets units to a constant or to their mean."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from torch import Tensor
 
 from ..inspection.infer_axes import infer_axes
@@ -30,8 +27,7 @@ class MeanAblation(Edit):
         self._region = region
         self._settings = region.settings, "mean"
         self._means: dict[Key, Tensor] | None = None  # None unless a batch runs in parts
-        self._totals: dict[Key, Mean] = {}
-        self._rehearsing = False
+        self._totals: dict[Key, Mean] | None = None  # None unless the parts are being rehearsed
         super().__init__(model, layers, "ablate", self._with_means, "output", element)
 
     def _with_means(self, layer_tensor: LayerTensor) -> Tensor:
@@ -43,7 +39,7 @@ class MeanAblation(Edit):
         means = self._means.get(value.key) if self._means and spans_parts else None
         if means is None:
             other_axes = [place for place in range(view.tensor.ndim) if place != axis]
-            if spans_parts and self._rehearsing:
+            if spans_parts and self._totals is not None:
                 self._totals.setdefault(value.key, Mean()).add(view.tensor, other_axes, view.real())
                 raise StopPass
             means = Mean().add(view.tensor, other_axes, view.real()).value
@@ -53,24 +49,19 @@ class MeanAblation(Edit):
     def _begin_parts(self) -> None:
         self._means = {}
 
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Make the passes in the block add to the first unknown mean, and stop there."""
-        self._rehearsing = True
-        try:
-            yield
-        finally:
-            self._rehearsing = False
+    def rehearse(self) -> None:
+        """Make the passes until `settle` add to the first unknown mean, and stop there."""
+        self._totals = {}
 
     def settle(self) -> bool:
-        """Keep the means that the latest rehearsal found, and return whether there were any."""
-        assert self._means is not None
-        totals, self._totals = self._totals, {}
+        """Keep the means that the rehearsal found, and return whether there were any."""
+        assert self._means is not None and self._totals is not None
+        totals, self._totals = self._totals, None
         self._means |= {key: mean.value for key, mean in totals.items()}
         return bool(totals)
 
     def _end_parts(self, complete: bool) -> None:
-        self._means, self._totals = None, {}
+        self._means = self._totals = None
 
 
 def hook_ablate(

@@ -5,7 +5,7 @@ recorders and statistics file them under that step, and edits find their rows by
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -99,16 +99,6 @@ class JobWatcher(Watcher):
         return run.layout is layout or run.root != model_id
 
 
-@contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    with (
-        in_mode(model, True),
-        torch.enable_grad(),
-        eagerly() if list_hooks(model) else nullcontext(),
-    ):
-        yield
-
-
 class Loop:
     """A context in which jobs run. Unless it `trains`, the model is as it was afterwards.
 
@@ -139,7 +129,10 @@ class Loop:
             stack.enter_context(exclusive(self.model))
             stack.enter_context(one_call(not self._trains))
             if self._trains:
-                stack.enter_context(_training(self.model))
+                stack.enter_context(in_mode(self.model, True))
+                stack.enter_context(torch.enable_grad())
+                if list_hooks(self.model):
+                    stack.enter_context(eagerly())
             else:
                 stack.enter_context(
                     looking(self.model, self._grad, carries_over=self._carries_state)
@@ -211,14 +204,14 @@ class Loop:
         """Return whether the batch's rows cannot share a pass."""
         return self._batching is not None and len(self._batching.parts(batch)) > 1
 
-    def passes(self, batch: Batch) -> AbstractContextManager[list[Batch]]:
+    @contextmanager
+    def passes(self, batch: Batch) -> Iterator[list[Batch]]:
         """Provide the batch in as many parts as it takes. To watchers they are one batch."""
         assert self._batching is not None
         parts = self._batching.parts(batch)
-        return nullcontext(parts) if len(parts) == 1 else self._in_parts(parts)
-
-    @contextmanager
-    def _in_parts(self, parts: list[Batch]) -> Iterator[list[Batch]]:
+        if len(parts) == 1:
+            yield parts
+            return
         with ExitStack() as stack:
             for watcher in reversed(self.watchers):
                 watcher._begin_parts()
@@ -235,9 +228,9 @@ class Loop:
         ablations = [watcher for watcher in self.watchers if isinstance(watcher, MeanAblation)]
         unsettled = bool(ablations)
         while unsettled:
-            with ExitStack() as stack, unobserved(self.model), torch.no_grad():
-                for ablation in ablations:
-                    stack.enter_context(ablation.rehearsal())
+            for ablation in ablations:
+                ablation.rehearse()
+            with unobserved(self.model), torch.no_grad():
                 for part in parts:
                     forward(self.model, part.copy())
             unsettled = any([ablation.settle() for ablation in ablations])  # noqa: C419
