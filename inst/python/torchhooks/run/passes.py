@@ -6,8 +6,8 @@ nothing.
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from operator import getitem
@@ -48,40 +48,28 @@ def without_cache(batch: Batch) -> Batch:
     return replace(batch, kwargs=batch.kwargs | {"use_cache": False}) if takes else batch
 
 
-@contextmanager
-def _wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Send a module's `forward` through `wrapper`, on this thread and within the block.
+class _Wrapped:
+    """A context in which a module's `forward` goes through `wrapper`, on this thread alone.
 
     The wrapper runs within the module's hooks, so that those still act on what it gives.
     """
-    state = vars(module)
-    thread = threading.get_ident()
-    original = module.forward
-    before = state.get("forward")  # set on the instance, as accelerate does
 
-    def either(*args: Any, **kwargs: Any) -> Any:
-        is_ours = threading.get_ident() == thread
-        return wrapper(original, args, kwargs) if is_ours else hand_on(original, args, kwargs)
+    def __init__(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
+        self._module, self._wrapper, self._original = module, wrapper, module.forward
+        self._before = vars(module).get("forward")  # set on the instance, as accelerate does
+        self._thread = threading.get_ident()
 
-    state["forward"] = _Wrapper(either, module, before)
-    try:
-        yield
-    finally:
-        state.pop("forward")
-        if before is not None:
-            state["forward"] = before
+    def __enter__(self) -> None:
+        vars(self._module)["forward"] = self
 
-
-class _Wrapper:
-    """A stand-in for a module's `forward`, which copies of the module leave out."""
-
-    def __init__(
-        self, call: Callable[..., Any], module: nn.Module, before: Callable[..., Any] | None
-    ) -> None:
-        self._call, self._module, self._before = call, module, before
+    def __exit__(self, *exception: object) -> None:
+        del vars(self._module)["forward"]
+        if self._before is not None:
+            vars(self._module)["forward"] = self._before
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        call = self._wrapper if threading.get_ident() == self._thread else hand_on
+        return call(self._original, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Return the unwrapped `forward`, as a dry run's copy must run its own layers."""
@@ -174,17 +162,16 @@ class Passes:
         """
         self._done = 0
         batch = self.batch
-        if keep:
-            self._outputs, self._before = [], {}
-        head = self._head if places and self._trims and not self._head_is_watched(changes) else None
         kept = None
         if keep:
+            self._outputs, self._before = [], {}
             kept = changes.values if changes else {}
+        head = self._head if places and self._trims and not self._head_is_watched(changes) else None
         with ExitStack() as stack:
             for module in self._pieces if self._skips and (keep or skip) else ():
-                stack.enter_context(_wrapped(module, partial(self._piece, kept, skip, times)))
+                stack.enter_context(_Wrapped(module, partial(self._piece, kept, skip, times)))
             if places and head is not None:
-                stack.enter_context(_wrapped(head, partial(_at_places, places)))
+                stack.enter_context(_Wrapped(head, partial(_at_places, places)))
             batch = batch.repeated([*range(len(batch.rows))] * times) if times > 1 else batch.copy()
             output = (changes.forward if changes else forward)(batch.model, batch)
         if places is None:
