@@ -31,7 +31,7 @@ class ImageSource(RowwiseSource):
     pictures: Pictures
 
     def __init__(self, model: nn.Module, images: Images, pictures: Pictures) -> None:
-        super().__init__(model, images, "image")
+        super().__init__(model, images)
         self.pictures = pictures
 
     def image(self, row: int) -> Any:
@@ -99,7 +99,7 @@ class ListedSource(RowwiseSource):
     """
 
     def __init__(self, model: nn.Module, pictures: list[ArrayLike]) -> None:
-        super().__init__(model, Described([to_tensor(p).cpu() for p in pictures], None), "image")
+        super().__init__(model, Described([to_tensor(p).cpu() for p in pictures], None))
 
     def prepared(self, item: Tensor) -> Arguments:
         return (item[None] if item.is_floating_point() else item[None].float(),), {}

@@ -61,7 +61,7 @@ class _LearnerFiles(LoaderSource):
     """
 
     def __init__(self, learner: Any, paths: list[Path]) -> None:
-        self._paths = paths
+        self.items = paths
         readable = next((path for path in paths if not _fault(path)), None)
         if readable is None:
             check_exist(paths, "image")
@@ -71,15 +71,8 @@ class _LearnerFiles(LoaderSource):
             items.items[0] = paths[0]
         super().__init__(hookable_module(learner), loader)
 
-    def files(self, row: int) -> list[Path]:
-        return [self._paths[row]]
-
-    def check_files(self) -> None:
-        if self.skipped is None:
-            check_exist(self._paths, "image")
-
     def faults(self, rows: Rows) -> dict[int, str]:
-        return {row: why for row in rows if (why := _fault(self._paths[row]))}
+        return {row: why for row in rows if (why := _fault(self.items[row]))}
 
     def batches(self, batch_size: int | None, rows: Rows | None = None) -> Iterator[Batch]:
         kept = self.readable(self.all_rows() if rows is None else rows)

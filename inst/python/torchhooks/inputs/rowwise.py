@@ -19,7 +19,7 @@ from ..utils.nested import set_at, tensor_paths, tensors
 from ..utils.rows import Rows, is_padding, join_rows
 from ..utils.tensors import tensor_bytes
 from .described import Described
-from .files import UnreadableError, check_exist
+from .files import UnreadableError
 from .source import Source
 
 _FEWEST_FOR_THREADS = 8
@@ -53,11 +53,10 @@ class RowwiseSource(Source):
 
     pads_itself = is_made_by_row = True
 
-    def __init__(self, model: nn.Module, described: Described, kind: str) -> None:
+    def __init__(self, model: nn.Module, described: Described) -> None:
         super().__init__(model, len(described))
         self.items, self.names = described.items, described.names
         self._latest: dict[int, Arguments] = {}  # a batch's rows, for its parts
-        self._kind = kind
         self._ahead: Callable[[int], Arguments] | None = None
 
     def _prepared_row(self, row: int) -> Arguments:
@@ -75,13 +74,6 @@ class RowwiseSource(Source):
                 yield
         finally:
             self._ahead = None
-
-    def files(self, row: int) -> list[Path]:
-        return [self.items[row]] if isinstance(self.items[row], Path) else []
-
-    def check_files(self) -> None:
-        if self.skipped is None:
-            check_exist(self.items, self._kind)
 
     def faults(self, rows: Rows) -> dict[int, str]:
         """Prepare and cache these rows, and return the reason for each that cannot be read."""

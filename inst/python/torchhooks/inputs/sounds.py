@@ -27,8 +27,10 @@ class SoundSource(RowwiseSource):
     A model without a configuration gets [row, sample], or if it needs that, [row, 1, sample].
     """
 
+    file_kind = "sound"
+
     def __init__(self, model: nn.Module, sounds: Sounds) -> None:
-        super().__init__(model, sounds, "sound")
+        super().__init__(model, sounds)
         self._speech, self._stated_rate = speech_of(model), sounds.rate
         self.rate = self._wanted_rate()
         self._window = self._speech.window if self._speech else None

@@ -1,7 +1,7 @@
 """`Source`: what every kind of input becomes, so that it can be served in batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import islice
@@ -18,6 +18,7 @@ from ..utils.rows import Rows
 from ..utils.tensors import dense, widened
 from ..values.layout import Labels, Texts
 from .batch import Batch
+from .files import check_exist
 
 
 class TokenRows(Protocol):
@@ -37,6 +38,8 @@ class TokenRows(Protocol):
 class Source(ABC):
     """Rows of input that can be served in any order and any batch size."""
 
+    items: Sequence[Any] = ()  # each row's file or array, if the rows have one each
+    file_kind = "image"
     names: list[str] | None = None
     texts: Texts | None = None  # the tokens of its rows
     text: TokenRows | None = None  # itself or a member, whose lengths decide the batches
@@ -75,7 +78,7 @@ class Source(ABC):
 
     def files(self, row: int) -> list[Path]:
         """Return the files that a row is read from."""
-        return []
+        return [item for item in self.items[row : row + 1] if isinstance(item, Path)]
 
     def picture_paths(self, rows: Rows) -> list[str] | None:
         """Return the pictures' paths as they were given, so that a result can show its rows."""
@@ -84,7 +87,8 @@ class Source(ABC):
 
     def check_files(self) -> None:
         """Refuse or warn of what the files' names and headers show, before any work is done."""
-        return None
+        if self.skipped is None:
+            check_exist(self.items, self.file_kind)
 
     def faults(self, rows: Rows) -> dict[int, str]:
         """Return the reason for each of these rows that cannot be read."""
