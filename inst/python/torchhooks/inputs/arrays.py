@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..modules.call_stack import Arguments, CallArguments, named_inputs
+from ..modules.call_stack import Arguments, named_inputs
 from ..modules.models import unwrap
 from ..utils.errors import InputError, listing
 from ..utils.nested import check_depth, children, map_leaves, tensor_paths, tensors
@@ -17,7 +17,7 @@ from ..utils.rows import Rows, take_rows
 from ..utils.tensors import borrow, copy_into, is_whole, tensor_bytes
 from ..utils.transfers import sent
 from ..utils.types import Input
-from .decoder import decoder_start
+from .batch import Batch
 from .source import Source, split
 from .whole_numbers import EMBEDDINGS, measurements
 
@@ -129,8 +129,8 @@ class ArraySource(Source):
         """Find out by a dry run which arrays of whole numbers must be floats, rather than ids."""
         rows = self.all_rows()[:2] if len(self._sizes) == 1 else self.all_rows()
         converted: dict[int, Tensor] = {}
-        args, kwargs = self._converted(rows, converted)
-        inputs = args, kwargs | decoder_start(CallArguments(self.model, args, kwargs))
+        batch = Batch.of(self.model, *self._converted(rows, converted), rows)
+        inputs = batch.args, batch.kwargs
         for place in measurements(self.model, inputs, [converted[key] for key in undecided]):
             self._types[undecided[place]] = floating
 

@@ -5,13 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..modules.call_stack import CallArguments
-from ..utils import nested
+from ..hub.config import start_token, transformers_config
+from ..inspection.facts import Fact, found_fact, remembered, stated_fact
+from ..inspection.watching import runs
+from ..modules.call_stack import CallArguments, forward_parameters
+from ..modules.models import unwrap
+from ..utils.nested import Path, get_at, map_tensors, set_at, tensors
 from ..utils.rows import Rows
 from ..values.layout import Labels, Layout
-from .decoder import decoder_start
+
+_DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
 
 @dataclass
@@ -38,8 +44,9 @@ class Batch:
         **more: Any,
     ) -> "Batch":
         """Make a batch, adding a start token if the model's decoder needs one."""
-        kwargs = kwargs | decoder_start(CallArguments(model, args, kwargs))
-        return cls(model, args, kwargs, rows, **more)
+        call = CallArguments(model, args, kwargs)
+        start = {} if needs_decoder_start(call).value is False else _start(Layout(call))
+        return cls(model, args, kwargs | start, rows, **more)
 
     @cached_property
     def layout(self) -> Layout:
@@ -49,7 +56,7 @@ class Batch:
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "Batch":
         """Return the batch with `fn` applied to each tensor of its arguments."""
-        args, kwargs = nested.map_tensors(fn, (self.args, self.kwargs))
+        args, kwargs = map_tensors(fn, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def copy(self, start: int = 0, stop: int | None = None) -> "Batch":
@@ -64,11 +71,44 @@ class Batch:
         among = self.among or self.rows
         return replace(self, args=sample.args, kwargs=sample.kwargs, rows=rows, among=among)
 
-    def argument(self, path: nested.Path) -> Tensor:
-        tensor: Tensor = nested.get_at(self.layout.inputs, path)
+    def argument(self, path: Path) -> Tensor:
+        tensor: Tensor = get_at(self.layout.inputs, path)
         return tensor
 
-    def with_argument(self, path: nested.Path, tensor: Tensor) -> "Batch":
+    def with_argument(self, path: Path, tensor: Tensor) -> "Batch":
         call = CallArguments(self.model, self.args, self.kwargs)
-        _, args, kwargs = call.with_inputs(nested.set_at(call.inputs, path, tensor))
+        _, args, kwargs = call.with_inputs(set_at(call.inputs, path, tensor))
         return replace(self, args=args, kwargs=kwargs)
+
+
+@remembered()
+def _fails_without_start(layout: Layout) -> bool | None:
+    """Return whether a dry run needs a start token, or None if it fails even with one."""
+    sample = layout.few_rows()
+    if runs(sample):
+        return False
+    if runs(Layout(CallArguments(sample.model, sample.args, sample.kwargs | _start(sample)))):
+        return True
+    layout.cache.assume("The model refused a dry run, so its decoder got a start token.")
+    return None
+
+
+def _start(layout: Layout) -> dict[str, Tensor]:
+    first = tensors(layout.inputs)[0]
+    ids = torch.full((len(first), 1), start_token(layout.model), device=first.device)
+    return {"decoder_input_ids": ids}
+
+
+def needs_decoder_start(call: CallArguments) -> Fact:
+    """Find out whether the model has a decoder that is given no input and builds none itself."""
+    name = "needs_decoder_start"
+    model, inputs = unwrap(call.module), call.inputs
+    has_decoder = getattr(transformers_config(model), "is_encoder_decoder", False)
+    if not has_decoder or "decoder_input_ids" not in forward_parameters(model):
+        return Fact(name, False, "It is no encoder-decoder.")
+    if not tensors(inputs) or any(inputs.get(key) is not None for key in _DECODER_INPUTS):
+        return Fact(name, False, "The decoder is given its input.")
+    evidence = "Without a start token, it", "fails.", "builds its decoder's input itself."
+    return stated_fact(model, name) or found_fact(
+        name, _fails_without_start(Layout(call)), *evidence
+    )

@@ -124,7 +124,7 @@ class LoaderSource(Source):
                 raise InputError(f"The loader yields {type(item).__name__}, which holds no tensor.")
             size = len(item) if first is None else len(first)
             args, kwargs = map_tensors(self.placement.move, (args, kwargs))
-            batch = self._batch(args, kwargs, range(done, done + size))
+            batch = Batch.of(self.model, args, kwargs, range(done, done + size), labels=self.labels)
             yield replace(batch, target=target, data=item)
             done += size
 

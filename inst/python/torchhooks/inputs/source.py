@@ -153,7 +153,7 @@ class Source(ABC):
             )
 
     def take(self, rows: Rows) -> Batch:
-        return self._batch(*self.arguments(rows), rows)
+        return Batch.of(self.model, *self.arguments(rows), rows, labels=self.labels)
 
     def arguments(self, rows: Rows) -> Arguments:
         """Return the model's positional and keyword arguments for these rows."""
@@ -174,9 +174,6 @@ class Source(ABC):
     @abstractmethod
     def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         """Yield bytes that identify the input, with or without its files."""
-
-    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Rows) -> Batch:
-        return Batch.of(self.model, args, kwargs, rows, labels=self.labels)
 
 
 def split(rows: Rows, batch_size: int | None) -> Iterator[Rows]:

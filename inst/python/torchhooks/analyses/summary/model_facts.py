@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from torch import nn
 
 from ...hub.tokenizer import tokenizer_of
-from ...inputs.batch import Batch
+from ...inputs.batch import Batch, needs_decoder_start
 from ...inputs.choose import source_for
-from ...inputs.decoder import needs_decoder_start
 from ...inputs.loaders import LoaderSource
 from ...inputs.made_up import dummy_batch, first_layer, fitting_shape
 from ...inputs.text import made_up_texts
