@@ -26,10 +26,6 @@ def is_combined(x: Input) -> bool:
     return type(x) in (tuple, list) and any(isinstance(member, Described) for member in x)
 
 
-def _names_argument(model: nn.Module, key: int | str) -> bool:
-    return isinstance(key, int) or key in forward_parameters(unwrap(model))
-
-
 class CombinedSource(Source):
     """A source that joins the arguments of several others, its members.
 
@@ -63,8 +59,8 @@ class CombinedSource(Source):
         self.texts = next((member.texts for member in same_size if member.texts), None)
         self.pictures = next((member.pictures for member in same_size if member.pictures), None)
         self.can_be_split = len(self._sizes) == 1
-        if self.can_be_split:
-            self.text = next((member.text for member in same_size if member.text), None)
+        self._row_members = same_size if self.can_be_split else []  # those that are read by row
+        self.text = next((member.text for member in self._row_members if member.text), None)
 
     def _main(self) -> Source:
         """Return the member that fills the model's first argument, whose rows are the model's."""
@@ -85,9 +81,11 @@ class CombinedSource(Source):
             option: Arguments = (self._options.get(key),), {}
             positional, named = option if is_option else arguments_of(key, self.members[key])
             if positional and isinstance(key, str):
-                if not (is_option or _names_argument(self.model, key)):
-                    takes = listing(forward_parameters(unwrap(self.model)))
-                    raise InputError(f"The model has no argument '{key}'; it takes {takes}.")
+                takes = forward_parameters(unwrap(self.model))
+                if not is_option and key not in takes:
+                    raise InputError(
+                        f"The model has no argument '{key}'; it takes {listing(takes)}."
+                    )
                 named = named | {key: positional[0]}
             if twice := kwargs.keys() & named.keys():
                 raise InputError(
@@ -132,13 +130,12 @@ class CombinedSource(Source):
     def reading_ahead(self, rows: Iterable[int], batch_size: int) -> Iterator[None]:
         order = list(rows)
         with ExitStack() as stack:
-            for member in self.members.values() if self.can_be_split else ():
+            for member in self._row_members:
                 stack.enter_context(member.reading_ahead(order, batch_size))
             yield
 
     def files(self, row: int) -> list[Path]:
-        members = self.members.values() if self.can_be_split else ()
-        return [file for member in members for file in member.files(row)]
+        return [file for member in self._row_members for file in member.files(row)]
 
     def check_files(self) -> None:
         for member in self.members.values():
@@ -146,8 +143,7 @@ class CombinedSource(Source):
             member.check_files()
 
     def faults(self, rows: Rows) -> dict[int, str]:
-        members = self.members.values() if self.can_be_split else ()
-        return {row: why for member in members for row, why in member.faults(rows).items()}
+        return {row: why for part in self._row_members for row, why in part.faults(rows).items()}
 
     def preparation(self) -> Any:
         return [member.preparation() for member in self.members.values()]
