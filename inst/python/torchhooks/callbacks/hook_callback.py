@@ -96,12 +96,6 @@ class HookCallback(Callback):
             return self.include_paramless or next(module.parameters(), None) is not None
         return next(module.parameters(recurse=False), None) is not None
 
-    def _new_hooks(self) -> Any:
-        layers = self._chosen_layers()
-        if self.hook is None:
-            return hook_outputs(layers, self.detach, self.cpu, grad=not self.is_forward)
-        return Hooks(layers, self.hook, self.is_forward, self.detach, self.cpu)
-
     def remove(self) -> None:
         """Take the hooks off the model. What they captured stays readable."""
         if self.hooks is not None:
@@ -110,7 +104,11 @@ class HookCallback(Callback):
     def before_fit(self) -> None:
         self.remove()
         with setting(index_origin, self._index_origin):
-            self.hooks = self._new_hooks()
+            layers = self._chosen_layers()
+            if self.hook is None:
+                self.hooks = hook_outputs(layers, self.detach, self.cpu, grad=not self.is_forward)
+            else:
+                self.hooks = Hooks(layers, self.hook, self.is_forward, self.detach, self.cpu)
         if self.every is not None:
             self.hooks.pause()
 

@@ -46,10 +46,6 @@ class Call:
             return dict(enumerate(self.args)) | self.kwargs
         return named_inputs(self.module, self.args, self.kwargs)
 
-    def set_inputs(self, inputs: dict[Any, Any]) -> None:
-        arguments = CallArguments(self.module, self.args, self.kwargs).with_inputs(inputs)
-        self.args, self.kwargs = arguments.args, arguments.kwargs
-
     def origin(self, model: nn.Module | None = None, surroundings: bool = True) -> Origin:
         """Return where the call's values come from.
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..inspection.dry_run import needed_hooks, skips_dry_run
-from ..modules.call_stack import Arguments, Pass, current_pass, enclosing_calls
+from ..modules.call_stack import Arguments, CallArguments, Pass, current_pass, enclosing_calls
 from ..modules.layers import ROOT, layer_names
 from ..operations.function_mode import close_scope, drop_stale_scopes, open_scope
 from ..utils import private
@@ -231,7 +231,8 @@ class Tap:
 def _begin(watcher: Listener, call: Call) -> None:
     watcher._start(call)
     if call.on_input and call.wanted and (inputs := watcher._value(call, call.inputs)) is not None:
-        call.set_inputs(inputs)
+        arguments = CallArguments(call.module, call.args, call.kwargs).with_inputs(inputs)
+        call.args, call.kwargs = arguments.args, arguments.kwargs
 
 
 def _end(watcher: Listener, call: Call, output: Nested) -> Nested:

@@ -45,7 +45,7 @@ class Watcher(Listener):
                 self._taps.append(Tap(self, address, Tables.of(module)))
                 self._selection[address] = module
         except BaseException:
-            self._unhook()
+            Watcher.remove(self)  # a subclass may not be ready for its own
             raise
 
     def _begin_parts(self) -> None:
@@ -69,14 +69,11 @@ class Watcher(Listener):
         """Return a cause for each address that none of the keys belongs to."""
         return silence.unheard(self._selection, keys, self._causes, otherwise)
 
-    def _unhook(self) -> None:
+    def remove(self) -> None:
+        """Take the hooks off the model. What was captured stays readable."""
         self.removed = True
         while self._taps:
             self._taps.pop().remove()
-
-    def remove(self) -> None:
-        """Take the hooks off the model. What was captured stays readable."""
-        self._unhook()
 
     def _detach(self, layers: Collection[str]) -> None:
         for tap in self._taps:

@@ -158,7 +158,8 @@ def _settings(
     sd: float | Sequence[float] | None,
 ) -> Settings:
     sides = _numbers(size, "size", (1, 2))
-    if not (crop is None or isinstance(crop, bool) or _is_share(crop)):
+    is_share = isinstance(crop, numbers.Real) and 0 < float(crop) <= 1
+    if not (crop is None or isinstance(crop, bool) or is_share):
         raise ArgumentError(f"`crop` must be true, false, or the share to keep, not {crop!r}.")
     means, sds = _numbers(mean, "mean", (1, 3)), _numbers(sd, "sd", (1, 3))
     if not all(0 <= m <= 1 for m in means or ()) or not all(0 < s <= 1 for s in sds or ()):
@@ -168,10 +169,6 @@ def _settings(
         )
     whole_sides = tuple(check_count(side, "size") for side in sides or ())
     return Settings(whole_sides or None, crop, means, sds)
-
-
-def _is_share(value: object) -> bool:
-    return isinstance(value, numbers.Real) and 0 < float(value) <= 1
 
 
 def as_images(
