@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from ..utils.errors import (
     shape_text,
     warn,
 )
-from ..utils.tensors import moved
+from ..utils.tensors import as_vector, moved
 from ..utils.types import ArrayLike
 from ..values.axes import AXIS_NAMES, TOKEN_AXES
 from ..values.by_row import RowValue
@@ -53,7 +52,7 @@ class Region:
         self._warned: set[str] = set()
         is_name = isinstance(dim, str)
         self.dim = check_choice(dim, "dim", AXIS_NAMES) if is_name else check_count(dim, "dim", -64)
-        listed = None if units is None else np.atleast_1d(units).tolist()
+        listed = None if units is None else as_vector(units).tolist()
         self.units = None if listed is None else [check_count(u, "units", 0) for u in listed]
         self.positions = None if positions is None else Positions(positions)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..hub.pictures import Settings
 from ..utils.errors import ArgumentError, InputError, check_count, position, shape_text
-from ..utils.tensors import to_array
+from ..utils.tensors import as_vector, to_array
 from ..utils.types import ArrayLike, Input
 from .files import listed_files
 from .read_image import checked_pixels
@@ -144,7 +144,7 @@ def _numbers(value: ArrayLike, name: str, counts: tuple[int, ...]) -> tuple[floa
     """Check that an argument is None or finite numbers, as many as one of `counts`."""
     if value is None:
         return None
-    array = np.atleast_1d(value)
+    array = as_vector(value)
     if array.dtype.kind not in "iuf" or array.size not in counts or not np.isfinite(array).all():
         wanted = " or ".join(map(str, counts))
         raise ArgumentError(f"`{name}` must be {wanted} numbers, not {value!r}.")

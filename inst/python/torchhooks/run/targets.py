@@ -30,6 +30,7 @@ from ..utils.errors import (
 )
 from ..utils.nested import map_tensors, set_at
 from ..utils.rows import take_rows
+from ..utils.tensors import as_vector
 from ..utils.types import ArrayLike, Model, Nested
 from ..values.positions import Positions
 from ..values.value import Value
@@ -134,7 +135,7 @@ def _token_of(text: str, model: Model) -> int:
 
 def _classes(target: ArrayLike, model: Model, rows: int | None) -> Tensor:
     """Return the indices of a target's classes or tokens: one for all rows, or one for each."""
-    items = np.atleast_1d(target).tolist()
+    items = as_vector(target).tolist()
     labels = class_names(model) if any(isinstance(item, str) for item in items) else None
 
     def index(item: object) -> int:

@@ -14,7 +14,7 @@ from ..modules.layers import Layers
 from ..utils.errors import ArgumentError, StoreError, listing, position
 from ..utils.files import as_path
 from ..utils.rows import KeyedRows, join_rows
-from ..utils.tensors import borrow, dense, tensor_bytes, widened
+from ..utils.tensors import as_vector, borrow, dense, tensor_bytes, widened
 from ..utils.types import ArrayLike, FilePath
 from ..values import tokens
 from ..values.address import parse
@@ -28,7 +28,7 @@ _BYTES_HASHED_AT_ONCE = 2**24
 
 
 def _wanted_rows(rows: ArrayLike, total: int) -> np.ndarray:
-    wanted = np.arange(total) if rows is None else np.atleast_1d(rows)
+    wanted = np.arange(total) if rows is None else as_vector(rows)
     if wanted.dtype.kind not in "iuf" or not wanted.size or (wanted % 1).any():
         raise ArgumentError("`rows` must be one or more whole numbers.")
     if wanted.min() < 0 or wanted.max() >= total:

@@ -178,6 +178,13 @@ def to_array(x: Tensor) -> np.ndarray:
     return widened(dense(x)).to("cpu", copy=True).numpy()
 
 
+def as_vector(value: object) -> np.ndarray:
+    """Return a user's argument as an array of at least one dimension, whatever device it is on."""
+    if isinstance(value, list | tuple):
+        value = [to_array(item) if isinstance(item, Tensor) else item for item in value]
+    return np.atleast_1d(to_array(value) if isinstance(value, Tensor) else np.asarray(value))
+
+
 def tensor_bytes(tensor: Tensor) -> memoryview:
     return memoryview(dense(tensor).cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..utils.errors import ArgumentError, ShapeError, check_count, counted, position
 from ..utils.rows import Rows
+from ..utils.tensors import as_vector
 from ..utils.types import ArrayLike
 from .axes import Axis
 from .layout import Excerpt, Layout
@@ -102,7 +103,7 @@ class Positions:
         listed = list(listed) if isinstance(listed, list | tuple | range) else [listed]
         self.per_row = any(np.ndim(item) for item in listed)
         self.lists = [
-            [check_count(p, "positions", -(2**31)) for p in np.atleast_1d(item).tolist()]
+            [check_count(p, "positions", -(2**31)) for p in as_vector(item).tolist()]
             for item in (listed if self.per_row else [listed])
         ]
         if not any(self.lists):

@@ -31,7 +31,7 @@ def attention_rollout(maps: Mapping[str, ArrayLike]) -> Tensor:
     """
     if not isinstance(maps, Mapping) or not maps:
         raise ArgumentError("`maps` must hold one or more patterns, as attention_maps() gives.")
-    patterns = [widened(as_result(weights)) for weights in maps.values()]
+    patterns = [widened(as_result(weights)).cpu() for weights in maps.values()]
     shapes = {(len(weights), *weights.shape[2:]) for weights in patterns}
     sides = {side for name in maps for side in (getattr(maps, "sides", None) or {}).get(name, ())}
     if len(shapes) > 1 or len(sides) > 1 or any(len(s) != 3 or s[1] != s[2] for s in shapes):

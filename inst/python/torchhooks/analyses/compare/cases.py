@@ -9,7 +9,7 @@ from torch import Tensor
 from ...utils.errors import ArgumentError, InputError, counted, warn
 from ...utils.memory import check_fits
 from ...utils.rows import is_padding
-from ...utils.tensors import to_array
+from ...utils.tensors import as_vector
 from ...utils.types import ArrayLike
 from .linear import Array
 from .matching import places_of
@@ -33,19 +33,15 @@ class Variable:
         if isinstance(values, Variable):
             return values
         if isinstance(values, list | tuple) and values and all(np.ndim(row) for row in values):
-            flat = [value for row in values for value in _array(row).tolist()]
+            flat = [value for row in values for value in as_vector(row).tolist()]
             return cls(np.asarray(flat), lengths=[len(row) for row in values])
-        return cls(np.atleast_1d(_array(values)))
+        return cls(as_vector(values))
 
     def is_missing(self) -> Array:
         is_nan = self.values != self.values
         if self.values.dtype == object:
             return is_nan | (self.values == np.array(None))
         return is_nan
-
-
-def _array(values: ArrayLike) -> Array:
-    return to_array(values) if isinstance(values, Tensor) else np.asarray(values)
 
 
 def _real_places(block: Tensor) -> Tensor:

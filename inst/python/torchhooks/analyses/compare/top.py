@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...utils.errors import ArgumentError, LayerError, check_count, listing, position, warn
+from ...utils.tensors import as_vector
 from ...values.results import Table
 from ...values.tokens import TokenColumns
 from .inputs import features_of
@@ -67,7 +68,7 @@ def _unit_axis(layer: Representation, dim: int | str | None) -> int:
 
 
 def _as_units(units: int | Sequence[int] | None, count: int) -> Tensor:
-    wanted = np.arange(count) if units is None else np.atleast_1d(units)
+    wanted = np.arange(count) if units is None else as_vector(units)
     if (
         wanted.dtype.kind not in "iu"
         or not wanted.size

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...utils.tensors import widened
+from ...utils.tensors import moved, widened
 from .scoring import Scorer
 from .subject import Part
 
@@ -37,7 +37,7 @@ def _weighted(scorer: Scorer, rows: Tensor, weights: Tensor, point: Point) -> li
             for n, part in enumerate(scorer.parts)
         ]
         for total, grad in zip(totals, scorer.gradients(picks, points), strict=True):
-            total.index_add_(0, picks, grad * _by_row(weights.to(total)[numbers], grad))
+            total.index_add_(0, picks, grad * _by_row(moved(weights, grad.device)[numbers], grad))
     return totals
 
 
@@ -82,7 +82,7 @@ def smoothgrad(scorer: Scorer, samples: int, noise: float, seed: int) -> list[Te
         distinct, places = numbers.unique(return_inverse=True)
         seeds = (seed + n * samples + number for number in distinct.tolist())
         draws = [rng.standard_normal(value.shape[1:]) for rng in map(np.random.default_rng, seeds)]
-        unit = torch.as_tensor(np.stack(draws)).to(value)[places]
+        unit = torch.as_tensor(np.stack(draws), dtype=value.dtype).to(value.device)[places]
         return value + unit * _by_row(spreads[n][picks], value)
 
     weights = torch.full((samples,), 1 / samples, dtype=torch.float64)
@@ -102,7 +102,7 @@ def _integral(scorer: Scorer, rows: Tensor, steps: int) -> list[Tensor]:
 
     def point(n: int, picks: Tensor, numbers: Tensor) -> Tensor:
         distance = distances[n][picks]
-        fractions = _by_row(nodes.to(distance)[numbers], distance)
+        fractions = _by_row(moved(nodes, distance.device)[numbers], distance)
         return scorer.parts[n].baseline[picks] + distance * fractions
 
     gradients = _weighted(scorer, rows, weights, point)

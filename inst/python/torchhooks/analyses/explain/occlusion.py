@@ -3,11 +3,11 @@
 import itertools
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...utils.errors import ArgumentError, check_count, counted, shape_text
+from ...utils.tensors import as_vector
 from ...utils.types import ArrayLike
 from .scoring import Scorer, as_scores
 from .subject import Subject, channel_axis
@@ -22,7 +22,7 @@ def as_sides(sides: ArrayLike, name: str) -> Sides | None:
     """Check the argument called `name`, and return it as a tuple of positive whole numbers."""
     if sides is None:
         return None
-    return tuple(check_count(side, name) for side in np.atleast_1d(sides).tolist())
+    return tuple(check_count(side, name) for side in as_vector(sides).tolist())
 
 
 def _spread(sides: Sides, subject: Subject, along: list[int], name: str) -> Sides:
