@@ -20,10 +20,7 @@ from .lookups import Lookup, embeddings_of, find_lookups
 from .scoring import held_by, putting_in
 from .subject import Part, Subject, argument_axes, real_places
 
-
-def _with_places(vectors: Tensor) -> Tensor:
-    """Reshape an embedding's vectors to [row, place, feature]."""
-    return vectors.reshape(len(vectors), -1, vectors.shape[-1])
+Starts = dict[Path | Address, Tensor]  # the baseline's values of arguments and layers
 
 
 class Chooser:
@@ -83,19 +80,16 @@ class Chooser:
         with Changes(self._layer or embeddings, keep=True, as_edit=True) as kept:
             output = kept.forward(batch.model, batch.copy())
         self.layers = embeddings if self._layer is None else self._one_call(kept.by_row())
-        values = held_by(kept)
-        baseline_batch, at_baseline = None, {}
+        usable = {p: kind for p, kind in kinds.items() if self._is_usable(batch, p, lookups[p])}
+        starts: Starts = {}
         if self._baseline is not None:
-            usable = {p: k for p, k in kinds.items() if self._is_usable(batch, p, lookups[p])}
             baseline_batch, means = self._baseline.of(batch, usable, lookups)
-            at_baseline = self._values_on(baseline_batch, embeddings, means)
+            starts.update((path, baseline_batch.argument(path)) for path in usable)
+            starts.update(self._values_on(baseline_batch, embeddings, means).items())
         if self._layer is not None:
-            return [self._of_layer(kept.by_row(), at_baseline)], output
-        subjects = [
-            self._of_argument(batch, baseline_batch, path, kind, lookups[path], values, at_baseline)
-            for path, kind in kinds.items()
-            if self._is_usable(batch, path, lookups[path])
-        ]
+            return [self._of_layer(kept.by_row(), starts)], output
+        values = held_by(kept)
+        subjects = [self._of_argument(batch, p, kind, values, starts) for p, kind in usable.items()]
         if not subjects:
             raise InputError(
                 "The input is ids, and no layer was found that gives a vector for each, at which "
@@ -131,48 +125,40 @@ class Chooser:
             changes.forward(baseline_batch.model, baseline_batch.copy())
         return {at: value.tensor for at, value in held_by(changes).items()} | new
 
-    def _of_layer(self, held: dict[Key, RowValue], at_baseline: dict[Address, Tensor]) -> Subject:
+    def _of_layer(self, held: dict[Key, RowValue], starts: Starts) -> Subject:
         (address,) = self.layers
         (value,) = held.values()
         name = next(iter(names_of(held, self._layer or {}).values()))
         tensor = value.tensor
         if not tensor.is_floating_point():
             raise ArgumentError(f"Layer '{name}' gives whole numbers. Choose a later one.")
-        part = _part(None, address, tensor, at_baseline.get(address), None, value.real())
+        part = Part(address, tensor, starts.get(address), value.real())
         return Subject(name, [part], tensor.shape[1:], value.axes, "layer", value.real())
 
     def _of_argument(
-        self,
-        batch: Batch,
-        baseline_batch: Batch | None,
-        path: Path,
-        kind: str,
-        lookups: list[Lookup],
-        values: dict[Address, RowValue],
-        at_baseline: dict[Address, Tensor],
+        self, batch: Batch, path: Path, kind: str, values: dict[Address, RowValue], starts: Starts
     ) -> Subject:
         """Make an argument's subject, with a part for each embedding and one for other columns."""
         argument = batch.argument(path)
         real = real_places(batch.layout, path)
-        baseline = baseline_batch.argument(path) if baseline_batch else None
+        lookups = self._lookups_of(batch, path, kind)
         name = ".".join(map(str, path))
         if argument.ndim > 2 or (kind == "sound" and not lookups):
-            part = _part(path, None, argument, baseline, None, real)
+            part = Part(path, argument, starts.get(path), real)
             return Subject(name, [part], argument.shape[1:], argument_axes(batch, path), kind, real)
         argument = argument.reshape(len(argument), -1)
         parts = []
         columns = torch.arange(argument.shape[1], device=argument.device)
         for lookup in lookups:
             value, at = values[lookup.address], lookup.address
-            vectors = _with_places(value.tensor)
+            vectors = value.tensor.reshape(len(value.tensor), -1, value.tensor.shape[-1])
             stands_for = lookup.columns_for(vectors.shape[1], argument.shape[1]).to(argument.device)
-            part = _part(None, at, vectors, at_baseline.get(at), stands_for, value.real())
-            parts.append(part)
+            parts.append(Part(at, vectors, starts.get(at), value.real(), stands_for))
             columns[stands_for[stands_for >= 0]] = -1
         has_result = real
         if argument.is_floating_point() or not self._needs_gradients:
             if columns.max() >= 0:
-                parts.append(_part(path, None, argument, baseline, columns, real))
+                parts.append(Part(path, argument, starts.get(path), real, columns))
         elif kind == "table" and columns.max() >= 0:
             self._mention_unreached(name, columns[columns >= 0].tolist())
             has_result = columns[None] < 0
@@ -190,32 +176,16 @@ class Chooser:
             )
 
 
-def _part(
-    argument: Path | None,
-    layer: Address | None,
-    value: Tensor,
-    baseline: Tensor | None,
-    columns: Tensor | None,
-    real: Tensor | None,
-) -> Part:
-    if baseline is not None and baseline.numel() != value.numel():
-        raise InputError(f"Layer '{layer}' gives values of another size for the baseline.")
-    start = torch.zeros_like(value) if baseline is None else baseline.to(value).reshape(value.shape)
-    part = Part(argument, layer, value, start, columns, real)
-    return part._replace(baseline=part.held(start))
-
-
 def as_table(subjects: list[Subject], inputs: list[list[str]], columns: list[str]) -> Subject:
     """Join a Learner's categorical and continuous arguments into one table.
 
     `inputs` has the column names of each argument. The flag for a missing value, which fastai adds
     as a column, counts with the column that it is about.
     """
-    parts = []
     for subject, names in zip(subjects, inputs, strict=True):
         places = [columns.index(n if n in columns else n.removesuffix("_na")) for n in names]
         for part in subject.parts:
             assert part.columns is not None
-            renumbered = part.columns.new_tensor([*places, -1])[part.columns]
-            parts.append(part._replace(columns=renumbered))
+            part.columns = part.columns.new_tensor([*places, -1])[part.columns]
+    parts = [part for subject in subjects for part in subject.parts]
     return Subject("x", parts, (len(columns),), ("row", "feature"), "table")

@@ -67,7 +67,7 @@ class Scorer:
         self.batch, self.parts, self.at_once = batch, parts, at_once
         self.device = parts[0].value.device
         self.reached: set[int] = set()  # the parts that have had a gradient
-        self._layers = {part.layer: layers[part.layer] for part in parts if part.layer}
+        self._layers = {p.at: layers[p.at] for p in parts if isinstance(p.at, Address)}
         self._target = target
 
     def pairs(self, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -81,13 +81,14 @@ class Scorer:
         checkpoint()
         batch = self.batch.repeated(picks.tolist())
         target = self._target.repeated(picks.tolist())
+        new = {}
         for part, point in zip(self.parts, points, strict=True):
-            if part.argument is not None:
-                shape = (len(point), *batch.argument(part.argument).shape[1:])
-                batch = batch.with_argument(part.argument, point.reshape(shape).clone())
-        new = {part.layer: point for part, point in zip(self.parts, points, strict=True)}
-        replace = putting_in({at: point for at, point in new.items() if at})
-        with Changes(self._layers, replace=replace, as_edit=True) as changes:
+            if isinstance(part.at, Address):
+                new[part.at] = point
+            else:
+                shape = (len(point), *batch.argument(part.at).shape[1:])
+                batch = batch.with_argument(part.at, point.reshape(shape).clone())
+        with Changes(self._layers, replace=putting_in(new), as_edit=True) as changes:
             if target.places is None:
                 return target.of_copies(changes.forward(batch.model, batch), batch, 1)[0]
             logits = Passes(batch).run(target.places, changes=changes)

@@ -1,8 +1,7 @@
 """The subject of an attribution: cells of the input or of a layer, and the tensors behind them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import InitVar, dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from ...inputs.batch import Batch
 from ...inspection.infer_axes import infer_axes
 from ...modules.layers import ROOT
+from ...utils.errors import InputError
 from ...utils.nested import Path, get_at
 from ...values.address import Address, Key, Site
 from ...values.axes import Names
@@ -20,19 +20,26 @@ from ...values.value import LayerTensor
 _WHOLE_AXES = ("channel", "feature")
 
 
-class Part(NamedTuple):
-    """A tensor [row, ...] that can be varied: an argument, by its path, or a layer's value.
+@dataclass
+class Part:
+    """A tensor [row, ...] that can be varied `at` an argument's path or a layer's address.
 
-    With `columns`, its places on the second axis stand for those cells (-1 for none), and their
-    features are summed.
+    Its `baseline` is `start`, or else zero, wherever it is varied. With `columns`, its places on
+    the second axis stand for those cells (-1 for none), and their features are summed.
     """
 
-    argument: Path | None
-    layer: Address | None
+    at: Path | Address
     value: Tensor
-    baseline: Tensor
+    start: InitVar[Tensor | None]
+    real: Tensor | None  # false at padding, which is never varied
     columns: Tensor | None = None
-    real: Tensor | None = None  # false at padding, which is never varied
+    baseline: Tensor = field(init=False)
+
+    def __post_init__(self, start: Tensor | None) -> None:
+        start = torch.zeros_like(self.value) if start is None else start
+        if start.numel() != self.value.numel():
+            raise InputError(f"Layer '{self.at}' gives values of another size for the baseline.")
+        self.baseline = self.held(start.to(self.value).reshape(self.value.shape))
 
     def held(self, varied: Tensor, picks: Tensor | slice = slice(None)) -> Tensor:
         """Return `varied`, with padding and places that stand for no cell held at their values.
