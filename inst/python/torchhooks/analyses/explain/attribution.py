@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ...inputs.source import Source
 from ...inspection.facts import is_said_to_mix_rows
 from ...inspection.infer_axes import infer_axes
 from ...modules.layers import ROOT
-from ...modules.models import as_module, is_learner
+from ...modules.models import as_module
 from ...run.loop import Job, Loop
 from ...run.output import outputs_of
 from ...run.targets import Classes, Target, Versus
@@ -37,44 +37,41 @@ from ...values.selection import select_layers
 from . import methods
 from .arguments import data_arguments, sound_in
 from .baselines import Baseline
-from .choose_subjects import Chooser, as_table
-from .occlusion import Sides, as_sides, occlusion
+from .choose_subjects import Chooser, learner_table
+from .occlusion import as_sides, occlusion
 from .scoring import Scorer, as_scores, rows_per_pass
 from .subject import Subject, picture_in
 
 METHODS = ("integrated_gradients", "gradient", "gradient_x_input", "smoothgrad", "occlusion")
 _SAMPLES, _MOST_STEPS = 32, 4096
 _ROWS, _TABLE_ROWS = 32, 1024  # how many rows are prepared together
+_UNEVEN_PATH = (
+    "The score may jump on the way from the baseline, or hardly change. Try another `baseline`, "
+    f"or more `steps` than {methods.STEPS[-1]}."
+)
 
 
-class _Settings(NamedTuple):
+@dataclass
+class _Settings:
     """The checked options of an attribution. `at_once` is the number of rows in a pass."""
 
     method: str
     steps: int | None
-    window: Sides | None
-    stride: Sides | None
+    window: ArrayLike | None
+    stride: ArrayLike | None
     noise: float
     at_once: int | None
-    seed: int
 
-
-class _Columns(NamedTuple):
-    """A tabular Learner's columns: those of each of its `inputs`, and the result's `names`."""
-
-    inputs: list[list[str]]
-    names: list[str]
-
-
-def _learner_columns(model: Model, x: Input) -> _Columns | None:
-    table: Any = model.dls.train_ds if is_learner(model) else None
-    if not hasattr(table, "cont_names"):
-        return None
-    inputs = [list(names) for names in (table.cat_names, table.cont_names) if len(names)]
-    used = [name for names in inputs for name in names]
-    flags = {f"{name}_na" for name in table.cont_names}
-    order = [*getattr(x, "columns", ()), *(name for name in used if name not in flags)]
-    return _Columns(inputs, [name for name in dict.fromkeys(order) if name in used])
+    def __post_init__(self) -> None:
+        check_choice(self.method, "method", METHODS)
+        self.steps = None if self.steps is None else check_count(self.steps, "steps")
+        if self.steps and self.steps > _MOST_STEPS:
+            raise ArgumentError(f"`steps` can be at most {_MOST_STEPS}, not {self.steps}.")
+        if not (isinstance(self.noise, Real) and 0 <= float(self.noise) < torch.inf):
+            raise ArgumentError(f"`noise` must be a number of at least 0, not {self.noise!r}.")
+        self.at_once = None if self.at_once is None else check_count(self.at_once, "batch_size")
+        self.seed = int(torch.randint(2**31, ())) if self.method == "smoothgrad" else 0
+        self.window, self.stride = as_sides(self.window, "window"), as_sides(self.stride, "stride")
 
 
 def _check_rows_are_apart(output: Nested, batch: Batch) -> None:
@@ -103,19 +100,11 @@ class _Attributing(Job):
     keeps_rows = False
 
     def __init__(
-        self,
-        source: Source,
-        chooser: Chooser,
-        target: Target,
-        settings: _Settings,
-        columns: _Columns | None,
-        max_bytes: float | None,
+        self, chooser: Chooser, target: Target, settings: _Settings, max_bytes: float | None
     ) -> None:
-        self._source, self._chooser, self._target = source, chooser, target
-        self._settings, self._columns = settings, columns
-        self.table: KeyedRows[Any] = KeyedRows(
-            source.size, max_bytes, "Explain fewer rows at a time."
-        )
+        self._source, self._chooser, self._target = chooser.source, chooser, target
+        self._settings = settings
+        self.table = KeyedRows[Any](self._source.size, max_bytes, "Explain fewer rows at a time.")
         self.subjects: dict[str, Subject] = {}
         self.misses: dict[int, float] = {}
         self.reached: set[str] = set()
@@ -128,8 +117,6 @@ class _Attributing(Job):
             scores = as_scores(self._target.per_row(output, batch))
         _check_rows_are_apart(output, batch)
         del output
-        if self._columns is not None and subjects[0].kind == "table":
-            subjects = [as_table(subjects, *self._columns)]
         results: dict[Any, Tensor] = {"score": scores}
         kinds = data_arguments(self._source, batch)
         if picture := next((path for path, kind in kinds.items() if kind == "picture"), None):
@@ -145,7 +132,7 @@ class _Attributing(Job):
         parts = [part for subject in subjects for part in subject.parts]
         at_once = self._settings.at_once or rows_per_pass(batch, parts)
         at_once = 1 if is_said_to_mix_rows(batch.model) else at_once
-        return Scorer(batch, parts, self._chooser.layers, self._target, at_once)
+        return Scorer(batch, parts, self._chooser.varied, self._target, at_once)
 
     def _cells(
         self, batch: Batch, subjects: list[Subject], results: dict[Any, Tensor]
@@ -175,13 +162,41 @@ class _Attributing(Job):
         if method == "gradient_x_input":
             return methods.gradient_x_input(scorer)
         if method == "smoothgrad":
-            noise, seed = self._settings.noise, self._settings.seed
+            noise, seed = float(self._settings.noise), self._settings.seed
             return methods.smoothgrad(scorer, steps or _SAMPLES, noise, seed)
         baseline_scores = as_scores(scorer.of_all_rows([part.baseline for part in scorer.parts]))
         integral = methods.integrated_gradients(scorer, steps, results["score"], baseline_scores)
         results |= {"baseline_score": baseline_scores, "steps": integral.steps}
         self.misses |= {scorer.batch.rows[place]: gap for place, gap in integral.misses.items()}
         return integral.by_part
+
+    def result(self, subject: Subject, columns: list[str] | None) -> Tensor:
+        """Return one subject's attributions, with their labels."""
+        results, sound = self.table.result(), sound_in(self._source)
+        layer = subject.name if subject.kind == "layer" else None
+        is_wave = subject.kind == "sound" and math.prod(subject.shape) == max(
+            subject.shape, default=1
+        )
+        target, baseline = self._target, self._chooser.baseline
+        classes, labels = target.described()
+        is_single_output = target.class_count == 1 and labels is None  # so `target` has no class
+        result = with_labels(
+            results[subject.name, "cells"],
+            method=self._settings.method,
+            kind=subject.kind,
+            layer=layer,
+            baseline="; ".join(dict.fromkeys(baseline.words.values())) if baseline else None,
+            **{name: results.get(name) for name in ("score", "baseline_score", "steps")},
+            image=results.get("image") if subject.kind in ("picture", "layer") else None,
+            rate=sound.rate if sound and is_wave else None,
+            target=None if is_single_output else classes,
+            label=labels,
+            columns=columns if subject.kind == "table" else None,
+            axis_names={layer or ROOT: subject.axes},
+            row_names=None,
+            token_columns=None,
+        )
+        return labelled(result, [(self._source.labels, range(len(result)))])
 
     def report(self) -> None:
         if unreached := [name for name in self.subjects if name not in self.reached]:
@@ -206,31 +221,6 @@ class _Attributing(Job):
                 f"In {counted(len(self.misses), 'row')} the attributions' sum misses the change in "
                 f"score by more than {methods.TOLERANCE:.0%}: {listing(gaps, quote='')}. {advice}",
             )
-
-
-_UNEVEN_PATH = (
-    "The score may jump on the way from the baseline, or hardly change. Try another `baseline`, "
-    f"or more `steps` than {methods.STEPS[-1]}."
-)
-
-
-def _settings(
-    method: str,
-    steps: int | None,
-    window: ArrayLike | None,
-    stride: ArrayLike | None,
-    noise: float,
-    batch_size: int | None,
-) -> _Settings:
-    check_choice(method, "method", METHODS)
-    if steps is not None and (steps := check_count(steps, "steps")) > _MOST_STEPS:
-        raise ArgumentError(f"`steps` can be at most {_MOST_STEPS}, not {steps}.")
-    if not (isinstance(noise, Real) and 0 <= float(noise) < torch.inf):
-        raise ArgumentError(f"`noise` must be a number of at least 0, not {noise!r}.")
-    at_once = None if batch_size is None else check_count(batch_size, "batch_size")
-    seed = int(torch.randint(2**31, ())) if method == "smoothgrad" else 0
-    sides = as_sides(window, "window"), as_sides(stride, "stride")
-    return _Settings(method, steps, *sides, float(noise), at_once, seed)
 
 
 def _rows_together(source: Source) -> int | None:
@@ -299,7 +289,7 @@ def attribution(
     >>> found.shape, found.method
     (torch.Size([1, 6]), 'integrated_gradients')
     """
-    settings = _settings(method, steps, window, stride, noise, batch_size)
+    settings = _Settings(method, steps, window, stride, noise, batch_size)
     if not isinstance(layer, str | None):
         raise ArgumentError("`layer` must be the address of one layer.")
     selected = None if layer is None else select_layers(as_module(model), layer)
@@ -315,50 +305,13 @@ def attribution(
     needs_gradients = method != "occlusion"
     loop = Loop(source, None, grad=needs_gradients)
     reference = Baseline(baseline, model, x, loop) if uses_baseline else None
-    chooser = Chooser(source, selected, reference, needs_gradients)
-    explained = Target(target, model, source.size, positions)
-    columns = _learner_columns(model, x)
-    job = _Attributing(source, chooser, explained, settings, columns, max_bytes)
+    table = learner_table(model, x)
+    chooser = Chooser(source, selected, reference, needs_gradients, table)
+    job = _Attributing(chooser, Target(target, model, source.size, positions), settings, max_bytes)
     with loop, unobserved(source.model):
         loop.batch_size = _rows_together(source)
         loop.run(job, progress=progress)
     job.report()
-    names = columns.names if columns else list(map(str, getattr(x, "columns", ()))) or None
-    by_subject = {
-        name: _labelled(job, subject, source, names, explained, reference, method)
-        for name, subject in job.subjects.items()
-    }
+    columns = table.names if table else list(map(str, getattr(x, "columns", ()))) or None
+    by_subject = {name: job.result(subject, columns) for name, subject in job.subjects.items()}
     return by_subject if len(by_subject) > 1 else next(iter(by_subject.values()))
-
-
-def _labelled(
-    job: _Attributing,
-    subject: Subject,
-    source: Source,
-    columns: list[str] | None,
-    target: Target,
-    baseline: Baseline | None,
-    method: str,
-) -> Tensor:
-    results, sound = job.table.result(), sound_in(source)
-    layer = subject.name if subject.kind == "layer" else None
-    is_wave = subject.kind == "sound" and math.prod(subject.shape) == max(subject.shape, default=1)
-    classes, labels = target.described()
-    is_single_output = target.class_count == 1 and labels is None  # so `target` has no class
-    result = with_labels(
-        results[subject.name, "cells"],
-        method=method,
-        kind=subject.kind,
-        layer=layer,
-        baseline="; ".join(dict.fromkeys(baseline.words.values())) if baseline else None,
-        **{name: results.get(name) for name in ("score", "baseline_score", "steps")},
-        image=results.get("image") if subject.kind in ("picture", "layer") else None,
-        rate=sound.rate if sound and is_wave else None,
-        target=None if is_single_output else classes,
-        label=labels,
-        columns=columns if subject.kind == "table" else None,
-        axis_names={layer or ROOT: subject.axes},
-        row_names=None,
-        token_columns=None,
-    )
-    return labelled(result, [(source.labels, range(len(result)))])

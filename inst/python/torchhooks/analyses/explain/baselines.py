@@ -59,7 +59,8 @@ class Baseline:
                 new, words = self._from_user(batch, path, kind)
             elif kind == "table" and _padding_id(lookups[path], argument) is None:
                 new = self._column_means(batch, path, lookups)
-                words = self._table_words
+                whose = "`x`" if self._table is self._source else "the training data"
+                words = f"the column means of {whose}"
                 looked_up = (lookup.address for lookup in lookups[path])
                 vectors |= {address: self._means[address] for address in looked_up}
             else:
@@ -107,11 +108,6 @@ class Baseline:
                 "`baseline`, such as the column means of the training data, or more rows."
             )
         return source_for(self._model, train)
-
-    @property
-    def _table_words(self) -> str:
-        whose = "`x`" if self._table is self._source else "the training data"
-        return f"the column means of {whose}"
 
     def _column_means(self, batch: Batch, path: Path, lookups: dict[Path, list[Lookup]]) -> Tensor:
         """Return the argument with each column at its mean, except for columns of ids.
