@@ -38,7 +38,7 @@ from . import methods
 from .arguments import data_arguments, sound_in
 from .baselines import Baseline
 from .choose_subjects import Chooser, learner_table
-from .occlusion import as_sides, occlusion
+from .methods import as_sides, occlusion
 from .scoring import Scorer, as_scores, rows_per_pass
 from .subject import Subject, picture_in
 
@@ -164,11 +164,11 @@ class _Attributing(Job):
         if method == "smoothgrad":
             noise, seed = float(self._settings.noise), self._settings.seed
             return methods.smoothgrad(scorer, steps or _SAMPLES, noise, seed)
-        baseline_scores = as_scores(scorer.of_all_rows([part.baseline for part in scorer.parts]))
-        integral = methods.integrated_gradients(scorer, steps, results["score"], baseline_scores)
-        results |= {"baseline_score": baseline_scores, "steps": integral.steps}
-        self.misses |= {scorer.batch.rows[place]: gap for place, gap in integral.misses.items()}
-        return integral.by_part
+        start = scorer.at_baseline()
+        by_part, used, misses = methods.integrated_gradients(scorer, steps, results["score"], start)
+        results |= {"baseline_score": start, "steps": used}
+        self.misses |= misses
+        return by_part
 
     def result(self, subject: Subject, columns: list[str] | None) -> Tensor:
         """Return one subject's attributions, with their labels."""

@@ -65,6 +65,7 @@ class Scorer:
         self, batch: Batch, parts: list[Part], layers: Selection, target: Target, at_once: int
     ) -> None:
         self.batch, self.parts, self.at_once = batch, parts, at_once
+        self.rows = torch.arange(len(batch.rows))
         self.device = parts[0].value.device
         self.reached: set[int] = set()  # the parts that have had a gradient
         self._layers = {p.at: layers[p.at] for p in parts if isinstance(p.at, Address)}
@@ -109,9 +110,9 @@ class Scorer:
             for leaf, grad in zip(leaves, gradients, strict=True)
         ]
 
-    def of_all_rows(self, points: list[Tensor]) -> Tensor:
-        """Score every row of the batch once, with `points` as the parts' values."""
-        with torch.no_grad():
-            passes = self.pairs(torch.arange(len(self.batch.rows)), 1)
-            scores = [self.scores(picks, [p[picks] for p in points]) for picks, _ in passes]
-            return torch.cat(scores)
+    @torch.no_grad()
+    def at_baseline(self) -> Tensor:
+        """Score every row of the batch with its parts at their baselines."""
+        passes = (picks for picks, _ in self.pairs(self.rows, 1))
+        scores = [self.scores(picks, [p.baseline[picks] for p in self.parts]) for picks in passes]
+        return as_scores(torch.cat(scores))
