@@ -35,12 +35,11 @@ from ...utils.types import ArrayLike, Input, Model, Nested
 from ...values.results import labelled, with_labels
 from ...values.selection import select_layers
 from . import methods
-from .arguments import data_arguments, sound_in
+from .arguments import data_arguments, picture_in, sound_in
 from .baselines import Baseline
 from .choose_subjects import Chooser, learner_table
 from .methods import as_sides, occlusion
-from .scoring import Scorer, as_scores, rows_per_pass
-from .subject import Subject, picture_in
+from .subject import Scorer, Subject, as_scores, rows_per_pass
 
 METHODS = ("integrated_gradients", "gradient", "gradient_x_input", "smoothgrad", "occlusion")
 _SAMPLES, _MOST_STEPS = 32, 4096

@@ -24,7 +24,7 @@ from ...values.address import Address
 from ...values.selection import Selection
 from .arguments import sound_in, tokenizer_in
 from .lookups import Lookup, embeddings_of
-from .scoring import held_by
+from .subject import held_by
 
 _FEWEST_FOR_MEANS = 10
 

@@ -18,11 +18,10 @@ from ...utils.types import Input, Model, Nested
 from ...values.address import Address, Key, names_of
 from ...values.by_row import RowValue
 from ...values.selection import Selection
-from .arguments import data_arguments
+from .arguments import argument_axes, data_arguments, real_places
 from .baselines import Baseline
 from .lookups import Lookup, embeddings_of, find_lookups
-from .scoring import held_by, putting_in
-from .subject import Part, Subject, argument_axes, real_places
+from .subject import Part, Subject, held_by, putting_in
 
 Starts = dict[Path | Address, Tensor]  # the baseline's values of arguments and layers
 

@@ -1,23 +1,28 @@
 """Class activation maps, for the feature maps or patch tokens of signals, pictures and volumes."""
 
+import math
+import re
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...hub.config import class_names, transformers_config
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
-from ...inspection.patch_grid import Grid, Size
+from ...inspection.patch_grid import Grid, Size, patch_grid
 from ...modules.layers import ROOT
-from ...modules.models import as_module
+from ...modules.models import as_module, is_learner
+from ...modules.outputs import scores_of
 from ...run.loop import Loop
 from ...run.target_gradients import TargetGradients
-from ...run.targets import Classes, Versus
+from ...run.targets import Classes, Target, Versus
 from ...utils.errors import (
     ArgumentError,
     InputError,
+    ShapeError,
     check_choice,
     check_count,
     listing,
@@ -26,15 +31,17 @@ from ...utils.errors import (
 )
 from ...utils.nested import Path
 from ...utils.rows import KeyedRows
-from ...utils.types import Input, Model
-from ...values.axes import spatial_names
+from ...utils.tensors import widened
+from ...utils.types import Input, Model, Nested
+from ...values.axes import Names, spatial_names
+from ...values.by_row import RowValue
 from ...values.results import with_labels
 from ...values.selection import Selection, select_layers
-from .arguments import data_arguments
-from .onto_input import OntoInput
-from .predicted import Predicted
-from .subject import real_places
+from ...values.value import Value
+from .arguments import argument_axes, channel_axis, data_arguments, real_places
 
+_RESHAPES = re.compile(r"\w*(View|queeze|Select|Reshape|Alias|Clone|ToCopy)\w*")
+_MOST_AXES = 3
 _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 # What multiplies the values, from their gradients [row, channel, ...].
@@ -43,6 +50,123 @@ _WEIGHTS: dict[str, Callable[[Tensor], Tensor]] = {
     "hirescam": lambda gradients: gradients,
     "layercam": torch.relu,
 }
+
+
+def _is_probability(scores: Tensor) -> bool:
+    """Return whether the scores come from a sigmoid, apart from reshaping and copying."""
+    node = scores.grad_fn
+    while node is not None and _RESHAPES.fullmatch(type(node).__name__):
+        node = node.next_functions[0][0]
+    return type(node).__name__.startswith("Sigmoid")
+
+
+def _is_regression(model: Model) -> bool:
+    if is_learner(model):
+        return class_names(model) is None and "BCE" not in type(model.loss_func).__name__
+    return getattr(transformers_config(model), "problem_type", None) == "regression"
+
+
+class _Predicted(Target):
+    """A target that by default is the predicted class, even where there is only one logit.
+
+    Without a target, a single logit below zero is negated, so that the negative class is explained.
+    """
+
+    def __init__(self, target: object, model: Model, rows: int | None) -> None:
+        super().__init__(target, model, rows)
+        self._may_negate = target is None and not _is_regression(model)
+        self._negative: dict[int, bool] = {}
+
+    def per_row(self, output: Nested, batch: Batch) -> Tensor:
+        scores = super().per_row(output, batch)
+        if not (self._may_negate and self.class_count == 1):
+            return scores
+        negative = scores < (0.5 if _is_probability(scores_of(output)) else 0)
+        self._negative.update(zip(batch.rows, negative.tolist(), strict=True))
+        return scores.where(~negative, -scores)
+
+    def negative_rows(self) -> list[bool] | None:
+        """Return whether each row's logit was negated, or None if that does not apply."""
+        return [self._negative[row] for row in sorted(self._negative)] or None
+
+    def described(self) -> tuple[list[int] | None, list[str] | None]:
+        chosen, labels = super().described()
+        if (negative := self.negative_rows()) is None:
+            return chosen, labels
+        names = class_names(self.model) or ["negative class", "positive class"]
+        sides = names if len(names) == 2 else [f"not {names[0]}", names[0]]
+        return chosen, [sides[0] if is_negative else sides[1] for is_negative in negative]
+
+
+def _channels_second(tensor: Tensor, axes: Names) -> tuple[Tensor, Names]:
+    """Move the channels to the second axis, and return the names of the axes after it too."""
+    channel = channel_axis(axes, tensor.shape) or (2 if axes[1:] == ("token", None) else 1)
+    others = tuple(name for place, name in enumerate(axes) if place not in (0, channel))
+    return tensor.movedim(channel, 1), others
+
+
+class _OntoInput:
+    """An arranger of layers' values as maps over the argument at `path`.
+
+    `guessed` is the grid of patches, if that had to be guessed.
+    """
+
+    def __init__(self, batch: Batch, path: Path) -> None:
+        self._input = batch.argument(path)
+        self._axes = argument_axes(batch, path)
+        self.guessed: Grid | None = None
+
+    def arranged_input(self, rank: int) -> tuple[Tensor, Names]:
+        """Return the input as [row, channel, ...] with `rank` further axes, and their names."""
+        if self._input.ndim == rank + 1:
+            return self._input[:, None], self._axes[1:]
+        return _channels_second(self._input, self._axes)
+
+    def maps(self, like: Value, tensor: Tensor) -> Tensor:
+        """Turn a tensor laid out as `like` into [row, channel, ...], in the input's axis order."""
+        by_row = like.by_row
+        tensor = widened(like.arrange(tensor, len(by_row.tensor)))
+        axes = by_row.axes
+        if (real := by_row.real()) is not None:
+            tensor = tensor.where(real, 0)
+        if axes == ("row", "head", "token", "feature"):
+            tensor, axes = tensor.movedim(1, 2).flatten(2), ("row", "token", "feature")
+        maps = None
+        if len(axes) == 3:
+            maps = self._from_tokens(tensor, axes, by_row)
+        elif 3 < len(axes) <= _MOST_AXES + 2:
+            maps = self._from_maps(tensor, axes)
+        if maps is None or "query" in axes or maps.ndim - self._input.ndim not in (0, 1):
+            raise ShapeError(
+                f"Layer '{like.layer}' gave shape {shape_text(like.tensor.shape)}, which is "
+                "neither feature maps nor patch tokens. "
+                + ("Use attention_maps()." if "query" in axes else "Choose an earlier layer."),
+                like.layer,
+            )
+        return maps
+
+    def _from_maps(self, tensor: Tensor, axes: Names) -> Tensor:
+        tensor, names = _channels_second(tensor, axes)
+        wanted = self.arranged_input(len(names))[1]
+        if len(set(names)) == len(names) == len(wanted) and set(names) == set(wanted):
+            return tensor.permute(0, 1, *(2 + names.index(name) for name in wanted))
+        return tensor
+
+    def _from_tokens(self, tensor: Tensor, axes: Names, value: RowValue) -> Tensor | None:
+        """Lay tokens along a signal or on their grid of patches. Return None if there is none."""
+        usual_place = 2 if axes[1] == "channel" else 1
+        place = value.token_axes[0] if value.token_axes else usual_place
+        tokens = value.details[place]
+        if self._input.ndim < 3 or (self._input.ndim == 3 and "height" not in self._axes):
+            tensor = _channels_second(tensor, axes)[0]
+            return tensor[:, :, max(tokens.before, 0) : tensor.shape[2] - tokens.after]
+        tensor = tensor if axes[1] == "channel" or axes[2] == "token" else tensor.mT
+        pixels, _ = self.arranged_input(max(self._input.ndim - 2, 2))
+        grid = patch_grid(value, place, pixels.shape[2:])
+        if grid is None:
+            return None
+        self.guessed = grid if grid.is_guessed else None
+        return tensor.narrow(2, grid.before, math.prod(grid.sides)).unflatten(2, grid.sides)
 
 
 def _explained_argument(source: Source, batch: Batch) -> Path:
@@ -70,19 +194,12 @@ class _Maps(TargetGradients):
     keeps_values = True
 
     def __init__(
-        self,
-        layer: Selection,
-        target: Predicted,
-        source: Source,
-        method: str,
-        max_bytes: float | None,
+        self, layer: Selection, target: Target, source: Source, method: str, max_bytes: float | None
     ) -> None:
         super().__init__(layer, target)
         self._source, self._weights = source, _WEIGHTS[method]
         self.guessed_grid: Grid | None = None
-        self.table: KeyedRows[str] = KeyedRows(
-            source.size, max_bytes, "Explain fewer rows at a time."
-        )
+        self.table = KeyedRows[str](source.size, max_bytes, "Explain fewer rows at a time.")
         self.has_gradient = False
 
     def run(self, batch: Batch) -> None:
@@ -97,7 +214,7 @@ class _Maps(TargetGradients):
             raise ArgumentError("`layer` must be called, and bear on the target, in every batch.")
         gradient, value, _ = explained[0]
         assert value is not None
-        onto = OntoInput(batch, path)
+        onto = _OntoInput(batch, path)
         maps, gradients = (onto.maps(gradient, tensor) for tensor in (value, gradient.tensor))
         self.guessed_grid = self.guessed_grid or onto.guessed
         self.has_gradient |= bool(gradients.any())
@@ -151,7 +268,7 @@ def grad_cam(
         raise ArgumentError("`layer` must be the path of one layer.")
     selected = select_layers(as_module(model), layer)
     source = source_for(model, x, row_names)
-    explained = Predicted(target, model, source.size)
+    explained = _Predicted(target, model, source.size)
     job = _Maps(selected, explained, source, check_choice(method, "method", _WEIGHTS), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)

@@ -16,8 +16,8 @@ from torch import Tensor
 from ...utils.errors import ArgumentError, check_count, counted, shape_text
 from ...utils.tensors import as_vector, moved, widened
 from ...utils.types import ArrayLike
-from .scoring import Scorer, as_scores
-from .subject import Part, Subject, channel_axis
+from .arguments import channel_axis
+from .subject import Part, Scorer, Subject, as_scores
 
 TOLERANCE = 0.01  # as a share of a row's change in score
 STEPS = (32, 64, 128, 256, 512)

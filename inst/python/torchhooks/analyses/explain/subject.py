@@ -1,23 +1,32 @@
-"""The subject of an attribution: cells of the input or of a layer, and the tensors behind them."""
+"""The subject of an attribution: cells of the input or of a layer, and the tensors behind them.
 
-from collections.abc import Sequence
+A `Scorer` runs copies of a batch's rows with other values for those tensors.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import InitVar, dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...inputs.batch import Batch
 from ...inspection.infer_axes import infer_axes
-from ...modules.layers import ROOT
-from ...utils.errors import InputError
-from ...utils.nested import Path, get_at
-from ...values.address import Address, Key, Site
+from ...run.changes import Changes, Replacement, gradients_of
+from ...run.passes import Passes
+from ...run.targets import Target
+from ...utils.errors import CaptureError, InputError
+from ...utils.interrupts import checkpoint
+from ...utils.nested import Path, tensor_paths
+from ...utils.tensors import dense, widened
+from ...values.address import Address
 from ...values.axes import Names
-from ...values.layout import Layout
-from ...values.origin import Origin
+from ...values.by_row import RowValue
+from ...values.selection import Selection
 from ...values.value import LayerTensor
 
-_WHOLE_AXES = ("channel", "feature")
+_NUMBERS_PER_CPU_PASS, _NUMBERS_PER_GPU_PASS = 2**20, 2**23
+_NUMBERS_PER_TOKEN, _MOST_ROWS = 1024, 1024
 
 
 @dataclass
@@ -93,36 +102,94 @@ class Subject:
         return cells if self.has_result is None else cells.where(self.has_result, torch.nan)
 
 
-def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
-    """Return the axis of [row, ...] that a window takes whole and a map sums over.
+def putting_in(new: Mapping[Address, Tensor]) -> dict[Address, Replacement]:
+    """Return replacements that put these tensors, which have their rows first, into layers."""
 
-    A lone channel has no name, as a dry run cannot follow an axis of size one.
+    def replacement(rows: Tensor, layer_tensor: LayerTensor) -> Tensor:
+        value = infer_axes(layer_tensor)
+        return value.from_rows(rows.reshape(value.by_row.tensor.shape).clone())
+
+    return {address: partial(replacement, rows) for address, rows in new.items()}
+
+
+def held_by(changes: Changes) -> dict[Address, RowValue]:
+    """Return the values that `changes` kept, by the address of each call."""
+    return {Address(*key.site, key.call): value for key, value in changes.by_row().items()}
+
+
+def as_scores(scores: Tensor) -> Tensor:
+    """Return scores as floats on the CPU, which can be subtracted even if they were classes."""
+    return widened(dense(scores if scores.is_floating_point() else scores.float())).cpu()
+
+
+def rows_per_pass(batch: Batch, parts: list[Part]) -> int:
+    """Choose how many rows to run at once, so that a pass takes similar memory for any input."""
+    layout = batch.layout
+    tokens = sum(s.length for s in layout.sequences.values() if s.ids) * _NUMBERS_PER_TOKEN
+    input_size = sum(tensor.numel() for _, tensor in tensor_paths(layout.inputs))
+    size = max(input_size, sum(part.value.numel() for part in parts)) // len(batch.rows)
+    room = _NUMBERS_PER_CPU_PASS if parts[0].value.is_cpu else _NUMBERS_PER_GPU_PASS
+    return min(max(room // max(size, tokens, 1), 1), _MOST_ROWS)
+
+
+class Scorer:
+    """The target's score for one batch, as a function of its parts' values.
+
+    `target` must already have settled what it reads for this batch.
     """
-    named = (place for place, name in enumerate(axes) if name in _WHOLE_AXES)
-    lone = (place for place, name in enumerate(axes) if name is None and shape[place] == 1)
-    usual = 1 if len(axes) > 3 and axes[1] is None else None
-    return next(named, next(lone, usual))
 
+    def __init__(
+        self, batch: Batch, parts: list[Part], layers: Selection, target: Target, at_once: int
+    ) -> None:
+        self.batch, self.parts, self.at_once = batch, parts, at_once
+        self.rows = torch.arange(len(batch.rows))
+        self.device = parts[0].value.device
+        self.reached: set[int] = set()  # the parts that have had a gradient
+        self._layers = {p.at: layers[p.at] for p in parts if isinstance(p.at, Address)}
+        self._target = target
 
-def argument_axes(batch: Batch, path: Path) -> Names:
-    """Name an argument's axes, judging by the layers that it reaches."""
-    origin = Origin(Key(Site(ROOT), 0), batch.model, batch.layout, on_input=True)
-    return infer_axes(LayerTensor(origin, path, batch.argument(path)), row_axis=0).axes
+    def pairs(self, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each of `rows` paired with each number below `count`, a pass at a time."""
+        for start in range(0, len(rows) * count, self.at_once):
+            pairs = torch.arange(start, min(start + self.at_once, len(rows) * count))
+            yield rows[pairs // count].to(self.device), (pairs % count).to(self.device)
 
+    def scores(self, picks: Tensor, points: list[Tensor]) -> Tensor:
+        """Score the batch's rows at `picks`, with `points` as the parts' values for each."""
+        checkpoint()
+        batch = self.batch.repeated(picks.tolist())
+        target = self._target.repeated(picks.tolist())
+        new = {}
+        for part, point in zip(self.parts, points, strict=True):
+            if isinstance(part.at, Address):
+                new[part.at] = point
+            else:
+                shape = (len(point), *batch.argument(part.at).shape[1:])
+                batch = batch.with_argument(part.at, point.reshape(shape).clone())
+        with Changes(self._layers, replace=putting_in(new), as_edit=True) as changes:
+            if target.places is None:
+                return target.of_copies(changes.forward(batch.model, batch), batch, 1)[0]
+            logits = Passes(batch).run(target.places, changes=changes)
+            return target.of_logits(logits[0], batch)
 
-def real_places(layout: Layout, path: Path) -> Tensor | None:
-    """Return a mask that is false at an argument's padding, or None if it has no padding.
+    def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
+        """Return the gradient of the scores at each of `points`, or zeros where there is none."""
+        leaves = [point.detach().requires_grad_() for point in points]
+        gradients = gradients_of(self.scores(picks, leaves).sum(), leaves)
+        self.reached |= {number for number, grad in enumerate(gradients) if grad is not None}
+        if not self.reached:
+            raise CaptureError(
+                "The target has no gradient there: the model, or `target`, takes a step that is "
+                'not differentiable. `method = "occlusion"` needs none.'
+            )
+        return [
+            widened(torch.zeros_like(leaf) if grad is None else dense(grad))
+            for leaf, grad in zip(leaves, gradients, strict=True)
+        ]
 
-    The mask broadcasts against the argument.
-    """
-    name = layout.sequence_of(path)
-    if name is None or not layout.sequences[name].is_padded:
-        return None
-    real = layout.sequences[name].current
-    return real.reshape(*real.shape, *[1] * (get_at(layout.inputs, path).ndim - 2))
-
-
-def picture_in(batch: Batch, path: Path) -> Tensor:
-    """Return an argument of rank 4 as [row, channel, height, width]."""
-    pixels = batch.argument(path)
-    return pixels.movedim(channel_axis(argument_axes(batch, path), pixels.shape) or 1, 1)
+    @torch.no_grad()
+    def at_baseline(self) -> Tensor:
+        """Score every row of the batch with its parts at their baselines."""
+        passes = (picks for picks, _ in self.pairs(self.rows, 1))
+        scores = [self.scores(picks, [p.baseline[picks] for p in self.parts]) for picks in passes]
+        return as_scores(torch.cat(scores))
