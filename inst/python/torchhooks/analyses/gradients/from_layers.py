@@ -26,7 +26,6 @@ from ...values.selection import as_selection
 from .rowwise import Parameters, row_losses
 from .rules import RULES, as_steps, is_built_in, is_plain_linear, linear_weight_norms, row_norms
 
-Reasons = dict[str, str]  # why a parameter cannot take this path
 Owners = list[tuple[Call, str]]  # the calls that use a parameter, and its name in each one's layer
 
 
@@ -68,16 +67,12 @@ def _users(total: Tensor) -> dict[int, list[int]]:
     return users
 
 
-def _may_alter(hook: object) -> bool:
-    tap = getattr(hook, "__self__", None)
-    return tap.edits if isinstance(tap, Tap) else True
-
-
 def _objection(module: nn.Module) -> str | None:
     """Return why a layer cannot take the fast path, or None if it can."""
     if type(module) not in RULES or "forward" in vars(module):
         return f"there is no rule for {type_name(module)}"
-    if any(map(_may_alter, private.forward_hooks(module).values())):
+    owners = (getattr(hook, "__self__", None) for hook in private.forward_hooks(module).values())
+    if any(not isinstance(owner, Tap) or owner.edits for owner in owners):
         return "another hook may change its output"
     return None
 
@@ -90,7 +85,7 @@ class LayerPath:
         names = {id(parameter): name for name, parameter in wanted.items()}
         self._layers: dict[str, nn.Module] = {}
         self._owned: dict[str, dict[str, str]] = {}  # by layer, parameters' local to full names
-        self.reasons: Reasons = {}
+        self.reasons: dict[str, str] = {}
         for layer, module in distinct((n, unwrap(m)) for n, m in walk(model)).items():
             parameters = private.own_parameters(module).items()
             owned = {local: names[id(p)] for local, p in parameters if id(p) in names}
@@ -204,9 +199,8 @@ def _fault(call: Call, gradient: Tensor, rows: int) -> str | None:
     """Return why a rule cannot be applied to this call, or None if it can."""
     layer_input = call.note.input
     batched = layer_input is not None and layer_input.shape[:1] == gradient.shape[:1] == (rows,)
-    if (
-        batched and layer_input.is_floating_point()
-    ):  # a lone sample may have as many features as rows
+    # A lone sample may have as many features as rows.
+    if batched and layer_input.is_floating_point():
         batched = layer_input.ndim > len(getattr(call.module, "kernel_size", ())) + 1
     if not batched:
         return "its layer's first dimension is not the batch"
