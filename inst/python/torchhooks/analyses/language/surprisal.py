@@ -27,8 +27,8 @@ from ...utils.types import Input, Model
 from ...values.results import Table
 from ...values.selection import select_layers
 from .logits import vocabulary_size
-from .token_scores import ScoredText, Scoring, score_texts
-from .windows import texts_and_words
+from .token_scores import Scoring
+from .windows import Tokenized, texts_and_words
 
 
 class Surprisal(NamedTuple):
@@ -74,19 +74,16 @@ def _one_layer(model: nn.Module, layer: str) -> str:
     return str(addresses[0])
 
 
-def _tokens(scored: ScoredText) -> Iterator[tuple[str, float, float]]:
-    return zip(scored.text.labels, scored.surprisals, scored.entropies, strict=True)
-
-
-def _words(scored: ScoredText) -> Iterator[tuple[str, float, float]]:
+def _by_word(
+    text: Tokenized, surprisals: list[float], entropies: list[float]
+) -> Iterator[tuple[str, float, float]]:
     """Yield each word with the sum of its tokens' surprisals, and the entropy before its first."""
     tokens_of_word: dict[int, list[int]] = {}
-    for token, word in enumerate(scored.text.word_of):
+    for token, word in enumerate(text.word_of):
         tokens_of_word.setdefault(word, []).append(token)
-    for word, label in enumerate(scored.text.words):
+    for word, label in enumerate(text.words):
         if tokens := tokens_of_word.get(word):
-            total = sum(scored.surprisals[token] for token in tokens)
-            yield label, total, scored.entropies[tokens[0]]
+            yield label, sum(surprisals[token] for token in tokens), entropies[tokens[0]]
         else:
             yield label, math.nan, math.nan
 
@@ -172,12 +169,13 @@ def surprisal(
         if by == "word" and words is None and not masked:
             _mention_odd_spaces(texts)
         scoring = Scoring(tokenizer, masked, context, start_token, space_after, layer)
-        scored = score_texts(loop, scoring, texts, words, progress)
+        scored = list(scoring.score(loop, texts, words, progress))
 
     table = Table[Surprisal]([], Surprisal, scoring="masked" if masked else "causal")
-    for row, text in enumerate(scored):
+    for row, (text, *by_token) in enumerate(scored):
         name = names[row] if names else None
-        units = _tokens(text) if by == "token" else _words(text)
+        tokens = zip(text.labels, *by_token, strict=True)
+        units = tokens if by == "token" else _by_word(text, *by_token)
         for place, (label, nats, entropy) in enumerate(units):
             numbers = _in_base(nats, base), _in_base(entropy, base)
             table.append(Surprisal(row, place, label, *numbers, name))
