@@ -69,7 +69,7 @@ class _Settings:
         if not (isinstance(self.noise, Real) and 0 <= float(self.noise) < torch.inf):
             raise ArgumentError(f"`noise` must be a number of at least 0, not {self.noise!r}.")
         self.at_once = None if self.at_once is None else check_count(self.at_once, "batch_size")
-        self.seed = int(torch.randint(2**31, ())) if self.method == "smoothgrad" else 0
+        self.seed: int = int(torch.randint(2**31, ())) if self.method == "smoothgrad" else 0
         self.window, self.stride = as_sides(self.window, "window"), as_sides(self.stride, "stride")
 
 

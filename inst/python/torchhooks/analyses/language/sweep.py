@@ -5,7 +5,7 @@ Several cells run together, as copies of one batch.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -72,11 +72,11 @@ class _Means(Job):
     keeps_rows = False
 
     def __init__(self, layers: Selection) -> None:
-        self._layers, self.addresses = layers, list(layers)
+        self.layers, self.addresses = layers, list(layers)
         self.of: dict[Key, Mean] = defaultdict(Mean)
 
     def run(self, batch: Batch) -> None:
-        with Changes(self._layers, keep=True, as_edit=True) as changes:
+        with Changes(self.layers, keep=True, as_edit=True) as changes:
             changes.forward(batch.model, without_cache(batch))
         for key, by_row in changes.by_row().items():
             axes = by_row.axes
@@ -85,6 +85,7 @@ class _Means(Job):
             self.of[key].add(by_row.tensor, others, by_row.real())
 
 
+@dataclass
 class _Sweeping(Job):
     """The job that finds how much replacing each cell changes the score.
 
@@ -93,33 +94,31 @@ class _Sweeping(Job):
 
     keeps_rows = False
 
-    def __init__(
-        self,
-        layers: Selection,
-        target: Target,
-        by: list[str],
-        donor: Source | _Means | None,
-        rows_at_once: int,
-        by_gradient: bool,
-    ) -> None:
-        self.addresses, self._layers, self._target, self._by = list(layers), layers, target, by
-        self._donor, self._rows_at_once, self._by_gradient = donor, rows_at_once, by_gradient
-        self.any_order = not target.is_function  # a function may hold data in the rows' order
+    layers: Selection
+    target: Target
+    by: list[str]
+    donor: Source | _Means | None
+    rows_at_once: int
+    by_gradient: bool
+
+    def __post_init__(self) -> None:
+        self.addresses = list(self.layers)
+        self.any_order = not self.target.is_function  # a function may hold data in the rows' order
         self.changes: dict[Key, dict[Cell, float]] = {}  # summed over the rows, as the scores are
         self.score = self.source_score = self.magnitude = 0.0
 
     def _replacements(self, batch: Batch, values: dict[Key, RowValue]) -> dict[Key, Tensor]:
         """Return what to put in place of each value, and add to `source_score` if there is one."""
-        if isinstance(self._donor, _Means):
+        if isinstance(self.donor, _Means):
             return {
-                key: self._donor.of[key].value[corner(old.tensor.shape)]
+                key: self.donor.of[key].value[corner(old.tensor.shape)]
                 for key, old in values.items()
             }
-        if self._donor is None:
+        if self.donor is None:
             return {key: old.tensor.new_zeros(()) for key, old in values.items()}
-        rows = [0] * len(batch.rows) if self._donor.size == 1 else batch.rows
-        passes = Passes(replace(self._donor.take(rows), rows=batch.rows, labels=batch.labels))
-        with Changes(self._layers, keep=True, as_edit=True) as changes, torch.no_grad():
+        rows = [0] * len(batch.rows) if self.donor.size == 1 else batch.rows
+        passes = Passes(replace(self.donor.take(rows), rows=batch.rows, labels=batch.labels))
+        with Changes(self.layers, keep=True, as_edit=True) as changes, torch.no_grad():
             self.source_score += float(self._scores(passes, changes=changes).sum())
         sources = changes.by_row()
         for key, old in values.items():
@@ -137,7 +136,7 @@ class _Sweeping(Job):
 
     def _scores(self, passes: Passes, times: int = 1, **options: Any) -> Tensor:
         """Run `times` copies of the batch in one pass, and return the scores as [copy, row]."""
-        target, batch = self._target, passes.batch
+        target, batch = self.target, passes.batch
         if target.places is None:
             output = passes.run(times=times, **options)
             return target.of_copies(output, batch, times)
@@ -147,19 +146,17 @@ class _Sweeping(Job):
         return torch.stack([target.of_logits(of_copy, batch) for of_copy in logits.chunk(times)])
 
     def run(self, batch: Batch) -> None:
-        passes, grad = Passes(batch), self._by_gradient
-        replace = dict.fromkeys(self._layers, _copy_for_each_row) if grad else None
-        with Changes(self._layers, True, replace, grad, as_edit=True) as unpatched:
-            scores = self._target.per_row(
-                passes.run(keep=not grad, changes=unpatched), passes.batch
-            )
+        passes, grad = Passes(batch), self.by_gradient
+        replace = dict.fromkeys(self.layers, _copy_for_each_row) if grad else None
+        with Changes(self.layers, True, replace, grad, as_edit=True) as unpatched:
+            scores = self.target.per_row(passes.run(keep=not grad, changes=unpatched), passes.batch)
             unpatched.backward(scores.sum())
         self.score += float(scores.detach().sum())
         self.magnitude += float(scores.detach().abs().sum())
         values = {key: infer_axes(kept) for key, kept in unpatched.values.items()}
         new = self._replacements(batch, {key: value.by_row for key, value in values.items()})
         for key, value in values.items():
-            cells, old = Cells(value.by_row, self._by), value.by_row.tensor
+            cells, old = Cells(value.by_row, self.by), value.by_row.tensor
             if not grad:
                 changes = self._exact_changes(passes, value, cells, new[key], scores)
             elif key in unpatched.gradients:
@@ -180,7 +177,7 @@ class _Sweeping(Job):
         can_tile = not any(edit._minds_batches for edit in active_edits(passes.batch.model))
         can_tile &= not is_said_to_mix_rows(passes.batch.model)
         changes: list[float] = []
-        copies = max(self._rows_at_once // len(scores), 1) if can_tile else 1
+        copies = max(self.rows_at_once // len(scores), 1) if can_tile else 1
         for group in split(range(len(cells.all)), copies):
             checkpoint()
             patch = {address: partial(_patched, new, [cells.mask(cells.all[n]) for n in group])}
@@ -188,6 +185,35 @@ class _Sweeping(Job):
                 patched_scores = self._scores(passes, len(group), skip=skip, changes=patching)
             changes += (patched_scores - scores).cpu().double().sum(1).tolist()
         return changes
+
+    def table(self, x: Source) -> Table[dict[str, Any]]:
+        silent = silence.unheard(self.layers, self.changes, {}, silence.NOT_CALLED)
+        silence.report_silent(silent, fatal=not self.changes)
+        names, patched = names_of(self.changes, self.layers), isinstance(self.donor, Source)
+        rows, gap = x.size or 1, self.source_score - self.score
+        if patched and abs(gap) <= _ROUNDING * self.magnitude:
+            gap = 0
+            warn(
+                "equal_scores",
+                "`x` and `source` have the same mean score, so there is nothing to recover. If "
+                "rows are patched in both directions, give each its own `target`.",
+            )
+        lines = (
+            {
+                "layer": names[key],
+                **dict(zip(self.by, cell, strict=True)),
+                "score": (self.score + change) / rows,
+                "recovered": change / gap if patched and gap else None,
+            }
+            for key, cells in self.changes.items()
+            for cell, change in sorted(cells.items())
+        )
+        return Table(
+            lines,
+            score=self.score / rows,
+            source_score=self.source_score / rows if patched else None,
+            tokens=x.texts.token_columns([0])["token"] if x.texts else None,
+        )
 
 
 def _padding(value: RowValue) -> list[Any]:
@@ -271,35 +297,4 @@ def patch_sweep(
             with torch.no_grad():
                 loop.run(means)
         loop.run(job, progress=progress)
-    silent = silence.unheard(selected, job.changes, {}, silence.NOT_CALLED)
-    silence.report_silent(silent, fatal=not job.changes)
-    return _table(job, inputs, axes, names_of(job.changes, selected), donor is not None)
-
-
-def _table(
-    job: _Sweeping, x: Source, by: list[str], names: dict[Key, str], patched: bool
-) -> Table[dict[str, Any]]:
-    rows, gap = x.size or 1, job.source_score - job.score
-    if patched and abs(gap) <= _ROUNDING * job.magnitude:
-        gap = 0
-        warn(
-            "equal_scores",
-            "`x` and `source` have the same mean score, so there is nothing to recover. If rows "
-            "are patched in both directions, give each its own `target`.",
-        )
-    lines = (
-        {
-            "layer": names[key],
-            **dict(zip(by, cell, strict=True)),
-            "score": (job.score + change) / rows,
-            "recovered": change / gap if patched and gap else None,
-        }
-        for key, cells in job.changes.items()
-        for cell, change in sorted(cells.items())
-    )
-    return Table(
-        lines,
-        score=job.score / rows,
-        source_score=job.source_score / rows if patched else None,
-        tokens=x.texts.token_columns([0])["token"] if x.texts else None,
-    )
+    return job.table(inputs)

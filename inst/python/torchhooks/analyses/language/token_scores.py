@@ -109,7 +109,8 @@ class Scoring(Job):
             ]
             # A CPU takes a few lines at a time, so that their logits stay in its cache.
             step = max(_LOGITS_IN_CACHE // logits.shape[1], 1) if logits.is_cpu else len(ids)
-            lines = torch.cat([*map(self._lines, logits.split(step), split(ids, step))])
+            slices = zip(logits.split(step), split(ids, step), strict=True)
+            lines = torch.cat([self._lines(*pair) for pair in slices])
             for (run, token), line in zip(predicted[part], lines, strict=True):
                 run.table[token, : len(line)] = line
 
