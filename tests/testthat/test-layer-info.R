@@ -32,7 +32,7 @@ test_that("the two languages also agree on reused and uncalled layers", {
   for (depth in list(1L, 2L, NULL)) {
     info <- layer_info(model, x, depth = depth)
     table <- reticulate::import("torchhooks", convert = FALSE)$layer_info(model, x, depth = depth)
-    layout <- reticulate::import("torchhooks.analyses.summary.table_text")
+    layout <- reticulate::import("torchhooks.analyses.summary.table")
     expected <- layout$format_table(table, table$totals, 60L)
     expect_identical(
       paste(utils::capture.output(print(info, width = 60)), collapse = "\n"), expected

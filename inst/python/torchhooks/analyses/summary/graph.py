@@ -8,8 +8,7 @@ from ...inspection.graph import Shape
 from ...utils.errors import check_count
 from ...utils.types import Input, Model
 from ...values.results import Table
-from .drawing import Drawing, drawing_of
-from .folding import fold
+from .drawing import Drawing, drawing_of, fold
 
 
 class GraphNode(NamedTuple):
