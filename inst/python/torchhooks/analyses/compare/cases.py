@@ -11,9 +11,8 @@ from ...utils.memory import check_fits
 from ...utils.rows import is_padding
 from ...utils.tensors import as_vector
 from ...utils.types import ArrayLike
-from .linear import Array
-from .matching import places_of
-from .representation import Representation
+from .representation import Representation, places_of
+from .validation import Array
 
 
 @dataclass

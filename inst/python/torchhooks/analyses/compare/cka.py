@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...utils.errors import InputError, listing, warn
-from .pairs import Centred
+from .pairs import Centred, normalised
 from .representation import BLOCK_BYTES, Representation, slices, tracked
 
 _SUMS_BYTES = 128_000_000
@@ -114,12 +114,6 @@ def _traces(layers: list[Centred], pairs: list[Pair], progress: bool) -> Tensor:
     return _by_features(layers, pairs, progress)
 
 
-def _normalised(hsic: Tensor, is_flat: Tensor) -> Tensor:
-    """Turn HSIC into CKA, with NaN for the layers that `is_flat` marks."""
-    norms = hsic.diagonal(0, -2, -1).masked_fill(is_flat, torch.nan).sqrt()
-    return hsic / (norms[..., :, None] * norms[..., None, :])
-
-
 def _weighted_hsic(grams: list[Tensor], pairs: list[Pair], counts: Tensor) -> Tensor:
     """Return the HSIC of each resample, as [sample, layer, layer].
 
@@ -172,9 +166,9 @@ def cka(
             "equally far apart, one row at most aside.",
         )
     if not len(counts):
-        return _normalised(hsic, is_flat), None
+        return normalised(hsic, is_flat), None
     all_rows = slice(0, n)
     grams = [layer.gram(all_rows, all_rows, _zeros(n, n)).fill_diagonal_(0) for layer in layers]
     parts = tracked(counts.split(200), progress)
     samples = torch.cat([_weighted_hsic(grams, pairs, part) for part in parts])
-    return _normalised(hsic, is_flat), _normalised(samples, is_flat)
+    return normalised(hsic, is_flat), normalised(samples, is_flat)

@@ -8,9 +8,8 @@ from ...utils.errors import check_choice, position, warn
 from ...utils.memory import check_fits
 from ...values.results import Activations, with_labels
 from .inputs import features_of
-from .matching import align
 from .pairs import Centred, paired
-from .representation import Representation, tracked
+from .representation import Representation, align, tracked
 
 DISTANCES = ("correlation", "cosine", "euclidean")
 

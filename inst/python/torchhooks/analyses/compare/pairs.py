@@ -48,6 +48,13 @@ def above_diagonal(size: int) -> Tensor:
     return torch.ones(size, size, dtype=torch.bool, device="cpu").triu_(1)
 
 
+def normalised(products: Tensor, is_flat: Tensor | None = None) -> Tensor:
+    """Turn inner products [..., layer, layer] into cosines, with NaN where a layer `is_flat`."""
+    norms = products.diagonal(0, -2, -1).sqrt()
+    norms = norms if is_flat is None else norms.masked_fill(is_flat, torch.nan)
+    return products / (norms[..., :, None] * norms[..., None, :])
+
+
 class Centred:
     """A layer with its mean subtracted, so that sums of products keep their precision.
 

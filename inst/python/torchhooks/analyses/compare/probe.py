@@ -9,11 +9,9 @@ from ...utils.errors import ArgumentError, InputError, check_count, counted, lis
 from ...utils.types import ArrayLike
 from ...values.results import Table
 from .cases import Cases, Variable
-from .folds import Validation
 from .inputs import features_of
-from .linear import Array, sklearn
-from .matching import align
-from .representation import tracked
+from .representation import align, tracked
+from .validation import Array, Validation, sklearn
 
 _FEWEST_CASES = 6
 
@@ -145,16 +143,14 @@ def probe_layers(
     for layer in tracked(chosen_layers, progress):
         features = cases.features(layer, max_bytes)
         predicted = validation.predictions(features)
-        scores, controls = (
-            validation.scores(predicted),
-            permuted.scores(permuted.predictions(features)),
-        )
+        scores = validation.scores(predicted)
+        controls = permuted.scores(permuted.predictions(features))
         summary = np.nanmean(scores), validation.standard_error(predicted), np.nanmean(controls)
         score, se, control = map(float, summary)
-        by_column = (
-            (scores.tolist(), controls.tolist()) if cases.outcome.ndim == 2 else (None, None)
-        )
-        probes.append(Probe(layer.name, metric, score, se, control, *by_column))
+        probe = Probe(layer.name, metric, score, se, control, None, None)
+        if cases.outcome.ndim == 2:
+            probe = probe._replace(columns=scores.tolist(), column_controls=controls.tolist())
+        probes.append(probe)
     fold = np.full(leader.size if cases.by == "row" else len(cases.kept), None)
     fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = validation.fold.tolist()
     return Table(probes, by=cases.by, classes=classes, fold=fold.tolist())

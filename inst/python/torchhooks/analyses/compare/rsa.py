@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...utils.errors import warn
 from .distances import distances_of
-from .pairs import above_diagonal
+from .pairs import above_diagonal, normalised
 from .representation import Representation, tracked
 
 _TIED = 1e-12  # a share of the largest distance, so that rounding cannot break a tie
@@ -30,11 +30,6 @@ def _doubled_ranks(layer: Representation, distance: str) -> Tensor:
     return torch.empty_like(ranks).scatter_(0, order, ranks)
 
 
-def _correlations(products: Tensor) -> Tensor:
-    norms = products.diagonal().sqrt()
-    return products / norms.outer(norms)
-
-
 def _resampled(ranks: Tensor, weights: Tensor) -> Tensor:
     """Correlate the layers with each pair of rows counted as often as it was drawn.
 
@@ -46,7 +41,7 @@ def _resampled(ranks: Tensor, weights: Tensor) -> Tensor:
         tie_sizes = layer_ranks.bincount(weights)
         centred = tie_sizes.cumsum(0).sub_(tie_sizes, alpha=0.5).sub_(weights.sum() / 2)
         torch.mul(centred.index_select(0, layer_ranks), roots, out=row)
-    return _correlations(weighted @ weighted.T)
+    return normalised(weighted @ weighted.T)
 
 
 def rsa(
@@ -62,7 +57,7 @@ def rsa(
     for layer, layer_ranks in zip(tracked(layers, progress), ranks, strict=True):
         layer_ranks.copy_(_doubled_ranks(layer, distance))
     parts = (part.double() - cells for part in ranks.split(_CELLS_AT_ONCE, dim=1))
-    correlations = _correlations(torch.stack([part @ part.T for part in parts]).sum(0))
+    correlations = normalised(torch.stack([part @ part.T for part in parts]).sum(0))
     if not len(counts):
         return correlations, None
     # Only pairs of different rows: a row and its own copy agree in every layer.

@@ -13,7 +13,7 @@ from ...values.results import with_labels
 from .cka import cka
 from .distances import DISTANCES
 from .inputs import representations
-from .matching import align, follow_store
+from .representation import align, follow_store
 from .rsa import rsa
 
 MOST_ROWS_FOR_RSA, MOST_ROWS_TO_RESAMPLE, MOST_RESAMPLES = 5000, 2000, 10_000

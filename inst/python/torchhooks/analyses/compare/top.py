@@ -12,8 +12,7 @@ from ...utils.tensors import as_vector
 from ...values.results import Table
 from ...values.tokens import TokenColumns
 from .inputs import features_of
-from .matching import align
-from .representation import Representation
+from .representation import Representation, align
 
 _UNIT_AXES = ("channel", "head", "feature")
 _PLACE_AXES = ("token", "word")
