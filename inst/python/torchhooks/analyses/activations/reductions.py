@@ -23,8 +23,7 @@ REDUCTIONS = ("sum", "mean", "var", "min", "max")
 class Accumulator:
     """The base of what a recorder collects one layer's rows in."""
 
-    def __init__(self) -> None:
-        self.rows = 0
+    rows = 0
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +61,6 @@ class AllRows(Accumulator):
     """An accumulator that keeps every row, in the order of the user's batches and of their rows."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._held: list[_Held] = []
 
     @property
@@ -72,13 +70,11 @@ class AllRows(Accumulator):
     def add(self, batch: Tensor, origin: Origin) -> None:
         super().add(batch, origin)
         values = batch.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        layout, numbered = origin.layout, range(len(values))
+        step, layout, numbered = origin.key.step, origin.layout, range(len(values))
         if layout is None or len(layout.rows) != len(values):
-            self._held.append(_Held(origin.key.step, values, _UNLABELLED, numbered, numbered))
+            self._held.append(_Held(step, values, _UNLABELLED, numbered, numbered))
         else:
-            self._held.append(
-                _Held(origin.key.step, values, layout.labels, layout.rows, layout.places)
-            )
+            self._held.append(_Held(step, values, layout.labels, layout.rows, layout.places))
         MemoryCounter.add(values)
 
     def axes(self, of_rows: Names) -> Names:
@@ -121,7 +117,6 @@ class Folded(Accumulator):
     """An accumulator that applies `fn(accumulated, batch)` to each batch, starting from None."""
 
     def __init__(self, fn: Callable[[Any, Tensor], Any]) -> None:
-        super().__init__()
         self._fn: Any = fn
         self._value: Any = None
 
@@ -143,7 +138,6 @@ class Reduced(Accumulator):
     """
 
     def __init__(self, kind: str) -> None:
-        super().__init__()
         self._kind = kind
         self._mean = Mean()
         self._other = torch.zeros(())  # the extremes, or the sums of squared deviations
