@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...inspection.facts import remembered
 from ...inspection.watching import runs
-from ...modules.layers import walk
+from ...modules.layers import layer_names, walk
 from ...modules.models import unwrap
 from ...utils.interrupts import checkpoint
 from ...utils.nested import Path, first_tensor, get_at, set_at
@@ -52,10 +52,10 @@ class _DryRuns:
 
     def __init__(self, layout: Layout, path: Path) -> None:
         self._sample, self._path = layout.sample([0, 0]), path
-        self.ids = get_at(self._sample.inputs, path)
-        self.modules = dict(reversed([(path, unwrap(m)) for path, m in walk(layout.model)]))
-        self._paths = {id(module): path for path, module in self.modules.items()}
-        self._unaltered = self._looked_up(self.ids)
+        self._ids = get_at(self._sample.inputs, path)
+        self._modules = {name: unwrap(module) for name, module in walk(layout.model)}
+        self._paths = layer_names(layout.model)
+        self._unaltered = self._looked_up(self._ids)
 
     def _looked_up(self, ids: Tensor) -> dict[Address, Tensor]:
         """Run with these ids, and return the indices that each embedding call receives."""
@@ -76,9 +76,9 @@ class _DryRuns:
             sample.cache.assume("The model refused a dry run, so no embedding of ids was found.")
         return indices
 
-    def reached_by(self, columns: list[int]) -> dict[Address, list[int]]:
+    def _reached_by(self, columns: list[int]) -> dict[Address, list[int]]:
         """Return the places of each look-up that change with these columns of the first row."""
-        ids = self.ids.clone()
+        ids = self._ids.clone()
         row = ids.view(2, -1)[0]
         row[columns] = (row[columns] - 1).abs()
         changed = {
@@ -88,44 +88,40 @@ class _DryRuns:
         }
         return {address: places for address, places in changed.items() if places}
 
-    def places(self, address: Address) -> int:
-        return self._unaltered[address].numel() // 2
+    def of_sequence(self) -> list[Lookup]:
+        """Find the look-ups that take the whole argument as a sequence, by altering one id.
 
+        That is the largest id before the last place, which the model is unlikely to treat
+        specially.
+        """
+        ids = self._ids.view(2, -1)[0]
+        column = int(ids[: max(len(ids) - 1, 1)].argmax())
+        return [
+            Lookup(address, self._modules[address.path], None, places[0] - column)
+            for address, places in self._reached_by([column]).items()
+            if len(places) == 1 and self._unaltered[address].numel() // 2 >= len(ids) - 1
+        ]
 
-def _of_sequence(dry_runs: _DryRuns) -> list[Lookup]:
-    """Find the look-ups that take the whole argument as a sequence, by altering one id.
-
-    That is the largest id before the last place, which the model is unlikely to treat specially.
-    """
-    ids = dry_runs.ids.view(2, -1)[0]
-    column = int(ids[: max(len(ids) - 1, 1)].argmax())
-    return [
-        Lookup(address, dry_runs.modules[address.path], None, places[0] - column)
-        for address, places in dry_runs.reached_by([column]).items()
-        if len(places) == 1 and dry_runs.places(address) >= len(ids) - 1
-    ]
+    def by_column(self, columns: list[int]) -> list[Lookup]:
+        """Find the look-ups of these columns, by altering one column at a time."""
+        if not self._reached_by(columns):
+            return []
+        by_address: dict[Address, dict[int, int]] = {}
+        for column in columns:
+            for address, places in self._reached_by([column]).items():
+                if len(places) == 1:
+                    by_address.setdefault(address, {})[places[0]] = column
+        return [
+            Lookup(address, self._modules[address.path], by_place)
+            for address, by_place in by_address.items()
+        ]
 
 
 @remembered()
 def _shifts(layout: Layout, path: Path) -> list[tuple[Address, int]] | None:
     """Return the address and shift of each look-up of a sequence, which hold for any length."""
-    lookups = _of_sequence(_DryRuns(layout, path))
+    lookups = _DryRuns(layout, path).of_sequence()
     return [(lookup.address, lookup.shift) for lookup in lookups] or None
-
-
-def _by_column(dry_runs: _DryRuns, columns: list[int]) -> list[Lookup]:
-    """Find the look-ups of these columns, by altering one column at a time."""
-    if not dry_runs.reached_by(columns):
-        return []
-    by_address: dict[Address, dict[int, int]] = {}
-    for column in columns:
-        for address, places in dry_runs.reached_by([column]).items():
-            if len(places) == 1:
-                by_address.setdefault(address, {})[places[0]] = column
-    return [
-        Lookup(address, dry_runs.modules[address.path], by_place)
-        for address, by_place in by_address.items()
-    ]
 
 
 def find_lookups(layout: Layout, path: Path) -> list[Lookup]:
@@ -140,11 +136,11 @@ def find_lookups(layout: Layout, path: Path) -> list[Lookup]:
     if argument.is_floating_point():
         whole_columns = ((argument.frac() == 0) & (argument >= 0)).all(0).nonzero()[:, 0].tolist()
         embeds = any(isinstance(module, nn.Embedding) for module in layout.model.modules())
-        return _by_column(_DryRuns(layout, path), whole_columns) if whole_columns and embeds else []
+        return _DryRuns(layout, path).by_column(whole_columns) if whole_columns and embeds else []
     if layout.sequence_of(path) is not None and (shifts := _shifts(layout, path)):
         modules = dict(walk(layout.model))
         return [Lookup(at, unwrap(modules[at.path]), None, shift) for at, shift in shifts]
     dry_runs = _DryRuns(layout, path)
     width = argument.shape[1]
-    lookups = _of_sequence(dry_runs) if width > _MOST_COLUMNS_TRIED_SINGLY else []
-    return lookups or _by_column(dry_runs, list(range(width)))
+    lookups = dry_runs.of_sequence() if width > _MOST_COLUMNS_TRIED_SINGLY else []
+    return lookups or dry_runs.by_column(list(range(width)))
