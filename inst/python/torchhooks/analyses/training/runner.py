@@ -140,16 +140,6 @@ class Runner:
             self.optimizer.step()
         return first[0]
 
-    def _run_batch(self, loop: Loop, batch: Batch, epoch: int, rows_done: int) -> dict[str, float]:
-        size = len(batch.rows)
-        data = _as_loader_output(batch) if self._on_start or self._on_end else None
-        _fire(self._on_start, position(epoch), rows_done, size, data)
-        output, losses = (self._evaluate if self.optimizer is None else self._train)(loop, batch)
-        values = {name: loss.item() for name, loss in losses.items()}
-        prediction = map_tensors(Tensor.detach, output)
-        _fire(self._on_end, position(epoch), rows_done + size, size, data, prediction, dict(values))
-        return values
-
 
 def _output(loop: Loop, parts: list[Batch]) -> Nested:
     """Run the parts of one batch, and join their outputs."""
@@ -191,19 +181,21 @@ class _Epochs(Job):
     def __init__(self, runner: Runner, targets: Targets) -> None:
         self._runner, self._targets = runner, targets
         self.history: list[dict[str, float]] = []
-        self._epoch = self._number = self._done = 0
+        self.epoch = self.number = self._done = 0
 
     def step(self, batch: Batch, loop: Loop) -> None:
+        runner, rows, counter = self._runner, len(batch.rows), position(self.epoch)
         batch.target = self._targets.of(batch)
-        rows = len(batch.rows)
-        losses = self._runner._run_batch(loop, batch, self._epoch, self._done)
-        self.history.append({"epoch": self._epoch, "batch": self._number, "rows": rows, **losses})
-        self._number += 1
+        data = _as_loader_output(batch) if runner._on_start or runner._on_end else None
+        _fire(runner._on_start, counter, self._done, rows, data)
+        run = runner._evaluate if runner.optimizer is None else runner._train
+        output, losses = run(loop, batch)
+        values = {name: loss.item() for name, loss in losses.items()}
+        self.history.append({"epoch": self.epoch, "batch": self.number, "rows": rows, **values})
+        self.number += 1
         self._done += rows
-
-    def end_epoch(self) -> None:
-        self._epoch += 1
-        self._number = 0
+        prediction = map_tensors(Tensor.detach, output)
+        _fire(runner._on_end, counter, self._done, rows, data, prediction, values)
 
 
 def run_batches(
@@ -247,10 +239,10 @@ def run_batches(
         Loop(source, batch_size, trains=trained, carries_state=True) as loop,
         loop.progress(source.size and source.size * epochs, progress),
     ):
-        for _ in range(epochs):
+        for epoch in range(epochs):
+            job.epoch, job.number = epoch, 0
             if y is None and isinstance(source, LoaderSource):
                 loop.run(job, batches=source.own_batches())
             else:
                 loop.run(job, torch.randperm(source.size or 0).tolist() if shuffle else None)
-            job.end_epoch()
     return job.history
