@@ -1,6 +1,6 @@
-"""Hashes and checks of values that tell whether an extraction is the run that began a store."""
+"""The hashes that tell whether an extraction is the run that began a store."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -15,7 +15,6 @@ from ...modules.offload import fetched
 from ...run.extraction import Extraction
 from ...store.folder import Store, digest
 from ...utils.interrupts import checkpoint
-from ...utils.rows import join_rows
 from ...utils.tensors import tensor_bytes
 
 _PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
@@ -106,51 +105,3 @@ def other_precision(model: nn.Module, store: Store) -> str | None:
         d for d in others if digest(_model_contents(model, d)) == store.identity.get("model")
     )
     return next(map(precision_name, fitting), None)
-
-
-_BUCKETS = 16
-_NOISE = 1e-7  # the rounding error allowed in a number that should be zero
-
-
-def tolerance(placement: Placement, store: Store) -> float:
-    """Return the relative difference that another batch size or device can explain."""
-    if placement.dtype is not None and placement.dtype.itemsize < 4:
-        return 5e-2
-    if placement.device.type != "cpu" or store.device not in ("cpu", None):
-        return 1e-2  # GPUs may round to TF32
-    return 1e-4 if store.device else 3e-3
-
-
-def _finite(values: Tensor) -> Tensor:
-    return values.double().nan_to_num(0, 0, 0).clamp(-1e9, 1e9).flatten()
-
-
-def are_close(stored: Tensor, computed: Tensor, tolerance: float) -> bool:
-    """Return whether two sets of rows agree, which may have been padded to different lengths."""
-    if stored.ndim != computed.ndim:
-        return False
-    one, other = map(_finite, join_rows([stored, computed]).chunk(2))
-    return bool(torch.dist(one, other) <= tolerance * one.norm() + _NOISE * len(one) ** 0.5)
-
-
-def sketch(values: Mapping[str, Tensor]) -> list[list[float]]:
-    """Return a few signed sums for each layer, which stand in for its values.
-
-    Two runs' sums are about as far apart as their values are.
-    """
-    sums = []
-    for flat in map(_finite, values.values()):
-        codes = torch.arange(1, len(flat) + 1) * 2654435761 % 2**32 >> 16
-        signed = torch.where(codes % 2 == 0, flat, -flat)
-        sums.append(flat.new_zeros(_BUCKETS).index_add_(0, codes // 2 % _BUCKETS, signed).tolist())
-    return sums
-
-
-def norms(values: Iterable[Tensor]) -> list[float]:
-    """Return the norms that stores of version 1 hold in place of a sketch."""
-    numbers = []
-    for value in values:
-        flat = value.double().nan_to_num(0, 0, 0).flatten()
-        ramp = torch.linspace(0, 1, len(flat), dtype=flat.dtype)
-        numbers += [flat.norm().item(), (flat * ramp).norm().item(), flat.relu().norm().item()]
-    return numbers

@@ -17,8 +17,7 @@ from ...utils.types import Element, Model, Nested
 from ...values.address import Key
 from ...values.results import Activations, labelled, row_names_of
 from ...values.selection import pick, select_layers
-from .generation_steps import Steps
-from .reductions import Accumulator, AllRows, accumulator_for
+from .reductions import Accumulator, AllRows, Steps, accumulator_for
 
 
 class _Note(NamedTuple):

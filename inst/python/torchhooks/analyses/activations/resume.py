@@ -1,7 +1,7 @@
 """Extraction into a store, which checks that the same run began it and writes the missing parts."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -10,24 +10,18 @@ import torch
 from torch import Tensor
 
 from ...hooks.lifetime import unobserved
+from ...modules.models import Placement
 from ...run.extraction import Extraction
 from ...run.results import Results
 from ...store.folder import VERSION, Store, import_parquet
 from ...utils.background import behind
 from ...utils.errors import ArgumentError, InputError, StoreError, check_count, listing, position
-from ...utils.rows import Rows, padded
+from ...utils.rows import Rows, join_rows, padded
 from ...values.results import Activations
-from .identity import (
-    are_close,
-    files_digest,
-    identity_of,
-    norms,
-    other_precision,
-    precision_name,
-    sketch,
-    tolerance,
-)
+from .identity import files_digest, identity_of, other_precision, precision_name
 
+_BUCKETS = 16
+_NOISE = 1e-7  # the rounding error allowed in a number that should be zero
 _OTHER_VALUES = (
     "pooling function, set of edits, preparation or setting of a layer; or with another "
     "`batch_size`, if its values depend on that"
@@ -51,6 +45,50 @@ def resolve_shard(shard: object) -> tuple[int, int]:
     return index, count
 
 
+def _tolerance(placement: Placement, store: Store) -> float:
+    """Return the relative difference that another batch size or device can explain."""
+    if placement.dtype is not None and placement.dtype.itemsize < 4:
+        return 5e-2
+    if placement.device.type != "cpu" or store.device not in ("cpu", None):
+        return 1e-2  # GPUs may round to TF32
+    return 1e-4 if store.device else 3e-3
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.double().nan_to_num(0, 0, 0).clamp(-1e9, 1e9).flatten()
+
+
+def _are_close(stored: Tensor, computed: Tensor, tolerance: float) -> bool:
+    """Return whether two sets of rows agree, which may have been padded to different lengths."""
+    if stored.ndim != computed.ndim:
+        return False
+    one, other = map(_finite, join_rows([stored, computed]).chunk(2))
+    return bool(torch.dist(one, other) <= tolerance * one.norm() + _NOISE * len(one) ** 0.5)
+
+
+def _sketch(values: Mapping[str, Tensor]) -> list[list[float]]:
+    """Return a few signed sums for each layer, which stand in for its values.
+
+    Two runs' sums are about as far apart as their values are.
+    """
+    sums = []
+    for flat in map(_finite, values.values()):
+        codes = torch.arange(1, len(flat) + 1) * 2654435761 % 2**32 >> 16
+        signed = torch.where(codes % 2 == 0, flat, -flat)
+        sums.append(flat.new_zeros(_BUCKETS).index_add_(0, codes // 2 % _BUCKETS, signed).tolist())
+    return sums
+
+
+def _norms(values: Iterable[Tensor]) -> list[float]:
+    """Return the norms that stores of version 1 hold in place of a sketch."""
+    numbers = []
+    for value in values:
+        flat = value.double().nan_to_num(0, 0, 0).flatten()
+        ramp = torch.linspace(0, 1, len(flat), dtype=flat.dtype)
+        numbers += [flat.norm().item(), (flat * ramp).norm().item(), flat.relu().norm().item()]
+    return numbers
+
+
 class _Writer:
     """A writer of a store's parts, which refuses a store that another kind of run began."""
 
@@ -66,12 +104,12 @@ class _Writer:
         files = files_digest(self._source, first_rows)
         manifest = {
             "identity": identity,
-            "check": {"rows": list(first_rows), "files": files, "sketch": sketch(sample)},
+            "check": {"rows": list(first_rows), "files": files, "sketch": _sketch(sample)},
             "precision": precision_name(self._source.placement.dtype),
             "device": self._source.placement.device.type,
         }
         self.store = Store.open_for_writing(path, rows, sample, manifest)
-        self._tolerance = tolerance(self._source.placement, self.store)
+        self._tolerance = _tolerance(self._source.placement, self.store)
         self._verified: set[range] = set()
         self._check_identity(identity)
         if self.store.check != manifest["check"] or any(map(self.store.has, self.store.parts())):
@@ -143,7 +181,7 @@ class _Writer:
         for rows in (kept[:1] + kept[1:][-1:], kept) if kept else ():
             values = self._values(self._collect_unobserved(rows), len(rows))
             places = np.array(rows) - part.start
-            if all(are_close(stored[n][places], values[n], self._tolerance) for n in values):
+            if all(_are_close(stored[n][places], values[n], self._tolerance) for n in values):
                 return True
         return not kept
 
@@ -154,13 +192,13 @@ class _Writer:
         """
         check = self.store.check
         if self.store.version == 1:
-            sample_norms = norms(self._sample.values())
+            sample_norms = _norms(self._sample.values())
             return bool(np.allclose(sample_norms, check, 1e-2, 1e-2 * min(sample_norms)))
         if check["files"] != files_digest(self._source, check["rows"]):
             raise self.store.made_otherwise("input")
-        sums = sketch(self._values(self._collect_unobserved(check["rows"]), len(check["rows"])))
+        sums = _sketch(self._values(self._collect_unobserved(check["rows"]), len(check["rows"])))
         pairs = zip(*map(torch.DoubleTensor, (check["sketch"], sums)), strict=True)
-        return all(are_close(one[None], other[None], self._tolerance) for one, other in pairs)
+        return all(_are_close(one[None], other[None], self._tolerance) for one, other in pairs)
 
     def is_due(self, part: range) -> bool:
         """Return whether a part is missing, or has skipped rows that can now be read or must be."""
