@@ -92,11 +92,11 @@ class _Patterns(Extraction):
         self.sides: dict[Key, tuple[str, str]] = {}
         self.patches: dict[str, int] | None = None
         self.images: dict[int, Tensor] = {}
-        self._sizes: set[torch.Size] = set()
+        self.sizes: set[torch.Size] = set()  # pictures of one size have one grid
 
     def run(self, batch: Batch) -> None:
         if (pixels := pixels_in((batch.args, batch.kwargs))) is not None:
-            self._sizes.add(pixels.shape[1:])
+            self.sizes.add(pixels.shape[1:])
             for row, picture in zip(batch.rows, pixels, strict=False):
                 if row < _MOST_PICTURES:
                     self.images[row] = _thumbnail(picture, self.loop.source)
@@ -117,10 +117,6 @@ class _Patterns(Extraction):
     def _describe(self, call: Call, value: RowValue) -> None:
         if call.key not in self.sides:
             self.sides[call.key] = self._side(value, 2), self._side(value, 3)
-
-    @property
-    def has_one_grid(self) -> bool:
-        return len(self._sizes) == 1
 
 
 def attention_maps(
@@ -171,7 +167,7 @@ def attention_maps(
     names = job._names(results.tables)
     maps = results.labelled(names, source.labels)
     maps.sides = {name: job.sides[key] for key, name in names.items()}
-    if job.patches and job.has_one_grid:
+    if job.patches and len(job.sizes) == 1:
         maps.patches, maps.images = job.patches, [job.images[row] for row in sorted(job.images)]
     maps.decoder_tokens = source.text.decoder_tokens() if source.text else None
     return maps

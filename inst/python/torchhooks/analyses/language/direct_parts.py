@@ -32,7 +32,6 @@ from ...utils.tensors import agree, widened
 from ...utils.types import ArrayLike, Input, Model
 from ...values.results import Table
 from ...values.selection import select_layers
-from ...values.value import LayerTensor
 
 REST = "(rest)"
 _SCALES = ("rsqrt", "sqrt", "std", "var", "norm", "linalg_vector_norm")
@@ -89,10 +88,6 @@ class _FixedScales(TorchFunctionMode):
         return result.detach() if name in _SCALES or is_root else result
 
 
-def _cut_off(value: LayerTensor) -> Tensor:
-    return value.tensor.detach()
-
-
 class _Attribution(Job):
     """The job that splits each row's score into contributions, which it collects in `lines`."""
 
@@ -128,7 +123,7 @@ class _Attribution(Job):
         if not self._parts:
             self._find_parts(batch)
         layers = select_layers(batch.model, [*self._parts, self._end])
-        cuts = {at: _cut_off for at in layers if str(at) in self._parts}
+        cuts = {at: lambda value: value.tensor.detach() for at in layers if str(at) in self._parts}
         with Changes(layers, keep=True, replace=cuts, grad=True) as changes:
             with _FixedScales():
                 output = changes.forward(batch.model, batch)

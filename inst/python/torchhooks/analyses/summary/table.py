@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from ...inspection.graph import Shape
 from ...utils.errors import check_count, shape_text
 from ...utils.memory import bytes_text
 from ...values.results import Table
 
-Shape = tuple[int, ...] | None
 COUNTS = ("params", "trainable_params", "macs", "activations")
 _LEFT_ALIGNED = ("layer", "type", "output")
 _DROPPED_FIRST = ("activations", "memory", "type")
