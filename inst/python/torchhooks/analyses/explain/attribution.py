@@ -173,9 +173,8 @@ class _Attributing(Job):
         """Return one subject's attributions, with their labels."""
         results, sound = self.table.result(), sound_in(self._source)
         layer = subject.name if subject.kind == "layer" else None
-        is_wave = subject.kind == "sound" and math.prod(subject.shape) == max(
-            subject.shape, default=1
-        )
+        has_one_axis = math.prod(subject.shape) == max(subject.shape, default=1)
+        is_wave = subject.kind == "sound" and has_one_axis
         target, baseline = self._target, self._chooser.baseline
         classes, labels = target.described()
         is_single_output = target.class_count == 1 and labels is None  # so `target` has no class
