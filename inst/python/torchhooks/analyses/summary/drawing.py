@@ -14,7 +14,6 @@ from ...modules.layers import ROOT
 from ...operations.names import CASTS, RESHAPES, TURNS
 from ...utils.errors import shape_text
 from ...values.results import Table
-from .folding import Node, fold
 
 _UNSEEN = CASTS | RESHAPES | TURNS | {"dropout", "getitem", "split", "chunk", "unbind", "detach"}
 _MOST_UNJOINED_NODES, _MOST_BOXES = 22, 44
