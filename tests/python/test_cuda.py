@@ -1,5 +1,6 @@
+"""What needs a real GPU. The tests in tests/devices run on any device."""
+
 import copy
-import threading
 
 import pytest
 import torch
@@ -7,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchhooks as th
-from torchhooks.bridge.functions import RFunction
-from toys import Net, in_place_model, rows, same
+from toys import Net, rows, same
 
 pytestmark = pytest.mark.gpu
 
@@ -16,32 +16,6 @@ pytestmark = pytest.mark.gpu
 def cnn():
     layers = (nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(144, 3))
     return nn.Sequential(*layers).double().eval()
-
-
-@pytest.mark.parametrize("cpu", [False, True])
-def test_hooks(cpu):
-    model = in_place_model().cuda()
-    with (
-        th.hook_outputs(model, cpu=cpu) as values,
-        th.hook_outputs(model, cpu=cpu, grad=True) as grads,
-    ):
-        model(rows(3).cuda()).sum().backward()
-    same(values.stored[0], [[3, -6]])
-    same(grads.stored[0][0], [[1, 0]])
-    assert values.stored[0].is_cpu == grads.stored[0][0].is_cpu == cpu
-
-
-def test_an_r_function_gets_gradients_on_rs_thread():
-    threads, model = [], in_place_model().cuda()
-
-    def guarded(parcel, layer):
-        threads.append(threading.get_ident())
-        return "value", None
-
-    with th.Hooks(model, RFunction(guarded, ["m", "i", "o"]), is_forward=False):
-        model(rows(3).cuda()).sum().backward()
-    assert threads == [threading.get_ident()] * 2
-    assert torch._C._is_multithreading_enabled()
 
 
 def test_statistics_never_wait_for_the_device():
@@ -62,35 +36,6 @@ def test_statistics_never_wait_for_the_device():
         for field in ("mean", "sd", "near_zero", "nonfinite", "grad_norm"):
             assert getattr(ours, field) == pytest.approx(getattr(theirs, field), 2e-3, 2e-3)
         assert ours.hist == pytest.approx(theirs.hist, abs=2)
-
-
-@pytest.mark.parametrize(
-    "job",
-    [
-        lambda m, x: th.run_model(m, x, 7),
-        lambda m, x: th.extract_activations(m, x, pool="spatial_mean", batch_size=7),
-        lambda m, x: th.layer_gradients(m, x),
-        lambda m, x: th.grad_cam(m, x, "2"),
-        lambda m, x: th.grad_cam(m, x, "2", method="layercam"),
-        lambda m, x: th.layer_gradients(m, x, target=th.versus(0, 1)),
-        lambda m, x: th.per_sample_grads(m, x, [1] * 20, "cross_entropy"),
-        lambda m, x: th.run_batches(th.Runner(m, "cross_entropy"), x, [1] * 20),
-        lambda m, x: th.layer_info(m, x).totals,
-    ],
-)
-def test_results_equal_the_cpus(job):
-    model, x = cnn(), torch.randn(20, 3, 8, 8).numpy()
-    with th.hook_ablate(model, "0", [1], value="mean"):
-        expected, state = job(model, x), torch.cuda.get_rng_state()
-        torch.testing.assert_close(job(model.cuda(), x), expected, check_device=False)
-    assert torch.equal(torch.cuda.get_rng_state(), state)
-
-
-@pytest.mark.parametrize("method", ["integrated_gradients", "gradient_x_input", "occlusion"])
-def test_attributions_equal_the_cpus(method):
-    model, x = cnn(), torch.randn(5, 3, 8, 8).numpy()
-    expected = th.attribution(model, x, 0, method)
-    torch.testing.assert_close(th.attribution(model.cuda(), x, 0, method), expected)
 
 
 def test_recurrent_gradients_and_recorded_reductions():
@@ -157,13 +102,6 @@ def test_many_statistics_leave_the_device_without_a_wait(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert [row.mean for row in stats.rows()] == list(range(9))
-
-
-def test_comparisons_take_values_on_the_device():
-    x = torch.randn(30, 6)
-    for job in (th.compare_layers, th.rdm):
-        torch.testing.assert_close(job(x.cuda()), job(x))
-    assert th.top_rows({"a": x.cuda()}, "a") == th.top_rows({"a": x}, "a")
 
 
 @pytest.mark.parametrize(
