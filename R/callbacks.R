@@ -8,11 +8,26 @@ as_callback <- function(fn, result, arg = rlang::caller_arg(fn), call = rlang::c
     return(fn)
   }
   check_that(is.function(fn), "a function", fn, arg, call)
+  warn_of_interrupts()
   guarded <- reticulate::r_to_py(guard(fn, result, takes), convert = TRUE)
   call_python(
     "wrap_function",
     guarded = guarded, parameters = as.list(names(formals(args(fn)))), .live = TRUE
   )
+}
+
+is_windows <- function() .Platform$OS.type == "windows"
+
+# Outside an interactive session, an interrupt ends R anyway.
+warn_of_interrupts <- function() {
+  if (is_windows() && rlang::is_interactive() && is.null(the$warned_of_interrupts)) {
+    the$warned_of_interrupts <- TRUE
+    warning(torchhooks_warning("interrupts", paste(
+      "On Windows, pressing Esc or Ctrl-C while a model calls your R function can crash R, so save",
+      "your work before a long run. Hooks, pools and targets that are no R function do not have",
+      "this risk. This is said once in each session."
+    )))
+  }
 }
 
 # Interrupts are suspended while this runs; see bridge/signals.py.

@@ -77,3 +77,16 @@ test_that("an interrupt waits while the user suspends them", {
   })
   expect_identical(found, diag(3))
 })
+
+test_that("on Windows, the first R function of an interactive session gets a warning", {
+  model <- in_place_model()
+  local_mocked_bindings(is_windows = function() TRUE)
+  withr::defer(assign("warned_of_interrupts", NULL, envir = the))
+  hook <- function(fn) remove_hooks(Hooks(model, fn))
+  expect_no_warning(hook(function(...) NULL))
+  rlang::local_interactive()
+  expect_no_warning(remove_hooks(hook_outputs(model)))
+  expect_no_warning(hook(reticulate::py_eval("lambda *args: None")))
+  expect_warning(hook(function(...) NULL), "crash R", class = "torchhooks_interrupts_warning")
+  expect_no_warning(hook(function(...) NULL))
+})

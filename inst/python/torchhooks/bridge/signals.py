@@ -163,7 +163,9 @@ def watch_while_alive(owner: object) -> None:
 def connect() -> None:
     """Find R's interrupt flags, and install our signal handler.
 
-    On Windows, R has other flags, and reticulate's handling stays as it is.
+    On Windows, reticulate's handling stays as it is, and R warns of that. There an interrupt sets
+    `UserBreak` or `R_interrupts_pending`, depending on the front end, and from another thread.
+    Rgui even notices the key only while R's interrupts are not suspended.
     """
     if sys.platform == "win32":
         return
