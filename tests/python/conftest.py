@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    """Leave out the tests that are marked for another system."""
+    others = {"linux", "win32"} - {sys.platform}
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, others))]
 
 
 def pytest_runtest_setup(item):

@@ -48,7 +48,8 @@ def test_images_as_people_have_them(resnet, photos, tmp_path, monkeypatch):
     for name, (image, clean, options) in variants.items():
         image.save(tmp_path / name, **options)
         clean.convert("RGB").save(tmp_path / f"{name}.bmp")
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for home in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(home, str(tmp_path))
     expected = features(resnet, [tmp_path / f"{name}.bmp" for name in variants])
     same(features(resnet, [f"~/{name}" for name in variants]), expected)
 

@@ -5,6 +5,7 @@ import pickle
 import zipfile
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -62,12 +63,17 @@ def test_a_pass_that_runs_out_of_memory_blames_no_layer():
         ("3:cpu:/\n2:memory:/docker/a", "memory/memory.limit_in_bytes"),
     ],
 )
+@pytest.mark.linux
 def test_a_containers_limit_is_seen(tmp_path, group, file):
     texts = {"proc/self/cgroup": group, "sys/fs/cgroup/jobs/memory.max": "max"}
     for name, text in (texts | {f"sys/fs/cgroup/{file}": "4000\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory.total_memory(tmp_path) == 4000
+
+
+def test_the_machines_memory_is_what_psutil_finds(tmp_path):
+    assert memory.total_memory(tmp_path) == pytest.approx(psutil.virtual_memory().total, rel=0.01)
 
 
 def nested(value, wrap):
@@ -145,6 +151,7 @@ def test_deterministic_histograms_need_no_histc(numbers):
         same(_counts(values, 40, 10), expected)
 
 
+@pytest.mark.linux
 def test_a_loader_keeps_its_way_of_starting_workers(monkeypatch):
     loader = DataLoader(
         TensorDataset(torch.ones(4, 1)), 2, num_workers=1, multiprocessing_context="fork"

@@ -1,7 +1,5 @@
 import os
 import re
-import resource
-import signal
 import threading
 from contextlib import contextmanager
 
@@ -11,6 +9,7 @@ from torch import nn
 
 import torchhooks as th
 from toys import FIXTURES, HERE, hook_count, linear, python, rows, same
+from workers import KILLED
 
 
 def weights(snapshot):
@@ -121,6 +120,8 @@ def test_a_damaged_file_is_named_and_the_others_load(three, tmp_path, damage):
 @contextmanager
 def room_for(size):
     """The system itself refuses longer files, as it does when the disk is full."""
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -129,6 +130,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.linux
 def test_running_out_of_space_loses_nothing(tmp_path):
     snapshot = th.Snapshot(linear([[1]]), nn.Linear(1000, 1000), linear([[3]]))
     with pytest.raises(th.TorchhooksError, match="Could not write"), room_for(100_000):
@@ -142,6 +144,7 @@ def test_a_folder_that_cannot_be_written_loses_nothing(three, tmp_path, monkeypa
         raise PermissionError("Permission denied")
 
     (tmp_path / "file").touch()
+    monkeypatch.setattr("torchhooks.utils.files._PAUSE", 0)
     for function in ("link", "replace"):  # the superuser is never refused for real
         monkeypatch.setattr(os, function, refuse)
     for folder in (tmp_path, tmp_path / "file", tmp_path / "file" / "below"):
@@ -151,7 +154,7 @@ def test_a_folder_that_cannot_be_written_loses_nothing(three, tmp_path, monkeypa
 
 
 def test_a_kill_during_a_save_leaves_only_whole_files(tmp_path):
-    assert python(HERE / "workers.py", "killed_save", tmp_path).wait() == -signal.SIGKILL
+    assert python(HERE / "workers.py", "killed_save", tmp_path).wait() == KILLED
     assert weights(th.snapshot_load(tmp_path)) == [1]
     assert len(list(tmp_path.glob(".*.tmp"))) == 1
     th.Snapshot(linear([[3]])).save_state(tmp_path)

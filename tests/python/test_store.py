@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import signal
 import socket
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import nn
 
 import torchhooks as th
 from toys import FIXTURES, HERE, python, same
-from workers import extract, model_and_input
+from workers import KILLED, extract, model_and_input
 
 
 def files(path):
@@ -60,7 +59,7 @@ def test_a_flipped_byte_is_noticed(whole):
 def test_a_killed_run_resumes_to_the_same_store(tmp_path, whole, function, call):
     path = tmp_path / "killed"
     status = python(HERE / "workers.py", "killed_extraction", path, function, call).wait()
-    assert status == -signal.SIGKILL
+    assert status == KILLED
     finished = {file: file.stat().st_mtime_ns for file in path.glob("part-*")}
     if finished:
         with pytest.raises(th.TorchhooksError, match="rows 96-149 of 150 are missing"):
@@ -95,6 +94,7 @@ def test_shards_with_any_batch_size_equal_one_run(tmp_path, whole):
     torch.testing.assert_close(th.read_activations(tmp_path / "shared"), th.read_activations(whole))
 
 
+@pytest.mark.linux
 def test_two_processes_under_torchrun_gather_and_share_a_store(tmp_path, whole, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

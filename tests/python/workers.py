@@ -12,6 +12,10 @@ from torch import nn
 import torchhooks as th
 from toys import linear, rows
 
+# On Windows this signal ends a process at once, and is then its exit status.
+KILL = signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL
+KILLED = KILL if sys.platform == "win32" else -KILL
+
 
 def model_and_input():
     torch.manual_seed(0)
@@ -23,11 +27,11 @@ def extract(path, **options):
 
 
 def die_at(name, call):
-    """SIGKILL on the given call of an `os` function, so at an exact point of a write."""
+    """Be killed on the given call of an `os` function, so at an exact point of a write."""
     real, calls = getattr(os, name), itertools.count(1)
 
     def maybe(*args):
-        return os.kill(os.getpid(), signal.SIGKILL) if next(calls) == int(call) else real(*args)
+        return os.kill(os.getpid(), KILL) if next(calls) == int(call) else real(*args)
 
     setattr(os, name, maybe)
 
@@ -40,6 +44,14 @@ def killed_extraction(path, name, call):
 def killed_save(path):
     die_at("fsync", 2)
     th.Snapshot(linear([[1]]), linear([[2]])).save_state(path)
+
+
+def second_writer(path):
+    """Say when it is ready, and start when told, so that it overlaps with the first."""
+    extract(f"{path} warm-up")
+    print("ready", flush=True)
+    input()
+    extract(path, batch_size=1)
 
 
 def distributed(path):

@@ -65,7 +65,13 @@ def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) 
         options["pretrained_cfg_overlay"] = overlay | options.get("pretrained_cfg_overlay", {})
     elif weights:
         files.fetch("pytorch_model.bin")
-    return _load_timm(f"local-dir:{files.fetch('config.json').parent}", weights, options)
+    # timm's own "local-dir:" is read as a URL, and so would be cut at a "#" or a "?".
+    import_timm()
+    read_config = require("timm.models._hub", "timm").load_model_config_from_path
+    pretrained_cfg, architecture, arguments = read_config(files.fetch("config.json").parent)
+    return _load_timm(
+        architecture, weights, arguments | options | {"pretrained_cfg": pretrained_cfg}
+    )
 
 
 @interruptible

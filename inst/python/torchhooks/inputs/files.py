@@ -75,7 +75,7 @@ def listed_files(
         name = names[row] if names and names[row] else os.fspath(path)
         if is_folder(path):
             inside = _in_folder(expanded(path), kind)
-            prefix = f"{name.rstrip('/')}/" if len(paths) > 1 else ""
+            prefix = name.rstrip("/" + os.sep) + "/" if len(paths) > 1 else ""
             files += inside.values()
             row_names += [prefix + within for within in inside]
         else:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import StoreError
-from ..utils.files import remove_drafts, write_whole
+from ..utils.files import IN_USE, remove_drafts, write_whole
 from ..utils.interrupts import checkpoint
 from ..utils.packages import floors, missing, require
 from ..utils.rows import is_padding, padding_value
@@ -199,7 +199,9 @@ class Store:
         table = arrow.table(columns, metadata=metadata)
         _write_table(self.file_of(part), table, _WRITE_OPTIONS)
 
-    def _damaged(self, part: range, file: Path, error: Exception) -> StoreError:
+    def _unreadable(self, part: range, file: Path, error: Exception) -> StoreError:
+        if isinstance(error, PermissionError):  # so it must not be deleted
+            return StoreError(f"Could not open '{file}'. {IN_USE}")
         which = "it" if file == self.file_of(part) else f"'{self.file_of(part).name}'"
         return StoreError(
             f"'{file}' is damaged ({error}). Delete {which}, and run the extraction again to "
@@ -220,7 +222,7 @@ class Store:
             }
             return columns | {"token": table["token"].to_pylist()}
         except (OSError, arrow.ArrowException, KeyError) as error:
-            raise self._damaged(part, path, error) from error
+            raise self._unreadable(part, path, error) from error
 
     def read_origin(self, part: range) -> tuple[dict[int, str], str]:
         """Return the part's skipped rows with reasons, and the digest of the others' files."""
@@ -233,7 +235,7 @@ class Store:
                     table = file.reader.read_all([schema.get_field_index(ERROR)])
                     reasons = table[ERROR].to_pylist()
         except (OSError, arrow.ArrowException) as error:
-            raise self._damaged(part, self.file_of(part), error) from error
+            raise self._unreadable(part, self.file_of(part), error) from error
         skipped = {row: reason for row, reason in zip(part, reasons, strict=False) if reason}
         return skipped, (schema.metadata or {}).get(b"torchhooks.files", b"").decode()
 
@@ -261,7 +263,7 @@ class Store:
                 table = file.reader.read_all(column_indices=indices)
             values = {n: _tensor(table[n]).reshape(len(part), *shapes[n]) for n in layers}
         except (OSError, arrow.ArrowException, KeyError, TypeError, RuntimeError) as error:
-            raise self._damaged(part, self.file_of(part), error) from error
+            raise self._unreadable(part, self.file_of(part), error) from error
         return values, table[NAME].to_pylist() if has_names else None
 
 

@@ -12,13 +12,27 @@ from typing import BinaryIO
 from .errors import ArgumentError, StoreError
 
 _TRIES = 5
+_PAUSE = 0.25  # seconds before another try
+_LONGEST_PLAIN_FOLDER = 190  # characters; Windows allows 260, of which a draft's name takes 60
+IN_USE = "Another program may have it open, or you may lack the permission."
 _LONGEST_CLAIM = 10.0  # seconds; a living writer needs a claim for one rename
 
 
 def as_path(path: object, name: str = "path") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"`{name}` must be a file path, not {path!r}.")
-    return Path(path).expanduser()
+    folder = Path(path).expanduser()
+    if sys.platform == "win32" and len(os.path.abspath(folder)) > _LONGEST_PLAIN_FOLDER:
+        return Path(_without_length_limit(os.path.abspath(folder)))
+    return folder
+
+
+def _without_length_limit(absolute: str) -> str:
+    """Return a Windows path in the form that may be longer than 260 characters."""
+    if absolute.startswith("\\\\?\\"):
+        return absolute
+    is_on_network = absolute.startswith("\\\\")
+    return "\\\\?\\" + (f"UNC{absolute[1:]}" if is_on_network else absolute)
 
 
 def _lock(file: BinaryIO) -> None:
@@ -78,6 +92,15 @@ def _take_free_name(draft: Path, path: Path) -> None:
             os.replace(draft, path)
 
 
+def _patiently(rename: Callable[[], None]) -> None:
+    """Try several times, as Windows refuses while a reader or a virus scanner has a file open."""
+    for _ in range(_TRIES - 1):
+        with suppress(PermissionError):
+            return rename()
+        time.sleep(_PAUSE)
+    rename()
+
+
 def _through_draft(path: Path, write: Callable[[BinaryIO], object], overwrite: bool) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -88,7 +111,7 @@ def _through_draft(path: Path, write: Callable[[BinaryIO], object], overwrite: b
             file.flush()
             os.fsync(file.fileno())
         rename = os.replace if overwrite else _take_free_name
-        rename(draft, path)
+        _patiently(lambda: rename(draft, path))
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -109,4 +132,5 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object], overwrite: bool
         if isinstance(error, FileExistsError) and path.exists():
             raise
         cause = error.__context__ if isinstance(error, RuntimeError) else None
-        raise StoreError(f"Could not write '{path}': {cause or error}") from error
+        hint = f". {IN_USE}" if isinstance(error, PermissionError) else ""
+        raise StoreError(f"Could not write '{path}': {cause or error}{hint}") from error

@@ -1,7 +1,9 @@
 """Allocating memory, keeping count of it, and refusing results that would not fit."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -68,12 +70,11 @@ def _container_limits(root: Path) -> Iterator[int]:
 
 @cache
 def total_memory(root: Path = Path("/")) -> int:
-    """Return the machine's memory in bytes, or the lower limit of a container or cluster job.
-
-    On Windows it is taken to be 16 GB.
-    """
-    if os.name == "nt":
-        return 16_000_000_000
+    """Return the machine's memory in bytes, or the lower limit of a container or cluster job."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which begins with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits(root)])
 
 
