@@ -1,7 +1,8 @@
 RUN := tools/with-env
 PYTHON := $(RUN) env PYTHONPATH=inst/python
 
-.PHONY: demo test test-quick test-python test-r install lint check check-managed bench sweep docs vignettes site
+.PHONY: demo test test-quick test-python test-r test-device install lint check check-managed \
+	check-windows check-oldest bench sweep docs vignettes site
 
 demo: install
 	$(RUN) Rscript tools/demo.R
@@ -23,9 +24,14 @@ test-python:
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')
 
+# On a stand-in, or on the device that TORCHHOOKS_DEVICE names.
+test-device: install
+	$(RUN) env OMP_NUM_THREADS=1 pytest --numprocesses 2 tests/devices
+	$(RUN) Rscript -e 'testthat::test_dir("tests/devices", reporter = "check")'
+
 # Into .dev/library, which only the targets here use.
 install:
-	@$(RUN) true
+	@$(RUN) mkdir -p .dev
 	@$(RUN) R CMD INSTALL --no-test-load . > .dev/install.log 2>&1 || { cat .dev/install.log; exit 1; }
 
 lint: install
@@ -40,6 +46,15 @@ check:
 
 check-managed: install
 	$(RUN) env RETICULATE_PYTHON=managed Rscript tools/managed.R
+
+ON_WINDOWS := hooks lifetime edits recorder extract store snapshot pickles state paths limits \
+	pictures sounds texts images_and_text pipeline rows
+
+check-windows:
+	tools/check-windows $(or $(FILES),$(ON_WINDOWS:%=tests/python/test_%.py))
+
+check-oldest:
+	ENVIRONMENT=tools/environment-oldest.yml OMP_NUM_THREADS=1 $(MAKE) test-python
 
 bench: install
 	$(RUN) env PYTHONPATH=inst/python:bench python bench/run.py $(ONLY)
