@@ -61,7 +61,7 @@
 #' @param batch_dim The dimension that holds the rows, for layers where that cannot be found
 #'   out. Name it by layer to give one per layer.
 #' @param max_bytes A larger result is refused by the first batch. By default, a quarter of the
-#'   memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.
+#'   memory of the machine or container, as R's doubles take twice as much again.
 #' @param stop_early If `TRUE`, each pass ends after the last wanted call, provided that a dry run
 #'   on two rows shows that no tensor's values steer the model. Use `FALSE` for a model whose
 #'   calls depend on something else, such as a counter. Passes run to their end while your own

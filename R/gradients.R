@@ -101,7 +101,7 @@ as_target <- function(target, call = rlang::caller_env(), x = NULL) {
 #' @param batch_size Rows per forward pass.
 #' @param method `"auto"`, `"layers"`, `"vmap"` or `"loop"`.
 #' @param max_bytes A larger result is refused beforehand. By default, a quarter of the memory of
-#'   the machine or container (4 GB on Windows).
+#'   the machine or container.
 #' @param type A Python class of modules. The rule does not apply to its subclasses.
 #' @param rule A `function(layer, input, grad_output)` that returns a list, named like the layer's
 #'   own parameters, of their gradients as `[row, ...]`. A rule that disagrees with a row run

@@ -98,7 +98,7 @@ class_names <- function(model) unlist(call_python("class_names", model = as_mode
 #'   as many as it serves at a time.
 #' @param progress Whether to show a progress bar. It is never shown while knitting.
 #' @param max_bytes A larger result is refused by the first batch. By default, a quarter of the
-#'   memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.
+#'   memory of the machine or container, as R's doubles take twice as much again.
 #' @returns The output as an array, or as a list of arrays if it is nested, with the input's row
 #'   names. For sentences of unequal length it has what the model computed at the padded positions,
 #'   and `NA` where it computed nothing; [token_table()] tells the real ones, and

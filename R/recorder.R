@@ -15,8 +15,7 @@
 #' @param training_only If `TRUE`, record only while the model is in training mode.
 #' @param trainable_only If `TRUE`, record only layers that have a trainable parameter.
 #' @param max_bytes When a batch would take the recorded rows past this size, the recorder warns,
-#'   stops and keeps the earlier batches. By default, a quarter of the memory (4 GB on
-#'   Windows).
+#'   stops and keeps the earlier batches. By default, a quarter of the memory.
 #' @param recorder A `Recorder`.
 #' @returns A live `Recorder`, which is read with [activations()] and works with [with_hooks()]
 #'   and its relatives. `recorder$drop(layers)` stops recording some layers and frees their rows.
