@@ -60,6 +60,14 @@ def gpt2():
 
 
 @pytest.fixture(scope="session")
+def narrow_gpt2():
+    """GPT-2's tokens and layer names with random weights, for tests that need no English."""
+    torch.manual_seed(0)
+    sizes = {"n_layer": 4, "n_embd": 48, "initializer_range": 0.2}
+    return th.load_model("distilbert/distilgpt2", pretrained=False, **sizes)
+
+
+@pytest.fixture(scope="session")
 def vit():
     """Its first three blocks, which peers are compared on in a quarter of the time."""
     return th.load_model("google/vit-base-patch16-224", num_hidden_layers=3)
@@ -69,3 +77,19 @@ def vit():
 def whisper():
     """With the first block of its encoder alone, as each runs on 1,500 frames."""
     return th.load_model("openai/whisper-tiny", encoder_layers=1)
+
+
+@pytest.fixture(scope="session")
+def brief_whisper(tmp_path_factory):
+    """The same for sounds of up to three seconds, which take a tenth of the frames."""
+    import transformers as hf
+
+    name = "openai/whisper-tiny"
+    model, folder = th.load_model(name, encoder_layers=1), tmp_path_factory.mktemp("whisper")
+    model.config.max_source_positions = 150
+    positions = model.model.encoder.embed_positions.weight
+    positions.data = positions.data[:150].clone()
+    model.save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    hf.WhisperFeatureExtractor(chunk_length=3).save_pretrained(folder)
+    return th.load_model(folder)

@@ -243,7 +243,7 @@ def assert_rows_alone(model, x, rows):
     ],
 )
 def test_pretrained_text_models(name):
-    found = assert_rows_alone(th.load_model(name, num_hidden_layers=6), SENTENCES, SENTENCES)
+    found = assert_rows_alone(th.load_model(name, num_hidden_layers=3), SENTENCES, SENTENCES)
     first = next(iter(found.values()))
     assert real(first[0]).shape[1:] == (len(found.tokens[0]),) * 2
 
@@ -251,16 +251,16 @@ def test_pretrained_text_models(name):
 def test_t5_has_three_kinds():
     targets = ["Die Katze saß da.", "Nein"]
     rows = [th.as_texts(text, decoder=own) for text, own in zip(SENTENCES, targets, strict=True)]
-    model = th.load_model("google-t5/t5-small")
+    model = th.load_model("google-t5/t5-small", num_layers=2, num_decoder_layers=2)
     found = assert_rows_alone(model, th.as_texts(SENTENCES, decoder=targets), rows)
     assert set(found.sides.values()) == {("text",) * 2, ("decoder",) * 2, ("decoder", "text")}
     with pytest.raises(th.ArgumentError, match="one sequence"):
         th.attention_rollout(found)
 
 
-def test_whisper_attends_over_the_sounds_own_frames(whisper):
+def test_whisper_attends_over_the_sounds_own_frames(brief_whisper):
     sounds = [np.sin(np.arange(size) / 3) for size in (8000, 3200)]
-    model, x = whisper, th.as_sounds(sounds, 16000)
+    model, x = brief_whisper, th.as_sounds(sounds, 16000)
     layers = ["model.encoder.layers.0", "model.decoder.layers.3"]
     found = th.attention_maps(model, x, layers)
     expected = own_weights(eager(model), **th.model_input(model, th.as_sounds(sounds[1], 16000)))
@@ -270,7 +270,8 @@ def test_whisper_attends_over_the_sounds_own_frames(whisper):
 
 
 def test_vision_transformers_know_their_patch_grid(photos):
-    found = assert_rows_alone(th.load_model("facebook/dinov2-small"), photos[:2], photos[:2])
+    model = th.load_model("facebook/dinov2-small", num_hidden_layers=2)
+    found = assert_rows_alone(model, photos[:2], photos[:2])
     assert found.patches == {"height": 16, "width": 16, "before": 1}
     registers = tiny("dinov2_with_registers", num_register_tokens=4)
     found = th.attention_maps(registers, torch.rand(1, 3, 32, 48))

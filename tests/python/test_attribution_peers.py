@@ -47,7 +47,7 @@ def vit_case(vit, photos):
 
 @pytest.fixture(scope="module")
 def sentiment_case():
-    model = th.load_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    model = th.load_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english", n_layers=2)
     text = ["A dull, charmless film."]
     ids = th.model_input(model, text)["input_ids"]
     empty = ids.clone()

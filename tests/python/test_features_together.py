@@ -288,11 +288,11 @@ STARTED = [f"<|endoftext|>{text}" for text in SENTENCES]
 
 @pytest.mark.parametrize("space", ["before", "after"])
 @pytest.mark.parametrize("positions", [None, 2, -2, [1, -1]])
-def test_surprisal_is_unchanged_by_a_patch_of_its_own_texts(gpt2, positions, space):
-    source = th.extract_activations(gpt2, STARTED, LAST)
-    with th.hook_patch(gpt2, LAST, source, positions=positions):
-        patched = bits(gpt2, SENTENCES, space=space)
-    same(patched, bits(gpt2, SENTENCES, space=space), atol=1e-3, rtol=0)
+def test_surprisal_is_unchanged_by_a_patch_of_its_own_texts(narrow_gpt2, positions, space):
+    source = th.extract_activations(narrow_gpt2, STARTED, LAST)
+    with th.hook_patch(narrow_gpt2, LAST, source, positions=positions):
+        patched = bits(narrow_gpt2, SENTENCES, space=space)
+    same(patched, bits(narrow_gpt2, SENTENCES, space=space), atol=1e-3, rtol=0)
 
 
 def test_a_patch_in_surprisal_counts_back_from_the_end_of_each_text(gpt2):
@@ -309,18 +309,24 @@ def test_a_patch_in_surprisal_counts_back_from_the_end_of_each_text(gpt2):
     same(patched, -logs[range(5), ids[0, 1:]], atol=1e-3, rtol=0)
 
 
-def test_a_patch_in_surprisal_must_begin_as_the_scored_texts_do(gpt2):
-    plain, started = (th.extract_activations(gpt2, x, LAST) for x in (SENTENCES, STARTED))
-    with th.hook_patch(gpt2, LAST, plain):
+def test_a_patch_in_surprisal_must_begin_as_the_scored_texts_do(narrow_gpt2):
+    plain, started = (th.extract_activations(narrow_gpt2, x, LAST) for x in (SENTENCES, STARTED))
+    with th.hook_patch(narrow_gpt2, LAST, plain):
         with pytest.raises(th.ArgumentError, match="made without the start token"):
-            th.surprisal(gpt2, SENTENCES)
-        patched = th.surprisal(gpt2, SENTENCES, start_token=False)
-    expected = th.surprisal(gpt2, SENTENCES, start_token=False)
+            th.surprisal(narrow_gpt2, SENTENCES)
+        patched = th.surprisal(narrow_gpt2, SENTENCES, start_token=False)
+    expected = th.surprisal(narrow_gpt2, SENTENCES, start_token=False)
     assert patched[3].surprisal == pytest.approx(expected[3].surprisal, abs=1e-3)
-    with th.hook_patch(gpt2, LAST, started), pytest.raises(th.ArgumentError, match="made with the"):
-        th.surprisal(gpt2, SENTENCES, start_token=False)
-    with th.hook_patch(gpt2, LAST, plain[LAST]), pytest.warns(match="does not say which tokens"):
-        th.surprisal(gpt2, SENTENCES)
+    with (
+        th.hook_patch(narrow_gpt2, LAST, started),
+        pytest.raises(th.ArgumentError, match="made with the"),
+    ):
+        th.surprisal(narrow_gpt2, SENTENCES, start_token=False)
+    with (
+        th.hook_patch(narrow_gpt2, LAST, plain[LAST]),
+        pytest.warns(match="does not say which tokens"),
+    ):
+        th.surprisal(narrow_gpt2, SENTENCES)
 
 
 def test_a_patch_that_was_hooked_in_surprisal_fits_it():
@@ -333,31 +339,36 @@ def test_a_patch_that_was_hooked_in_surprisal_fits_it():
 
 
 @pytest.mark.parametrize("options", [{}, {"context": 2}, {"space": "after"}])
-def test_negative_positions_in_surprisal_count_from_the_texts_last_token(gpt2, options):
+def test_negative_positions_in_surprisal_count_from_the_texts_last_token(narrow_gpt2, options):
     def ablated(positions):
-        with th.hook_ablate(gpt2, LAST, positions=positions):
-            return bits(gpt2, SENTENCES[0], **options)
+        with th.hook_ablate(narrow_gpt2, LAST, positions=positions):
+            return bits(narrow_gpt2, SENTENCES[0], **options)
 
     same(ablated(-2), ablated(4))
     assert not torch.equal(ablated(-2), ablated(3))
 
 
-def test_an_edit_of_tokens_that_are_never_run_says_so(gpt2):
-    with th.hook_ablate(gpt2, LAST, positions=-1), pytest.warns(match="changed nothing"):
-        th.surprisal(gpt2, SENTENCES)
-    with th.hook_ablate(gpt2, LAST, positions=99), pytest.warns(match="changed nothing"):
-        th.generate_text(gpt2, SENTENCES, 2)
-    with th.hook_ablate(gpt2, LAST, 99, "token"):
+def test_an_edit_of_tokens_that_are_never_run_says_so(narrow_gpt2):
+    with th.hook_ablate(narrow_gpt2, LAST, positions=-1), pytest.warns(match="changed nothing"):
+        th.surprisal(narrow_gpt2, SENTENCES)
+    with th.hook_ablate(narrow_gpt2, LAST, positions=99), pytest.warns(match="changed nothing"):
+        th.generate_text(narrow_gpt2, SENTENCES, 2)
+    with th.hook_ablate(narrow_gpt2, LAST, 99, "token"):
         with pytest.warns(match="changed nothing"):
-            th.generate_text(gpt2, SENTENCES, 2)
+            th.generate_text(narrow_gpt2, SENTENCES, 2)
         with pytest.raises(th.ShapeError, match="out of range"):
-            th.surprisal(gpt2, SENTENCES)
+            th.surprisal(narrow_gpt2, SENTENCES)
 
 
-def test_hooks_follow_a_generation_with_a_static_cache(gpt2):
+def test_hooks_follow_a_generation_with_a_static_cache(narrow_gpt2):
     def run(**options):
-        with th.hook_ablate(gpt2, LAST, positions=-1), th.Recorder(gpt2, LAST) as recorder:
-            return th.generate_text(gpt2, ["Hello", SENTENCES[0]], 4, **options), recorder.data
+        with (
+            th.hook_ablate(narrow_gpt2, LAST, positions=-1),
+            th.Recorder(narrow_gpt2, LAST) as recorder,
+        ):
+            return th.generate_text(
+                narrow_gpt2, ["Hello", SENTENCES[0]], 4, **options
+            ), recorder.data
 
     (texts, values), (static_texts, static_values) = run(), run(cache_implementation="static")
     assert static_texts == texts

@@ -18,7 +18,7 @@ def tokenizer(gpt2):
 def greedy(model, ids, steps):
     """Without a cache, so that a plain hook sees the whole text each time."""
     for _ in range(steps):
-        ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(2)], 1)
+        ids = torch.cat([ids, model(ids, logits_to_keep=1).logits.argmax(2)], 1)
     return ids
 
 
@@ -40,10 +40,10 @@ def test_a_batch_equals_one_prompt_at_a_time_and_is_recorded_in_order(gpt2, toke
 
 
 @pytest.mark.parametrize(("positions", "at"), [(None, slice(None)), (-1, None), (3, 3)])
-def test_steering_counts_positions_through_the_whole_text(gpt2, tokenizer, positions, at):
-    vector = torch.randn(768) * 4
-    with th.hook_steer(gpt2, LAYER, vector / 2, 2, positions):
-        found = th.generate_text(gpt2, PROMPTS, 5)
+def test_steering_counts_positions_through_the_whole_text(narrow_gpt2, tokenizer, positions, at):
+    vector = torch.randn(48) * 4
+    with th.hook_steer(narrow_gpt2, LAYER, vector / 2, 2, positions):
+        found = th.generate_text(narrow_gpt2, PROMPTS, 5)
     for prompt, text in zip(PROMPTS, found, strict=True):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         first = ids.shape[1] - 1 if at is None else at
@@ -52,17 +52,23 @@ def test_steering_counts_positions_through_the_whole_text(gpt2, tokenizer, posit
         def steer(module, inputs, output, place=place):
             (output[0] if isinstance(output, tuple) else output)[:, place] += vector
 
-        with gpt2.get_submodule(LAYER).register_forward_hook(steer), torch.no_grad():
-            assert prompt + text == tokenizer.decode(greedy(gpt2, ids, 5)[0])
+        with narrow_gpt2.get_submodule(LAYER).register_forward_hook(steer), torch.no_grad():
+            assert prompt + text == tokenizer.decode(greedy(narrow_gpt2, ids, 5)[0])
 
 
-def test_a_patch_acts_on_the_prompt_alone(gpt2):
+def test_a_patch_acts_on_the_prompt_alone(narrow_gpt2):
     others = ["My dog", "In the year of the great fire", "We"]
     with th.hook_patch(
-        gpt2, "transformer.wte", th.extract_activations(gpt2, others, "transformer.wte")
+        narrow_gpt2,
+        "transformer.wte",
+        th.extract_activations(narrow_gpt2, others, "transformer.wte"),
     ):
-        found = th.generate_text(gpt2, PROMPTS, 5)
-    assert found == th.generate_text(gpt2, others, 5) != th.generate_text(gpt2, PROMPTS, 5)
+        found = th.generate_text(narrow_gpt2, PROMPTS, 5)
+    assert (
+        found
+        == th.generate_text(narrow_gpt2, others, 5)
+        != th.generate_text(narrow_gpt2, PROMPTS, 5)
+    )
 
 
 def test_a_row_ends_at_its_end_token(gpt2):
@@ -73,10 +79,10 @@ def test_a_row_ends_at_its_end_token(gpt2):
     assert (~recorder.data[LAYER][0, :, 0].isnan()).sum() == 3
 
 
-def test_sampling_moves_on_and_can_be_seeded(gpt2):
+def test_sampling_moves_on_and_can_be_seeded(narrow_gpt2):
     def draws():
         th.set_seed(1)
-        return [th.generate_text(gpt2, "The", 8, temperature=1) for _ in range(2)]
+        return [th.generate_text(narrow_gpt2, "The", 8, temperature=1) for _ in range(2)]
 
     first = draws()
     assert first[0] != first[1] and draws() == first
@@ -124,22 +130,22 @@ def test_what_cannot_be_generated_is_refused(gpt2, minilm):
         th.generate_text(gpt2, "The")
 
 
-def test_each_rows_beams_get_its_own_edit_and_cannot_be_recorded(gpt2):
-    vectors, prompts = torch.randn(2, 768) * 4, PROMPTS[:2]
+def test_each_rows_beams_get_its_own_edit_and_cannot_be_recorded(narrow_gpt2):
+    vectors, prompts = torch.randn(2, 48) * 4, PROMPTS[:2]
 
     def steered(texts, vector, positions, **options):
-        with th.hook_steer(gpt2, LAYER, vector, positions=positions):
-            return th.generate_text(gpt2, texts, 4, num_beams=2, **options)
+        with th.hook_steer(narrow_gpt2, LAYER, vector, positions=positions):
+            return th.generate_text(narrow_gpt2, texts, 4, num_beams=2, **options)
 
     alone = [steered(prompts[row], vectors[row], [row + 1, 3])[0] for row in range(2)]
     for size in (1, 2):
         assert steered(prompts, vectors, [[1, 3], [2, 3]], batch_size=size) == alone
-    with th.Recorder(gpt2, LAYER), pytest.raises(th.ArgumentError, match="Beam search"):
-        th.generate_text(gpt2, prompts, 2, num_beams=2)
+    with th.Recorder(narrow_gpt2, LAYER), pytest.raises(th.ArgumentError, match="Beam search"):
+        th.generate_text(narrow_gpt2, prompts, 2, num_beams=2)
 
 
-def test_whispers_own_prompt_is_recorded_whole():
-    model, layer = th.load_model("openai/whisper-tiny"), "model.decoder.embed_tokens"
+def test_whispers_own_prompt_is_recorded_whole(brief_whisper):
+    model, layer = brief_whisper, "model.decoder.embed_tokens"
     sound = th.as_sounds([torch.sin(torch.arange(16_000) / 6) / 2], rate=16_000)
     with th.Recorder(model, layer) as recorder:
         (text,) = th.generate_text(model, sound, 3)

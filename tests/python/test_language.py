@@ -24,7 +24,13 @@ def causal(name, **options):
 
 @pytest.fixture(scope="module")
 def smol():
-    return th.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    """Its first six blocks of thirty."""
+    return th.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=6)
+
+
+@pytest.fixture(scope="module")
+def distilbert():
+    return th.load_model("distilbert/distilbert-base-uncased", n_layers=2)
 
 
 def bits(lines):
@@ -71,16 +77,15 @@ def test_spaces_after_equal_wordsprobability(gpt2, monkeypatch):
     same(bits(found), expected, atol=2e-3, rtol=0)  # it counts the end token twice for a first word
 
 
-def test_a_masked_model_equals_minicons():
+def test_a_masked_model_equals_minicons(distilbert):
     from minicons import scorer
 
-    model = th.load_model("distilbert/distilbert-base-uncased")
-    tokenizer = hf.AutoTokenizer.from_pretrained(model.name_or_path)
+    tokenizer = hf.AutoTokenizer.from_pretrained(distilbert.name_or_path)
     tokenizer.batch_encode_plus = tokenizer  # as minicons knows it
-    peer = scorer.MaskedLMScorer(model, tokenizer=tokenizer)
+    peer = scorer.MaskedLMScorer(distilbert, tokenizer=tokenizer)
     rows = peer.token_score(SENTENCES, True, base_two=True, PLL_metric="within_word_l2r")
     expected = [score for row in rows for _, score in row]
-    same(bits(th.surprisal(model, SENTENCES, "token")), expected, **CLOSE)
+    same(bits(th.surprisal(distilbert, SENTENCES, "token")), expected, **CLOSE)
 
 
 @pytest.fixture(scope="module")
@@ -347,7 +352,7 @@ def test_the_lens_and_a_sweep_of_pretrained_models(name, blocks, request):
         assert line["score"] == pytest.approx(scores[0, -1, france].item(), abs=2e-3)
 
 
-def test_what_would_mislead_is_mentioned():
+def test_what_would_mislead_is_mentioned(distilbert):
     model, layer = causal("gpt2"), "transformer.h.0"
     with pytest.warns(th.TorchhooksWarning, match="Row 1 has line breaks"):
         th.surprisal(model, ["w1 w2", "w1\nw2"])
@@ -355,7 +360,7 @@ def test_what_would_mislead_is_mentioned():
         found = th.patch_sweep(model, ["w1", "w2"], "w3", layer, ["w2", "w1"], "token")
     assert {line["recovered"] for line in found} == {None}
     with pytest.warns(th.TorchhooksWarning, match="has a mask"):
-        th.logit_lens(th.load_model("distilbert/distilbert-base-uncased"), "A [MASK].")
+        th.logit_lens(distilbert, "A [MASK].")
     patch = th.hook_patch(model, layer, torch.randn(2, 1, 32), positions=0)
     with pytest.raises(th.ArgumentError, match="several passes"), patch:
         th.surprisal(model, ["w1 w2 w3", ""], context=1)

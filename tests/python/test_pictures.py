@@ -259,7 +259,7 @@ def test_a_detector_gives_a_result_for_each_picture():
 def test_detr_equals_its_processor_on_each_picture(photos):
     model = th.load_model("facebook/detr-resnet-50")
     processor = hf.AutoImageProcessor.from_pretrained(model.name_or_path)
-    small = [Image.open(photos[0]).resize(size) for size in ((200, 20), (20, 300))]
+    small = [Image.open(photos[0]).resize(size) for size in ((400, 20), (10, 300))]
     with torch.no_grad():
         alone = [model(**processor(image, return_tensors="pt")).logits for image in small]
     same(th.run_model(model, th.as_images(small)).logits, torch.cat(alone), atol=1e-4, rtol=1e-4)

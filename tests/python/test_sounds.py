@@ -67,18 +67,14 @@ def test_whisper_keeps_the_frames_of_the_sound_alone(whisper, files):
     assert th.model_input(whisper, files[:1])["decoder_input_ids"].tolist() == [[50258]]
 
 
-def test_a_transcript_goes_to_the_decoder(whisper, files):
-    texts, tokenizer = (
-        ["Hello there.", "No"],
-        hf.AutoTokenizer.from_pretrained(whisper.name_or_path),
-    )
-    found = th.extract_activations(
-        whisper, [th.as_sounds(files[:2]), th.as_texts(texts)], "proj_out"
-    )
+def test_a_transcript_goes_to_the_decoder(brief_whisper, files):
+    model, texts = brief_whisper, ["Hello there.", "No"]
+    tokenizer = hf.AutoTokenizer.from_pretrained(model.name_or_path)
+    found = th.extract_activations(model, [th.as_sounds(files[:2]), th.as_texts(texts)], "proj_out")
     for row, path, text in zip(found["proj_out"], files, texts, strict=False):
         labels = tokenizer(text, return_tensors="pt").input_ids[:, 1:]
         with torch.no_grad():
-            expected = whisper(**library_inputs(whisper, at_16k(path)), labels=labels).logits[0]
+            expected = model(**library_inputs(model, at_16k(path)), labels=labels).logits[0]
         same(row[: len(expected)], expected, **CLOSE)
         assert row[len(expected) :].isnan().all()
 
