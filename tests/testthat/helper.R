@@ -36,6 +36,8 @@ resnet <- cached(function() load_model("timm/resnet18.a1_in1k"))
 
 minilm <- cached(function() load_model("sentence-transformers/all-MiniLM-L6-v2"))
 
+gpt2 <- cached(function() load_model("distilbert/distilgpt2"))
+
 photos <- cached(function() {
   files <- c(cat = "chelsea.png", coffee = "coffee.png", rocket = "rocket.jpg")
   stats::setNames(file.path(reticulate::import("skimage")$data_dir, files), names(files))

@@ -31,8 +31,7 @@ test_that("a patch may have padding where it is not used", {
 })
 
 test_that("patching the last block reproduces the other prompt exactly", {
-  use_python()
-  model <- load_model("distilbert/distilgpt2")
+  model <- gpt2()
   hooks <- hook_outputs(model, layers = "transformer.h.5")
   expected <- with_hooks(hooks, run_model(model, "The capital of France is"))$logits
   other <- function() run_model(model, "The colour of grass is")$logits

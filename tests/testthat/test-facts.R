@@ -1,5 +1,3 @@
-gpt2 <- cached(function() load_model("distilbert/distilgpt2"))
-
 test_that("facts are a table, and can be stated and withdrawn", {
   model <- gpt2()
   withr::defer(model_facts(model) <- NULL)

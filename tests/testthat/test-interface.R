@@ -41,8 +41,7 @@ test_that("a layer's name in the place of `detach` says what to write", {
 })
 
 test_that("a sweep says that its positions are where the score is read", {
-  use_python()
-  model <- load_model("distilbert/distilgpt2")
+  model <- gpt2()
   sweep <- function(...) {
     patch_sweep(model, "One, two,", " three", "transformer.h.5", ablate = "zero", ...)
   }

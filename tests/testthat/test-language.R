@@ -1,4 +1,3 @@
-gpt2 <- cached(function() load_model("distilbert/distilgpt2"))
 garden <- "The horse raced past the barn fell."
 garden_bits <- c(6.5576, 12.8779, 11.4158, 5.5978, 1.6800, 8.3627, 17.0265, 5.7821)
 
