@@ -18,8 +18,12 @@ test: install
 test-quick: install
 	+$(BOTH) FILES="$(QUICK:%=tests/python/test_%.py)" FILTER='^(convert|hooks|interface)'
 
+# pytest recompiles every package that brings a plugin, unless the plugins are named by module.
+PLUGINS := --disable-plugin-autoload -p xdist.plugin -p _hypothesis_pytestplugin \
+	-p huggingface_hub._pytest_plugin
+
 test-python:
-	$(RUN) pytest --numprocesses 2 --dist loadfile $(FILES)
+	$(RUN) pytest $(PLUGINS) --numprocesses 2 --dist loadfile $(FILES)
 
 test-r: install
 	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')
