@@ -59,6 +59,7 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "lilt": {"hidden_size": 48},
     "longcat_flash": {"head_dim": 8},
+    "longformer": {"attention_window": 64},
     "mamba2": {"expand": 1},
     "mimo_v2_flash": {"num_attention_heads": 4},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
