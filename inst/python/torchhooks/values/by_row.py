@@ -202,12 +202,13 @@ class RowValue:
     def at_tokens_of(self, row: int, tensor: Tensor) -> Tensor:
         """Cut a tensor with these axes to the real positions of one row, as a view if it can."""
         for place, tokens in self.tokens.items():
-            columns = tokens.real[row].nonzero()[:, 0].to(tensor.device)
-            is_one_run = len(columns) > 0 and columns[-1] - columns[0] < len(columns)
+            columns = tokens.real[row].nonzero()[:, 0]
+            numbers = columns.tolist()
+            is_one_run = len(numbers) > 0 and numbers[-1] - numbers[0] < len(numbers)
             if is_one_run:
-                tensor = tensor.narrow(place, int(columns[0]), len(columns))
+                tensor = tensor.narrow(place, numbers[0], len(numbers))
             else:
-                tensor = tensor.index_select(place, columns)
+                tensor = tensor.index_select(place, columns.to(tensor.device))
         return tensor
 
     def unpadded(self) -> Iterator[tuple[Rows, Tensor]]:
