@@ -13,6 +13,7 @@ from .errors import CaptureError, listing, position
 from .types import Element, Nested
 
 MAX_DEPTH = 32
+_ATOMS = {type(None), bool, int, float, str}
 
 Path = tuple[Any, ...]
 
@@ -21,7 +22,9 @@ def children(value: Nested) -> dict[Any, Any] | None:
     """Return a container's members by key, or None for a leaf."""
     if type(value) is tuple or type(value) is list:  # the commonest case, so tested first
         return dict(enumerate(value))
-    if value is None or isinstance(value, Tensor | Module):
+    if type(value) is dict:
+        return value.copy()
+    if type(value) in _ATOMS or isinstance(value, Tensor | Module):
         return None
     if isinstance(value, PackedSequence):
         return {"data": value.data}
