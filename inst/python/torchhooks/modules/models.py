@@ -130,9 +130,12 @@ def held_objects(model: nn.Module) -> set[int]:
     held: set[int] = set()
     for module in model.modules():
         for value in (value for name, value in vars(module).items() if name not in HOOK_TABLES):
-            members = list(value.values()) if isinstance(value, dict) else value
-            is_group = isinstance(members, list | tuple) or hasattr(type(members), "_is_group")
-            held.update(map(id, members if is_group else [members]))
+            if isinstance(value, dict):
+                held.update(map(id, value.values()))
+            elif isinstance(value, list | tuple) or hasattr(type(value), "_is_group"):
+                held.update(map(id, value))
+            else:
+                held.add(id(value))
     return held
 
 
