@@ -57,8 +57,11 @@ ON_WINDOWS := hooks lifetime edits recorder extract store snapshot pickles state
 check-windows:
 	tools/check-windows $(or $(FILES),$(ON_WINDOWS:%=tests/python/test_%.py))
 
+# minicons asks for a newer NumPy than the oldest pyarrow takes, but works without it.
+check-oldest: export ENVIRONMENT := tools/environment-oldest.yml
 check-oldest:
-	ENVIRONMENT=tools/environment-oldest.yml OMP_NUM_THREADS=1 $(MAKE) test-python
+	$(RUN) pip install --quiet --no-deps minicons==0.3.39
+	CI=true OMP_NUM_THREADS=1 $(MAKE) test-python
 
 bench: install
 	$(RUN) env PYTHONPATH=inst/python:bench python bench/run.py $(ONLY)

@@ -33,7 +33,7 @@ dependencies:
       - opacus
       - torchinfo
       - torchlens
-      - minicons
+      - wonderwords  # for minicons, which the Makefile adds
       - wordsprobability
       - torch_geometric
       - psutil

@@ -21,7 +21,7 @@ def curved():
 
 
 def classifier(name="bert"):
-    model = tiny(name, "AutoModelForSequenceClassification", initializer_range=0.2)
+    model = tiny(name, "AutoModelForSequenceClassification", initializer_range=0.2, pad_token_id=0)
     return model.double()
 
 

@@ -15,7 +15,7 @@ import transformers as hf
 import torchhooks as th
 from battery import ANALYSES, ANSWER, SUBJECTS, TRANSFORMERS, scores_in
 from tiny import ids_of
-from toys import fingerprint, same
+from toys import fingerprint, on_output, same
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-4}
 PAIRS = [(name, subject) for name, analysis in ANALYSES.items() for subject in analysis.subjects]
@@ -100,14 +100,14 @@ def with_a_row_ablated(subject, model, rows):
 
 def plain_hook(subject, model, rows):
     layer = model.get_submodule(subject.layer)
-    return layer.register_forward_hook(lambda module, args, output: centred(output))
+    return layer.register_forward_hook(on_output(centred))
 
 
 def plain_hook_in_place(subject, model, rows):
-    def shift_the_last(module, args, output):
+    def shift_the_last(output):
         output[:, -1] += 1
 
-    return model.get_submodule(subject.layer).register_forward_hook(shift_the_last)
+    return model.get_submodule(subject.layer).register_forward_hook(on_output(shift_the_last))
 
 
 def event_hook(subject, model, rows):

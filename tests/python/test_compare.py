@@ -105,14 +105,15 @@ def test_distances_and_rsa_equal_scipy(distance, tmp_path, little_memory):
 def test_pretrained_layers_equal_both_peers(resnet, vit, photos):
     crops = [th.model_input(resnet, photos)["x"].roll(40 * i, 3) for i in range(3)]
     x = th.extract_activations(resnet, torch.cat(crops), ["layer2", "layer4"])
-    y = th.extract_activations(vit, torch.cat(crops), "vit.layers.2", "patch_mean")
+    last = th.find_layers(vit, type="ViTLayer")[-1]
+    y = th.extract_activations(vit, torch.cat(crops), last, "patch_mean")
     close(th.compare_layers(x, y), peer_cka(x, y), 1e-6)
 
     def theirs(value):
         data = rsatoolbox.data.Dataset(value.flatten(1).double().numpy())
         return rsatoolbox.rdm.calc_rdm(data, "correlation")
 
-    target = theirs(y["vit.layers.2"])
+    target = theirs(y[last])
     expected = [
         rsatoolbox.rdm.compare(theirs(value), target, "spearman")[0] for value in x.values()
     ]

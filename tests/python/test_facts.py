@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import torchhooks as th
@@ -167,7 +168,8 @@ def test_a_new_configuration_is_noticed():
     assert th.surprisal(model, TEXTS).scoring == "causal"
     assert len(th.logit_lens(model, "w1")) == 3
     model.config.is_causal, model.config.num_hidden_layers = False, 2
-    assert th.surprisal(model, TEXTS).scoring == "masked"
+    reads_the_setting = int(hf.__version__.partition(".")[0]) >= 5
+    assert th.surprisal(model, TEXTS).scoring == ("masked" if reads_the_setting else "causal")
     assert th.logit_lens(model, "w1") == th.logit_lens(copy.deepcopy(model), "w1")
     model.config.max_position_embeddings = 4
     with pytest.warns(th.TorchhooksWarning, match="truncated"):
@@ -268,7 +270,7 @@ def test_the_facts_of_each_kind_of_model():
     usual["needs_decoder_start"] = False
     assert facts(llama()) == usual | {"causal": True}
     assert facts(bert(), TEXTS) == facts(tiny("bert")) == usual | {"causal": False}
-    assert facts(tiny("fnet"))["padding_leaks"] is True
+    assert facts(tiny("convbert"))["padding_leaks"] is True
     assert facts(tiny("t5", "AutoModelForSeq2SeqLM"))["needs_decoder_start"] is True
     assert facts(tiny("bart", "AutoModelForSeq2SeqLM"))["needs_decoder_start"] is False
     mixing = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, track_running_stats=False))

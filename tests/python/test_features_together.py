@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import torchhooks as th
 from tiny import WORDS, ids_of, tiny
-from toys import Net, linear, same
+from toys import Net, linear, on_output, same
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6 w7"]
 NAMES = ["When Mary and John went to the store, John gave a drink to"]
@@ -72,7 +72,7 @@ def test_a_function_that_treats_each_token_by_itself_is_called_once(as_plain_hoo
         return projection(value).relu() / value.norm(dim=-1, keepdim=True) + torch.ones(32)
 
     if as_plain_hook:
-        model.get_submodule(LAST).register_forward_hook(lambda m, args, out: change(out))
+        model.get_submodule(LAST).register_forward_hook(on_output(change))
     else:
         th.hook_edit(model, LAST, change)
     th.run_model(model, TEXTS)
@@ -137,8 +137,8 @@ def test_a_function_that_needs_the_padding_and_reads_it_is_warned_of():
 
 def test_a_plain_hook_that_mixes_tokens_and_one_that_only_looks():
     model, seen = causal(), []
-    model.transformer.h[0].register_forward_hook(lambda m, args, out: out - out.mean(1, True))
-    model.transformer.h[1].register_forward_hook(lambda m, args, out: seen.append(out.shape))
+    model.transformer.h[0].register_forward_hook(on_output(lambda out: out - out.mean(1, True)))
+    model.transformer.h[1].register_forward_hook(on_output(lambda out: seen.append(out.shape)))
     hooks = dict(model.transformer.h[0]._forward_hooks)
     found = th.run_model(model, TEXTS).logits
     assert seen == [(2, 7, 32)] and model.transformer.h[0]._forward_hooks == hooks

@@ -81,7 +81,8 @@ def test_a_masked_model_equals_minicons(distilbert):
     from minicons import scorer
 
     tokenizer = hf.AutoTokenizer.from_pretrained(distilbert.name_or_path)
-    tokenizer.batch_encode_plus = tokenizer  # as minicons knows it
+    if not hasattr(tokenizer, "batch_encode_plus"):  # as minicons knows it
+        tokenizer.batch_encode_plus = tokenizer
     peer = scorer.MaskedLMScorer(distilbert, tokenizer=tokenizer)
     rows = peer.token_score(SENTENCES, True, base_two=True, PLL_metric="within_word_l2r")
     expected = [score for row in rows for _, score in row]

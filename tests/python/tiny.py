@@ -100,8 +100,9 @@ def _small(kind):
     """The options that shrink a configuration, and those of its towers."""
     accepted = inspect.signature(kind.__init__).parameters
     options = {field: size for field, size in _SMALL.items() if field in accepted}
-    default = kind() if kind.sub_configs else None
-    for field in kind.sub_configs:
+    towers = [*kind.sub_configs] or [name for name in ("encoder", "decoder") if name in accepted]
+    default = kind() if towers else None
+    for field in towers:
         if (tower := getattr(default, field, None)) is not None:
             options[field] = {"model_type": tower.model_type, **_small(type(tower))}
     return options | copy.deepcopy(_OWN.get(kind.model_type, {}))

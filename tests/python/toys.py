@@ -42,6 +42,18 @@ class Net(nn.Module):
         return self.run(self, *args, **kwargs)
 
 
+def on_output(function):
+    """A forward hook that applies a function to a block's output, also if that is in a tuple."""
+
+    def hook(module, args, output):
+        if not isinstance(output, tuple):
+            return function(output)
+        changed = function(output[0])
+        return None if changed is None else (changed, *output[1:])
+
+    return hook
+
+
 def hook_count(model):
     tables = ("_forward_hooks", "_forward_pre_hooks", "_forward_hooks_with_kwargs")
     return sum(len(getattr(module, table)) for module in model.modules() for table in tables)

@@ -114,7 +114,7 @@ class ModelFiles:
         with quiet_transformers() as transformers, download_bars(False):
             try:
                 return self.load(getattr(transformers, auto_class), trust_remote_code=False)
-            except (OSError, ValueError, TypeError) as error:
+            except (OSError, ValueError, TypeError, KeyError) as error:
                 raise InputError(
                     f"Could not load the preprocessing of '{self.name}'. {WAY_OUT} ({error})"
                 ) from error

@@ -106,6 +106,8 @@ class Layout:
         self.model = unwrap(arguments.module)
         self.args = _plain(arguments.args)
         self.kwargs = _plain(arguments.kwargs) if arguments.kwargs else {}
+        # It points into the cache, which is dropped, and would keep a dry run from being resized.
+        self.kwargs.pop("cache_position", None)
         self.inputs = named_inputs(self.model, self.args, self.kwargs)
         self.size = _count_rows(self.model, self.inputs)
         if rows is None or self.size not in (None, len(rows)):  # a model may take its rows second
