@@ -44,8 +44,7 @@ whether to record this call.}
 \item{trainable_only}{If \code{TRUE}, record only layers that have a trainable parameter.}
 
 \item{max_bytes}{When a batch would take the recorded rows past this size, the recorder warns,
-stops and keeps the earlier batches. By default, a quarter of the memory (4 GB on
-Windows).}
+stops and keeps the earlier batches. By default, a quarter of the memory.}
 
 \item{element}{Which part of a nested value to take, by name or position, or a list of those to
 go deeper. By default its first tensor. Name it by layer to give one per layer.}

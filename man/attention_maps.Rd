@@ -32,7 +32,7 @@ default, all.}
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{maps}{A result of \code{attention_maps()}, or some of its layers. They must be the
 self-attention of one sequence, so of an encoder-decoder take the encoder's.}

@@ -68,7 +68,7 @@ many as have about a million numbers between them.}
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 }
 \value{
 An array shaped and named as the input or the layer: \verb{[row, column]} for a table,

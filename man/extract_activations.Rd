@@ -53,7 +53,7 @@ go deeper. By default its first tensor. Name it by layer to give one per layer.}
 out. Name it by layer to give one per layer.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{stop_early}{If \code{TRUE}, each pass ends after the last wanted call, provided that a dry run
 on two rows shows that no tensor's values steer the model. Use \code{FALSE} for a model whose

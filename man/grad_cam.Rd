@@ -36,7 +36,7 @@ or by their id plus 1. \code{\link[=versus]{versus()}} gives the difference of t
 as many as it serves at a time.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{method}{What multiplies each value: for \code{"gradcam"} its channel's mean gradient, for
 \code{"hirescam"} its own gradient, and for \code{"layercam"} that where it is positive.}

@@ -46,7 +46,7 @@ it is the mask of a masked language model, and otherwise the last token. That de
 warning for a token classifier, and for a masked model's row that has no mask or several.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }

@@ -49,7 +49,7 @@ vector for all rows or a list with one for each. For the lens, \code{NULL} is al
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 }
 \value{
 Tibbles that begin with \code{row}, and \code{name} if the rows have names.

@@ -15,7 +15,7 @@ sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}},
 describe. See \link{torchhooks-package}.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 }
 \value{
 A list of arrays, named by the model's arguments, as for one batch. Rows of unequal

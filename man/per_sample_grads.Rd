@@ -56,7 +56,7 @@ default, all.}
 \item{method}{\code{"auto"}, \code{"layers"}, \code{"vmap"} or \code{"loop"}.}
 
 \item{max_bytes}{A larger result is refused beforehand. By default, a quarter of the memory of
-the machine or container (4 GB on Windows).}
+the machine or container.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 

@@ -17,7 +17,7 @@ write_activations(x, path)
 \item{rows}{The rows to read, in the order wanted. By default, all.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{x}{A named list of arrays with the same number of rows. \code{NA} is kept.}
 }

@@ -24,7 +24,7 @@ describe. See \link{torchhooks-package}.}
 as many as it serves at a time.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container (4 GB on Windows), as R's doubles take twice as much again.}
+memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }

@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from test_battery import CLOSE, CONDITIONS, PAIRS, look_up, outcome
+from battery import CLOSE, PAIRS, look_up, outcome
+from conditions import CONDITIONS
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torchhooks as th
-from tiny import ids_of
+from tiny import IS_TRANSFORMERS_4, ids_of
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6 w7 w8 w9 w10", "w11 w12 w13 w14", "w15 w16 w17 w18 w19 w20 w21 w22"]
 _BLOCK = 64  # models that fill a text up do so to a multiple of this
@@ -21,6 +21,8 @@ def plain_call(model, text):
     """As a user would: with a start token only if the model cannot do without."""
     ids = ids_of(text)
     given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if IS_TRANSFORMERS_4 and model.config.model_type == "fnet":
+        del given["attention_mask"]
     try:
         return model(**given)
     except (ValueError, TypeError, AttributeError, AssertionError):

@@ -3,6 +3,7 @@
 An analysis gives a list with the numbers of each row, or one tensor if it has no rows.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -330,3 +331,21 @@ ANALYSES |= {
     name: Analysis(name, _described(function), subjects, None)
     for name, (function, subjects) in _DESCRIPTIONS.items()
 }
+
+CLOSE = {"atol": 2e-5, "rtol": 2e-4}
+PAIRS = [(name, subject) for name, analysis in ANALYSES.items() for subject in analysis.subjects]
+
+
+def look_up(analysis, subject):
+    analysis, subject = ANALYSES[analysis], SUBJECTS[subject]
+    within = {name: getattr(subject, name) + analysis.within for name in ("layer", "last")}
+    return analysis, subject._replace(**within)
+
+
+def outcome(analysis, subject, model, x):
+    """The numbers, and what was said about them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", th.TorchhooksWarning)
+        found = analysis.run(subject, model, x, 8)
+    ours = (each.message for each in caught if each.category is th.TorchhooksWarning)
+    return found, sorted(warning.kind for warning in ours)

@@ -321,8 +321,10 @@ def test_grad_cam_draws_heads_on_the_patch_grid_and_refuses_a_pattern():
         "vit_tiny_patch16_224", img_size=48, depth=2, embed_dim=12, num_classes=3
     ).eval()
     x = torch.rand(2, 3, 48, 48)
-    layers = "blocks.0.attn:heads", "blocks.0.attn.proj:input"
-    found, expected = (th.grad_cam(model, x, layer, method="layercam") for layer in layers)
+    found, expected = (
+        torch.cat([th.grad_cam(model, x, layer, th.versus(*pair)) for pair in ((0, 1), (1, 0))])
+        for layer in ("blocks.0.attn:heads", "blocks.0.attn.proj:input")
+    )
     same(found, expected)
     assert found.any()
     with pytest.raises(th.ShapeError, match="attention_maps"):

@@ -5,7 +5,6 @@ import functools
 import logging
 import random
 import warnings
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,12 +12,21 @@ import torch
 import transformers as hf
 
 import torchhooks as th
-from battery import ANALYSES, ANSWER, SUBJECTS, TRANSFORMERS, scores_in
+from battery import (
+    ANALYSES,
+    ANSWER,
+    CLOSE,
+    PAIRS,
+    SUBJECTS,
+    TRANSFORMERS,
+    look_up,
+    outcome,
+    scores_in,
+)
+from conditions import CONDITIONS, per_row, plain_hook, rows_of
 from tiny import ids_of
-from toys import fingerprint, on_output, same
+from toys import fingerprint, same
 
-CLOSE = {"atol": 2e-5, "rtol": 2e-4}
-PAIRS = [(name, subject) for name, analysis in ANALYSES.items() for subject in analysis.subjects]
 each_pair = pytest.mark.parametrize(("analysis", "subject"), PAIRS)
 
 # The exports that are not analyses of the battery, by reason.
@@ -52,20 +60,10 @@ def test_every_export_is_enrolled_or_exempt():
     assert sorted([*exempt, *enrolled]) == sorted(exports)
 
 
-def look_up(analysis, subject):
-    analysis, subject = ANALYSES[analysis], SUBJECTS[subject]
-    within = {name: getattr(subject, name) + analysis.within for name in ("layer", "last")}
-    return analysis, subject._replace(**within)
-
-
 @functools.cache
 def shared_model(make):
     """For the tests that need no fresh one, and would spend their time on its dry runs."""
     return make()
-
-
-def rows_of(x, rows):
-    return [x[row] for row in rows] if isinstance(x, list) else x[rows]
 
 
 def check_equal(found, expected):
@@ -74,65 +72,6 @@ def check_equal(found, expected):
 
 
 # A row gives the same alone as in a batch.
-
-
-def centred(value):
-    """It mixes the tokens of a row, and so would mix any padding in."""
-    return value - value.mean(1, keepdim=True) if value.ndim > 1 else value
-
-
-def per_row(subject, rows):
-    width = 32 if subject.has_tokens else 4 if subject.x.ndim == 4 else 6
-    return torch.linspace(-1, 1, 3 * width).view(3, width).sin()[rows]
-
-
-def patched(subject, model, rows):
-    x = rows_of(subject.x, rows)
-    other = [text.replace("w1", "w2") for text in x] if subject.has_tokens else -x
-    return th.hook_patch(model, subject.layer, th.extract_activations(model, other, subject.layer))
-
-
-def with_a_row_ablated(subject, model, rows):
-    if 1 not in rows:
-        return nullcontext()
-    return th.hook_ablate(model, subject.layer, units=rows.index(1), dim="row", value=0.5)
-
-
-def plain_hook(subject, model, rows):
-    layer = model.get_submodule(subject.layer)
-    return layer.register_forward_hook(on_output(centred))
-
-
-def plain_hook_in_place(subject, model, rows):
-    def shift_the_last(output):
-        output[:, -1] += 1
-
-    return model.get_submodule(subject.layer).register_forward_hook(on_output(shift_the_last))
-
-
-def event_hook(subject, model, rows):
-    def centre_the_first(module, args):
-        return centred(args[0]), *args[1:]
-
-    return th.register_hook(
-        model.get_submodule(subject.last), "forward_pre", centre_the_first, True
-    )
-
-
-# Each gets the rows of the subject's input that are about to be run.
-CONDITIONS = {
-    "nothing": lambda subject, model, rows: nullcontext(),
-    "ablation": lambda subject, model, rows: th.hook_ablate(model, subject.layer, [0, 2], -1),
-    "ablation of a row": with_a_row_ablated,
-    "steering by row": lambda subject, model, rows: th.hook_steer(
-        model, subject.layer, per_row(subject, rows), positions=-1 if subject.has_tokens else None
-    ),
-    "patch": patched,
-    "function": lambda subject, model, rows: th.hook_edit(model, subject.layer, centred),
-    "plain hook": plain_hook,
-    "plain hook in place": plain_hook_in_place,
-    "event hook": event_hook,
-}
 
 
 def is_refused(analysis, subject, condition):
@@ -215,15 +154,6 @@ def test_the_documented_exceptions_depend_on_the_other_rows(exception):
 
 
 # A used model answers as a fresh copy does.
-
-
-def outcome(analysis, subject, model, x):
-    """The numbers, and what was said about them."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", th.TorchhooksWarning)
-        found = analysis.run(subject, model, x, 8)
-    ours = (each.message for each in caught if each.category is th.TorchhooksWarning)
-    return found, sorted(warning.kind for warning in ours)
 
 
 @each_pair

@@ -7,12 +7,11 @@ import warnings
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 import torchhooks as th
 from battery import ROPE
-from tiny import ids_of, tiny
+from tiny import IS_TRANSFORMERS_4, ids_of, tiny
 from torchhooks.inspection import axis_tracer
 from toys import Net, linear, same
 
@@ -168,8 +167,7 @@ def test_a_new_configuration_is_noticed():
     assert th.surprisal(model, TEXTS).scoring == "causal"
     assert len(th.logit_lens(model, "w1")) == 3
     model.config.is_causal, model.config.num_hidden_layers = False, 2
-    reads_the_setting = int(hf.__version__.partition(".")[0]) >= 5
-    assert th.surprisal(model, TEXTS).scoring == ("masked" if reads_the_setting else "causal")
+    assert th.surprisal(model, TEXTS).scoring == ("causal" if IS_TRANSFORMERS_4 else "masked")
     assert th.logit_lens(model, "w1") == th.logit_lens(copy.deepcopy(model), "w1")
     model.config.max_position_embeddings = 4
     with pytest.warns(th.TorchhooksWarning, match="truncated"):

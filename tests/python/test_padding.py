@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import torchhooks as th
 from tiny import ids_of, tiny, tiny_config
-from toys import Net, fingerprint, same
+from toys import Net, fingerprint, on_output, same
 
 TEXTS = ["w1", "w2 w3 w4 w5 w6 w7 w8", "w9 w10 w11", "w12"]
 CLOSE = {"atol": 1e-5, "rtol": 1e-4, "equal_nan": True}
@@ -241,9 +241,11 @@ def test_a_classifier_that_reads_the_end_token_is_tabulated_without_an_input():
 
 
 def test_rows_and_tokens_in_one_axis_are_unfolded():
-    model, router = tiny("mixtral"), "layers.1.mlp.gate"
-    with th.hook_outputs(model, layers=router) as hooks:
-        expected = [(model(ids_of(text)), hooks.stored[router][0])[1] for text in TEXTS]
+    model, expected = tiny("mixtral"), []
+    (router,) = th.find_layers(model, "layers.1.*.gate")
+    with model.get_submodule(router).register_forward_hook(on_output(expected.append)):
+        for text in TEXTS:
+            model(ids_of(text))
     with th.Recorder(model, router) as recorder:
         model(**tokenized())
     same(recorder.data[router], padded(expected), **CLOSE)

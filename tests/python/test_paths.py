@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,12 @@ def folder(request, tmp_path):
     return str(tmp_path / FOLDERS[request.param])
 
 
+# Wine cannot resolve a long path. On Windows, reading from one needs the system's setting for them.
+folder_to_read = pytest.mark.parametrize(
+    "folder", [*FOLDERS][: -1 if sys.platform == "win32" else None], indirect=True
+)
+
+
 def check_whole(store):
     model, x = model_and_input()
     same(th.read_activations(store)["1.0"], model(x))
@@ -53,6 +60,7 @@ def test_snapshots_are_saved_and_loaded(folder):
     assert (row.label, loaded[0].weight.item()) == ('con: "a"?', 2)
 
 
+@folder_to_read
 def test_pictures_and_sounds_are_read_and_named_alike_everywhere(folder):
     os.makedirs(inner := Path(folder, "é"))
     Image.new("RGB", (2, 2), (255, 0, 0)).save(inner / "猫.png")
@@ -65,6 +73,7 @@ def test_pictures_and_sounds_are_read_and_named_alike_everywhere(folder):
     same(th.run_model(nn.Identity(), sounds).flatten(), [0.5] * 8)
 
 
+@folder_to_read
 def test_a_timm_model_loads_from_a_folder(folder):
     model = timm.create_model("test_resnet", num_classes=3)
     timm.models._hub.save_for_hf(model, folder, safe_serialization=True)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import torchhooks as th
 from alone import check
-from tiny import WORDS, ids_of, tiny
-from toys import same
+from tiny import IS_TRANSFORMERS_4, WORDS, ids_of, tiny
+from toys import on_output, same
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 CLOSE = {"atol": 1e-5, "rtol": 1e-3}
@@ -36,14 +36,16 @@ def plain(name, text, change=None):
     """Logits, both layers' values, the early one's gradient, and that of the last parameter."""
     model, (early, late, as_tokens), kept = classifier(name), MODELS[name], []
 
-    def keep(module, given, output):
+    def keep(output):
         if change is not None and not kept:
             output = output.clone()
             change(as_tokens(output))
         kept.append(output)
         return output
 
-    handles = [model.get_submodule(layer).register_forward_hook(keep) for layer in (early, late)]
+    handles = [
+        model.get_submodule(layer).register_forward_hook(on_output(keep)) for layer in (early, late)
+    ]
     logits = model(input_ids=ids_of(text)).logits
     for handle in handles:
         handle.remove()
@@ -138,4 +140,6 @@ def test_every_feature_gives_each_row_as_if_alone(name, words, batch_size):
 def test_a_sample_of_the_sweep(name, head):
     wrong, compared, refused = check(tiny(name, head))
     assert wrong == []
-    assert compared > 10 * refused
+    # In transformers 4 each expert's layers are modules, which have only some of the tokens.
+    has_expert_modules = name == "mixtral" and IS_TRANSFORMERS_4
+    assert compared > (20 if has_expert_modules else 10 * refused)

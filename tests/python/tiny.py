@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+IS_TRANSFORMERS_4 = hf.__version__.startswith("4.")
 SPECIAL = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]", "mask": "[MASK]"}
 WORDS = [f"w{number}" for number in range(40)]
 VOCABULARY = {word: number for number, word in enumerate([*SPECIAL.values(), *WORDS])}

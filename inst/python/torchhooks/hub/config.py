@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from ..modules.call_stack import forward_parameters
 from ..modules.models import given_module, unwrap
 from ..utils.packages import require
 from ..utils.types import Model
@@ -17,6 +18,18 @@ def timm_config(model: nn.Module) -> dict[str, Any] | None:
 def transformers_config(model: nn.Module) -> Any:
     config = getattr(unwrap(model), "config", None)
     return config if hasattr(config, "model_type") else None
+
+
+def main_input(model: nn.Module) -> str | None:
+    """Return the name of a transformers model's main argument, such as "input_ids"."""
+    model = unwrap(model)
+    if (declared := getattr(model, "main_input_name", None)) is not None:
+        return str(declared)
+    # In transformers 4, the towers of CLIP and its kin declare none.
+    is_tower = type(model).__name__.endswith(("TextTransformer", "VisionTransformer"))
+    if is_tower and type(model).__module__.startswith("transformers."):
+        return next(iter(forward_parameters(model)), None)
+    return None
 
 
 def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...] | None:

@@ -9,6 +9,7 @@ from torch import nn
 from ..modules.call_stack import Arguments, accepts, forward_parameters
 from ..modules.models import type_name, unwrap
 from ..utils.errors import InputError, warn
+from .config import main_input
 from .files import ModelFiles
 
 _SOUND_ARGUMENTS = ("input_values", "input_features")
@@ -59,7 +60,7 @@ class Speech:
 
 
 def takes_sounds(model: nn.Module) -> bool:
-    main = getattr(unwrap(model), "main_input_name", None)
+    main = main_input(model)
     return main in _SOUND_ARGUMENTS and ModelFiles.of(unwrap(model)) is not None
 
 

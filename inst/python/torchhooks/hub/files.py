@@ -12,7 +12,7 @@ from ..utils.errors import InputError, MissingPackageError
 from ..utils.interrupts import interruptible
 from ..utils.packages import require
 from ..utils.switches import process_wide, switched
-from .config import transformers_config
+from .config import main_input, transformers_config
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 WAY_OUT = "Prepare the input yourself and pass arrays, tensors or a data loader."
@@ -80,7 +80,7 @@ class ModelFiles:
         if "token" in options:
             _access_tokens[self.name] = options.pop("token")
         for module in model.modules():
-            if hasattr(module, "main_input_name"):
+            if main_input(module):
                 vars(module)[_ATTRIBUTE] = {"name": self.name, "options": options}
 
     @interruptible

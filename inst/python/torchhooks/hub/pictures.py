@@ -16,7 +16,7 @@ from ..utils.nested import tensors
 from ..utils.packages import require
 from ..utils.types import ArrayLike, Nested
 from ..values.axes import detector_transform
-from .config import configured_image_size, timm_config, transformers_config
+from .config import configured_image_size, main_input, timm_config, transformers_config
 from .files import ModelFiles
 from .framing import BILINEAR, WHOLE, Box, framed, measured_box
 
@@ -192,7 +192,7 @@ class TransformersPictures(Pictures):
 def has_configuration(model: nn.Module) -> bool:
     """Return whether the model says how its pictures are prepared, or prepares them itself."""
     model = unwrap(model)
-    takes_pixels = getattr(model, "main_input_name", None) == "pixel_values"
+    takes_pixels = main_input(model) == "pixel_values"
     if timm_config(model) or detector_transform(model):
         return True
     return takes_pixels and ModelFiles.of(model) is not None
@@ -214,7 +214,7 @@ def pictures_for(model: nn.Module, settings: Settings) -> Pictures:
     model = unwrap(model)
     if timm_config(model):
         return TimmPictures(model, settings)
-    argument_names = (getattr(model, "main_input_name", None), *forward_parameters(model))
+    argument_names = (main_input(model), *forward_parameters(model))
     if (files := ModelFiles.of(model)) is not None:
         if "pixel_values" not in argument_names:
             raise InputError(f"{type_name(model)} takes no pictures.")

@@ -20,7 +20,7 @@ from ..utils.errors import InputError
 from ..utils.interrupts import checkpoint
 from ..utils.rows import Rows
 from ..values.tokens import NUMBERS, TokenColumns
-from .config import transformers_config
+from .config import main_input, transformers_config
 from .files import WAY_OUT, ModelFiles
 
 NO_LIMIT = 1_000_000  # tokenizers report a missing limit as a huge number
@@ -128,7 +128,7 @@ _tokenizers: "weakref.WeakKeyDictionary[nn.Module, Tokenizer]" = weakref.WeakKey
 def tokenizer_of(model: nn.Module) -> Tokenizer:
     """Return the model's tokenizer, or that of the pretrained text model inside it."""
     for module in unwrap(model).modules():
-        takes_ids = getattr(module, "main_input_name", None) == "input_ids"
+        takes_ids = main_input(module) == "input_ids"
         files = ModelFiles.of(module) if takes_ids or module is unwrap(model) else None
         if files is not None:
             if module not in _tokenizers:

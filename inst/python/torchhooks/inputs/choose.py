@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..hub.config import main_input
 from ..hub.feature_extractor import takes_sounds
 from ..hub.files import WAY_OUT, ModelFiles
 from ..hub.pictures import has_configuration, pictures_for
@@ -38,8 +39,7 @@ def _described(model: nn.Module, strings: list[FilePath], names: list[str] | Non
         return _files(Images, strings, names, "image")
     if takes_sounds(model):
         return _files(Sounds, strings, names, "sound")
-    takes_ids = getattr(unwrap(model), "main_input_name", "") == "input_ids"
-    if takes_ids and ModelFiles.of(unwrap(model)):
+    if main_input(model) == "input_ids" and ModelFiles.of(unwrap(model)):
         return Texts([os.fspath(string) for string in strings], names)
     raise InputError(
         f"{type_name(model)} does not say how to prepare image files or sentences; pretrained "

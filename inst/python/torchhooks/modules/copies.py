@@ -2,9 +2,10 @@
 
 import copy
 import logging
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -21,7 +22,7 @@ from ..utils.private import (
     own_buffers,
     own_parameters,
 )
-from ..utils.switches import switched
+from ..utils.switches import process_wide, switched
 from ..utils.types import Nested
 from . import offload
 from .blame import hand_on
@@ -175,8 +176,19 @@ class OnFakes(ModelCopy):
     @contextmanager
     def running(self) -> Iterator[None]:
         logger = logging.getLogger(fake_tensors().__name__)
-        with switched(logger, "disabled", True), self._mode, looking(self.model, is_dry=True):
+        with switched(logger, "disabled", True), _masks_unread(), self._mode, super().running():
             yield
+
+
+@process_wide
+def _masks_unread() -> Iterator[None]:
+    """Keep transformers 4 from reading a fake mask, which it forgoes only while compiling."""
+    with ExitStack() as stack:
+        for name in ("masking_utils", "modeling_attn_mask_utils"):
+            masks = sys.modules.get(f"transformers.{name}")
+            if hasattr(masks, "is_torchdynamo_compiling") and not hasattr(masks, "is_tracing"):
+                stack.enter_context(switched(masks, "is_torchdynamo_compiling", lambda: True))
+        yield
 
 
 def stand_in(model: nn.Module, foreign_hooks: bool = True) -> ModelCopy:
