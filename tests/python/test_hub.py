@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -188,5 +189,8 @@ def test_a_loaded_model_pickles_without_this_package(minilm):
 def test_the_floors_are_those_of_the_python_package():
     declared = Path(__file__).parents[2].joinpath("pyproject.toml").read_text()
     assert all(f'"{name}>={floor}"' in declared for name, floor in packages.floors().items())
+    oldest = Path(__file__).parents[2].joinpath("tools", "environment-oldest.yml").read_text()
+    for name, floor in packages.floors().items():
+        assert re.search(rf"- {name}==?{floor}(\.0)*(=|$)", oldest, re.MULTILINE)
     with pytest.raises(th.MissingPackageError, match=r"pip install 'soxr>=[\d.]+'"):
         packages.require("no_such_module", "soxr")
