@@ -26,7 +26,7 @@ test-python:
 	$(RUN) pytest $(PLUGINS) --numprocesses 2 --dist loadfile $(FILES)
 
 test-r: install
-	$(RUN) env NOT_CRAN=true Rscript tools/test.R $(if $(FILTER),'$(FILTER)')
+	$(RUN) env NOT_CRAN=true FILTER='$(FILTER)' Rscript tools/test.R
 
 # On a stand-in, or on the device that TORCHHOOKS_DEVICE names.
 test-device: install
@@ -61,7 +61,7 @@ check-windows:
 check-oldest: export ENVIRONMENT := tools/environment-oldest.yml
 check-oldest:
 	$(RUN) pip install --quiet --no-deps minicons==0.3.39
-	CI=true OMP_NUM_THREADS=1 $(MAKE) test-python
+	CI=true OMP_NUM_THREADS=1 $(MAKE) test-python PLUGINS=
 
 bench: install
 	$(RUN) env PYTHONPATH=inst/python:bench python bench/run.py $(ONLY)

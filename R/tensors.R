@@ -9,7 +9,8 @@
 #' The other operand may be a tensor, one number, or an R array with as many dimensions. Where such
 #' an array has a dimension of 1, it is repeated. Nothing is recycled: a vector beside a matrix is
 #' an error, since R would lay it along the rows and torch along the columns. A column of `n` beside
-#' a vector of `n` makes `n` by `n` numbers, as in torch, with a warning.
+#' a vector of `n` makes `n` by `n` numbers, as in torch, with a warning. An R array is moved to
+#' the tensor's device, but two tensors must be on the same one.
 #'
 #' For anything else use the tensor's own methods, such as `x$mean(1L)`, or [to_array()] where no
 #' gradient is needed. Those methods and `[` count dimensions and places from 0.

@@ -14,7 +14,8 @@ no further arguments, such as \code{na.rm}. For \code{if}, use \code{to_array()}
 The other operand may be a tensor, one number, or an R array with as many dimensions. Where such
 an array has a dimension of 1, it is repeated. Nothing is recycled: a vector beside a matrix is
 an error, since R would lay it along the rows and torch along the columns. A column of \code{n} beside
-a vector of \code{n} makes \code{n} by \code{n} numbers, as in torch, with a warning.
+a vector of \code{n} makes \code{n} by \code{n} numbers, as in torch, with a warning. An R array is moved to
+the tensor's device, but two tensors must be on the same one.
 
 For anything else use the tensor's own methods, such as \code{x$mean(1L)}, or \code{\link[=to_array]{to_array()}} where no
 gradient is needed. Those methods and \code{[} count dimensions and places from 0.

@@ -1,8 +1,8 @@
-# Runs testthat on the installed package: all of it, or the files that match an argument.
-filter <- commandArgs(trailingOnly = TRUE)
+# Runs testthat on the installed package: all of it, or the files that match FILTER.
+filter <- Sys.getenv("FILTER")
 results <- as.data.frame(testthat::test_dir(
   "tests/testthat",
-  filter = if (length(filter) > 0) filter,
+  filter = if (nzchar(filter)) filter,
   package = "torchhooks", load_package = "installed", reporter = "check"
 ))
 if (any(results$skipped)) {

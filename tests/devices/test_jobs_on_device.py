@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import torchhooks as th
 from battery import ANSWER, TEXTS
@@ -143,7 +144,7 @@ PICTURE_JOBS = {
     "the predicted class": lambda m, x, here: th.layer_gradients(m, x),
     "versus": lambda m, x, here: th.layer_gradients(m, x, target=th.versus(0, 1)),
     "layercam": lambda m, x, here: th.grad_cam(m, x, "2", method="layercam"),
-    "a named loss": lambda m, x, here: th.per_sample_grads(m, x, [1] * 5, "cross_entropy"),
+    "a named loss": lambda m, x, here: th.per_sample_grads(m, x, [here(1)] * 5, "cross_entropy"),
     "norms": lambda m, x, here: th.per_sample_norms(m, x, here([1] * 5), "cross_entropy"),
     "a baseline": lambda m, x, here: th.attribution(
         m, x, 0, "occlusion", baseline=here(-x.astype("f"))
@@ -159,6 +160,11 @@ PICTURE_JOBS = {
     "units on the device": lambda m, x, here: under(th.hook_ablate(m, "0", here([0, 2])), m, x),
     "a mean ablation": lambda m, x, here: under(th.hook_ablate(m, "0", [1], value="mean"), m, x),
     "a patch of doubles": lambda m, x, here: under(th.hook_patch(m, "4", x[:, :, 0, 0]), m, x),
+    "a tensor of doubles": lambda m, x, here: th.run_model(m, torch.tensor(x)),
+    "a loader of doubles": lambda m, x, here: th.run_model(m, DataLoader(torch.tensor(x), 2)),
+    "an edit that gives a tensor of doubles": lambda m, x, here: under(
+        th.hook_edit(m, "4", lambda value: torch.tensor(x[:, :, 0, 0])), m, x
+    ),
     "an edit that gives doubles": lambda m, x, here: under(
         th.hook_edit(m, "0", lambda value: th.to_array(value).astype("d") ** 2), m, x
     ),
@@ -281,3 +287,12 @@ def test_snapshots_live_on_the_cpu_and_are_restored_to_the_device(device, tmp_pa
     th.snapshot_load(tmp_path).restore(model, 0)
     assert (th.device(snapshot[0]).type, th.device(model)) == ("cpu", device)
     assert model[0].weight.tolist() == before
+    th.Snapshot(doubles := cnn().double()).restore(model)
+    same(model[0].weight.cpu(), doubles[0].weight)
+
+
+def test_a_model_is_loaded_onto_the_device(device, tmp_path):
+    llama().save_pretrained(tmp_path)
+    assert th.device(th.load_model(tmp_path, device=device)) == device
+    with pytest.raises(th.StateError, match="'gpu' is not available"):
+        th.load_model(tmp_path, device="gpu")

@@ -127,3 +127,11 @@ def test_a_result_that_is_too_large_is_refused_after_the_first_batch(job):
     with th.Recorder(model, "0") as seen, pytest.raises(th.SizeError, match="max_bytes"):
         job(model, torch.ones(100, 1, 8, 8))
     assert seen.samples == {"0": 10}
+
+
+def test_a_home_made_model_keeps_an_argument_that_transformers_could_do_without():
+    def run(model, input_ids, cache_position):
+        return model.embed(input_ids) + model.embed(cache_position)
+
+    x = {"input_ids": torch.ones(2, 3).long(), "cache_position": torch.ones(2, 3).long()}
+    assert [op.op for op in th.find_ops(Net(run, embed=nn.Embedding(3, 2)), x)][-1] == "add"

@@ -238,3 +238,11 @@ def test_a_recorder_has_the_tokens_of_the_prompt_and_the_new_ones(gpt2):
     assert found != shorter and not recorder.data.own_tokens
     texts = [prompt + new for prompt, new in zip(PROMPTS, shorter, strict=True)]
     assert th.token_table(recorder) == th.token_table(th.extract_activations(gpt2, texts, LAYER))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_every_step_after_a_prompt_of_one_token_is_recorded(narrow_gpt2, use_cache):
+    with th.Recorder(narrow_gpt2, "lm_head") as recorder:
+        th.generate_text(narrow_gpt2, "Hello", 4, min_new_tokens=4, use_cache=use_cache)
+    assert recorder.data["lm_head"].shape[:2] == (1, 4)
+    assert th.axes(recorder)["lm_head"] == ("row", "token", "feature")

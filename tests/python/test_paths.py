@@ -74,9 +74,11 @@ def test_pictures_and_sounds_are_read_and_named_alike_everywhere(folder):
 
 
 @folder_to_read
-def test_a_timm_model_loads_from_a_folder(folder):
-    model = timm.create_model("test_resnet", num_classes=3)
-    timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_a_timm_model_loads_from_a_folder_with_its_own_arguments(folder, safetensors):
+    arguments = {"img_size": (32, 64)}
+    model = timm.create_model("test_vit", **arguments)
+    timm.models._hub.save_for_hf(model, folder, None, arguments, safetensors)
     torch.testing.assert_close(th.load_model(folder).state_dict(), model.state_dict())
 
 

@@ -17,7 +17,7 @@ def tensor_like(value: ArrayLike, template: Tensor) -> Tensor:
     It is always a copy, so that a later in-place layer cannot write into the user's own.
     """
     if isinstance(value, Tensor):
-        return value.to(template.device, template.dtype, copy=True)
+        return value.to(template.dtype, copy=True).to(template.device)
     return to_tensor(value, template.dtype).to(template.device)
 
 

@@ -3,6 +3,8 @@
 import copy
 import json
 import os
+import shutil
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +20,7 @@ from ..utils.packages import require
 from ..utils.random_state import kept_random_state
 from ..utils.switches import switched
 from ..utils.tensors import as_dtype
+from ..utils.transfers import available_device
 from .files import HUB_OPTIONS, ModelFiles, download_bars, quiet_transformers
 
 ORIGIN = "torchhooks_origin"  # a plain dictionary on the model, so that a copy or a pickle keeps it
@@ -59,19 +62,19 @@ def _load_timm(source: str, weights: bool, options: dict[str, Any]) -> nn.Module
 
 def _load_timm_files(files: ModelFiles, weights: bool, options: dict[str, Any]) -> nn.Module:
     """Load a timm model from its files' folder, as timm takes no token or `local_files_only`."""
+    needed = [files.fetch("config.json")]
     file = files.find("model.safetensors") if weights else None
     if file is not None:  # named, as older versions take a folder's safetensors for a pickle
         overlay = {"source": None, "file": str(file), "custom_load": False}
         options["pretrained_cfg_overlay"] = overlay | options.get("pretrained_cfg_overlay", {})
     elif weights:
-        files.fetch("pytorch_model.bin")
-    # timm's own "local-dir:" is read as a URL, and so would be cut at a "#" or a "?".
-    import_timm()
-    read_config = require("timm.models._hub", "timm").load_model_config_from_path
-    pretrained_cfg, architecture, arguments = read_config(files.fetch("config.json").parent)
-    return _load_timm(
-        architecture, weights, arguments | options | {"pretrained_cfg": pretrained_cfg}
-    )
+        needed.append(files.fetch("pytorch_model.bin"))
+    if not {"#", "?"} & set(str(needed[0])):
+        return _load_timm(f"local-dir:{needed[0].parent}", weights, options)
+    with tempfile.TemporaryDirectory() as folder:  # older versions cut a path there, as in a URL
+        for path in needed:
+            shutil.copy(path, folder)
+        return _load_timm(f"local-dir:{folder}", weights, options)
 
 
 @interruptible
@@ -198,7 +201,7 @@ def load_model(
         options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else str(name)
-    device = None if device is None else torch.device(device)
+    device = None if device is None else available_device(device)
     on_cpu = _stays_on_cpu(device, options.get("device_map"))
     on_meta = device is not None and device.type == "meta"
     try:

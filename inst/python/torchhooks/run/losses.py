@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +15,7 @@ from ..modules.outputs import scores_of
 from ..utils.errors import InputError, ShapeError, check_choice, check_function, shape_text
 from ..utils.nested import map_tensors
 from ..utils.rows import take_rows
-from ..utils.tensors import borrow, is_whole, moved
+from ..utils.tensors import as_vector, borrow, is_whole, moved
 from ..utils.types import ArrayLike, Nested
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
@@ -119,7 +118,7 @@ class Targets:
         for loss in losses:
             loss.check = check
         y = as_array(y)
-        self._all = y if y is None or isinstance(y, Tensor) else borrow(np.atleast_1d(y))
+        self._all = y if y is None or isinstance(y, Tensor) else borrow(as_vector(y))
         if self._all is not None and len(self._all) != source.size:
             raise InputError(f"`x` has {source.size} rows, but `y` has {len(self._all)}.")
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ..modules.models import accepts_model_keyword, given_module
 from ..utils.errors import StateError
 from ..utils.private import can_swap_data, own_buffers, own_parameters
+from ..utils.transfers import available_device
 from ..utils.types import Model
 
 
@@ -44,15 +45,6 @@ def device(obj: Model | Tensor) -> torch.device | None:
     """
     devices = {tensor.device for tensor in _slots(obj).values()}
     return devices.pop() if len(devices) == 1 else None
-
-
-def _available(target: torch.device | str | int) -> torch.device:
-    """Return the device that `target` stands for, or raise if it cannot hold a tensor."""
-    try:
-        return torch.empty(0, device=target).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise StateError(f"The device '{target}' is not available: {reason}") from error
 
 
 def _check_movable(tensor: Tensor, target: torch.device) -> None:
@@ -130,7 +122,7 @@ def switch_device(
     ...     device(model).type
     'cpu'
     """
-    slots, destination = _slots(obj), _available(target)
+    slots, destination = _slots(obj), available_device(target)
     for tensor in slots.values():
         _check_movable(tensor, destination)
     original_devices = {slot: tensor.device for slot, tensor in slots.items()}

@@ -15,6 +15,7 @@ from ..modules.models import given_module, unwrap, wrapped_module
 from ..utils.errors import ArgumentError, StateError, listing, shape_text
 from ..utils.memory import MemoryCounter
 from ..utils.private import STATE_VERSIONS, own_modules
+from ..utils.rows import widest_float
 from ..utils.types import Model
 
 _latest = [datetime.min.replace(tzinfo=timezone.utc)]
@@ -67,10 +68,17 @@ class Entry:
             raise StateError(
                 f"The snapshot does not fit the model, which is unchanged: {'; '.join(problems)}."
             )
-        state = type(saved)((key, saved[plain]) for plain, key in keys.items())
+        state = type(saved)((key, _fit_for(live[key], saved[plain])) for plain, key in keys.items())
         if hasattr(saved, STATE_VERSIONS):  # without them, layers expect their old keys
             vars(state)[STATE_VERSIONS] = getattr(live, STATE_VERSIONS, None)
         module.load_state_dict(state)
+
+
+def _fit_for(live: object, saved: object) -> object:
+    """Narrow a saved float64 tensor before it is copied to a device that lacks that type."""
+    if isinstance(live, Tensor) and isinstance(saved, Tensor) and saved.dtype == torch.float64:
+        return saved.to(widest_float(live.device))
+    return saved
 
 
 def _cpu_copy(tensor: Tensor) -> Tensor:

@@ -10,9 +10,20 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from .errors import StateError
+
 K = TypeVar("K")
 
 _MOST_PINNED = 512_000_000  # bytes in one tensor; torch never gives pinned memory back
+
+
+def available_device(target: torch.device | str | int) -> torch.device:
+    """Return the device that `target` stands for, or raise if it cannot hold a tensor."""
+    try:
+        return torch.empty(0, device=target).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise StateError(f"The device '{target}' is not available: {reason}") from error
 
 
 def _can_pin(tensor: Tensor) -> bool:
@@ -29,6 +40,8 @@ def sent(tensor: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = 
     if device.type == "cuda" and tensor.is_cpu and _can_pin(tensor):
         pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
         return pinned.to(device, non_blocking=True)
+    if tensor.dtype == torch.float64 != dtype:  # MPS cannot convert float64 on the way
+        return tensor.to(dtype).to(device)
     return tensor.to(device, dtype, copy=copy)
 
 

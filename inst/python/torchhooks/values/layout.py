@@ -106,8 +106,6 @@ class Layout:
         self.model = unwrap(arguments.module)
         self.args = _plain(arguments.args)
         self.kwargs = _plain(arguments.kwargs) if arguments.kwargs else {}
-        # It points into the cache, which is dropped, and would keep a dry run from being resized.
-        self.kwargs.pop("cache_position", None)
         self.inputs = named_inputs(self.model, self.args, self.kwargs)
         self.size = _count_rows(self.model, self.inputs)
         if rows is None or self.size not in (None, len(rows)):  # a model may take its rows second
@@ -202,13 +200,20 @@ class Layout:
         return bool(tensors and self.size) and not (special or packed)
 
     @cached_property
+    def _sampled_inputs(self) -> dict[Any, Any]:
+        """Return the arguments without `cache_position`, if the model can work that out itself."""
+        if not hasattr(self.model, "can_generate") or "cache_position" not in self.inputs:
+            return self.inputs
+        return self.inputs | {"cache_position": None}
+
+    @cached_property
     def can_be_cut(self) -> bool:
         """Return whether a sample may leave out rows or tokens.
 
         It may not if one of several arguments has whole numbers that are no tokens, as those may be
         indices into what is left out.
         """
-        tensors = list(tensor_paths(self.inputs))
+        tensors = list(tensor_paths(self._sampled_inputs))
         return len(tensors) == 1 or all(
             tensor.is_floating_point() or tensor.dtype == torch.bool or self.sequence_of(path)
             for path, tensor in tensors
@@ -219,8 +224,8 @@ class Layout:
 
         The columns are [row, token]. A spectrogram stays whole, as its model takes one length only.
         """
-        inputs = self.inputs
-        for path, tensor in tensor_paths(self.inputs):
+        inputs = self._sampled_inputs
+        for path, tensor in tensor_paths(self._sampled_inputs):
             axis = self.row_axis(path, tensor)
             if axis is None:
                 continue
