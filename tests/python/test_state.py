@@ -96,7 +96,7 @@ def test_switch_device_decorates():
 
 def test_a_move_takes_gradients_and_optimizer_state_along_and_keeps_shared_memory(monkeypatch):
     # To torch "cpu:0" is another device than "cpu", so a move to it copies.
-    monkeypatch.setattr(devices, "_available", torch.device)
+    monkeypatch.setattr(devices, "available_device", torch.device)
     layer = nn.Linear(2, 2)
     layer.register_buffer("alias", layer.weight.detach())
     optimizer = torch.optim.Adam(layer.parameters())
