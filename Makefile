@@ -1,21 +1,21 @@
 RUN := tools/with-env
 PYTHON := $(RUN) env PYTHONPATH=inst/python
 
-.PHONY: demo test test-quick test-python test-r test-device install lint check check-managed \
-	check-windows check-oldest bench sweep docs vignettes site
+.PHONY: demo test test-quick test-python test-r test-device environment install lint check \
+	check-managed check-windows check-oldest bench sweep docs vignettes site
 
 demo: install
 	$(RUN) Rscript tools/demo.R
 
 # The two languages' tests run side by side, each process on one thread.
-BOTH := OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --assume-old install test-python test-r
+BOTH := OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going test-python test-r
 QUICK := addresses axes convert dry_runs edits extract facts gradients graph hooks interface \
 	joining layers lifetime operations padding recorder runner snapshot state stats structure
 
-test: install
+test: environment
 	+$(BOTH)
 
-test-quick: install
+test-quick: environment
 	+$(BOTH) FILES="$(QUICK:%=tests/python/test_%.py)" FILTER='^(convert|hooks|interface)'
 
 # pytest recompiles every package that brings a plugin, unless the plugins are named by module.
@@ -23,19 +23,21 @@ PLUGINS := --disable-plugin-autoload -p xdist.plugin -p _hypothesis_pytestplugin
 	-p huggingface_hub._pytest_plugin
 
 test-python:
-	$(RUN) pytest $(PLUGINS) --numprocesses 2 --dist loadfile $(FILES)
+	$(RUN) env -u PYTHONDONTWRITEBYTECODE pytest $(PLUGINS) --numprocesses 2 --dist loadfile $(FILES)
 
 test-r: install
 	$(RUN) env NOT_CRAN=true FILTER='$(FILTER)' Rscript tools/test.R
 
 # On a stand-in, or on the device that TORCHHOOKS_DEVICE names.
 test-device: install
-	$(RUN) env OMP_NUM_THREADS=1 pytest --numprocesses 2 tests/devices
+	$(RUN) env OMP_NUM_THREADS=1 pytest $(PLUGINS) --numprocesses 2 tests/devices
 	$(RUN) Rscript -e 'testthat::test_dir("tests/devices", reporter = "check")'
 
-# Into .dev/library, which only the targets here use.
-install:
+environment:
 	@$(RUN) mkdir -p .dev
+
+# Into .dev/library, which only the targets here use.
+install: environment
 	@$(RUN) R CMD INSTALL --no-test-load . > .dev/install.log 2>&1 || { cat .dev/install.log; exit 1; }
 
 lint: install

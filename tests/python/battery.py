@@ -128,6 +128,7 @@ SUBJECTS = {
         "model.encoder.layers",
         {"decoder_start_token_id": 5},
         init_std=0.2,
+        decoder_layers=1,
     ),
 }
 SUBJECTS["rescaling"] = SUBJECTS["causal"]._replace(make=_rescaling)

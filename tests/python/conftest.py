@@ -1,7 +1,9 @@
 import gc
+import importlib
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,10 @@ settings.load_profile("seeded")
 
 # The libraries hold very many objects, and each full collection would walk through them all.
 gc.set_threshold(50_000)
+
+# On import, filelock adds an audit hook, which Python then calls at every id() and every frame.
+with mock.patch("sys.addaudithook"):
+    importlib.import_module("filelock")
 
 
 def pytest_collection_finish():

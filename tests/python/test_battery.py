@@ -156,17 +156,28 @@ def test_the_documented_exceptions_depend_on_the_other_rows(exception):
 # A used model answers as a fresh copy does.
 
 
+def reconfigure(subject, model):
+    subject.reconfigure(model)
+    plain_hook(subject, model, None)
+    return model
+
+
+@functools.cache
+def reconfigured_before_use(name, within, dtype):
+    subject = SUBJECTS[name]._replace(layer=SUBJECTS[name].layer + within)
+    return reconfigure(subject, subject.make()).to(dtype)
+
+
 @each_pair
 def test_a_used_model_answers_as_a_fresh_copy_does(analysis, subject):
-    analysis, subject = look_up(analysis, subject)
+    name, (analysis, subject) = subject, look_up(analysis, subject)
     model, x = subject.make(), subject.x
     weights = [parameter.detach().clone() for parameter in model.parameters()]
     for parameter in model.parameters():  # nothing leaks or reads ahead in a model of zeros
         parameter.data.zero_()
     outcome(analysis, subject, model, x)
 
-    def check(x):
-        fresh = copy.deepcopy(model)
+    def check(x, fresh):
         (found, said), (expected, usual) = (
             outcome(analysis, subject, m, x) for m in (model, fresh)
         )
@@ -175,12 +186,12 @@ def test_a_used_model_answers_as_a_fresh_copy_does(analysis, subject):
 
     for parameter, weight in zip(model.parameters(), weights, strict=True):
         parameter.data.copy_(weight)
-    check(x)
-    subject.reconfigure(model)
-    plain_hook(subject, model, None)
-    check(x)
+    check(x, copy.deepcopy(model))
+    # That shows that use alone changes nothing, so the analyses may share the other two copies.
+    reconfigure(subject, model)
+    check(x, reconfigured_before_use(name, analysis.within, torch.float32))
     model.double()
-    check(subject.larger)
+    check(subject.larger, reconfigured_before_use(name, analysis.within, torch.float64))
 
 
 # The user's model and settings are left as they were.

@@ -241,7 +241,12 @@ def test_pictures_of_unequal_size_get_their_own_values(photos):
 
 def test_a_detector_gives_a_result_for_each_picture():
     model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
-        weights_backbone=None, min_size=64, max_size=128, num_classes=3, box_score_thresh=0
+        weights_backbone=None,
+        min_size=64,
+        max_size=128,
+        num_classes=3,
+        box_score_thresh=0,
+        rpn_post_nms_top_n_test=8,
     ).eval()
     pixels = [torch.randint(256, (*size, 3)) for size in ((64, 64), (48, 80), (64, 64))]
     pictures = [picture.permute(2, 0, 1) / 255 for picture in pixels]

@@ -29,7 +29,7 @@ interrupt_jobs <- function(times, seed) {
   for (job in jobs[-8]) job()
   jobs <- c(rep(jobs[-8], 3), jobs[8])
   once <- function(job) {
-    kill <- sprintf("(sleep %.3f; kill -INT %d)", stats::runif(1, 0.03, 0.12), Sys.getpid())
+    kill <- sprintf("(sleep %.3f; kill -INT %d)", stats::runif(1, 0.01, 0.07), Sys.getpid())
     deadline <- Sys.time() + 10
     ended <- tryCatch(
       {
