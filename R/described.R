@@ -258,6 +258,9 @@ print.torchhooks_input <- function(x, ...) {
 }
 
 described_for_python <- function(x, call) {
+  if (input_kind(x) == "rows") {
+    return(rows_for_python(x, call))
+  }
   rows <- unname(as.list(unclass(x)[seq_along(x)]))
   if (is.character(x) && input_kind(x) != "texts") {
     rows <- lapply(rows, path.expand)

@@ -154,6 +154,9 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
   if (is.null(y) || is_python(y)) {
     return(y)
   }
+  if (inherits(y, "torchhooks_rows")) {
+    return(rows_for_python(y, call))
+  }
   numbers <- as_numbers(y, arg, call)
   if (!is.factor(y) || is.null(model) || levels_are_certain(levels(y), model, arg, call)) {
     return(numbers)

@@ -64,6 +64,7 @@ from .hub.config import class_names
 from .hub.load import load_model
 from .inputs.described import Images, Sounds, Texts, as_images, as_sounds, as_texts
 from .inputs.model_input import model_input
+from .inputs.row_array import RowArray, as_rows
 from .inspection.facts import Fact
 from .modules.layers import ByLayer
 from .moved import register_old_paths
@@ -136,6 +137,7 @@ __all__ = [
     "Prediction",
     "Probe",
     "Recorder",
+    "RowArray",
     "Runner",
     "ShapeError",
     "SizeError",
@@ -157,6 +159,7 @@ __all__ = [
     "Versus",
     "activations",
     "as_images",
+    "as_rows",
     "as_sounds",
     "as_texts",
     "attention_maps",

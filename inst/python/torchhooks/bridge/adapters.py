@@ -20,6 +20,7 @@ from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import Watcher, state_of
 from ..inputs import described, files
 from ..inputs import model_input as prepared_input
+from ..inputs.row_array import RowArray
 from ..run import output
 from ..utils.errors import ArgumentError
 from ..utils.nested import children, map_leaves, tensor_paths
@@ -77,9 +78,14 @@ def described_input(kind: str, x: Input, names: list[str] | None, **settings: An
     return rows
 
 
+def described_rows(rows_last: np.ndarray, dim: int, names: list[str] | None) -> RowArray:
+    return RowArray(np.moveaxis(rows_last, -1, 0), dim, names or None)
+
+
 def model_input(**options: Any) -> dict[str, Any]:
     arguments = prepared_input.model_input(**options)
-    arguments.axis_names = map_leaves(labels.rows_first_in, dict(arguments))
+    usual = map_leaves(labels.rows_first_in, dict(arguments))
+    arguments.axis_names = usual | (arguments.axis_names or {})
     return with_its_labels(arguments)
 
 

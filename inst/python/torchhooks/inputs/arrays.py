@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..inspection.facts import stated_fact
+from ..inspection.row_dimension import may_take_time_first, row_dimension
 from ..modules.call_stack import Arguments, named_inputs
-from ..modules.models import unwrap
-from ..utils.errors import InputError, listing
+from ..modules.models import type_name, unwrap
+from ..utils.errors import InputError, listing, position, warn
 from ..utils.nested import check_depth, children, map_leaves, tensor_paths, tensors
 from ..utils.rows import Rows, take_rows
 from ..utils.tensors import borrow, copy_into, is_whole, tensor_bytes
 from ..utils.transfers import sent
 from ..utils.types import Input
+from ..values.layout import Labels
 from .batch import Batch
+from .row_array import RowArray
 from .source import Source, split
 from .whole_numbers import EMBEDDINGS, measurements
 
@@ -76,6 +80,7 @@ class ArraySource(Source):
         elif type(x) in (tuple, list):
             args = tuple(map(as_array, x))
         self._types: dict[int, torch.dtype] = {}  # for each NumPy array, by its tensor's id
+        self._described: dict[int, RowArray] = {}  # likewise, for what `as_rows` described
         self._inputs = map_leaves(self._adopt, (args, kwargs))
         sizes = [len(t) for t in tensors(self._inputs) if t.ndim and not t.is_nested]
         if not tensors(self._inputs) and not hasattr(x, "to"):
@@ -91,10 +96,18 @@ class ArraySource(Source):
             self._sizes = set(sizes)
         super().__init__(model, size)
         self.can_be_split = self._sizes == {self.size}
+        for path, tensor in tensor_paths(named_inputs(unwrap(model), *self._inputs)):
+            if (described := self._described.get(id(tensor))) is not None:
+                self.row_dims = {**self.row_dims, path: described.dim}
+                self.names = self.names or described.names
         self._choose_types()
 
     def _adopt(self, leaf: object) -> object:
         """Wrap a NumPy array as a tensor, and note that its type is ours to choose."""
+        if isinstance(leaf, RowArray):
+            rows = self._adopt(leaf.rows[:])
+            self._described[id(rows)] = leaf
+            return rows
         if not isinstance(leaf, np.ndarray):
             return leaf
         tensor = borrow(leaf)
@@ -129,10 +142,40 @@ class ArraySource(Source):
         """Find out by a dry run which arrays of whole numbers must be floats, rather than ids."""
         rows = self.all_rows()[:2] if len(self._sizes) == 1 else self.all_rows()
         converted: dict[int, Tensor] = {}
-        batch = Batch.of(self.model, *self._converted(rows, converted), rows)
-        inputs = batch.args, batch.kwargs
-        for place in measurements(self.model, inputs, [converted[key] for key in undecided]):
+        labels = Labels(row_dims=self.row_dims)
+        batch = Batch.of(self.model, *self._converted(rows, converted), rows, labels=labels)
+        for place in measurements(batch, [converted[key] for key in undecided]):
             self._types[undecided[place]] = floating
+
+    def check_rows_come_first(self, batch_size: int | None) -> None:
+        if self.row_dims or not self.can_be_split or self.size == 1:
+            return
+        rows, layout = self.all_rows(), self.take(range(2)).layout
+        if not may_take_time_first(layout):
+            return
+        # A convolution over time, for one, may need more than two steps.
+        dimension = row_dimension(layout) or row_dimension(self.take(rows[:batch_size]).layout)
+        if dimension is None or dimension.axis == 0:
+            return
+        name, first = type_name(self.model), position(0)
+        stated = stated_fact(layout.model, "mixes_rows")
+        shape = tensors(layout.inputs)[0].shape
+        # An axis of size one could as well be the one channel of rows that are mixed.
+        if dimension.axis is not None and not (stated and shape[dimension.axis] == 1):
+            dim = position(dimension.axis)
+            raise InputError(
+                f"{name} takes its rows along dimension {dim}, as in [time, row, feature], so `x` "
+                f"cannot be taken apart along dimension {first}. Give as_rows(x, dim = {dim}). If "
+                "your rows do come first, the model mixes them, as a recurrent or attention layer "
+                "without `batch_first` does."
+            )
+        if stated is None:
+            warn(
+                "mixes_rows",
+                f"{name} lets the entries along dimension {first} of `x` affect each other, so "
+                "its values depend on `batch_size`. If `x` is one sequence, give it a dimension "
+                "of one row, and say which with as_rows().",
+            )
 
     def arguments(self, rows: Rows) -> Arguments:
         return self._converted(rows, {})
@@ -148,7 +191,8 @@ class ArraySource(Source):
         if not whole and len(self._sizes) != 1:
             raise InputError(
                 "To be split into batches, all inputs must have the same number of rows, not "
-                f"{listing(sorted(self._sizes), quote='')}."
+                f"{listing(sorted(self._sizes), quote='')}. For an array whose rows do not come "
+                "first, use as_rows()."
             )
         if not whole and self._sizes != {self.size}:
             raise InputError("A packed sequence cannot be split into batches.")
@@ -177,6 +221,8 @@ class ArraySource(Source):
             rows_per_chunk = max(1, 2**22 // max(tensor[0].numel(), 1))
             for rows in split(range(len(tensor)), rows_per_chunk):
                 yield tensor_bytes(take_rows(tensor, rows).to(dtype))
+        if self.row_dims:
+            yield repr(self.row_dims).encode()
         for group in self._inputs:
             members = (children(group) or {}).items()
             yield repr([(k, v) for k, v in members if isinstance(v, Number | str)]).encode()

@@ -59,6 +59,10 @@ class CombinedSource(Source):
         self.texts = next((member.texts for member in same_size if member.texts), None)
         self.pictures = next((member.pictures for member in same_size if member.pictures), None)
         self.can_be_split = len(self._sizes) == 1
+        for key, member in self.members.items():
+            if member.row_dims and not isinstance(key, str):
+                raise InputError("Name the members of `x`, to use as_rows() beside other kinds.")
+            self.row_dims = {**self.row_dims, **member.row_dims}
         self._row_members = same_size if self.can_be_split else []  # those that are read by row
         self.text = next((member.text for member in self._row_members if member.text), None)
 

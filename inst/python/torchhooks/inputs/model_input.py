@@ -11,15 +11,17 @@ from ..modules.call_stack import named_inputs
 from ..modules.layers import ROOT
 from ..modules.models import unwrap
 from ..utils.errors import InputError
-from ..utils.nested import Path, set_at, tensor_paths
+from ..utils.nested import Path, get_at, map_tensors, set_at, tensor_paths
 from ..utils.random_state import kept_random_state
 from ..utils.rows import KeyedRows
 from ..utils.tensors import dense, shape_of
 from ..utils.types import Input, Model
+from ..values.axes import rows_first
 from ..values.call_cache import one_call
 from ..values.results import Activations, labelled, with_labels
 from .choose import source_for
 from .images import ImageSource
+from .row_array import RowArray
 from .sounds import SoundSource
 from .source import Source
 
@@ -82,7 +84,7 @@ def _arguments(source: Source, max_bytes: float | None) -> dict[Any, Any]:
     if not inputs:
         raise InputError("`x` has no rows.")
     for path, tensor in table.result().items():
-        inputs = set_at(inputs, path, tensor)
+        inputs = set_at(inputs, path, tensor.movedim(0, source.row_dims.get(path, 0)))
     return inputs
 
 
@@ -108,6 +110,12 @@ def model_input(
     with kept_random_state(), one_call():
         result = Activations({str(name): v for name, v in _arguments(source, max_bytes).items()})
         with_labels(result, steps=tuple(source.steps()), previews=_previews(source))
+    if source.row_dims:
+        result.axis_names = map_tensors(lambda tensor: rows_first(tensor.ndim), dict(result))
+    for path, dim in source.row_dims.items():
+        path = (str(path[0]), *path[1:])
+        names = tuple("row" if axis == dim else None for axis in range(get_at(result, path).ndim))
+        result.axis_names = set_at(result.axis_names, path, names)
     return labelled(result, [(source.labels, source.all_rows())])
 
 
@@ -120,9 +128,11 @@ def first_rows(model: Model, x: Input, rows: int) -> dict[str, Any]:
         batch = next(source.batches(rows if source.can_be_split else None))
         steps = source.steps()
     arguments = named_inputs(unwrap(source.model), batch.args, batch.kwargs)
+    for path, dim in source.row_dims.items():
+        arguments = set_at(arguments, path, RowArray(get_at(arguments, path), dim))
     return {
         "kind": next((kind for kind, holds in kinds.items() if holds), "arrays"),
         "size": source.size,
         "steps": steps,
-        "input": arguments if batch.kwargs else list(batch.args),
+        "input": arguments if batch.kwargs else list(arguments.values()),
     }

@@ -16,7 +16,7 @@ from ..modules.models import Placement
 from ..utils.errors import InputError, listing, position
 from ..utils.rows import Rows
 from ..utils.tensors import dense, widened
-from ..values.layout import Labels, Texts
+from ..values.layout import Labels, RowDims, Texts
 from .batch import Batch
 from .files import check_exist
 
@@ -53,10 +53,11 @@ class Source(ABC):
         self.model = model
         self.size = size
         self.placement = Placement(model)
+        self.row_dims: RowDims = {}
 
     @cached_property
     def labels(self) -> Labels:
-        return Labels(self.size, self.names, self.texts, self.pads_itself)
+        return Labels(self.size, self.names, self.texts, self.pads_itself, row_dims=self.row_dims)
 
     def all_rows(self) -> Rows:
         return range(self.size or 0)
@@ -89,6 +90,10 @@ class Source(ABC):
         """Refuse or warn of what the files' names and headers show, before any work is done."""
         if self.skipped is None:
             check_exist(self.items, self.file_kind)
+
+    def check_rows_come_first(self, batch_size: int | None) -> None:
+        """Refuse to be taken apart along a first axis that the model does not treat as rows."""
+        return None
 
     def faults(self, rows: Rows) -> dict[int, str]:
         """Return the reason for each of these rows that cannot be read."""
@@ -138,6 +143,8 @@ class Source(ABC):
 
     def check_partner(self, other: "Source", name: str) -> None:
         """Raise unless `other` has one row or one for each of ours, with as many tokens."""
+        if _moved(self.row_dims) != _moved(other.row_dims):
+            raise InputError(f"Give both `x` and `{name}` through as_rows(), with the same `dim`.")
         if other.size not in (1, self.size):
             raise InputError(f"`x` has {self.size} rows, but `{name}` has {other.size}.")
         if self.text is None or other.text is None:
@@ -174,6 +181,10 @@ class Source(ABC):
     @abstractmethod
     def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
         """Yield bytes that identify the input, with or without its files."""
+
+
+def _moved(row_dims: RowDims) -> set[int]:
+    return set(row_dims.values()) - {0}
 
 
 def split(rows: Rows, batch_size: int | None) -> Iterator[Rows]:

@@ -15,6 +15,7 @@ from ..modules.copies import ModelCopy
 from ..modules.models import Placement
 from ..utils.nested import map_tensors, tensors
 from ..utils.types import Nested
+from .batch import Batch
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LOOKUPS = ("embedding", "embedding_bag")
@@ -64,11 +65,12 @@ class _IntegerTracker(TorchFunctionMode):
         return result
 
 
-def measurements(model: nn.Module, inputs: Nested, undecided: list[Tensor]) -> set[int]:
-    """Return the places, in `undecided`, of the integer tensors of `inputs` that must be floats.
+def measurements(batch: Batch, undecided: list[Tensor]) -> set[int]:
+    """Return the places, in `undecided`, of the batch's integer tensors that must be floats.
 
     If the dry run fails, every tensor that was not looked up in an embedding counts as one.
     """
+    model, inputs = batch.model, (batch.args, batch.kwargs)
     floating = Placement(model).dtype or torch.get_default_dtype()
     trackers: list[_IntegerTracker] = []
 
@@ -83,7 +85,7 @@ def measurements(model: nn.Module, inputs: Nested, undecided: list[Tensor]) -> s
             trackers.append(tracker)
             # An id that is out of range is for the real run to report.
             with tracker, suppress(IndexError):
-                copy.call(args, kwargs)
+                copy.call(*batch.layout.in_models_order(args, kwargs))
         return tracker.measurements
 
     if (places := attempt(model, run)) is not None:

@@ -83,6 +83,7 @@ class Graph(AttentionWatchers):
         self._writers: Any = WeakIdKeyDictionary()  # by storage, for casts that no mode sees
         self._attending: ModuleCall | None = None
         args, kwargs = map_tensors(torch.clone, copy.convert_inputs((layout.args, layout.kwargs)))
+        args, kwargs = layout.in_models_order(args, kwargs)
         self.inputs = [
             self._set_producer(
                 tensor, Operation(str(path[0]), None, None, [], *_shape_and_is_floating(tensor))

@@ -114,8 +114,10 @@ def _traced_form(value: LayerTensor) -> Form | None:
     if layout is None or tensor.is_nested:
         return None
     form = _form_in(layout, value)
-    if layout.size == 1 and not value.has_batch_first and layout.can_be_cut:
-        of_two = _form_in(layout.sample([0, 0]), value)
+    if layout.size == 1 and (layout.row_dims or not value.has_batch_first) and layout.can_be_cut:
+        of_two = _form_in(layout.sample([0, 0]), value)  # one row is no axis to follow
+        if of_two and layout.row_dims and of_two.rank == tensor.ndim:
+            return of_two
         if of_two and of_two.row_axis == 0 and of_two.rank == tensor.ndim + 1:
             return of_two._replace(squeezed=of_two.fold is None)
     if form is None or form.rank != tensor.ndim:

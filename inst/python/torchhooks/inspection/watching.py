@@ -100,7 +100,7 @@ def watch(
         pass_context(named_inputs(sample.model, args, kwargs)) if pass_context else nullcontext(),
         observed_by(_PartCounter(sample, copy, inner)) if inner else nullcontext(),
     ):
-        return copy.call(args, kwargs)
+        return copy.call(*sample.in_models_order(args, kwargs))
 
 
 def runs(sample: Layout, listener: Listener | None = None) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from math import inf
 from typing import Literal
 
 from torch import nn
@@ -37,6 +38,7 @@ class BatchNeeds:
     padding: Literal["fine", "slower", "never"] = "fine"
     reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
     addresses: Iterable[Address] = ()  # those of them that it taps
+    takes_rows_apart = False  # it runs some of a batch's rows alone, or several times over
     reads_elements = False  # it reads other tensors of their values than the first
 
 
@@ -104,6 +106,9 @@ class Batching:
     def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Iterator[Batch]]:
         """Provide the user's batches, or texts by length, and read ahead in the background."""
         source, groups = self._source, self._by_length(batch_size, rows)
+        is_whole = rows in (None, source.all_rows()) and (batch_size or inf) >= (source.size or 0)
+        if not is_whole or self._most_rows or self._job.takes_rows_apart:
+            source.check_rows_come_first(batch_size)
         order = chain.from_iterable(groups or [source.all_rows() if rows is None else rows])
         with source.reading_ahead(order, batch_size or source.size or 1):
             yield source.batches(batch_size, rows) if groups is None else source.served(groups)

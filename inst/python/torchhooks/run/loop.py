@@ -55,7 +55,8 @@ def forward(model: nn.Module, batch: Batch) -> Nested:
             announcing(run),
             naming_the_layer(model),
         ):
-            return model(*batch.args, **batch.kwargs)
+            args, kwargs = batch.layout.in_models_order(batch.args, batch.kwargs)
+            return model(*args, **kwargs)
     except StopPass:
         return None
     finally:

@@ -10,13 +10,23 @@ from torch import Tensor
 
 from ..inputs.arrays import as_array
 from ..inputs.batch import Batch
+from ..inputs.row_array import RowArray
 from ..inputs.source import Source
+from ..inspection.infer_axes import infer_axes
 from ..modules.outputs import scores_of
-from ..utils.errors import InputError, ShapeError, check_choice, check_function, shape_text
+from ..utils.errors import (
+    InputError,
+    ShapeError,
+    check_choice,
+    check_function,
+    position,
+    shape_text,
+)
 from ..utils.nested import map_tensors
 from ..utils.rows import take_rows
 from ..utils.tensors import as_vector, borrow, is_whole, moved
 from ..utils.types import ArrayLike, Nested
+from .output import raw_scores
 
 _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
@@ -40,6 +50,7 @@ class Loss:
     """
 
     check: Callable[[int, str], None] | None = None  # of coded targets, for the first prediction
+    target_dim = 0  # the axis along which the user's targets have their rows
 
     def __init__(self, loss: Any) -> None:
         self.is_named = isinstance(loss, str)
@@ -92,7 +103,13 @@ class Loss:
         """Compute the loss for a target that `fit` has returned."""
         return self._fn(scores_of(output) if self._is_torchs else output, target, **options)
 
-    def __call__(self, output: Nested, target: Nested) -> Any:
+    def __call__(self, output: Nested, batch: Batch) -> Any:
+        """Compute the loss of a batch. A user's function gets all in the order that the user has."""
+        target = batch.target
+        if not self._is_torchs and self.target_dim:
+            target = target.movedim(0, self.target_dim)
+        elif self._is_torchs and (self.target_dim or batch.layout.row_dims):
+            output = infer_axes(raw_scores(output, batch)).by_row.tensor
         return self.of_fitted(output, self.fit(output, target))
 
 
@@ -110,14 +127,27 @@ def _classes(target: Tensor, scores: Tensor, count: int) -> Tensor:
     return (target.squeeze(1) if target.ndim == scores.ndim > 1 else target).long()
 
 
+def _check_rows_come_first(y: ArrayLike, source: Source) -> None:
+    """Refuse plain targets that could have their rows where `x` has."""
+    shape = getattr(y, "shape", ())
+    for dim in filter(None, source.row_dims.values()):
+        if len(shape) > dim and shape[dim] == source.size and source.size != 1:
+            raise InputError(
+                f"`y` has the shape {shape_text(shape)}, and `x` has {source.size} rows along "
+                f"dimension {position(dim)}. Say where `y` has them, with as_rows(y, dim)."
+            )
+
+
 class Targets:
     """The targets of each batch: from `y` if it is given, and otherwise from the loader."""
 
     def __init__(self, y: ArrayLike | Coded | None, source: Source, losses: Iterable[Loss]) -> None:
         y, check = (y.codes, y.check) if isinstance(y, Coded) else (y, None)
         for loss in losses:
-            loss.check = check
-        y = as_array(y)
+            loss.check, loss.target_dim = check, y.dim if isinstance(y, RowArray) else 0
+        if not isinstance(y, RowArray):
+            _check_rows_come_first(as_array(y), source)
+        y = y.rows if isinstance(y, RowArray) else as_array(y)
         self._all = y if y is None or isinstance(y, Tensor) else borrow(as_vector(y))
         if self._all is not None and len(self._all) != source.size:
             raise InputError(f"`x` has {source.size} rows, but `y` has {len(self._all)}.")

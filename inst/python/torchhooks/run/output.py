@@ -1,8 +1,11 @@
 """`run_model`: the job that keeps the model's output."""
 
+from torch import Tensor
+
 from ..hooks.joining import WAY_OUT, Gathered, axes_in, check_output_fits
 from ..inputs.batch import Batch
 from ..inputs.choose import source_for
+from ..inspection.infer_axes import infer_axes, unsqueezed
 from ..modules.layers import ROOT
 from ..modules.outputs import scores_of, scores_path
 from ..utils.errors import InputError, check_count
@@ -28,6 +31,12 @@ def outputs_of(output: Nested, batch: Batch) -> list[LayerTensor]:
 def raw_scores(output: Nested, batch: Batch) -> LayerTensor:
     """Return the tensor that stands for the model's prediction."""
     return LayerTensor(output_origin(batch), scores_path(output), scores_of(output))
+
+
+def scores_by_row(output: Nested, batch: Batch) -> Tensor:
+    """Return the model's prediction with its rows first, also if it dropped or moved that axis."""
+    scores = raw_scores(output, batch)
+    return infer_axes(scores).by_row.tensor if batch.layout.row_dims else unsqueezed(scores)
 
 
 class _Outputs(Job):

@@ -22,7 +22,6 @@ from ..inputs.batch import Batch
 from ..inspection.blocks import BlockStack, stack_of
 from ..inspection.dry_run import attempt
 from ..inspection.facts import remembered
-from ..inspection.infer_axes import unsqueezed
 from ..inspection.watching import runs
 from ..modules.blame import hand_on
 from ..modules.call_stack import forward_parameters
@@ -37,7 +36,7 @@ from ..values.address import Key
 from ..values.layout import Layout
 from .changes import Changes
 from .loop import forward
-from .output import raw_scores
+from .output import scores_by_row
 
 Places = tuple[list[int], list[int]]  # rows of the pass, and a column in each
 
@@ -176,7 +175,7 @@ class Passes:
             output = (changes.forward if changes else forward)(batch.model, batch)
         if places is None:
             return output
-        tensor = unsqueezed(raw_scores(output, batch))
+        tensor = scores_by_row(output, batch)
         return tensor if head is not None else tensor[places][None]
 
 
@@ -208,6 +207,8 @@ def _trimming_works(passes: Passes) -> bool:
 @remembered(by_weights=True)
 def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
     """Return whether skipping and trimming each work, or None if the model has no dry run."""
+    if layout.row_dims:  # both take the rows of every value to come first
+        return False, False
     few, stack = layout.few_rows(), stack_of(layout)
 
     def works(test: Callable[[Passes], bool]) -> bool | None:

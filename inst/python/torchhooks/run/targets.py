@@ -15,7 +15,7 @@ from ..hooks.unpadded import by_length, has_our_padding, padded_among
 from ..hub.config import class_names
 from ..hub.tokenizer import tokenizer_of
 from ..inputs.batch import Batch
-from ..inspection.infer_axes import infer_axes, is_squeezed, unsqueezed
+from ..inspection.infer_axes import infer_axes, is_squeezed
 from ..modules.models import as_module
 from ..modules.outputs import scores_of
 from ..utils.errors import (
@@ -34,7 +34,7 @@ from ..utils.tensors import as_vector
 from ..utils.types import ArrayLike, Model, Nested
 from ..values.positions import Positions
 from ..values.value import Value
-from .output import outputs_of, raw_scores
+from .output import outputs_of, raw_scores, scores_by_row
 from .scored_tokens import default_columns
 
 Classes = int | str | Sequence[int | str] | np.ndarray | Tensor  # one for all rows, or one for each
@@ -194,9 +194,8 @@ class Target:
         self, output: Nested, batch: Batch
     ) -> tuple[Tensor, list[int], list[int] | None]:
         """Return the scores [place, class], and each place's row and any column."""
-        layer_tensor = raw_scores(output, batch)
-        tensor = unsqueezed(layer_tensor)
-        if tensor.ndim == 3 and _has_tokens(scores := infer_axes(layer_tensor)):
+        tensor = scores_by_row(output, batch)
+        if tensor.ndim == 3 and _has_tokens(scores := infer_axes(raw_scores(output, batch))):
             columns = [list(dict.fromkeys(chosen)) for chosen in self._columns(scores)]
             rows = [row for row, chosen in enumerate(columns) for _ in chosen]
             flat = [column for chosen in columns for column in chosen]
@@ -338,7 +337,8 @@ class Target:
         """
         size = len(batch.rows)
         if self._fn is None:
-            copies = scores_of(output).reshape(times, size, -1)
+            scores = scores_by_row(output, batch) if times == 1 else scores_of(output)
+            copies = scores.reshape(times, size, -1)
             return torch.stack([self.of_logits(logits, batch) for logits in copies])
 
         def part(number: int, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ the whole text.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from numbers import Number
 from typing import Any, NamedTuple, Protocol
@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..modules.call_stack import CallArguments, named_inputs
+from ..modules.call_stack import Arguments, CallArguments, named_inputs
 from ..modules.models import unwrap
 from ..utils.errors import ArgumentError
-from ..utils.nested import MAX_DEPTH, Path, children, rebuild, set_at, tensor_paths
+from ..utils.nested import MAX_DEPTH, Path, children, get_at, rebuild, set_at, tensor_paths
 from ..utils.private import as_plain_tensors
 from ..utils.rows import Rows
 from ..utils.tensors import shape_of
@@ -28,6 +28,9 @@ from .axes import row_axis, says_batch_first
 from .call_cache import CallCache, current_cache
 from .sequences import Sequence, sequences_in
 from .tokens import TokenColumns
+
+
+RowDims = Mapping[Path, int]  # by argument, the axis of its rows as `as_rows` has stated it
 
 
 class Texts(Protocol):
@@ -56,6 +59,7 @@ class Labels:
     has_our_padding: bool = False
     excerpts: list[Excerpt] | None = None
     start_token: tuple[int, str] | None = None  # its id and text, if the user may leave it out
+    row_dims: RowDims = field(default_factory=dict)
 
 
 class Generation(NamedTuple):
@@ -79,11 +83,10 @@ def _plain(value: Nested, depth: int = 0) -> Nested:
     )
 
 
-def _count_rows(model: nn.Module, inputs: dict[Any, Any]) -> int | None:
+def _count_rows(inputs: dict[Any, Any], axis: int) -> int | None:
     path, tensor = next(tensor_paths(inputs), ((), None))
     if path and isinstance(argument := inputs[path[0]], PackedSequence):
         return int(argument.batch_sizes[0])
-    axis = 1 if says_batch_first(model) is False else 0
     return shape_of(tensor)[axis] if tensor is not None and tensor.ndim > axis else None
 
 
@@ -91,7 +94,8 @@ class Layout:
     """The rows and tokens of one pass, read from the model's arguments.
 
     The loop adds `rows`, the rows' places in the user's input, and `batch`, those of the batch that
-    the user asked for, of which this pass may hold only some.
+    the user asked for, of which this pass may hold only some. An argument in `row_dims` has its
+    rows first here, and the model gets them along that axis.
     """
 
     generation: Generation | None = None
@@ -102,12 +106,15 @@ class Layout:
         rows: Rows | None = None,
         batch: Rows | None = None,
         labels: Labels | None = None,
+        row_dims: RowDims | None = None,
     ) -> None:
+        self.row_dims = labels.row_dims if labels else row_dims or {}
         self.model = unwrap(arguments.module)
         self.args = _plain(arguments.args)
         self.kwargs = _plain(arguments.kwargs) if arguments.kwargs else {}
         self.inputs = named_inputs(self.model, self.args, self.kwargs)
-        self.size = _count_rows(self.model, self.inputs)
+        self._sequence_first = not self.row_dims and says_batch_first(self.model) is False
+        self.size = _count_rows(self.inputs, int(self._sequence_first))
         if rows is None or self.size not in (None, len(rows)):  # a model may take its rows second
             rows, batch, labels = range(self.size or 0), None, None
         self.is_announced = labels is not None
@@ -183,9 +190,19 @@ class Layout:
 
     def row_axis(self, path: Path, tensor: Tensor) -> int | None:
         """Return the axis of an argument that holds the rows, or None if none does."""
-        sequence_first = says_batch_first(self.model) is False
-        axis = row_axis(self.model, path, tensor.ndim, sequence_first)
+        usual = row_axis(self.model, path, tensor.ndim, self._sequence_first)
+        axis = 0 if path in self.row_dims else usual
         return axis if tensor.ndim > axis and tensor.shape[axis] == self.size else None
+
+    def in_models_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Move the rows of arguments like this layout's to the axes where the model takes them."""
+        if not self.row_dims:
+            return args, kwargs
+        call = CallArguments(self.model, args, kwargs)
+        inputs = call.inputs
+        for path, dim in self.row_dims.items():
+            inputs = set_at(inputs, path, get_at(inputs, path).movedim(0, dim).contiguous())
+        return call.with_inputs(inputs)[1:]
 
     def sequence_of(self, path: Path) -> Path | None:
         """Return the key of the sequence whose tokens an argument has, if there is one."""
@@ -243,7 +260,8 @@ class Layout:
         return self.sample(range(min(size, 2) if self.can_be_cut else size))
 
     def with_inputs(self, inputs: dict[Any, Any]) -> "Layout":
-        other = Layout(CallArguments(self.model, self.args, self.kwargs).with_inputs(inputs))
+        call = CallArguments(self.model, self.args, self.kwargs).with_inputs(inputs)
+        other = Layout(call, row_dims=self.row_dims)
         other.cache = self.cache
         return other
 
@@ -261,7 +279,7 @@ class Layout:
             (path, tensor.ndim if self.sequence_of(path) else tuple(n > 1 for n in tensor.shape))
             for path, tensor in tensor_paths(self.inputs)
         )
-        return options, shapes
+        return options, shapes, tuple(self.row_dims.items())
 
     def _sequence_like(self, path: Path, part: Tensor) -> Path | None:
         """Return the key of the sequence that an argument belongs to, or else is as long as.

@@ -88,7 +88,9 @@ def channel_axis(axes: Names, shape: Sequence[int]) -> int | None:
 def argument_axes(batch: Batch, path: Path) -> Names:
     """Name an argument's axes, judging by the layers that it reaches."""
     origin = Origin(Key(Site(ROOT), 0), batch.model, batch.layout, on_input=True)
-    return infer_axes(LayerTensor(origin, path, batch.argument(path)), row_axis=0).axes
+    dim = batch.layout.row_dims.get(path, 0)
+    axes = infer_axes(LayerTensor(origin, path, batch.argument(path).movedim(0, dim)), dim).axes
+    return (axes[dim], *axes[:dim], *axes[dim + 1 :])
 
 
 def real_places(layout: Layout, path: Path) -> Tensor | None:

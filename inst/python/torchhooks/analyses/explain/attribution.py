@@ -97,6 +97,7 @@ class _Attributing(Job):
     any_order = True
     padding = "never"
     keeps_rows = False
+    takes_rows_apart = True
 
     def __init__(
         self, chooser: Chooser, target: Target, settings: _Settings, max_bytes: float | None

@@ -13,6 +13,7 @@ from ...inputs.arrays import as_array, with_columns_of
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.described import Images, as_images, as_strings
+from ...inputs.row_array import RowArray
 from ...inputs.source import Source
 from ...run.changes import Changes
 from ...run.loop import Job, Loop
@@ -172,6 +173,8 @@ class Baseline:
             baseline = with_columns_of(self._x, baseline, "baseline")
         elif getattr(as_array(baseline), "shape", None) == batch.argument(path).shape[1:]:
             baseline = as_array(baseline)[None]
+            if path in self._source.row_dims:
+                baseline = RowArray(baseline, self._source.row_dims[path])
         other = source_for(self._model, baseline)
         self._source.check_partner(other, "baseline")
         return other

@@ -84,6 +84,7 @@ class _PerSample(Job):
 
     any_order = True
     padding = "never"
+    takes_rows_apart = True
 
     def __init__(self, model: Model, params: Layers, loss: Loss, method: str, norms: bool) -> None:
         self.model, self.loss, self.norms = as_module(model), loss, norms
@@ -187,6 +188,10 @@ class _PerSample(Job):
         if source.size is None:
             raise ArgumentError("`x` must have a known length, which a streaming loader lacks.")
         self._targets = Targets(y, source, [self.loss])
+        if self.loss.target_dim or any(source.row_dims.values()):  # the fast ways need rows first
+            if self.method in ("layers", "vmap"):
+                raise ArgumentError(f"method '{self.method}' cannot follow as_rows(). Use 'auto'.")
+            self._layers, self._vmap = None, False
         if not self.norms:
             size = source.size * sum(parameter.nbytes for parameter in self.wanted.values())
             check_fits(size, max_bytes, "Choose fewer `params` or rows, or use per_sample_norms().")

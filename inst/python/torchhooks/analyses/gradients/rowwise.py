@@ -1,6 +1,7 @@
 """Per-sample gradients by definition: each row is run alone, in a loop or under vmap."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,8 @@ def as_number(value: object) -> Tensor:
 
 def one_row(model: nn.Module, wanted: Parameters, batch: Batch, row: int, loss: Loss) -> Parameters:
     """Run one row alone, and return the gradient of its loss for each wanted parameter."""
-    value = as_number(loss(forward(model, batch.copy(row, row + 1)), row_of(batch.target, row)))
+    alone = replace(batch.copy(row, row + 1), target=row_of(batch.target, row))
+    value = as_number(loss(forward(model, alone), alone))
     if not value.requires_grad:
         return {name: torch.zeros_like(parameter) for name, parameter in wanted.items()}
     gradients = torch.autograd.grad(value, list(wanted.values()), materialize_grads=True)

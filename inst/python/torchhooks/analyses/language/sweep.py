@@ -93,6 +93,7 @@ class _Sweeping(Job):
     """
 
     keeps_rows = False
+    takes_rows_apart = True
 
     layers: Selection
     target: Target
@@ -175,7 +176,7 @@ class _Sweeping(Job):
         """Patch each cell in turn, and return the change of the rows' summed score for each."""
         address, skip = Address(*value.key.site, value.key.call), passes.pieces_before(value.key)
         can_tile = not any(edit._minds_batches for edit in active_edits(passes.batch.model))
-        can_tile &= not is_said_to_mix_rows(passes.batch.model)
+        can_tile &= not (is_said_to_mix_rows(passes.batch.model) or passes.batch.layout.row_dims)
         changes: list[float] = []
         copies = max(self.rows_at_once // len(scores), 1) if can_tile else 1
         for group in split(range(len(cells.all)), copies):

@@ -19,12 +19,13 @@ from ...utils.errors import ArgumentError, InputError, TorchhooksError, check_ch
 from ...utils.random_state import kept_random_state
 from ...utils.types import Input, Model
 from ...values.call_cache import one_call
+from ...values.layout import Layout, RowDims
 from ...values.results import Table
 
 _FACTS = ("causal", "padding_leaks", "mixes_rows", "random", "needs_decoder_start")
 
 
-def _two_rows(model: Model, module: nn.Module, x: Input | None) -> CallArguments:
+def _two_rows(model: Model, module: nn.Module, x: Input | None) -> tuple[CallArguments, RowDims]:
     """Return the arguments for the longest and the shortest text, or else for the first rows.
 
     Without `x`, the rows are made up.
@@ -36,13 +37,15 @@ def _two_rows(model: Model, module: nn.Module, x: Input | None) -> CallArguments
             raise
         layer = first_layer(module)
         shape = fitting_shape(module, layer, None, fixed_only=False)
-        return CallArguments(module, dummy_batch(module, layer, [(2, *shape[1:])]).args, {})
+        return CallArguments(module, dummy_batch(module, layer, [(2, *shape[1:])]).args, {}), {}
     if source.text is not None:
-        return CallArguments(module, *source.extremes())
-    if not source.can_be_split or isinstance(source, LoaderSource):
+        arguments = source.extremes()
+    elif not source.can_be_split or isinstance(source, LoaderSource):
         batch = next(source.batches(2 if source.can_be_split else None))
-        return CallArguments(module, batch.args, batch.kwargs)
-    return CallArguments(module, *source.arguments(source.groups(source.first_rows(2))[0]))
+        arguments = batch.args, batch.kwargs
+    else:
+        arguments = source.arguments(source.groups(source.first_rows(2))[0])
+    return CallArguments(module, *arguments), source.row_dims
 
 
 def model_facts(model: Model, x: Input | None = None) -> Table[Fact]:
@@ -62,13 +65,14 @@ def model_facts(model: Model, x: Input | None = None) -> Table[Fact]:
     module = hookable_module(model)
     with kept_random_state(), one_call():
         try:
-            arguments = _two_rows(model, module, x)
+            arguments, row_dims = _two_rows(model, module, x)
         except TorchhooksError:
             if x is not None:
                 raise
             unknown = "No input could be made up, so give `x`."
             return Table(stated_fact(unwrap(module), n) or Fact(n, None, unknown) for n in _FACTS)
-        layout = Batch.of(*arguments, range(2)).layout
+        batch = Batch.of(*arguments, range(2))
+        layout = Layout(CallArguments(module, batch.args, batch.kwargs), row_dims=row_dims)
         if gives_only_nan(layout):
             unknown = "The model's output has no finite value."
             facts = [stated_fact(layout.model, n) or Fact(n, None, unknown) for n in _FACTS[:-1]]

@@ -89,7 +89,7 @@ class Runner:
     def _losses_of(self, output: Nested, batch: Batch) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
         for name, loss in self._losses.items():
-            value = loss(output, batch.target)
+            value = loss(output, batch)
             parts = value if isinstance(value, Mapping) else {name: value}
             losses.update({key: as_result(part).mean() for key, part in parts.items()})
         if any(name in losses for name in _RESERVED):
@@ -169,7 +169,8 @@ def _as_loader_output(batch: Batch) -> Any:
     if batch.data is not None:
         return batch.data
     copy = batch.copy()
-    inputs = [copy.kwargs] if copy.kwargs else list(copy.args)
+    args, kwargs = batch.layout.in_models_order(copy.args, copy.kwargs)
+    inputs = [kwargs] if kwargs else list(args)
     return inputs if batch.target is None else [*inputs, batch.target]
 
 
