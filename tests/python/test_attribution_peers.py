@@ -64,6 +64,7 @@ def sentiment_case():
 def learner_case(tmp_path_factory):
     from fastai.tabular import all as tabular
 
+    th.set_seed(0)
     draw = np.random.default_rng(0)
     table = pd.DataFrame(
         {

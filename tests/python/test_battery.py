@@ -24,7 +24,7 @@ from battery import (
     scores_in,
 )
 from conditions import CONDITIONS, per_row, plain_hook, rows_of
-from tiny import ids_of
+from tiny import IS_TRANSFORMERS_4, ids_of
 from toys import fingerprint, same
 
 each_pair = pytest.mark.parametrize(("analysis", "subject"), PAIRS)
@@ -190,8 +190,10 @@ def test_a_used_model_answers_as_a_fresh_copy_does(analysis, subject):
     # That shows that use alone changes nothing, so the analyses may share the other two copies.
     reconfigure(subject, model)
     check(x, reconfigured_before_use(name, analysis.within, torch.float32))
-    model.double()
-    check(subject.larger, reconfigured_before_use(name, analysis.within, torch.float64))
+    # In transformers 4, a BERT that was made a decoder cannot build its mask in float64.
+    dtype = torch.float32 if IS_TRANSFORMERS_4 and name == "masked" else torch.float64
+    model.to(dtype)
+    check(subject.larger, reconfigured_before_use(name, analysis.within, dtype))
 
 
 # The user's model and settings are left as they were.

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchhooks as th
+from torchhooks.utils.private import COUNTS_STORAGE_USERS
 from toys import Net, in_place_model, linear, rows, same
 
 
@@ -229,7 +230,8 @@ def test_a_held_storage_never_changes_and_a_free_buffer_is_reused():
         address = hook.stored.data_ptr()
         decoy = layer(torch.ones(100_000))
     assert not torch.empty(0).set_(storage).any()
-    assert hook.stored.data_ptr() == address != decoy.data_ptr()
+    assert hook.stored.data_ptr() != decoy.data_ptr()
+    assert hook.stored.data_ptr() == address or not COUNTS_STORAGE_USERS
 
 
 def test_out_proj_is_reported_with_its_cause():

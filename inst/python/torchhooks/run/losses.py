@@ -104,7 +104,7 @@ class Loss:
         return self._fn(scores_of(output) if self._is_torchs else output, target, **options)
 
     def __call__(self, output: Nested, batch: Batch) -> Any:
-        """Compute the loss of a batch. A user's function gets all in the order that the user has."""
+        """Compute a batch's loss. A user's function gets the axes in the user's own order."""
         target = batch.target
         if not self._is_torchs and self.target_dim:
             target = target.movedim(0, self.target_dim)

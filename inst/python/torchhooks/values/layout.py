@@ -13,7 +13,7 @@ from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..modules.call_stack import Arguments, CallArguments, named_inputs
@@ -28,7 +28,6 @@ from .axes import row_axis, says_batch_first
 from .call_cache import CallCache, current_cache
 from .sequences import Sequence, sequences_in
 from .tokens import TokenColumns
-
 
 RowDims = Mapping[Path, int]  # by argument, the axis of its rows as `as_rows` has stated it
 
