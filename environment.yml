@@ -45,6 +45,8 @@ dependencies:
       - soundfile
       - soxr
       - accelerate
+      - peft
+      - pytorch-lightning
       - tifffile
       - scikit-image
       - scikit-learn

@@ -16,6 +16,8 @@ dependencies:
       - huggingface_hub==0.34.0
       - pillow==11.0.0
       - accelerate==1.0.0
+      - peft==0.17.0
+      - safetensors==0.4.3
       - soundfile==0.12.0
       - soxr==0.4.0
       - pyarrow==15.0.0
@@ -23,6 +25,7 @@ dependencies:
       # The tests' own needs, at whichever versions fit the above.
       - torch==2.6.*
       - numpy==1.26.*
+      - pytorch-lightning
       - tifffile
       - scikit-image
       - captum

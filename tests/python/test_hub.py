@@ -16,7 +16,7 @@ import transformers as hf
 import torchhooks as th
 from mock_hub import SECRET, serving
 from tiny import ids_of, tiny, tokenizer_folder
-from torchhooks.hub import load
+from torchhooks.hub import pretrained
 from torchhooks.utils import packages
 from toys import same
 
@@ -114,7 +114,7 @@ def test_half_precision_files_load_as_float32_where_they_fit(tmp_path, monkeypat
     for dtype in ("bfloat16", "auto", torch.bfloat16):
         assert th.load_model(tmp_path, dtype=dtype).dtype == torch.bfloat16
     assert th.load_model("test_resnet", pretrained=False, dtype="float64").fc.bias.itemsize == 8
-    monkeypatch.setattr(load, "total_memory", lambda: 3 * th.count_params(half))
+    monkeypatch.setattr(pretrained, "total_memory", lambda: 3 * th.count_params(half))
     with pytest.warns(th.TorchhooksWarning, match="keeps the precision"):
         assert th.load_model(tmp_path).dtype == torch.bfloat16
 

@@ -1,1 +1,1 @@
-"""Pretrained models and their preprocessing. Only this package imports timm and transformers."""
+"""Loading models, and their preprocessing. Only this package imports timm and transformers."""

@@ -8,6 +8,7 @@ from ..modules.call_stack import forward_parameters
 from ..modules.models import given_module, unwrap
 from ..utils.packages import require
 from ..utils.types import Model
+from .torchvision_models import categories, weights_of
 
 
 def timm_config(model: nn.Module) -> dict[str, Any] | None:
@@ -43,6 +44,8 @@ def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...]
         size = getattr(getattr(model, "patch_embed", None), "img_size", None)
         return tuple(size or timm.get("input_size", (3, 224, 224))[1:])
     size = getattr(transformers_config(model) or model, "image_size", None)
+    if not (size or fixed_only) and (weights := weights_of(model)):
+        size = next(iter(getattr(weights.transforms(), "crop_size", ())), None)
     if isinstance(size, int):
         return size, size
     return tuple(size) if size else None
@@ -52,7 +55,7 @@ def class_names(model: Model) -> list[str] | None:
     """Return the names of a classifier's classes in output order, or None if it has none.
 
     Args:
-        model: A timm or transformers model, or a fastai Learner.
+        model: A timm, transformers or torchvision model from `load_model`, or a fastai Learner.
 
     >>> class_names(resnet)[285]
     'Egyptian cat'
@@ -65,6 +68,8 @@ def class_names(model: Model) -> list[str] | None:
     if config := transformers_config(module):
         classifies = "Classification" in type(module).__name__
         return [config.id2label[i] for i in sorted(config.id2label)] if classifies else None
+    if (names := categories(module)) is not None:
+        return names
     timm = timm_config(module)
     if not timm or timm.get("num_classes") != getattr(module, "num_classes", None):
         return None

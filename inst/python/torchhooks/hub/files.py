@@ -62,6 +62,7 @@ class ModelFiles:
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self.name, self.is_local = name, Path(name).is_dir()
         self.options = {key: value for key, value in options.items() if value is not None}
+        self._fetched: dict[str, Path] = {}
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelFiles | None":
@@ -88,7 +89,10 @@ class ModelFiles:
         """Return the local path of one of the model's files, downloading it if need be."""
         if self.is_local:
             return Path(self.name, file)
-        return Path(require("huggingface_hub").hf_hub_download(self.name, file, **self.options))
+        if file not in self._fetched:
+            download = require("huggingface_hub").hf_hub_download
+            self._fetched[file] = Path(download(self.name, file, **self.options))
+        return self._fetched[file]
 
     def find(self, file: str) -> Path | None:
         """Fetch a file that a model need not have, or return None if it has none."""

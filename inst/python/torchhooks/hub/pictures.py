@@ -19,8 +19,10 @@ from ..values.axes import detector_transform
 from .config import configured_image_size, main_input, timm_config, transformers_config
 from .files import ModelFiles
 from .framing import BILINEAR, WHOLE, Box, framed, measured_box
+from .torchvision_models import weights_of
 
 _PROBE_SIZE = (640, 480)
+_RESAMPLING = {"NEAREST": 0, "BILINEAR": BILINEAR, "BICUBIC": 3}  # Pillow's numbers
 
 
 class Settings(NamedTuple):
@@ -67,9 +69,12 @@ class Pictures:
     def sd(self) -> tuple[float, ...]:
         return _by_channel(self.settings.sd or self._default_sd, self.grey)
 
+    def _framed(self, image: Any) -> Any:
+        return framed(image, self.settings.size, float(self.settings.crop or 0), self.resample)
+
     def __call__(self, image: Any) -> Arguments:
         """Return the model's arguments for a batch of this one picture."""
-        image = framed(image, self.settings.size, float(self.settings.crop or 0), self.resample)
+        image = self._framed(image)
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
         mean, sd = (torch.tensor(numbers).view(-1, 1, 1) for numbers in (self.mean, self.sd))
         normalised = (pixels / 255 - mean) / sd
@@ -111,6 +116,32 @@ class TimmPictures(Pictures):
 
     def __call__(self, image: Any) -> Arguments:
         return (self._transform(image)[None],), {}
+
+
+class TorchvisionPictures(Pictures):
+    """The preprocessing that goes with the weights of a torchvision classifier or segmenter."""
+
+    def __init__(self, model: nn.Module, preset: Any, settings: Settings) -> None:
+        super().__init__(settings, _takes_grey(model))
+        self._default_mean, self._default_sd = preset.mean, preset.std
+        self.resample = _RESAMPLING[preset.interpolation.name]
+        self._side, self._crop = preset.resize_size[0], getattr(preset, "crop_size", None)
+
+    def _framed(self, image: Any) -> Any:
+        size, crop = self.settings.size, self.settings.crop
+        if self._crop is None:  # a segmenter keeps each picture's proportions
+            return framed(image, size or (self._side,), float(crop or 0), self.resample, True)
+        side = self._crop[0]
+        share = side / (self._side + 0.01) if crop is None or crop is True else float(crop)
+        return framed(image, size or (side,), share, self.resample)
+
+
+def _torchvision_preset(model: nn.Module) -> Any:
+    """Return the transform of a torchvision model's weights, if it resizes single pictures."""
+    preset = (weights := weights_of(model)) and weights.transforms()
+    return (
+        preset if type(preset).__name__ in ("ImageClassification", "SemanticSegmentation") else None
+    )
 
 
 _processors: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
@@ -193,7 +224,7 @@ def has_configuration(model: nn.Module) -> bool:
     """Return whether the model says how its pictures are prepared, or prepares them itself."""
     model = unwrap(model)
     takes_pixels = main_input(model) == "pixel_values"
-    if timm_config(model) or detector_transform(model):
+    if timm_config(model) or detector_transform(model) or _torchvision_preset(model):
         return True
     return takes_pixels and ModelFiles.of(model) is not None
 
@@ -210,10 +241,12 @@ def _mention_normalisation(model: nn.Module) -> None:
 
 
 def pictures_for(model: nn.Module, settings: Settings) -> Pictures:
-    """Choose the preprocessing of pictures for a model: timm's, transformers', or the plain one."""
+    """Choose the preprocessing of pictures for a model: its library's, or the plain one."""
     model = unwrap(model)
     if timm_config(model):
         return TimmPictures(model, settings)
+    if (preset := _torchvision_preset(model)) is not None:
+        return TorchvisionPictures(model, preset, settings)
     argument_names = (main_input(model), *forward_parameters(model))
     if (files := ModelFiles.of(model)) is not None:
         if "pixel_values" not in argument_names:

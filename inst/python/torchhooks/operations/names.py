@@ -52,7 +52,7 @@ def name_of(function: object) -> str:
 
 
 def is_in_place(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    python_name = function.__name__
+    python_name = function.__name__.partition(".")[0]  # an operator is named as in "add_.Tensor"
     if python_name.startswith("__"):
         return python_name[2] == "i" and bool(
             _REFLECTED_OR_IN_PLACE.fullmatch(python_name.strip("_"))

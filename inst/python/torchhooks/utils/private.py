@@ -24,6 +24,9 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+# What each layer notes of its version in a state dictionary, which may lack it.
+STATE_VERSIONS = "_metadata"
+operator_schema: Callable[[Any], Any] = attrgetter("_schema")  # required
 padding_of: Callable[[nn.Module], list[int]] = attrgetter("_reversed_padding_repeated_twice")
 FORWARD_HOOK_TABLES = (
     "_forward_pre_hooks",

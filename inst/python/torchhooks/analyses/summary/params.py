@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ...hub.torchvision_models import weights_of
 from ...modules.layers import distinct, named_tensors, walk
 from ...modules.models import Placement, accepts_model_keyword, as_module, type_name, unwrap
 from ...utils.errors import counted, listing, warn
@@ -108,10 +109,13 @@ def total_params(m: Model) -> TotalParams:
 
 
 def heading(model: Model) -> str:
-    """Describe a model's type, size, precision and device in one line."""
+    """Describe a model's type, size, precision and device, and any preprocessing we chose."""
     module = as_module(model)
     parameters = all_parameters(module).values()
     types = dict.fromkeys(str(p.dtype).removeprefix("torch.") for p in parameters)
     count = counted(sum(map(elements, parameters)), "parameter")
     device = Placement(module).device
-    return f"<{type_name(module)}> {count} in {' and '.join(types) or 'no type'}, on {device}"
+    line = f"<{type_name(module)}> {count} in {' and '.join(types) or 'no type'}, on {device}"
+    if weights := weights_of(module):
+        line += f"\nInput is prepared as for torchvision's {weights}."
+    return line
