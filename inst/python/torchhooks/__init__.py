@@ -35,6 +35,7 @@ from .analyses.language.generate import generate_text
 from .analyses.language.lens import Prediction, logit_lens
 from .analyses.language.surprisal import Surprisal, surprisal
 from .analyses.language.sweep import patch_sweep
+from .analyses.summary.find_layers import find_layers
 from .analyses.summary.graph import GraphNode, ModelGraph, model_graph
 from .analyses.summary.info import count_activations, count_macs, layer_info
 from .analyses.summary.model_facts import model_facts, set_model_facts
@@ -102,7 +103,6 @@ from .utils.errors import (
 from .utils.random_state import set_seed
 from .utils.tensors import to_array, to_tensor
 from .values.results import Activations, Table
-from .values.selection import find_layers
 from .values.tokens import Token
 
 __version__ = "0.5.0"

@@ -13,20 +13,21 @@ from ..modules.layers import (
     child_layers,
     distinct,
     is_container,
-    is_leaf,
     is_parametrization,
     matching,
     no_match,
     walk,
 )
-from ..modules.models import as_module, check_hookable, is_model, unwrap
+from ..modules.models import as_module, check_hookable, is_model, type_name
+from ..modules.repeated_blocks import repeated_blocks
 from ..utils.errors import LayerError, ModelError
 from ..utils.types import Model
 from .address import Address, check_address, parse
 
 Selection = dict[Address, nn.Module]
 Modules = Iterable[nn.Module] | Mapping[Any, nn.Module]
-_Kind = type | str  # a class, or its name
+
+BLOCKS = "(blocks)"
 
 
 def _expand(paths: Collection[str], pattern: str, what: str) -> list[Address]:
@@ -44,13 +45,35 @@ def _expand(paths: Collection[str], pattern: str, what: str) -> list[Address]:
     return [address._replace(path=path) for path in matches]
 
 
+def _expand_blocks(paths: Collection[str], pattern: str, what: str) -> list[Address]:
+    """Expand a pattern that starts with `BLOCKS`. What follows that need not fit every block."""
+    model = paths.get(ROOT) if isinstance(paths, Mapping) else None
+    if not isinstance(model, nn.Module):
+        raise LayerError(f"'{BLOCKS}' cannot be used here. find_layers() gives their paths.")
+    patterns = [block + pattern.removeprefix(BLOCKS) for block in repeated_blocks(model)]
+    if not patterns:
+        raise LayerError(
+            f"{type_name(model)} repeats no module that is made of other layers, so it has no "
+            f"'{BLOCKS}'. Choose layers by path, or by type with find_layers().",
+            BLOCKS,
+        )
+    fitting = [p for p in patterns if matching(paths, parse(p, paths.__contains__).path)]
+    return [address for each in fitting or patterns for address in _expand(paths, each, what)]
+
+
 def addresses_in(
     paths: Collection[str], patterns: str | Iterable[str], what: str = "layer"
 ) -> list[Address]:
     """Return the addresses that the patterns match, in the order of `paths`, with inputs first."""
     places = {path: place for place, path in enumerate(paths)}
     addresses = {
-        a for pattern in as_patterns(patterns, what) for a in _expand(places, pattern, what)
+        address
+        for pattern in as_patterns(patterns, what)
+        for address in (
+            _expand_blocks(paths, pattern, what)
+            if pattern.startswith(BLOCKS)
+            else _expand(places, pattern, what)
+        )
     }
     return sorted(addresses, key=lambda a: (places[a.path], a.part != "input", a.part, a.call or 0))
 
@@ -93,7 +116,7 @@ def _listed_modules(modules: object) -> list[tuple[str, nn.Module]]:
     return [(str(name), as_module(module)) for name, module in pairs]
 
 
-def _each_once(layers: Iterable[tuple[Address, nn.Module]]) -> Selection:
+def each_once(layers: Iterable[tuple[Address, nn.Module]]) -> Selection:
     """Keep each module under its first name, and drop one call where all calls are selected."""
     first_path: dict[int, str] = {}
     chosen = {
@@ -112,7 +135,7 @@ def select_layers(model: Model | Modules, layers: Layers = None) -> Selection:
         check_hookable(*top)
     if layers is not None:
         paths = {path: layer for name, top in tops for path, layer in walk(top, name)}
-        chosen = _each_once(
+        chosen = each_once(
             (address._replace(path=path), module)
             for address in addresses_in(paths, layers)
             for path, module in _callable_layers([(address.path, paths[address.path])])
@@ -167,44 +190,3 @@ def per_layer(option: object, addresses: Iterable[Address]) -> dict[str, Any]:
         calls = [str(held[name]._replace(call=wanted.call)) for name in whole]
         chosen.update(dict.fromkeys(calls or pick(held, [pattern]), option[pattern]))
     return chosen | exact
-
-
-def find_layers(
-    model: Model,
-    pattern: Layers = None,
-    type: _Kind | list[_Kind] | tuple[_Kind, ...] | set[_Kind] | None = None,
-    leaves: bool = False,
-    trainable: bool | None = None,
-) -> list[str]:
-    """Return the paths of the layers that pass every filter, in the order they are defined.
-
-    Args:
-        model: A module or a fastai Learner.
-        pattern: Paths or globs, in which `*` stays within a segment and `**` crosses segments. By
-            default, all layers at any depth. A part or a call, as in "**:input", is kept.
-        type: A class or a class name, or several. Subclasses count.
-        leaves: Whether to keep only the layers without children.
-        trainable: True keeps the layers with some parameter that trains, and False those with
-            parameters of which none does.
-
-    >>> find_layers(model, type="Linear")
-    ['0', '2']
-    """
-    paths = dict(walk(as_module(model)))
-    inner = [Address(path) for path in paths if path != ROOT] or [Address(ROOT)]
-    addresses = inner if pattern is None else addresses_in(paths, pattern)
-    types = set(type) if isinstance(type, list | tuple | set) else {type}
-
-    def passes(module: nn.Module) -> bool:
-        classes = unwrap(module).__class__.__mro__
-        if type is not None and not any(c in types or c.__name__ in types for c in classes):
-            return False
-        if leaves and (not is_leaf(module) or is_container(module)):
-            return False
-        if trainable is None:
-            return True
-        flags = [parameter.requires_grad for parameter in module.parameters()]
-        return bool(flags) and any(flags) == trainable
-
-    selection = _each_once((address, paths[address.path]) for address in addresses)
-    return [str(a) for a, m in selection.items() if not is_parametrization(a.path) and passes(m)]

@@ -83,7 +83,7 @@ def labels_by_row(columns: TokenColumns) -> list[list[str]]:
     return [columns["token"][start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def as_rows(columns: TokenColumns, names: list[str] | None) -> list[Token]:
+def token_lines(columns: TokenColumns, names: list[str] | None) -> list[Token]:
     numbers = zip(*(columns[name].tolist() for name in NUMBERS), strict=True)
     table = []
     for token, (row, position, id, *rest) in zip(columns["token"], numbers, strict=True):

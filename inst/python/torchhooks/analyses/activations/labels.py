@@ -10,7 +10,7 @@ from ...utils.errors import ArgumentError
 from ...utils.nested import map_leaves
 from ...values.axes import Names, rows_first
 from ...values.results import Table
-from ...values.tokens import Token, TokenColumns, as_rows
+from ...values.tokens import Token, TokenColumns, token_lines
 
 
 def rows_first_in(leaf: Any) -> Names | None:
@@ -66,4 +66,4 @@ def token_table(x: object) -> Table[Token]:
     >>> [(token.token, token.word) for token in token_table(found)]
     [('A', 0), (' cat', 1), ('.', 1)]
     """
-    return Table(as_rows(*named_token_columns(x)), Token)
+    return Table(token_lines(*named_token_columns(x)), Token)

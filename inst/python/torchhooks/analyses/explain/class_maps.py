@@ -39,6 +39,7 @@ from ...values.results import with_labels
 from ...values.selection import Selection, select_layers
 from ...values.value import Value
 from .arguments import argument_axes, channel_axis, data_arguments, real_places
+from .default_layer import default_layer
 
 _RESHAPES = re.compile(r"\w*(View|queeze|Select|Reshape|Alias|Clone|ToCopy)\w*")
 _MOST_AXES = 3
@@ -145,6 +146,12 @@ class _OntoInput:
             )
         return maps
 
+    def certain_maps(self, value: Value) -> Tensor | None:
+        """Return a value as maps, or None if it is split into heads or its grid is a guess."""
+        self.guessed = None
+        maps = self.maps(value, value.tensor)
+        return None if "head" in value.axes or self.guessed else maps
+
     def _from_maps(self, tensor: Tensor, axes: Names) -> Tensor:
         tensor, names = _channels_second(tensor, axes)
         wanted = self.arranged_input(len(names))[1]
@@ -189,7 +196,10 @@ def _heat(maps: Tensor, weights: Tensor, size: Size) -> Tensor:
 
 
 class _Maps(TargetGradients):
-    """The job that turns a layer's values and gradients into a map for each row."""
+    """The job that turns a layer's values and gradients into a map for each row.
+
+    If no layer is selected, it chooses one at the first batch.
+    """
 
     keeps_values = True
 
@@ -201,9 +211,13 @@ class _Maps(TargetGradients):
         self.guessed_grid: Grid | None = None
         self.table = KeyedRows[str](source.size, max_bytes, "Explain fewer rows at a time.")
         self.has_gradient = False
+        self.chosen_layer: str | None = None
 
     def run(self, batch: Batch) -> None:
         path = _explained_argument(self._source, batch)
+        if not self.layers:
+            as_maps = _OntoInput(batch.copy(0, 1), path).certain_maps
+            self.chosen_layer, self.layers = default_layer(batch, as_maps)
         explained = list(self.explain(batch.copy()))
         if len(explained) > 1:
             names = self.names()
@@ -228,7 +242,7 @@ class _Maps(TargetGradients):
 def grad_cam(
     model: Model,
     x: Input,
-    layer: str,
+    layer: str | None = None,
     target: Classes | Versus | Callable[..., Tensor] | None = None,
     batch_size: int = 32,
     max_bytes: float | None = None,
@@ -242,8 +256,9 @@ def grad_cam(
     Args:
         model: A module or a fastai Learner.
         x: The input: pictures, or arrays or a data loader of signals, pictures or volumes.
-        layer: The address of one layer that gives feature maps or patch tokens. In a vision
-            transformer, choose one before the last attention.
+        layer: The address of one layer that gives feature maps or patch tokens. By default, the
+            last one on which the prediction depends; the result's `layer` says which. In a vision
+            transformer, that is one before the last attention.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
             for each; a `versus`; or a function from the model's output to one number for each row.
             By default, each row's predicted class. Where a single logit predicts the negative
@@ -257,22 +272,24 @@ def grad_cam(
 
     Returns:
         A tensor shaped as the input without its channels. Its attributes are `image` (what the
-        model saw, from 0 to 1), `row_names`, `method`, and for class targets `target` and `label`.
-        For a single logit, `negative` says for each row whether the negative class is explained.
+        model saw, from 0 to 1), `row_names`, `layer`, `method`, and for class targets `target` and
+        `label`. For a single logit, `negative` says for each row whether the negative class is
+        explained.
 
-    >>> maps = grad_cam(resnet, photos[:1], "layer4")
-    >>> maps.shape, maps.label
-    (torch.Size([1, 224, 224]), ['Egyptian cat'])
+    >>> maps = grad_cam(resnet, photos[:1])
+    >>> maps.shape, maps.layer, maps.label
+    (torch.Size([1, 224, 224]), 'layer4', ['Egyptian cat'])
     """
-    if not isinstance(layer, str):
+    if not isinstance(layer, str | None):
         raise ArgumentError("`layer` must be the path of one layer.")
-    selected = select_layers(as_module(model), layer)
+    selected = {} if layer is None else select_layers(as_module(model), layer)
     source = source_for(model, x, row_names)
     explained = _Predicted(target, model, source.size)
     job = _Maps(selected, explained, source, check_choice(method, "method", _WEIGHTS), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)
     job.report_silent()
+    layer = layer or job.chosen_layer
     if job.guessed_grid and len(set(job.guessed_grid.sides)) > 1:
         warn(
             "grid",
@@ -291,6 +308,7 @@ def grad_cam(
         results["maps"],
         image=results["image"],
         row_names=source.names,
+        layer=layer,
         method=method,
         axis_names={ROOT: ("row", *spatial_names(results["maps"].ndim - 1))},
         target=classes,
