@@ -127,6 +127,36 @@ def test_the_fused_kernels_weights_are_rebuilt(queries, keys, groups, kind, scal
     same(hooks.stored[0], F.scaled_dot_product_attention(q, k, unit, **options), **CLOSE)
 
 
+@pytest.mark.parametrize("triangle", ["causal_lower_right", "causal_upper_left"])
+def test_a_causal_bias_stands_for_its_triangle(triangle):
+    from torch.nn.attention import bias
+
+    model, q, k = Call(), torch.randn(2, 2, 3, 4), torch.randn(2, 2, 5, 4)
+    mask, unit = getattr(bias, triangle)(3, 5), torch.eye(5).expand(2, 2, -1, -1)
+    with th.hook_outputs(model, layers="(model):pattern") as hooks:
+        model(lambda *parts: F.scaled_dot_product_attention(*parts, mask), q, k, k)
+    same(hooks.stored[0], F.scaled_dot_product_attention(q, k, unit, mask), **CLOSE)
+
+
+def test_a_kernel_may_round_as_the_users_precision_allows():
+    class Rounding(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return result * (1 + 2**-10) if func is F.scaled_dot_product_attention else result
+
+    model, x = Call(), X[None].as_subclass(Rounding)
+    with th.hook_outputs(model, layers="(model):pattern") as hooks:
+        with pytest.raises(th.CaptureError, match="own output"):
+            model(F.scaled_dot_product_attention, x, x, x)
+        torch.set_float32_matmul_precision("high")
+        try:
+            model(F.scaled_dot_product_attention, x, x, x)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    same(hooks.stored[0][0], (X @ X.mT / math.sqrt(X.shape[-1])).softmax(-1), atol=1e-2, rtol=0)
+
+
 def test_weights_that_do_not_give_the_output_are_refused():
     class Capped(torch.Tensor):
         @classmethod

@@ -15,7 +15,7 @@ import transformers as hf
 
 import torchhooks as th
 from mock_hub import SECRET, serving
-from tiny import ids_of, tiny, tokenizer_folder
+from tiny import IS_TRANSFORMERS_4, ids_of, tiny, tokenizer_folder
 from torchhooks.hub import pretrained
 from torchhooks.utils import packages
 from toys import same
@@ -49,8 +49,26 @@ def hub(tmp_path_factory):
         timm.models._hub.save_for_hf(network, root / f"timm-{revision}", safe_serialization=True)
         for kind in ("text", "vision", "timm"):
             repositories.setdefault(f"private/{kind}", {})[revision] = root / f"{kind}-{revision}"
+    repositories["public/text"] = repositories["private/text"]
+    sentences = saved(tiny("bert"), root / "sentences")
+    (sentences / "sentence_bert_config.json").write_text('{"max_seq_length": 5}')
+    repositories["public/sentences"] = {"main": sentences}
     with serving(repositories) as server:
         yield server
+
+
+def printed_by(script, hub, folder):
+    """Run a script against the hub with a cache of its own, and return the JSON that it prints."""
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "no_proxy": "127.0.0.1"}
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), SECRET, hub.url],
+        env=os.environ | env | {"PYTHONPATH": str(Path(th.__file__).parents[1])},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def test_the_options_reach_every_part(hub, tmp_path):
@@ -73,19 +91,32 @@ def test_the_options_reach_every_part(hub, tmp_path):
         except OSError:
             print(json.dumps([*found, look(revision="v1", local_files_only=True)]))
     """
-    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script), SECRET, hub.url],
-        env=os.environ | env | {"PYTHONPATH": str(Path(th.__file__).parents[1])},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
     first, main = [[[1, 7, 6, 2]], 1.5, 0.25], [[[1, 6, 7, 2]], 1.0, 0.5]
-    assert json.loads(done.stdout) == [first, main, first]
+    assert printed_by(script, hub, tmp_path) == [first, main, first]
     assert hub.requests[-1] == "/from/here/on/offline"
     assert not list((tmp_path / "home").rglob("models--*"))
+
+
+def test_what_the_cache_knows_of_a_revision_and_a_limit_is_followed(hub, tmp_path):
+    script = """
+        import json, warnings, transformers as hf, torchhooks as th
+
+        def ids(model, x):
+            with warnings.catch_warnings(record=True) as caught:
+                found = th.model_input(model, x)["input_ids"][0].tolist()
+            return found, [getattr(each.message, "kind", None) for each in caught]
+
+        found = [ids(hf.AutoModel.from_pretrained("public/text", revision="v1"), "w1 w2")]
+        hf.AutoModel.from_pretrained("public/text")
+        found += [ids(hf.AutoModel.from_pretrained("public/text", revision="v1"), "w1 w2")]
+        ids(th.load_model("public/sentences"), "w1")
+        offline = th.load_model("public/sentences", local_files_only=True)
+        print(json.dumps([*found, ids(offline, th.as_texts("w1 " * 9))]))
+    """
+    alone, beside_main, offline = printed_by(script, hub, tmp_path)
+    assert alone == [[1, 7, 6, 2], []]
+    assert beside_main == (alone if IS_TRANSFORMERS_4 else [[1, 6, 7, 2], ["revision"]])
+    assert offline == [[1, 6, 6, 6, 2], ["truncated"]]
 
 
 def test_code_that_comes_with_a_model_is_not_run(tmp_path):

@@ -454,3 +454,22 @@ def test_fastais_export_gives_the_learner_with_its_transforms(tmp_path, photos):
         expected = vision.load_learner(tmp_path / "export.pkl").predict(photos[0])[2]
     same(torch.as_tensor(th.run_model(learner, photos[:1]).softmax(1)[0].tolist()), expected)
     assert th.layer_info(learner)[1].output_shape == (1, 2, 14, 14)
+
+
+def test_an_exported_learner_has_a_table_or_asks_for_a_size(tmp_path):
+    import pandas as pd
+    from fastai.tabular import all as tabular
+
+    frame = pd.DataFrame({"a": list("xyxy"), "b": [1.0, 2, 3, 4], "y": list("nnpp")})
+    loaders = tabular.TabularDataLoaders.from_df(
+        frame, tmp_path, [tabular.Categorify], ["a"], ["b"], "y", valid_idx=[0], bs=2
+    )
+    trained = tabular.tabular_learner(loaders, layers=[3])
+    trained.export()
+    learner = th.load_model(tmp_path / "export.pkl", trust=True)
+    assert th.layer_info(learner).totals == th.layer_info(trained).totals
+    same(th.run_model(learner, frame), th.run_model(trained, frame))
+    loaders = tabular.DataLoaders.from_dsets(*[[(torch.ones(2), 1)] * 2] * 2, path=tmp_path, bs=2)
+    loaders.loaders = [loader.new([]) for loader in loaders.loaders]
+    with pytest.raises(th.ArgumentError, match="`input_size`"):
+        th.layer_info(tabular.Learner(loaders, nn.Linear(2, 2), nn.CrossEntropyLoss()))

@@ -84,7 +84,9 @@ def test_a_stated_shorter_limit_needs_as_texts(minilm):
         return th.model_input(minilm, x)["input_ids"].shape[1]
 
     long = "a " * 300
-    assert length(long) == length(th.as_texts(long, max_length=512)) == 302
+    assert length(th.as_texts(long, max_length=512)) == 302
+    with pytest.warns(th.TorchhooksWarning, match="has 302 tokens, but the model was made for 256"):
+        assert length(long) == 302
     with pytest.warns(th.TorchhooksWarning, match="256 tokens"):
         assert length(th.as_texts(long)) == 256
 

@@ -155,3 +155,11 @@ class ExportedModel(nn.Module):
 
     torchhooks_program: Program
     forward: Callable[..., Any]
+
+
+def exported_row_shape(model: nn.Module) -> tuple[int, ...] | None:
+    """Return the shape of a row of an exported program's first input, if that is fixed."""
+    if not isinstance(model, ExportedModel):
+        return None
+    shape = tuple(getattr(recorded(model.torchhooks_program.inputs[0]), "shape", ()))[1:]
+    return shape if all(isinstance(size, int) for size in shape) else None

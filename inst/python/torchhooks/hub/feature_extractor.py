@@ -45,7 +45,8 @@ class Speech:
         kwargs: dict[str, Any] = dict(
             self._extractor(samples, sampling_rate=self.rate, return_tensors="pt", **self._options)
         )
-        if not (self.window and self._takes_mask):
+        # Frames may be filled up to an even number, too. Samples are given as they are.
+        if not (self._takes_mask and (self.window or "input_features" in kwargs)):
             kwargs.pop("attention_mask", None)
         return (), kwargs
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..utils.errors import InputError, MissingPackageError
+from ..utils.errors import InputError, MissingPackageError, warn
 from ..utils.interrupts import interruptible
 from ..utils.packages import require
 from ..utils.switches import process_wide, switched
@@ -59,6 +59,8 @@ def download_bars(show: bool) -> Iterator[None]:
 class ModelFiles:
     """A folder, or a repository on the hub with the options that reach it."""
 
+    _may_be_of_any_revision = False  # transformers 5 does not record which one it loaded
+
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self.name, self.is_local = name, Path(name).is_dir()
         self.options = {key: value for key, value in options.items() if value is not None}
@@ -73,7 +75,9 @@ class ModelFiles:
             return cls(noted["name"], noted["options"] | {"token": token})
         if config is None or not config.name_or_path:
             return None
-        return cls(config.name_or_path, {"revision": getattr(config, "_commit_hash", None)})
+        files = cls(config.name_or_path, {"revision": getattr(config, "_commit_hash", None)})
+        files._may_be_of_any_revision = not (files.is_local or hasattr(config, "_commit_hash"))
+        return files
 
     def note_on(self, model: nn.Module) -> None:
         """Record this location on the model and on its towers, which can be run by themselves."""
@@ -113,9 +117,34 @@ class ModelFiles:
             return loader.from_pretrained(str(self.fetch("config.json").parent), **options)
         return loader.from_pretrained(self.name, **self.options, **options)
 
+    def _settle_revision(self) -> None:
+        """Take the revision that the model must have come from, as the cache has no other."""
+        cache = Path(require("huggingface_hub.constants", "huggingface_hub").HF_HUB_CACHE)
+        snapshots = cache / f"models--{self.name.replace('/', '--')}" / "snapshots"
+        commits = [file.parent.name for file in snapshots.glob("*/config.json")]
+        self._may_be_of_any_revision = False
+        if len(commits) == 1:
+            self.options["revision"] = commits[0]
+        else:
+            warn(
+                "revision",
+                f"transformers does not record which revision of '{self.name}' it loaded, so the "
+                "input is prepared as for the latest. For another, use load_model(revision = ).",
+            )
+
+    def is_known_to_lack(self, file: str) -> bool:
+        """Return whether a file that was not found is absent, rather than just not in the cache."""
+        if self.is_local:
+            return True
+        options = {key: self.options.get(key) for key in ("cache_dir", "revision")}
+        cached = require("huggingface_hub").try_to_load_from_cache(self.name, file, **options)
+        return cached is not None
+
     def preprocessing(self, auto_class: str) -> Any:
         """Load a tokenizer, image processor or feature extractor by the name of its Auto class."""
         with quiet_transformers() as transformers, download_bars(False):
+            if self._may_be_of_any_revision:
+                self._settle_revision()
             try:
                 return self.load(getattr(transformers, auto_class), trust_remote_code=False)
             except (OSError, ValueError, TypeError, KeyError) as error:

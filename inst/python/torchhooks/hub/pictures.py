@@ -69,6 +69,11 @@ class Pictures:
     def sd(self) -> tuple[float, ...]:
         return _by_channel(self.settings.sd or self._default_sd, self.grey)
 
+    @property
+    def changes_colours_further(self) -> bool:
+        """Return whether more is done to the colours than `mean` and `sd` say."""
+        return False
+
     def _framed(self, image: Any) -> Any:
         return framed(image, self.settings.size, float(self.settings.crop or 0), self.resample)
 
@@ -173,6 +178,35 @@ class TransformersPictures(Pictures):
 
     def _default_pixels(self, image: Any) -> Tensor | None:
         return pixels_in(dict(self._processor(images=[image], **self._options)))
+
+    @cached_property
+    def _colours(self) -> tuple[Tensor, Tensor] | None:
+        """Return what black becomes, and what each primary colour adds, by measuring them.
+
+        Some processors also reverse the channels, or scale them twice.
+        """
+        mode, channels = ("L", 1) if self.grey else ("RGB", 3)
+        middles = []
+        for colour in [(0,) * channels, *map(tuple, 255 * np.eye(channels, dtype=int))]:
+            pixels = self._default_pixels(require("PIL.Image").new(mode, (64, 64), colour))
+            if pixels is None or pixels.shape[1] != channels:
+                return None
+            middles.append(pixels[0, :, pixels.shape[2] // 2, pixels.shape[3] // 2].float())
+        added = (torch.stack(middles[1:]) - middles[0]).T
+        return (middles[0], added) if added.det() else None  # or else the middle is padding
+
+    @property
+    def changes_colours_further(self) -> bool:
+        stated = torch.diag(1 / torch.tensor(self.sd).expand(1 if self.grey else 3))
+        return self._colours is not None and not torch.allclose(
+            self._colours[1], stated, 1e-3, 1e-3
+        )
+
+    def viewable(self, pixels: Tensor) -> Tensor:
+        if self._colours is None or not self.changes_colours_further:
+            return super().viewable(pixels)
+        black, added = (part.to(pixels) for part in self._colours)
+        return ((pixels.movedim(-3, -1) - black) @ added.inverse().T).movedim(-1, -3).clamp(0, 1)
 
     def _default_size(self, size: tuple[int, int]) -> tuple[int, ...]:
         pixels = self._default_pixels(require("PIL.Image").new("L" if self.grey else "RGB", size))

@@ -9,7 +9,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import nn
 from ..modules.models import type_name, unwrap
 from ..utils.errors import InputError
 from ..utils.interrupts import checkpoint
+from ..utils.packages import require
 from ..utils.rows import Rows
 from ..values.tokens import NUMBERS, TokenColumns
 from .config import main_input, transformers_config
@@ -25,6 +26,7 @@ from .files import WAY_OUT, ModelFiles
 
 NO_LIMIT = 1_000_000  # tokenizers report a missing limit as a huge number
 _POSITION_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_SENTENCE_SETTINGS = "sentence_bert_config.json"
 _AT_ONCE = 4096
 _WORD = re.compile(r"\S+")
 _BROKEN = "\ufffd"  # what a part of a character decodes to
@@ -53,14 +55,29 @@ def _max_positions(model: nn.Module, side: str) -> int:
     return int(count) if count > 0 else NO_LIMIT
 
 
+def _sentence_settings(files: ModelFiles) -> tuple[dict[str, Any], bool]:
+    """Return the settings of a sentence-transformers model, and whether they could be looked up.
+
+    They are fetched along with the tokenizer, so that they are in the cache whenever it is.
+    """
+    try:
+        file = files.find(_SENTENCE_SETTINGS)
+    except OSError:
+        return {}, False
+    if file is None:
+        return {}, files.is_known_to_lack(_SENTENCE_SETTINGS)
+    return json.loads(file.read_bytes()), True
+
+
 class Tokenizer:
     """A wrapper of a model's transformers tokenizer that knows the model's limits and padding.
 
-    The attributes other than `backend` and `label` are set by `follow_configuration`.
+    The attributes from `limit` on are set by `follow_configuration`.
 
     Attributes:
         backend: The tokenizer that transformers loaded.
         label: A function that returns the text of one token id.
+        is_limit_known: Whether a limit of sentence-transformers could be looked up.
         limit: The number of tokens that the model was made for.
         most: The number of tokens that it has positions for, which may be more.
         decoder_limit: The same as `limit`, for the decoder.
@@ -69,13 +86,25 @@ class Tokenizer:
     """
 
     def __init__(self, files: ModelFiles) -> None:
-        self._files = files
         self.backend = backend = files.preprocessing("AutoTokenizer")
         if len(backend) <= len(set(backend.all_special_ids)):
             raise InputError(f"'{files.name}' has no tokenizer files. {WAY_OUT}")
+        self._stated, self.is_limit_known = _sentence_settings(files)
+        self._lowers = False
+        if self._stated.get("do_lower_case"):
+            self._lower_the_case()
         self.label: Callable[[int], str] = cache(lambda token: backend.decode([token]))
         self._lock = threading.Lock()
         self._settings = [object()]  # equal to no real settings, so that the first ones are read
+
+    def _lower_the_case(self) -> None:
+        """Do that inside a fast backend, so that its offsets still point into the user's text."""
+        if (core := getattr(self.backend, "backend_tokenizer", None)) is None:
+            self._lowers = True
+            return
+        normalizers = require("tokenizers").normalizers
+        steps = [normalizers.Lowercase(), core.normalizer]
+        core.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
     def follow_configuration(self, model: nn.Module) -> "Tokenizer":
         """Update the limits and ids from the model's configuration, which the user may change."""
@@ -91,19 +120,21 @@ class Tokenizer:
         start_ids = (backend.bos_token_id, backend.eos_token_id, self.pad_id)
         self.lone_id = next(i for i in start_ids if i is not None)
         self._settings = settings
-        vars(self).pop("stated_limit", None)
         return self
 
-    @cached_property
+    @property
     def stated_limit(self) -> int:
         """Return the limit that a sentence-transformers folder states, or else `limit`."""
-        file = self._files.find("sentence_bert_config.json")
-        stated = json.loads(file.read_bytes()).get("max_seq_length") if file else None
+        stated = self._stated.get("max_seq_length")
         return int(min(stated, self.most) if stated else self.limit)
 
     def tokenize(self, limit: int, **texts_and_options: Any) -> Any:
         """Call the backend, and cut each text to `limit` tokens."""
         options = {"return_attention_mask": False, "truncation": True, "max_length": limit}
+        for name in ("text", "text_pair") if self._lowers else ():
+            if texts := texts_and_options.get(name):
+                is_one = isinstance(texts, str)
+                texts_and_options[name] = texts.lower() if is_one else list(map(str.lower, texts))
         with self._lock:  # the backend keeps the limit as its own state while it works
             return self.backend(**options, **texts_and_options)
 

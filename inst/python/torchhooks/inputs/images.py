@@ -72,6 +72,8 @@ class ImageSource(RowwiseSource):
         if any(pictures.mean) or set(pictures.sd) != {1}:
             mean, sd = _numbers_text(pictures.mean), _numbers_text(pictures.sd)
             steps.append(f"Subtract the mean {mean}, and divide by the sd {sd}.")
+        if pictures.changes_colours_further:
+            steps.append("Reorder or rescale the channels further, as the model's processor does.")
         if detector_transform(self.model) is not None:
             steps.append("The model's layer 'transform' then resizes and normalises them itself.")
         return steps

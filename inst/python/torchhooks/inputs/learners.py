@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..hub.pictures import Settings, pictures_for
 from ..modules.models import hookable_module
-from ..utils.errors import listing, warn
+from ..utils.errors import ArgumentError, listing, warn
 from ..utils.interrupts import checkpoint
 from ..utils.nested import first_tensor
 from ..utils.packages import require
 from ..utils.rows import Rows
+from ..utils.types import Input
 from .batch import Batch
-from .described import Images
+from .described import Images, as_images
 from .files import UnreadableError, check_exist
 from .images import ImageSource
 from .loaders import LoaderSource
@@ -29,6 +31,18 @@ def takes_pictures(learner: Any) -> bool:
     """
     transformed_lists = getattr(learner.dls.valid_ds, "tls", [None])
     return "PILBase.create" in repr(getattr(transformed_lists[0], "tfms", None))
+
+
+def made_up_row(learner: Any) -> tuple[Input, ...]:
+    """Return the arguments for one row of a Learner that has no data, such as an exported one."""
+    table = learner.dls.train_ds
+    if hasattr(table, "cont_names"):
+        codes = torch.zeros(1, len(table.cat_names), dtype=torch.int64)
+        return codes, torch.zeros(1, len(table.cont_names))
+    steps = learner.dls.valid.after_item.fs if takes_pictures(learner) else ()
+    if not any(hasattr(step, "size") for step in steps):
+        raise ArgumentError("This Learner has no data left, so give an example or `input_size`.")
+    return (as_images(np.zeros((64, 64, 3))),)
 
 
 def in_learners_order(learner: Any, table: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hub.config import configured_image_size, transformers_config
+from ..hub.exported_layers import exported_row_shape
 from ..inspection.graph import Graph, graph_of
 from ..modules.models import Placement, as_module, type_name, unwrap
 from ..utils.errors import ArgumentError, ModelError, TorchhooksError, check_count
@@ -43,6 +44,8 @@ def fitting_shape(
 
     `size` gives the dimensions that `layer` leaves free.
     """
+    if size is None and (shape := exported_row_shape(model)) is not None:
+        return (1, *shape)
     if isinstance(layer, Convolution):
         rank = len(layer.kernel_size)
         if size is None and rank == 2:

@@ -21,6 +21,7 @@ from .source import Source, split
 
 _ENCODED_AT_ONCE = 4096
 _PADDING_PER_BATCH = 96  # tokens
+_SHORTEST_STATED_LIMIT = 64
 _IDS, _DECODER_IDS = "input_ids", "decoder_input_ids"
 
 
@@ -80,12 +81,32 @@ class TextSource(Source):
             self._limit = limit = _limit(texts, tokenizer, default)
             self._encode(limit, dict, text=texts.items, text_pair=texts.pair)
             self.texts = _Tokens(texts, tokenizer, limit, max(map(len, self._columns[_IDS])))
+            if texts.max_length is None:
+                self._mention_stated_limit(self.texts.longest)
         if to_decoder or texts.decoder:
             if not is_encoder_decoder(model):
                 raise InputError(f"{type_name(model)} has no decoder beside an encoder.")
             limit = min(texts.max_length or NO_LIMIT, tokenizer.decoder_limit)
             self._encode(limit, self._for_decoder, text_target=texts.decoder or texts.items)
         self._choose_arguments(model)
+
+    def _mention_stated_limit(self, longest: int) -> None:
+        tokenizer = self._tokenizer
+        if longest > tokenizer.stated_limit:
+            warn(
+                "long_text",
+                f"The longest text has {longest} tokens, but the model was made for "
+                f"{tokenizer.stated_limit}. It gets them all; as_texts() would cut them, as "
+                "sentence-transformers does.",
+            )
+        heeds = self._described.heeds_stated_limit
+        if heeds and not tokenizer.is_limit_known and longest > _SHORTEST_STATED_LIMIT:
+            warn(
+                "long_text",
+                "Whether the model has a limit for sentence-transformers could not be looked up, "
+                f"so texts keep up to {tokenizer.limit} tokens. Go online once, or give "
+                "`max_length`.",
+            )
 
     def _choose_arguments(self, model: nn.Module) -> None:
         """Keep the token types and add attention masks only where the model takes them."""

@@ -91,6 +91,12 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or hasattr(tensor, "fake_mode") or private.in_transform())
 
 
+def _triangle(bias: Any, device: torch.device) -> Tensor:
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    shift = keys - queries if bias.variant.name == "LOWER_RIGHT" else 0
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(shift)
+
+
 def _ungrouped(arguments: dict[str, Any], is_packed: bool) -> dict[str, Any]:
     """Return the arguments of a fused attention with keys and values for each head.
 
@@ -98,6 +104,8 @@ def _ungrouped(arguments: dict[str, Any], is_packed: bool) -> dict[str, Any]:
     """
     query, mask = arguments["query"], arguments.get("attn_mask")
     ungrouped = dict(arguments)
+    if type(mask).__name__ == "CausalBias":  # it stands for a triangle, and holds no values
+        ungrouped["attn_mask"] = mask = _triangle(mask, query.device)
     if is_packed:
         ungrouped["query"] = query.flatten(1, 2).unsqueeze(2)
         if mask is not None:

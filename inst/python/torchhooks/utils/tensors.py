@@ -14,6 +14,7 @@ from .rows import join_rows, widest_float
 from .types import ArrayLike
 
 _BLOCK_ELEMENTS = 1 << 18
+_ROUNDING_BY_SETTING = {"tf32": 5e-3, "high": 5e-3, "bf16": 4e-2, "medium": 4e-2}
 
 
 def check_has_values(tensor: Tensor) -> None:
@@ -197,6 +198,15 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.to(widest_float(device)) if tensor.dtype == torch.float64 else tensor).to(device)
 
 
+def _matmul_rounding() -> float:
+    """Return how far products of float32 may be off, if the user has traded digits for speed."""
+    backends = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+    settings = {getattr(backend, "fp32_precision", None) for backend in backends}
+    if settings == {None}:  # before torch 2.9
+        settings = {torch.get_float32_matmul_precision()}
+    return max(_ROUNDING_BY_SETTING.get(setting or "", 0.0) for setting in settings)
+
+
 def agree(one: Tensor, other: Tensor) -> bool:
     """Return whether two tensors are equal to about half of their digits.
 
@@ -205,6 +215,8 @@ def agree(one: Tensor, other: Tensor) -> bool:
     if one.shape != other.shape or not one.is_floating_point():
         return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
     tolerance = torch.finfo(one.dtype).eps ** 0.5
+    if one.dtype == torch.float32:
+        tolerance = max(tolerance, _matmul_rounding())
     one, other = (t.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) for t in (one, other))
     return bool(torch.dist(one, other) <= tolerance * one.norm())
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
+from ...inputs.learners import made_up_row
 from ...inputs.loaders import LoaderSource
 from ...inputs.made_up import as_sizes, dummy_batch, first_layer, fitting_shape
 from ...inspection.dry_run import log
@@ -41,7 +42,9 @@ def _example(
     if not (args or kwargs):
         if not is_learner(learn):
             return dummy_batch(model, layer, [fitting_shape(model, layer, None, fixed_only=False)])
-        args = (learn.dls.train,)
+        args = (
+            (learn.dls.train,) if getattr(learn.dls.train, "n", None) != 0 else made_up_row(learn)
+        )
     if args and kwargs:
         names = dict(zip(forward_parameters(unwrap(model)), args, strict=False))
         args, kwargs = (), names | kwargs
