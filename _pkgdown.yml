@@ -6,7 +6,7 @@ template:
 reference:
   - title: Load a model and give it input
     contents:
-      [torchhooks-package, load_model, as_images, model_input, run_model, model_facts, set_seed]
+      [torchhooks-package, load_model, as_images, as_rows, as_pandas, model_input, run_model, model_facts, set_seed]
   - title: Describe a model
     contents: [model_report, model_overview, layer_info, model_graph, find_layers, find_ops, model_sizes, count_params]
   - title: Get what its layers compute
@@ -27,7 +27,7 @@ reference:
 articles:
   - title: Start
     navbar: ~
-    contents: [torchhooks, inputs]
+    contents: [torchhooks, own-model, inputs]
   - title: Study representations
     contents: [features, comparing]
   - title: Ask why

@@ -10,14 +10,15 @@
 #'
 #' @inheritParams layer_gradients
 #' @param layer The address of one layer that gives feature maps or a vision transformer's tokens.
-#'   For a transformer, choose one before the last attention, such as the last block's first norm.
+#'   By default it is the last such layer on which the prediction depends, and the result says
+#'   which. For a transformer that reads its class token, that is the last block's first norm.
 #' @param method What multiplies each value: for `"gradcam"` its channel's mean gradient, for
 #'   `"hirescam"` its own gradient, and for `"layercam"` that where it is positive.
 #' @returns An array shaped as the model's input without its channels, such as
 #'   `[row, height, width]`. Each map is zero where nothing supports the target, and 1 at its peak.
 #'   The attributes are `image`, the input as the model saw it (`[row, channel, ...]`, from 0 to 1),
-#'   `method`, and for each row `target`, `label` and, for a single logit, `negative`. [autoplot()]
-#'   draws the maps over the input.
+#'   `layer`, `method`, and for each row `target`, `label` and, for a single logit, `negative`.
+#'   [autoplot()] draws the maps over the input.
 #' @references Selvaraju et al. (2017). Grad-CAM: Visual explanations from deep networks via
 #'   gradient-based localization. *ICCV*.
 #'
@@ -29,14 +30,14 @@
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("timm/resnet18.a1_in1k")
 #' picture <- file.path(R.home("doc"), "html", "logo.jpg")
-#' grad_cam(model, picture, "layer4")
+#' grad_cam(model, picture)
 #' autoplot(grad_cam(model, picture, "layer2", method = "layercam"))
 #' @export
-grad_cam <- function(model, x, layer, target = NULL, batch_size = 32, max_bytes = NULL,
+grad_cam <- function(model, x, layer = NULL, target = NULL, batch_size = 32, max_bytes = NULL,
                      method = "gradcam", progress = interactive()) {
   found <- call_python(
     "grad_cam",
-    model = as_model(model), x = as_input(x, model), layer = as_string(layer),
+    model = as_model(model), x = as_input(x, model), layer = as_string(layer, null = TRUE),
     target = as_target(target, x = x), batch_size = as_count(batch_size),
     max_bytes = as_bytes(max_bytes), row_names = input_row_names(x), method = as_string(method),
     progress = as_progress(progress)
@@ -45,7 +46,7 @@ grad_cam <- function(model, x, layer, target = NULL, batch_size = 32, max_bytes 
   new_result(
     found$values, c("torchhooks_cam", class(found$values)),
     image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label,
-    method = method, negative = found$negative
+    method = method, negative = found$negative, layer = found$layer
   )
 }
 
@@ -60,7 +61,8 @@ cam_axes <- function(x) {
 
 #' @export
 print.torchhooks_cam <- function(x, ...) {
-  lines <- c(explained_heading(x), listing_lines(explained_titles(x), rep("", nrow(x))))
+  heading <- paste(c(explained_heading(x), sprintf("at %s", attr(x, "layer"))), collapse = " ")
+  lines <- c(heading, listing_lines(explained_titles(x), rep("", nrow(x))))
   writeLines(trimws(lines, "right"))
   invisible(x)
 }

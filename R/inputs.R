@@ -7,7 +7,7 @@ as_input <- function(x, model = NULL, arg = rlang::caller_arg(x), call = rlang::
     return(described_for_python(x, call))
   }
   if (is.data.frame(x) && is_learner(model)) {
-    return(as_pandas(x))
+    return(pandas_frame(x, call))
   }
   if ((is.character(x) || (is.factor(x) && takes_text(model))) && length(dim(x)) < 2) {
     return(as_text(x, arg, call))
@@ -134,17 +134,6 @@ check_complete <- function(x, arg, call, nan_is_fine = FALSE) {
     ". A model cannot take missing values."
   )
   abort_torchhooks("input", message, call = call)
-}
-
-as_pandas <- function(x) {
-  column <- function(values) {
-    if (is.numeric(values)) {
-      return(array(as.double(from_integer64(values))))
-    }
-    values <- if (is.logical(values)) values else enc2utf8(as.character(values))
-    lapply(values, function(value) if (!is.na(value)) value)
-  }
-  reticulate::py_call(bridge()$adapters$data_frame, lapply(x, column))
 }
 
 as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang::caller_env()) {

@@ -1,63 +1,3 @@
-#' Load a pretrained model
-#'
-#' Loads a timm or transformers model in eval mode. It is downloaded from huggingface.co on first
-#' use, and then cached by those libraries. Code that comes with a model is never run. Weights
-#' in the old `.bin` format are pickles, which torch opens safely only from version 2.10.
-#'
-#' @section Precision:
-#' On the CPU a model is loaded in float32, whatever its files hold, since values in half precision
-#' move by about 1% with the batch size. It keeps the files' precision if you pass
-#' `dtype = "auto"`, on a GPU, and with a warning if float32 would take more than three quarters of
-#' the memory. Printing the model shows which it has.
-#'
-#' @param name A model's name on the Hugging Face hub, such as `"timm/resnet18.a1_in1k"`, or a
-#'   folder that holds one.
-#' @param ... Named options for timm's `create_model()` or transformers' `from_pretrained()`, such
-#'   as `num_classes = 2`, `dtype = "bfloat16"` or `device_map = "auto"`. `revision`, `token`,
-#'   `cache_dir` and `local_files_only` work for both, and also apply to the model's preprocessing.
-#' @param device Where to put the model, such as `"cuda"`. With `"meta"` it is built from its
-#'   configuration without fetching the weights, which is enough for [layer_info()].
-#' @param progress Whether to show the progress of downloads. It is never shown while knitting.
-#' @param pretrained If `FALSE`, the model has random weights, and others at each call: the usual
-#'   control in a comparison. [set_seed()] makes them repeatable.
-#' @param model A torch module or a Learner.
-#' @returns `load_model()` returns the torch module. `class_names()` returns the names of a
-#'   classifier's classes in output order, or `NULL` if it has none.
-#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
-#' model <- load_model("timm/resnet18.a1_in1k")
-#' head(class_names(model))
-#' @export
-load_model <- function(name, ..., device = NULL, progress = interactive(), pretrained = TRUE) {
-  options <- rlang::list2(...)
-  check_that(rlang::is_dictionaryish(options), "named options", options, "...", environment())
-  request_packages("transformers")
-  model <- call_python(
-    "load_model",
-    name = as_path(name), device = as_device(device), progress = as_progress(progress),
-    pretrained = as_flag(pretrained), !!!lapply(options, as_option),
-    .live = TRUE
-  )
-  class(model) <- c("torchhooks_model", class(model))
-  model
-}
-
-# A named vector, such as a `device_map`, is a dictionary.
-as_option <- function(x) {
-  if (is_whole(x, -Inf)) {
-    storage.mode(x) <- "integer"
-  }
-  if (is.atomic(x) && !is.null(names(x)) && length(x) > 1) as.list(x) else x
-}
-
-#' @export
-print.torchhooks_model <- function(x, ...) {
-  NextMethod()
-  if (!reticulate::py_is_null_xptr(x)) {
-    writeLines(call_python("heading", model = x))
-  }
-  invisible(x)
-}
-
 #' Seed all random numbers
 #'
 #' Seeds R, Python, NumPy and torch. That makes random weights, a new head, shuffling and sampling
@@ -80,10 +20,6 @@ as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env())
   if (is_python(x)) x else as_string(x, null = TRUE, arg, call)
 }
 
-#' @rdname load_model
-#' @export
-class_names <- function(model) unlist(call_python("class_names", model = as_model(model)))
-
 #' Run a model
 #'
 #' Runs in eval mode, without gradients and without compiled code. Afterwards the model's modes
@@ -92,8 +28,8 @@ class_names <- function(model) unlist(call_python("class_names", model = as_mode
 #' @param model A torch module or a Learner.
 #' @param x The input: an array, numeric data frame or tensor with one row per sample; a list of
 #'   those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-#'   sentences for a pretrained model; or what [as_images()], [as_texts()] or [as_sounds()]
-#'   describe. See [torchhooks-package].
+#'   sentences for a pretrained model; or what [as_images()], [as_texts()], [as_sounds()] or
+#'   [as_rows()] describe. See [torchhooks-package].
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
 #' @param progress Whether to show a progress bar. It is never shown while knitting.
@@ -122,12 +58,14 @@ run_model <- function(model, x, batch_size = NULL, max_bytes = NULL, progress = 
 #'
 #' @param model A torch module or a Learner.
 #' @param pattern Paths or globs: `*` stays within a segment and `**` crosses segments. By
-#'   default, all layers at any depth. A part or call, as in `"**:input"`, is kept.
+#'   default, all layers at any depth. A part or call, as in `"**:input"`, is kept. `"(blocks)"`
+#'   shows which modules are taken for the model's repeated blocks.
 #' @param type Class names, such as `"Conv2d"`. Subclasses count.
 #' @param leaves If `TRUE`, only layers without children.
 #' @param trainable `TRUE` keeps layers with some parameter that trains, and `FALSE` those with
 #'   parameters of which none does.
-#' @returns The layers' paths in the order they are defined, to be used as `layers` elsewhere.
+#' @returns The layers' paths in the order they are defined, to be used as `layers` elsewhere. Blocks
+#'   are in call order, if a pass on a made-up row shows that.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' model <- nn$Sequential(nn$Sequential(nn$Linear(4L, 3L), nn$ReLU()), nn$Linear(3L, 1L))

@@ -32,12 +32,14 @@ autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
   rows <- shown_rows(object, row, if (is.matrix(object)) 4 else 12)
   titles <- in_order(make.unique(explained_titles(object)[rows]))
   plot <- if (is.matrix(object)) plot_signal_map else plot_maps
+  layer <- attr(object, "layer")
   plot(unclass(object), attr(object, "image"), rows, titles) +
-    ggplot2::scale_fill_viridis_c(method_title(object), option = "inferno", limits = c(0, 1))
+    ggplot2::scale_fill_viridis_c(method_title(object), option = "inferno", limits = c(0, 1)) +
+    if (!is.null(layer)) ggplot2::labs(caption = paste("Layer:", layer))
 }
 
 shown_rows <- function(x, row, most, call = rlang::caller_env()) {
-  as_rows(row %||% utils::head(seq_len(nrow(x)), most), x, call)
+  chosen_rows(row %||% utils::head(seq_len(nrow(x)), most), x, call)
 }
 
 # Summed. An occluded window gives each of its channels the whole change, so there it is the mean.

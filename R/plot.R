@@ -207,7 +207,7 @@ as_positions <- function(x, size, arg = rlang::caller_arg(x), call = rlang::call
 }
 
 # By number or by name.
-as_rows <- function(row, x, call = rlang::caller_env()) {
+chosen_rows <- function(row, x, call = rlang::caller_env()) {
   if (!is.character(row)) {
     return(as_positions(row, nrow(x), "row", call))
   }
@@ -215,5 +215,5 @@ as_rows <- function(row, x, call = rlang::caller_env()) {
 }
 
 as_row <- function(row, x, call = rlang::caller_env()) {
-  as_rows(check_that(length(row) == 1, "one row", row, "row", call), x, call)
+  chosen_rows(check_that(length(row) == 1, "one row", row, "row", call), x, call)
 }

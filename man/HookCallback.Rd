@@ -81,7 +81,7 @@ sizes <- HookCallback(every = 2, hook = function(module, input, output) dim(to_a
 
 tabular <- reticulate::import("fastai.tabular.all")
 loaders <- tabular$TabularDataLoaders$from_df(
-  iris,
+  as_pandas(iris),
   cont_names = names(iris)[1:4], y_names = "Species", bs = 16L
 )
 learn <- tabular$tabular_learner(loaders, layers = list(8L))

@@ -26,8 +26,8 @@ extract_activations(
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
 those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
-describe. See \link{torchhooks-package}.}
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
+\code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
 \item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
 globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}

@@ -16,7 +16,8 @@ find_layers(
 \item{model}{A torch module or a Learner.}
 
 \item{pattern}{Paths or globs: \code{*} stays within a segment and \verb{**} crosses segments. By
-default, all layers at any depth. A part or call, as in \code{"**:input"}, is kept.}
+default, all layers at any depth. A part or call, as in \code{"**:input"}, is kept. \code{"(blocks)"}
+shows which modules are taken for the model's repeated blocks.}
 
 \item{type}{Class names, such as \code{"Conv2d"}. Subclasses count.}
 
@@ -26,7 +27,8 @@ default, all layers at any depth. A part or call, as in \code{"**:input"}, is ke
 parameters of which none does.}
 }
 \value{
-The layers' paths in the order they are defined, to be used as \code{layers} elsewhere.
+The layers' paths in the order they are defined, to be used as \code{layers} elsewhere. Blocks
+are in call order, if a pass on a made-up row shows that.
 }
 \description{
 Find layers by name, type or state

@@ -7,7 +7,7 @@
 grad_cam(
   model,
   x,
-  layer,
+  layer = NULL,
   target = NULL,
   batch_size = 32,
   max_bytes = NULL,
@@ -20,11 +20,12 @@ grad_cam(
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
 those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
-describe. See \link{torchhooks-package}.}
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
+\code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
 \item{layer}{The address of one layer that gives feature maps or a vision transformer's tokens.
-For a transformer, choose one before the last attention, such as the last block's first norm.}
+By default it is the last such layer on which the prediction depends, and the result says
+which. For a transformer that reads its class token, that is the last block's first norm.}
 
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
 all rows or one per row; or a function that computes a tensor with one number per row from the
@@ -47,8 +48,8 @@ memory of the machine or container, as R's doubles take twice as much again.}
 An array shaped as the model's input without its channels, such as
 \verb{[row, height, width]}. Each map is zero where nothing supports the target, and 1 at its peak.
 The attributes are \code{image}, the input as the model saw it (\verb{[row, channel, ...]}, from 0 to 1),
-\code{method}, and for each row \code{target}, \code{label} and, for a single logit, \code{negative}. \code{\link[=autoplot]{autoplot()}}
-draws the maps over the input.
+\code{layer}, \code{method}, and for each row \code{target}, \code{label} and, for a single logit, \code{negative}.
+\code{\link[=autoplot]{autoplot()}} draws the maps over the input.
 }
 \description{
 Class activation maps weigh a layer's feature maps by the gradient of the target's score. They
@@ -64,7 +65,7 @@ explains the logit itself; give it for a regression.
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
 model <- load_model("timm/resnet18.a1_in1k")
 picture <- file.path(R.home("doc"), "html", "logo.jpg")
-grad_cam(model, picture, "layer4")
+grad_cam(model, picture)
 autoplot(grad_cam(model, picture, "layer2", method = "layercam"))
 \dontshow{\}) # examplesIf}
 }

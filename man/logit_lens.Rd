@@ -31,8 +31,8 @@ logit_attribution(
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
 those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
-describe. See \link{torchhooks-package}.}
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
+\code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
 \item{target}{A token by its text, such as \code{" Paris"} with its space, or by its id plus 1; one
 for all rows or one for each. \code{logit_attribution()} also takes \code{\link[=versus]{versus()}}. Without one, the

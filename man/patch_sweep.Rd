@@ -23,8 +23,8 @@ patch_sweep(
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
 those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
-describe. See \link{torchhooks-package}.}
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
+\code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
 \item{target}{What is scored: a class or token for all rows or for each, a \code{\link[=versus]{versus()}}, or a
 function of the output, as in \code{\link[=layer_gradients]{layer_gradients()}}. It has no default.}

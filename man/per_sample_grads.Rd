@@ -37,8 +37,8 @@ register_per_sample_rule(type, rule)
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
 those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
-describe. See \link{torchhooks-package}.}
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
+\code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
 \item{y}{The targets, one per row of \code{x}, or \code{NULL} if a data loader supplies them. A factor
 becomes its 0-based codes, and numeric class labels must start at 0.}

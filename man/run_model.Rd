@@ -17,8 +17,8 @@ run_model(
 
 \item{x}{The input: an array, numeric data frame or tensor with one row per sample; a list of
 those as positional or, if named, keyword arguments; a data loader; paths, a folder or
-sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} or \code{\link[=as_sounds]{as_sounds()}}
-describe. See \link{torchhooks-package}.}
+sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
+\code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}

@@ -70,7 +70,7 @@ iris_learner <- function(env = parent.frame()) {
   tabular <- reticulate::import("fastai.tabular.all")
   data <- transform(iris, Wide = factor(ifelse(iris$Sepal.Width > 3, "yes", "no")))
   loaders <- tabular$TabularDataLoaders$from_df(
-    data,
+    as_pandas(data),
     path = folder, procs = list(tabular$Categorify),
     cat_names = list("Wide"), cont_names = names(iris)[1:4], y_names = "Species", bs = 12L
   )

@@ -11,7 +11,7 @@ test_that("sentences of unequal length are padded with NA", {
   expect_identical(rowSums(!is.na(found$encoder[, , 1])), c(3, 5, 2))
   expect_false(any(is.nan(found$encoder)))
   expect_warning(
-    extract_activations(minilm(), strrep("a ", 600), "embeddings"),
+    extract_activations(minilm(), as_texts(strrep("a ", 600)), "embeddings"),
     class = "torchhooks_truncated_warning"
   )
 })

@@ -15,7 +15,7 @@ test_that("R and Python have one version, and the same names", {
   package <- reticulate::import("torchhooks")
   expect_identical(package$`__version__`, format(utils::packageVersion("torchhooks")))
   r_only <- c("autoplot", "local_hooks", "model_overview", "model_report", "with_hooks")
-  r_only <- c(r_only, "model_facts<-")
+  r_only <- c(r_only, "model_facts<-", "as_pandas")
   lazy <- c("HookCallback", "ActivationStats")
   expect_setequal(setdiff(getNamespaceExports("torchhooks"), package$`__all__`), c(r_only, lazy))
 })
