@@ -4,6 +4,7 @@ chosen <- paste(commandArgs(TRUE), collapse = "|")
 options(width = 90)
 for (source in list.files("../tools/vignettes", chosen, full.names = TRUE)) {
   unlink(Sys.glob(paste0("figures/", tools::file_path_sans_ext(basename(source)), "-*")))
+  knitr::opts_knit$set(base.dir = getwd()) # for the figures of one that runs in another folder
   knitr::opts_chunk$set(
     collapse = TRUE, comment = "#>", error = FALSE, fig.width = 7, fig.height = 4.5, dpi = 90,
     fig.path = paste0("figures/", tools::file_path_sans_ext(basename(source)), "-")
