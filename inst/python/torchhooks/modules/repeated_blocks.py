@@ -5,7 +5,6 @@ consist of such blocks, and are opened. Paths play no part, and of classes only 
 """
 
 from collections import Counter
-from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ def _is_plain_list(module: nn.Module) -> bool:
     return is_container(module) or type(unwrap(module)).__name__ == "Sequential"
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: nn.Module) -> object:
     module = unwrap(module)
     return tuple(map(_kind, module.children())) if _is_plain_list(module) else type(module)
 
@@ -77,7 +76,7 @@ class _Search:
     def blocks(self, parents: list[tuple[str, nn.Module]]) -> list[_Member]:
         """Return the blocks inside some modules of one kind."""
         members = [m for path, module in parents for m in self._members(path, module, path)]
-        by_kind: dict[Hashable, list[_Member]] = {}
+        by_kind: dict[object, list[_Member]] = {}
         for member in members:
             by_kind.setdefault(_kind(member.module), []).append(member)
         blocks, singles = [], []
