@@ -7,11 +7,11 @@
 #' @section Your own files:
 #' | `name` | Also give |
 #' |---|---|
-#' | Weights, as in `.pt`, `.pth`, `.ckpt` or `.safetensors` | `architecture`, and as needed `source` and `args` |
-#' | A whole model from `torch.save(model)` | `trust = TRUE`, and `source` if its class is the author's own |
+#' | Weights: `.pt`, `.pth`, `.ckpt`, `.safetensors` | `architecture`, and any `source` and `args` |
+#' | A whole model from `torch.save(model)` | `trust = TRUE`, and `source` for its own classes |
 #' | fastai's `export.pkl`, which gives the Learner | `trust = TRUE` |
 #' | A program from `torch.export`, `.pt2` | `trust = TRUE` |
-#' | The folder of a PEFT adapter, such as LoRA | `architecture`, if it does not name its base model |
+#' | The folder of a PEFT adapter, such as LoRA | `architecture`, if it names no base model |
 #'
 #' Weights are found inside a training checkpoint, and under the prefixes that `DataParallel`,
 #' `torch.compile` and Lightning add. They are loaded whole or not at all: missing, extra or
@@ -30,9 +30,9 @@
 #'
 #' @section What is run:
 #' `source` is run as Python code, as an import would. Code that comes with a model from the hub is
-#' never run. A file that holds more than tensors and plain values is a *pickle*, and opening it runs
-#' any code that its author put there. It is refused unless `trust = TRUE`. Below version 2.10, torch
-#' has known flaws in that check, so keep to `.safetensors` there for files of unknown origin.
+#' never run. A file that holds more than tensors and plain values is a *pickle*, and opening it
+#' runs any code that its author put there. It is refused unless `trust = TRUE`. Below version 2.10,
+#' torch has known flaws in that check, so keep to `.safetensors` there for files of unknown origin.
 #'
 #' @section Precision:
 #' On the CPU a model from the hub is loaded in float32, whatever its files hold, since values in

@@ -64,8 +64,8 @@ run_model <- function(model, x, batch_size = NULL, max_bytes = NULL, progress = 
 #' @param leaves If `TRUE`, only layers without children.
 #' @param trainable `TRUE` keeps layers with some parameter that trains, and `FALSE` those with
 #'   parameters of which none does.
-#' @returns The layers' paths in the order they are defined, to be used as `layers` elsewhere. Blocks
-#'   are in call order, if a pass on a made-up row shows that.
+#' @returns The layers' paths in the order they are defined, to be used as `layers` elsewhere.
+#'   Blocks are in call order, if a pass on a made-up row shows that.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' model <- nn$Sequential(nn$Sequential(nn$Linear(4L, 3L), nn$ReLU()), nn$Linear(3L, 1L))

@@ -16,7 +16,7 @@
 #' @param dim The dimension that holds the rows.
 #' @returns A list with an element for each row, which has `length()` and `names()`, keeps `dim`
 #'   through `[`, `c()` and `rep()`, and survives [saveRDS()]. It can be the `x` of any function, or
-#'   one member of a list that is. It can also be the `y`, `source` or `baseline` that goes with one.
+#'   one member of a list that is. It can also be such an input's `y`, `source` or `baseline`.
 #' @examples
 #' trials <- as_rows(array(rnorm(64 * 5 * 4), c(64, 5, 4)))
 #' trials

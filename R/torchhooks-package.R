@@ -16,8 +16,8 @@
 #'   `"layer1.0.relu:input#2"` combines the two.
 #' * `"layer1.0:add"` is an operation in the layer, and `"transformer.h.3.attn:pattern"` a part of
 #'   its attention; see [find_ops()].
-#' * `"(blocks)"` is each of the blocks that the model repeats, such as a ResNet's residual blocks or
-#'   a transformer's layers. An address may go on from there, as in `"(blocks).mlp"`.
+#' * `"(blocks)"` is each of the blocks that the model repeats, such as a ResNet's residual blocks
+#'   or a transformer's layers. An address may go on from there, as in `"(blocks).mlp"`.
 #'
 #' In the path, `*` stays within one segment and `**` crosses segments. A module's own name wins
 #' over this syntax. `NULL` means the model's direct children, where a `ModuleList` or `ModuleDict`

@@ -14,7 +14,7 @@ as_rows(x, dim = 2)
 \value{
 A list with an element for each row, which has \code{length()} and \code{names()}, keeps \code{dim}
 through \code{[}, \code{c()} and \code{rep()}, and survives \code{\link[=saveRDS]{saveRDS()}}. It can be the \code{x} of any function, or
-one member of a list that is. It can also be the \code{y}, \code{source} or \code{baseline} that goes with one.
+one member of a list that is. It can also be such an input's \code{y}, \code{source} or \code{baseline}.
 }
 \description{
 Some models take \verb{[time, row, feature]}, as torch's recurrent and attention layers do unless they

@@ -27,8 +27,8 @@ shows which modules are taken for the model's repeated blocks.}
 parameters of which none does.}
 }
 \value{
-The layers' paths in the order they are defined, to be used as \code{layers} elsewhere. Blocks
-are in call order, if a pass on a made-up row shows that.
+The layers' paths in the order they are defined, to be used as \code{layers} elsewhere.
+Blocks are in call order, if a pass on a made-up row shows that.
 }
 \description{
 Find layers by name, type or state

@@ -64,11 +64,11 @@ file that exists is never looked for there. \code{vignette("own-model")} goes th
 \section{Your own files}{
 \tabular{ll}{
    \code{name} \tab Also give \cr
-   Weights, as in \code{.pt}, \code{.pth}, \code{.ckpt} or \code{.safetensors} \tab \code{architecture}, and as needed \code{source} and \code{args} \cr
-   A whole model from \code{torch.save(model)} \tab \code{trust = TRUE}, and \code{source} if its class is the author's own \cr
+   Weights: \code{.pt}, \code{.pth}, \code{.ckpt}, \code{.safetensors} \tab \code{architecture}, and any \code{source} and \code{args} \cr
+   A whole model from \code{torch.save(model)} \tab \code{trust = TRUE}, and \code{source} for its own classes \cr
    fastai's \code{export.pkl}, which gives the Learner \tab \code{trust = TRUE} \cr
    A program from \code{torch.export}, \code{.pt2} \tab \code{trust = TRUE} \cr
-   The folder of a PEFT adapter, such as LoRA \tab \code{architecture}, if it does not name its base model \cr
+   The folder of a PEFT adapter, such as LoRA \tab \code{architecture}, if it names no base model \cr
 }
 
 
@@ -93,9 +93,9 @@ than the default, and \code{\link[=as_images]{as_images()}} overrides them. With
 \section{What is run}{
 
 \code{source} is run as Python code, as an import would. Code that comes with a model from the hub is
-never run. A file that holds more than tensors and plain values is a \emph{pickle}, and opening it runs
-any code that its author put there. It is refused unless \code{trust = TRUE}. Below version 2.10, torch
-has known flaws in that check, so keep to \code{.safetensors} there for files of unknown origin.
+never run. A file that holds more than tensors and plain values is a \emph{pickle}, and opening it
+runs any code that its author put there. It is refused unless \code{trust = TRUE}. Below version 2.10,
+torch has known flaws in that check, so keep to \code{.safetensors} there for files of unknown origin.
 }
 
 \section{Precision}{

@@ -25,8 +25,8 @@ gives \code{name#1}, \code{name#2} and so on.
 \code{"layer1.0.relu:input#2"} combines the two.
 \item \code{"layer1.0:add"} is an operation in the layer, and \code{"transformer.h.3.attn:pattern"} a part of
 its attention; see \code{\link[=find_ops]{find_ops()}}.
-\item \code{"(blocks)"} is each of the blocks that the model repeats, such as a ResNet's residual blocks or
-a transformer's layers. An address may go on from there, as in \code{"(blocks).mlp"}.
+\item \code{"(blocks)"} is each of the blocks that the model repeats, such as a ResNet's residual blocks
+or a transformer's layers. An address may go on from there, as in \code{"(blocks).mlp"}.
 }
 
 In the path, \code{*} stays within one segment and \verb{**} crosses segments. A module's own name wins

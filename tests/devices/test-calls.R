@@ -32,9 +32,9 @@ x <- iris[1:4]
 
 test_that("values come back from the device, and through a store", {
   expect_identical(as.character(device(new_model()$to(name))), paste0(name, ":0"))
-  expect_like_cpu(function(model) with_hooks(hooks <- hook_outputs(model), {
-    list(run_model(model, x), activations(hooks))
-  }))
+  expect_like_cpu(function(model) {
+    with_hooks(hooks <- hook_outputs(model), list(run_model(model, x), activations(hooks)))
+  })
   expect_like_cpu(function(model) {
     read_activations(extract_activations(model, x, c("0", "2"), path = withr::local_tempdir()))
   })
