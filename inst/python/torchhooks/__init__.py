@@ -33,7 +33,8 @@ from .analyses.gradients.rules import register_per_sample_rule
 from .analyses.language.direct_parts import Contribution, logit_attribution
 from .analyses.language.generate import generate_text
 from .analyses.language.lens import Prediction, logit_lens
-from .analyses.language.surprisal import Surprisal, surprisal
+from .analyses.language.score_rows import score_rows
+from .analyses.language.surprisal import Surprisal, TextSurprisal, surprisal
 from .analyses.language.sweep import patch_sweep
 from .analyses.summary.find_layers import find_layers
 from .analyses.summary.graph import GraphNode, ModelGraph, model_graph
@@ -63,14 +64,16 @@ from .hooks.reading import activations
 from .hooks.steering import hook_steer
 from .hub.config import class_names
 from .hub.load import load_model
+from .inputs.chats import Chats, as_chat
 from .inputs.described import Images, Sounds, Texts, as_images, as_sounds, as_texts
 from .inputs.model_input import model_input
 from .inputs.row_array import RowArray, as_rows
+from .inputs.words import Words, as_words
 from .inspection.facts import Fact
 from .modules.layers import ByLayer
 from .moved import register_old_paths
 from .run.output import run_model
-from .run.targets import Versus, versus
+from .run.targets import Divergence, LogProb, Versus, target_kl, target_log_prob, versus
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
 from .state.parameters import bias_parameters, named_parameters, weight_parameters
@@ -103,7 +106,7 @@ from .utils.errors import (
 from .utils.random_state import set_seed
 from .utils.tensors import to_array, to_tensor
 from .values.results import Activations, Table
-from .values.tokens import Token
+from .values.tokens import MarkedToken, Token
 
 __version__ = "0.5.0"
 
@@ -115,7 +118,9 @@ __all__ = [
     "ByLayer",
     "CaptureError",
     "Change",
+    "Chats",
     "Contribution",
+    "Divergence",
     "Edit",
     "EventHook",
     "Fact",
@@ -129,6 +134,8 @@ __all__ = [
     "LayerError",
     "LayerRow",
     "LayerTable",
+    "LogProb",
+    "MarkedToken",
     "MissingPackageError",
     "ModelError",
     "ModelGraph",
@@ -150,6 +157,7 @@ __all__ = [
     "StoreError",
     "Surprisal",
     "Table",
+    "TextSurprisal",
     "Texts",
     "Token",
     "TopRow",
@@ -157,11 +165,14 @@ __all__ = [
     "TorchhooksWarning",
     "TotalParams",
     "Versus",
+    "Words",
     "activations",
+    "as_chat",
     "as_images",
     "as_rows",
     "as_sounds",
     "as_texts",
+    "as_words",
     "attention_maps",
     "attention_rollout",
     "attribution",
@@ -215,6 +226,7 @@ __all__ = [
     "resume_hooks",
     "run_batches",
     "run_model",
+    "score_rows",
     "set_model_facts",
     "set_seed",
     "snapshot_add",
@@ -225,6 +237,8 @@ __all__ = [
     "snapshot_save",
     "surprisal",
     "switch_device",
+    "target_kl",
+    "target_log_prob",
     "to_array",
     "to_tensor",
     "token_table",

@@ -10,7 +10,7 @@ from ..utils.nested import children
 from ..utils.tensors import to_tensor
 from ..utils.types import Nested
 from ..values.results import Activations, Table, labels_of
-from ..values.tokens import NUMBERS
+from ..values.tokens import NUMBERS, text_columns
 from .arrays import with_padding
 from .encode import SCALARS, Column
 
@@ -89,5 +89,5 @@ def from_r(argument: object) -> Any:
     result.files = labels.get("files") or None
     if tokens := labels.get("tokens"):
         numbers = {name: to_tensor(tokens[name], torch.int64) for name in NUMBERS}
-        result.token_columns = numbers | {"token": list(tokens["token"])}
+        result.token_columns = numbers | {name: list(tokens[name]) for name in text_columns(tokens)}
     return result

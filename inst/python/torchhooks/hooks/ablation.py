@@ -5,11 +5,13 @@ from torch import Tensor
 from ..inspection.infer_axes import infer_axes
 from ..modules.call_stack import StopPass
 from ..modules.layers import Layers
-from ..utils.errors import check_choice
+from ..utils.errors import ShapeError, check_choice
 from ..utils.means import Mean
 from ..utils.rows import corner
 from ..utils.types import ArrayLike, Element, Model
 from ..values.address import Key
+from ..values.answers import without_answer
+from ..values.axes import TOKEN_AXES
 from ..values.value import LayerTensor
 from .conform import as_result
 from .edits import Edit
@@ -32,7 +34,15 @@ class MeanAblation(Edit):
 
     def _with_means(self, layer_tensor: LayerTensor) -> Tensor:
         value = infer_axes(layer_tensor)
-        view, axis = self._region.axis(value)
+        own = without_answer(value)
+        view, axis = self._region.axis(own)
+        is_by_token = view is not own or view.axes[axis] in TOKEN_AXES
+        if own.tensor.shape != value.tensor.shape and is_by_token:
+            raise ShapeError(
+                f"The tokens of an answer have no mean of their own at layer '{value.layer}'. Set "
+                '`dim` to "feature".',
+                value.layer,
+            )
         if view.tensor.ndim == 1:
             return self._region.replace(value, value.tensor)
         spans_parts = self._means is not None and view.axes[axis] != "row" and value.serves_rows
@@ -44,7 +54,7 @@ class MeanAblation(Edit):
                 raise StopPass
             means = Mean().add(view.tensor, other_axes, view.real()).value
         new = means[corner(view.tensor.shape)]
-        return self._region.replace(value, new if view is value else value.spread(new))
+        return self._region.replace(value, new if view is own else value.spread(new))
 
     def _begin_parts(self) -> None:
         self._means = {}

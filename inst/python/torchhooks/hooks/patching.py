@@ -16,6 +16,7 @@ from ..utils.tensors import to_tensor
 from ..utils.types import ArrayLike, Element, Model, Nested
 from ..values import tokens
 from ..values.address import Address, for_key, parse
+from ..values.answers import with_rows_own, without_answer
 from ..values.positions import Positions, Tokens, as_mask, followed, row_number
 from ..values.results import Activations
 from ..values.selection import select_layers
@@ -279,7 +280,7 @@ def hook_patch(
 ) -> Edit:
     """Replace layers' outputs, or `units` or `positions` of them, by values from another input.
 
-    In a generation, only the prompt is patched.
+    In a generation, or before an answer that is scored, only the prompt is patched.
 
     Args:
         model: A module or a fastai Learner.
@@ -317,7 +318,11 @@ def hook_patch(
         if patch is None or (generation and generation.is_cached):  # only a prompt is patched
             return value.tensor
         _check_start_token(patch, value)
-        patched = region.replace(value, *_fitted(patch, value, region))
+        own = without_answer(value)
+        patched = region.replace(own, *_fitted(patch, own, region))
+        if own is not value:
+            by_row = patched if own.is_shared else own.arrange(patched, len(own.by_row.tensor))
+            patched = with_rows_own(value, by_row)
         if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():
             raise ShapeError(f"The patch for '{value.layer}' has padding or NaN.", value.layer)
         return patched

@@ -1,40 +1,25 @@
-"""Tokenizing texts as a model's own tokenizer does, within the model's limit.
-
-The tokens are made readable, and get their places in the text and their words.
-"""
+"""Tokenizing texts as a model's own tokenizer does, within the model's limit."""
 
 import json
-import re
 import threading
 import weakref
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..modules.models import type_name, unwrap
 from ..utils.errors import InputError
-from ..utils.interrupts import checkpoint
 from ..utils.packages import require
-from ..utils.rows import Rows
-from ..values.tokens import NUMBERS, TokenColumns
 from .config import main_input, transformers_config
 from .files import WAY_OUT, ModelFiles
 
 NO_LIMIT = 1_000_000  # tokenizers report a missing limit as a huge number
 _POSITION_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _SENTENCE_SETTINGS = "sentence_bert_config.json"
-_AT_ONCE = 4096
-_WORD = re.compile(r"\S+")
-_BROKEN = "\ufffd"  # what a part of a character decodes to
-_MOST_BYTES = 4  # of one character
-_NOWHERE = (-1, -1)
-
-Span = tuple[int, int]  # a token's start and end in its text
-Encoded = tuple[str, list[int], list[Span]]  # a text, its token ids and their spans
+UNCUT = 2**31 - 1  # a limit that no text reaches
+WORD_START = "\u2581"  # as SentencePiece spells the space before a word
 
 
 def _max_positions(model: nn.Module, side: str) -> int:
@@ -76,7 +61,8 @@ class Tokenizer:
 
     Attributes:
         backend: The tokenizer that transformers loaded.
-        label: A function that returns the text of one token id.
+        label: A function that returns the text of one token id of the input.
+        output_label: The same for a predicted id, as a decoder may have its own vocabulary.
         is_limit_known: Whether a limit of sentence-transformers could be looked up.
         limit: The number of tokens that the model was made for.
         most: The number of tokens that it has positions for, which may be more.
@@ -93,7 +79,8 @@ class Tokenizer:
         self._lowers = False
         if self._stated.get("do_lower_case"):
             self._lower_the_case()
-        self.label: Callable[[int], str] = cache(lambda token: backend.decode([token]))
+        self.label: Callable[[int], str] = cache(lambda token: self.decoded([token]))
+        self.output_label: Callable[[int], str] = cache(lambda token: backend.decode([token]))
         self._lock = threading.Lock()
         self._settings = [object()]  # equal to no real settings, so that the first ones are read
 
@@ -105,6 +92,32 @@ class Tokenizer:
         normalizers = require("tokenizers").normalizers
         steps = [normalizers.Lowercase(), core.normalizer]
         core.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+    @cached_property
+    def _input_pieces(self) -> dict[int, str] | None:
+        """Return the input's vocabulary if the decoder has another, which `decode` would use."""
+        backend = self.backend
+        if not hasattr(backend, "get_tgt_vocab"):
+            return None
+        source = backend.get_src_vocab()
+        is_shared = source == backend.get_tgt_vocab()
+        return None if is_shared else {token: piece for piece, token in source.items()}
+
+    def decoded(self, ids: Sequence[int], of_output: bool = False) -> str:
+        """Return the text of some ids of the input, or of predicted ones."""
+        if of_output or self._input_pieces is None:
+            return str(self.backend.decode(ids))
+        pieces = "".join(self._input_pieces[token] for token in ids)
+        return pieces.replace(WORD_START, " ").replace("</w>", " ").strip()
+
+    def output_ids(self, text: str) -> list[int]:
+        """Return the tokens by which the model would predict a text, without special ones."""
+        side = "text_target" if hasattr(self.backend, "get_tgt_vocab") else "text"
+        ids: list[int] = self.tokenize(UNCUT, add_special_tokens=False, **{side: text})["input_ids"]
+        pieces = self.backend.convert_ids_to_tokens(ids[:2])
+        # SentencePiece puts a space before any text, even one that has its own.
+        has_two_spaces = len(ids) > 1 and pieces[0] == pieces[1][:1] == WORD_START
+        return ids[1:] if has_two_spaces else ids
 
     def follow_configuration(self, model: nn.Module) -> "Tokenizer":
         """Update the limits and ids from the model's configuration, which the user may change."""
@@ -168,109 +181,3 @@ def tokenizer_of(model: nn.Module) -> Tokenizer:
     raise InputError(
         f"{type_name(model)} has no tokenizer; a text model from load_model() does. {WAY_OUT}"
     )
-
-
-def _is_readable(label: str) -> bool:
-    return bool(label) and _BROKEN not in label
-
-
-def _searched_spans(backend: Any, text: str, ids: list[int], special: list[int]) -> list[Span]:
-    """Find each token's text from left to right, for a backend that gives no offsets."""
-    spans: list[Span] = []
-    cursor = 0
-    while len(spans) < len(ids):
-        first = len(spans)
-        # One character may be spread over several tokens, which then share its span.
-        runs = [backend.decode(ids[first : first + n]) for n in range(1, _MOST_BYTES + 1)]
-        count = next((n for n, run in enumerate(runs, 1) if _is_readable(run)), 1)
-        piece = runs[count - 1].removeprefix("##")
-        match = re.compile(re.escape(piece), re.IGNORECASE).search(text, cursor) if piece else None
-        if special[first] or match is None:
-            spans.append(_NOWHERE)
-        else:
-            spans += [match.span()] * min(count, len(ids) - first)
-            cursor = match.end()
-    return spans
-
-
-def encoded_rows(
-    tokenizer: Tokenizer, texts: list[str], pairs: list[str] | None, limit: int
-) -> list[Encoded]:
-    """Return each row's text, its ids as the model gets them, and their spans.
-
-    The two texts of a pair are joined with a space.
-    """
-    backend = tokenizer.backend
-    has_offsets = bool(getattr(backend, "is_fast", False))
-    options = {"return_special_tokens_mask": True, "return_offsets_mapping": has_offsets}
-    encoded = tokenizer.tokenize(limit, text=texts, text_pair=pairs, **options)
-    rows = []
-    for row, (first, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
-        text = first if pairs is None else f"{first} {pairs[row]}"
-        special = encoded["special_tokens_mask"][row]
-        if not ids:
-            rows.append((text, [tokenizer.lone_id], [_NOWHERE]))
-        elif has_offsets:
-            spans = encoded["offset_mapping"][row]
-            if pairs is not None:
-                shifts = [len(first) + 1 if side else 0 for side in encoded.sequence_ids(row)]
-                spans = [
-                    (start + shift, end + shift)
-                    for (start, end), shift in zip(spans, shifts, strict=True)
-                ]
-            marked = zip(spans, special, strict=True)
-            spans = [_NOWHERE if is_special else span for span, is_special in marked]
-            rows.append((text, ids, spans))
-        else:
-            rows.append((text, ids, _searched_spans(backend, text, ids, special)))
-    return rows
-
-
-def readable_label(tokenizer: Tokenizer, id: int, text: str, start: int, end: int) -> str:
-    """Return a token's text, or the span that it covers if it does not decode by itself.
-
-    SentencePiece's lone space has no text, and the span of the letter that follows it, so it is
-    shown as a space.
-    """
-    label = tokenizer.label(id)
-    if _is_readable(label) or start < 0:
-        return label
-    is_space = tokenizer.backend.convert_ids_to_tokens(id) == "\u2581"
-    return " " if is_space else (text[start:end] or " ")
-
-
-def decoded_row(tokenizer: Tokenizer, ids: list[int]) -> Encoded:
-    """Return the text and spans of ids that were never a text, such as generated ones."""
-    special = set(tokenizer.backend.all_special_ids)
-    prefixes = [
-        tokenizer.backend.decode(ids[:n], skip_special_tokens=True) for n in range(len(ids) + 1)
-    ]
-    starts = (len(text.rstrip(_BROKEN)) for text in prefixes)
-    bounds = zip(ids, starts, map(len, prefixes[1:]), strict=False)
-    spans = [_NOWHERE if id in special else (start, end) for id, start, end in bounds]
-    return prefixes[-1], ids, spans
-
-
-def token_columns(
-    tokenizer: Tokenizer, rows: Rows, encode: Callable[[Rows], list[Encoded]]
-) -> TokenColumns:
-    """Build the token table of some rows.
-
-    Words are split at spaces. A token that is only a part of a character shows all of it.
-    """
-    labels: list[str] = []
-    tables = []
-    for first in range(0, len(rows), _AT_ONCE):
-        checkpoint()
-        numbers = []
-        for row, (text, ids, spans) in enumerate(encode(rows[first : first + _AT_ONCE]), first):
-            ends = [word.end() for word in _WORD.finditer(text)]
-            for place, (id, (start, end)) in enumerate(zip(ids, spans, strict=True)):
-                label = readable_label(tokenizer, id, text, start, end)
-                word = min(bisect_right(ends, start), len(ends) - 1) if start >= 0 else -1
-                labels.append(label)
-                numbers.append((row, place, id, word, start, end))
-        tables.append(torch.tensor(numbers, dtype=torch.int32))
-    by_name = zip(NUMBERS, torch.cat(tables).unbind(1), strict=True)
-    columns = {name: column.long() if name == "row" else column.clone() for name, column in by_name}
-    return columns | {"token": labels}

@@ -15,7 +15,7 @@ from ..modules.call_stack import CallArguments, forward_parameters
 from ..modules.models import unwrap
 from ..utils.nested import Path, get_at, map_tensors, set_at, tensors
 from ..utils.rows import Rows
-from ..values.layout import Labels, Layout
+from ..values.layout import Answer, Labels, Layout
 
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
@@ -33,6 +33,7 @@ class Batch:
     data: Any = None  # what a loader yielded
     among: Rows | None = None  # the user's batch, if this is a part of it
     step: int | None = None  # a number that the parts of one batch share
+    answer: Answer | None = None
 
     @classmethod
     def of(
@@ -50,9 +51,10 @@ class Batch:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(
-            CallArguments(self.model, self.args, self.kwargs), self.rows, self.among, self.labels
-        )
+        call = CallArguments(self.model, self.args, self.kwargs)
+        layout = Layout(call, self.rows, self.among, self.labels)
+        layout.answer = self.answer
+        return layout
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "Batch":
         """Return the batch with `fn` applied to each tensor of its arguments."""

@@ -22,7 +22,8 @@ from .learners import in_learners_order, learner_images, mention_new_levels, tak
 from .loaders import LoaderSource, is_loader
 from .sounds import SoundSource
 from .source import Source
-from .text import TextSource
+from .word_sources import AnyTexts, text_source
+from .words import Words
 
 
 def _files(
@@ -53,8 +54,8 @@ def _for_module(model: nn.Module, x: Input) -> Source:
         return ImageSource(model, x, pictures_for(model, x.settings))
     if isinstance(x, Sounds):
         return SoundSource(model, x)
-    if isinstance(x, Texts):
-        return TextSource(model, x)
+    if isinstance(x, AnyTexts):
+        return text_source(model, x)
     if is_combined(x):
         return CombinedSource(model, x, _for_module)
     if (pictures := listed_pictures(model, x)) is not None:
@@ -70,6 +71,7 @@ def _for_learner(
         x = _files(Images, strings, names, "image")
     if isinstance(x, Images):
         return learner_images(learner, x)
+    x = x.as_texts() if isinstance(x, Words) else x
     if isinstance(x, Texts) and not (x.pair or x.decoder or x.max_length):
         strings, names = x.items, x.names
     if strings is None and not hasattr(x, "columns"):

@@ -14,9 +14,10 @@ from ..utils.errors import InputError, listing
 from ..utils.nested import first_tensor
 from ..utils.rows import Rows
 from ..utils.types import Input
-from .described import Described, Images, Sounds, Texts
+from .described import Described, Images, Sounds
 from .source import Source
-from .text import TextSource, is_encoder_decoder
+from .text import is_encoder_decoder
+from .word_sources import AnyTexts, text_source
 
 
 def is_combined(x: Input) -> bool:
@@ -43,9 +44,9 @@ class CombinedSource(Source):
         has_media = any(isinstance(member, Images | Sounds) for member in parts.values())
         self.members: dict[Any, Source] = {}
         for key, member in parts.items():
-            if isinstance(member, Texts):
+            if isinstance(member, AnyTexts):
                 to_decoder = has_media and is_encoder_decoder(model)
-                self.members[key] = TextSource(model, member, to_decoder)
+                self.members[key] = text_source(model, member, to_decoder)
             elif key not in self._options:
                 named = isinstance(key, str) and not isinstance(member, Described)
                 self.members[key] = choose(model, {key: member} if named else member)

@@ -52,7 +52,8 @@ def check_name_count(names: list[str] | None, rows: int | None) -> None:
         raise InputError(f"`x` has {rows} rows, but there are {len(names)} names.")
 
 
-def _items_and_names(x: Input) -> tuple[Any, list[str] | None]:
+def items_and_names(x: Input) -> tuple[Any, list[str] | None]:
+    """Return an input's rows, and the names that its keys or its index give them."""
     if isinstance(x, Mapping):
         return list(x.values()), [str(name) for name in x]
     return x, names_of_rows(x)
@@ -201,7 +202,7 @@ def as_images(
     torch.Size([4, 3, 64, 64])
     """
     settings = _settings(size, crop, mean, sd)
-    x, names = _items_and_names(x)
+    x, names = items_and_names(x)
     if (paths := as_strings(x)) is not None:
         images = Images(*listed_files(paths, names, "image"))
     else:
@@ -225,7 +226,7 @@ def as_sounds(x: Input, rate: int | None = None) -> Sounds:
     >>> as_sounds([torch.sin(torch.arange(16_000) / 6)], rate=16_000)
     <sounds: 1>
     """
-    x, names = _items_and_names(x)
+    x, names = items_and_names(x)
     if (paths := as_strings(x)) is not None:
         sounds = Sounds(*listed_files(paths, names, "sound"))
     else:
@@ -275,7 +276,7 @@ def as_texts(
     >>> as_texts("Where is Oslo?", pair=["In Norway.", "At noon."])
     <texts: 2>
     """
-    x, names = _items_and_names(x)
+    x, names = items_and_names(x)
     if hasattr(x, "columns"):
         if pair is not None or len(x.columns) != 2:
             raise InputError("A table of texts must have two columns: the texts, and their pairs.")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..hub.config import start_token, transformers_config
-from ..hub.tokenizer import NO_LIMIT, Encoded, Tokenizer, encoded_rows, token_columns, tokenizer_of
+from ..hub.spans import AT_ONCE, Encoded, encoded_rows, token_columns
+from ..hub.tokenizer import NO_LIMIT, Tokenizer, tokenizer_of
 from ..modules.call_stack import Arguments, accepts
 from ..modules.models import type_name, unwrap
 from ..utils.errors import ArgumentError, InputError, counted, warn
@@ -18,8 +19,8 @@ from ..utils.rows import Rows
 from ..values.tokens import TokenColumns
 from .described import Texts
 from .source import Source, split
+from .tokenized import mention_second_starts
 
-_ENCODED_AT_ONCE = 4096
 _PADDING_PER_BATCH = 96  # tokens
 _SHORTEST_STATED_LIMIT = 64
 _IDS, _DECODER_IDS = "input_ids", "decoder_input_ids"
@@ -42,6 +43,20 @@ class _Tokens:
 
 def is_encoder_decoder(model: nn.Module) -> bool:
     return bool(getattr(transformers_config(model), "is_encoder_decoder", False))
+
+
+def decoder_ids(model: nn.Module, ids: list[int], reads_text: bool) -> list[int]:
+    """Shift a text's ids as `labels` would, so each position has the token before its target.
+
+    `reads_text` says whether the encoder's input is a text.
+    """
+    model, start = unwrap(model), start_token(model)
+    if not reads_text and ids[0] == start:  # Whisper's tokenizer adds it
+        return ids[:-1] or ids
+    shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    if shift is None or getattr(transformers_config(model), "pad_token_id", None) is None:
+        return [start, *ids[:-1]]  # the model's own method works only with a padding token
+    return list(shift(torch.tensor([ids]))[0].tolist())
 
 
 def _limit(texts: Texts, tokenizer: Tokenizer, default: int) -> int:
@@ -81,6 +96,7 @@ class TextSource(Source):
             self._limit = limit = _limit(texts, tokenizer, default)
             self._encode(limit, dict, text=texts.items, text_pair=texts.pair)
             self.texts = _Tokens(texts, tokenizer, limit, max(map(len, self._columns[_IDS])))
+            mention_second_starts(tokenizer, self._columns[_IDS])
             if texts.max_length is None:
                 self._mention_stated_limit(self.texts.longest)
         if to_decoder or texts.decoder:
@@ -123,7 +139,7 @@ class TextSource(Source):
         """Tokenize all rows, keep the ids as `finish` returns them, and warn if any were cut."""
         supplied = {name: texts for name, texts in text_columns.items() if texts}
         truncated = 0
-        for rows in split(self.all_rows(), _ENCODED_AT_ONCE):
+        for rows in split(self.all_rows(), AT_ONCE):
             checkpoint()
             chunk = {name: texts[rows[0] : rows[-1] + 1] for name, texts in supplied.items()}
             encoded, cut = self._tokenizer.encode(limit, **chunk)
@@ -140,23 +156,13 @@ class TextSource(Source):
             )
 
     def _for_decoder(self, encoded: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        """Shift the ids as `labels` would, so each position has the token before its target."""
-        model, start = unwrap(self.model), start_token(self.model)
-        shift = None  # the model's own method, which works only if it has a padding token
-        if getattr(transformers_config(model), "pad_token_id", None) is not None:
-            shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-
-        def shifted(ids: list[int]) -> Any:
-            if _IDS not in self._columns and ids[0] == start:  # Whisper's tokenizer adds it
-                return ids[:-1] or ids
-            return shift(torch.tensor([ids]))[0].tolist() if shift else [start, *ids[:-1]]
-
-        return {_DECODER_IDS: [shifted(ids) for ids in encoded[_IDS]]}
+        reads_text = _IDS in self._columns
+        return {_DECODER_IDS: [decoder_ids(self.model, ids, reads_text) for ids in encoded[_IDS]]}
 
     def decoder_tokens(self) -> list[list[str]] | None:
         """Return, for each row, the token that each position of the decoder is given."""
         rows = self._columns.get(_DECODER_IDS, ())
-        return [[self._tokenizer.label(token) for token in ids] for ids in rows] or None
+        return [list(map(self._tokenizer.output_label, ids)) for ids in rows] or None
 
     def lengths(self, row: int) -> tuple[int, ...]:
         return tuple(len(self._columns[name][row]) for name in self._sequences)

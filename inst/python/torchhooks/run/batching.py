@@ -6,7 +6,7 @@ gets texts sorted by length, unless a hook or an edit could tell. Then the batch
 consecutive rows.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -40,6 +40,10 @@ class BatchNeeds:
     addresses: Iterable[Address] = ()  # those of them that it taps
     takes_rows_apart = False  # it runs some of a batch's rows alone, or several times over
     reads_elements = False  # it reads other tensors of their values than the first
+
+    def kind_of(self, row: int) -> Hashable:
+        """Return something that rows must have in common in order to share a pass."""
+        return None
 
 
 class Batching:
@@ -100,7 +104,16 @@ class Batching:
             return None
         padded = self._pads and self._job.padding == "fine"
         rows = self._source.all_rows() if rows is None else rows
-        return list(texts.by_length(rows, self._most_rows or batch_size, padded))
+        size = self._most_rows or batch_size
+        return [
+            part for same in self._by_kind(rows) for part in texts.by_length(same, size, padded)
+        ]
+
+    def _by_kind(self, rows: Rows) -> list[Rows]:
+        kinds: dict[Hashable, list[int]] = {}
+        for row in rows:
+            kinds.setdefault(self._job.kind_of(row), []).append(row)
+        return [*kinds.values()] if len(kinds) > 1 else [rows]
 
     @contextmanager
     def batches(self, batch_size: int | None, rows: Rows | None) -> Iterator[Iterator[Batch]]:
@@ -115,7 +128,7 @@ class Batching:
 
     def parts(self, batch: Batch) -> list[Batch]:
         """Split a batch into the parts whose rows can share a pass."""
-        groups = self._source.groups(batch.rows)
+        groups = [same for rows in self._source.groups(batch.rows) for same in self._by_kind(rows)]
         if self._most_rows:
             groups = [[row] for row in batch.rows]
         elif self._texts is not None and not self._pads:

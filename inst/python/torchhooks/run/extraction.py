@@ -9,6 +9,7 @@ from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.edits import Edit
 from ..inputs.batch import Batch
+from ..inputs.source import Source
 from ..modules.call_stack import StopPass
 from ..utils.rows import Rows
 from ..utils.transfers import InTransit
@@ -18,7 +19,7 @@ from ..values.by_row import RowValue
 from ..values.selection import Selection
 from .loop import Job, JobWatcher, Loop
 from .results import Results
-from .row_reader import RowReader
+from .row_reader import Read, RowReader
 from .shortcuts import Shortcuts
 
 _WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
@@ -49,7 +50,7 @@ class Extraction(JobWatcher, Job):
         self._attach(layers)
 
     def _value(self, call: Call, value: Nested) -> None:
-        read = self.reader.read(call, value, self._rows)
+        read = self._read_rows(call, value)
         self._results.describe(call.key, read.source, read.axes)
         self._describe(call, read.source)
         is_last = len(self._read) + 1 == self._expected
@@ -58,6 +59,9 @@ class Extraction(JobWatcher, Job):
         self._read[call.key] = call.order, rows
         if is_last:
             raise StopPass
+
+    def _read_rows(self, call: Call, value: Nested) -> Read:
+        return self.reader.read(call, value, len(self._rows))
 
     def _describe(self, call: Call, value: RowValue) -> None:
         """Take note of a value, in a subclass that needs more than the names of its axes."""
@@ -70,7 +74,7 @@ class Extraction(JobWatcher, Job):
         return all(isinstance(w, Edit) and not w.unfired() for w in self.loop.watchers)
 
     def run(self, batch: Batch) -> None:
-        self._read, self._rows = {}, len(batch.rows)
+        self._read, self._rows = {}, batch.rows
         expected = self._shortcuts.calls_for(batch)
         self._expected = expected if expected and self._may_stop_early() else None
         self.forward(batch.model, batch)
@@ -94,11 +98,15 @@ class Extraction(JobWatcher, Job):
         """Run some rows, or all, and return their values."""
         self._places = None if rows is None else {row: place for place, row in enumerate(rows)}
         size = self.loop.source.size if rows is None else len(rows)
-        self._results = Results(size, self._max_bytes, _WAY_OUT)
+        results = Results(size, self._max_bytes, _WAY_OUT)
+        self._fill(results, rows, self.loop.source)
+        return results
+
+    def _fill(self, results: Results, rows: Rows | None, source: Source) -> None:
+        self._results = results
         self._in_transit: list[tuple[Rows, InTransit[Key]]] = []
-        self.loop.run(self, rows)
+        self.loop.run(self, rows, source=source)
         self._file_arrivals()
-        return self._results
 
     def report_silent(self, heard: Iterable[Key]) -> None:
         heard = list(heard)

@@ -4,7 +4,7 @@ A user's batch that cannot be padded runs in parts, which share a step. Hooks jo
 recorders and statistics file them under that step, and edits find their rows by the layout.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -75,9 +75,17 @@ class Job(BatchNeeds):
         """Run one pass."""
         raise NotImplementedError
 
+    def prepared(self, batch: Batch) -> Batch:
+        """Return a batch as it is to be run, by the job and by any rehearsal."""
+        return batch
+
+    def rows_done(self, batch: Batch) -> int:
+        """Return how far a batch moves the progress bar."""
+        return len(batch.rows)
+
     def step(self, batch: Batch, loop: "Loop") -> None:
         """Run one of the user's batches, in as many passes as it takes."""
-        with loop.passes(batch) as parts:
+        with loop.passes(batch, self.prepared) as parts:
             for part in parts:
                 checkpoint()
                 self.run(part)
@@ -188,7 +196,7 @@ class Loop:
                     job.step(batch, self)
                 self.steps += 1
                 if self._bar is not None:
-                    self._bar.update(len(batch.rows))
+                    self._bar.update(job.rows_done(batch))
         if job.keeps_rows and self.steps > 1 and not self._mentioned_hooks:
             self._mention_hooks()
 
@@ -206,10 +214,12 @@ class Loop:
         return self._batching is not None and len(self._batching.parts(batch)) > 1
 
     @contextmanager
-    def passes(self, batch: Batch) -> Iterator[list[Batch]]:
+    def passes(
+        self, batch: Batch, prepared: Callable[[Batch], Batch] = lambda part: part
+    ) -> Iterator[list[Batch]]:
         """Provide the batch in as many parts as it takes. To watchers they are one batch."""
         assert self._batching is not None
-        parts = self._batching.parts(batch)
+        parts = list(map(prepared, self._batching.parts(batch)))
         if len(parts) == 1:
             yield parts
             return

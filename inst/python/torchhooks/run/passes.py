@@ -20,9 +20,10 @@ from ..hooks.lifetime import active_watchers
 from ..hooks.plain_hooks import may_be_users
 from ..inputs.batch import Batch
 from ..inspection.blocks import BlockStack, stack_of
+from ..inspection.causality import predicting_ids
 from ..inspection.dry_run import attempt
 from ..inspection.facts import remembered
-from ..inspection.watching import runs
+from ..inspection.watching import runs, watch
 from ..modules.blame import hand_on
 from ..modules.call_stack import forward_parameters
 from ..modules.layers import walk
@@ -98,6 +99,11 @@ class Passes:
         self._done = 0  # pieces so far, in the pass that is under way
         self._is_inside = False  # a piece is running, so those within it do not count
         self._before: dict[Key, int] = {}  # how many pieces were done before each kept value
+
+    @property
+    def class_count(self) -> int | None:
+        """Return how many scores the head gives for each token, if there is a head."""
+        return None if self._head is None else max(max(p.shape) for p in self._head.parameters())
 
     def pieces_before(self, key: Key) -> int:
         """Return how many pieces can be skipped on the way to a value that was kept with them."""
@@ -202,6 +208,16 @@ def _trimming_works(passes: Passes) -> bool:
     plain = scores_of(passes.run())
     places = [0, len(plain) - 1], [0, plain.shape[1] - 1]
     return agree(plain[places][None], passes.run(places))
+
+
+@remembered()
+def scores_follow_ids(layout: Layout) -> bool | None:
+    """Return whether the output has scores for each id that it predicts from, and for no others."""
+    few = layout.few_rows()
+    if layout.row_dims or (predicting := predicting_ids(few)) is None:
+        return False
+    shape = attempt(few.model, lambda copy: scores_of(watch(few, copy)).shape)
+    return None if shape is None else len(shape) == 3 and shape[:2] == predicting[1].shape
 
 
 @remembered(by_weights=True)

@@ -46,29 +46,47 @@ SPATIAL_POOLS: dict[str, Callable[..., Tensor]] = {
     "spatial_mean": torch.mean,
     "spatial_max": torch.amax,
 }
-POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean", "word_mean")
+# Which of a word's tokens each of these averages.
+WORD_POOLS = {"word_mean": slice(None), "word_first": slice(1), "word_last": slice(-1, None)}
+POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean", *WORD_POOLS)
 
 
-def word_means(value: RowValue) -> Tensor:
-    """Average the tokens of each word of `token_table`, which gives [row, word, feature]."""
-    layout, tensor = value.origin.layout, value.tensor
-    texts = layout.labels.texts if layout else None
-    is_by_token = tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
-    if layout is None or texts is None or not is_by_token or value.hides_padding:
+def text_columns(pool: str, value: RowValue, lengths: list[int] | None) -> list[list[int]]:
+    """Return the columns of each row's tokens, and refuse a value that has others than its text.
+
+    `lengths` has each text's number of tokens, or is None if the rows are no known texts.
+    """
+    is_by_token = value.tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
+    if lengths is None or not is_by_token or value.hides_padding:
         raise CaptureError(
-            "'word_mean' needs texts that are given, not generated, and their tokens as "
+            f"'{pool}' needs texts that are given, not generated, and their tokens as "
             f"[row, token, feature] at layer '{value.layer}'.",
             value.layer,
         )
-    table, tokens = texts.token_columns(layout.rows), value.tokens_on(1)
+    columns = value.tokens_on(1).given_columns()
+    if list(map(len, columns)) != lengths:
+        raise CaptureError(f"Layer '{value.layer}' has other tokens than the text.", value.layer)
+    return columns
+
+
+def by_word(pool: str, value: RowValue) -> Tensor:
+    """Pool the tokens of each word of `token_table`, which gives [row, word, feature]."""
+    layout, tensor = value.origin.layout, value.tensor
+    texts = layout.labels.texts if layout else None
+    table = texts.token_columns(layout.rows) if layout and texts else {}
+    if "text_id" in table:
+        raise CaptureError(
+            f"'{pool}' gives a row for each word of as_words() only in extract_activations(), "
+            "with those words as the whole input.",
+            value.layer,
+        )
     rows = []
-    for row, columns in enumerate(tokens.given_columns()):
+    lengths = table["row"].bincount().tolist() if table else None
+    for row, columns in enumerate(text_columns(pool, value, lengths)):
         words = table["word"][table["row"] == row].long()
-        if len(columns) != len(words):
-            raise CaptureError(
-                f"Layer '{value.layer}' has other tokens than the text.", value.layer
-            )
-        kept = words >= 0
+        kept = torch.zeros_like(words, dtype=torch.bool)
+        for word in words[words >= 0].unique():
+            kept[(words == word).nonzero()[WORD_POOLS[pool], 0]] = True
         features = tensor[row, columns][kept]
         words = words[kept].to(tensor.device)
         counts = words.bincount(minlength=1)[:, None]

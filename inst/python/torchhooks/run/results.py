@@ -32,6 +32,9 @@ class Descriptions:
             if value.has_own_tokens and set(axes) & set(TOKEN_AXES):
                 self._own_tokens.add(key)
 
+    def take_descriptions(self, other: "Descriptions") -> None:
+        self._axes, self._own_tokens, self._grids = other._axes, other._own_tokens, other._grids
+
     def apply(self, result: Activations, names: Mapping[Key, str]) -> Activations:
         """Label a result with what has been noted, and return it."""
         result.axis_names = {

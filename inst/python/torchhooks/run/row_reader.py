@@ -15,14 +15,14 @@ from ..utils.nested import element_path, get_at
 from ..utils.rows import join_rows, widest_float
 from ..utils.tensors import dense, widened
 from ..utils.types import Element, Nested
-from ..values.address import Address, for_key
+from ..values.address import Address, Key, for_key
 from ..values.axes import Names, rows_first
 from ..values.by_row import RowValue
 from ..values.selection import per_layer
 from ..values.sequences import unread_masks
 from ..values.value import LayerTensor
 from . import pooling
-from .pooling import POOLS, TOKEN_POOLS
+from .pooling import POOLS, TOKEN_POOLS, WORD_POOLS
 
 
 class Read(NamedTuple):
@@ -59,9 +59,12 @@ class RowReader:
     def ignores_padding(self) -> bool:
         """Return whether every layer's pool leaves the padding out by itself."""
         return all(
-            isinstance(pool, str) and pool in (*TOKEN_POOLS, "word_mean")
+            isinstance(pool, str) and pool in (*TOKEN_POOLS, *WORD_POOLS)
             for pool in self.pools.values()
         )
+
+    def pool_of(self, key: Key) -> Any:
+        return for_key(self.pools, key, None)
 
     def _option(self, options: dict[str, Any], call: Call) -> Any:
         return for_key(options, call.key, None) if self._by_call else options[call.layer]
@@ -90,8 +93,8 @@ class RowReader:
             return Read(value.closed_up(marked=True), value.axes, value)
         if pool in TOKEN_POOLS and value.axes == ("row", "channel", "token"):
             value = value.tokens_second()
-        if pool == "word_mean":
-            return Read(pooling.word_means(value), ("row", "word", value.axes[-1]), value)
+        if pool in WORD_POOLS:
+            return Read(pooling.by_word(pool, value), ("row", "word", value.axes[-1]), value)
         self._mention(pool, value)
         return Read(_by_name(pool, value), pooling.pooled_axes(pool, value), value)
 

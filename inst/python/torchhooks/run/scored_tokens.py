@@ -7,13 +7,13 @@ from ..hub.tokenizer import tokenizer_of
 from ..inspection.causality import causality, predicting_ids
 from ..utils.errors import InputError
 from ..utils.nested import get_at
-from ..values.positions import Positions, row_number
-from ..values.value import Value
+from ..values.layout import Layout
+from ..values.positions import Positions, Tokens, row_number
 
 _LAST = Positions(-1)
 
 
-def _is_language_model(model: nn.Module, classes: int) -> bool:
+def _is_language_model(model: nn.Module, classes: int | None) -> bool:
     if transformers_config(model) is not None and hasattr(model, "get_output_embeddings"):
         return model.get_output_embeddings() is not None  # type: ignore[operator]
     return any(isinstance(m, nn.Embedding) and m.num_embeddings == classes for m in model.modules())
@@ -37,17 +37,18 @@ def _masks(ids: Tensor, real: Tensor | None, mask_id: int | None) -> list[list[i
     return [[] if mask_id is None else (row == mask_id).nonzero()[:, 0].tolist() for row in rows]
 
 
-def default_columns(scores: Value) -> tuple[list[list[int]], str | None]:
+def default_columns(
+    layout: Layout, tokens: Tokens, classes: int | None
+) -> tuple[list[list[int]], str | None]:
     """Return the column to score in each row, and any reason why that may not be what is wanted.
 
     It is the row's one mask token if the model is not causal, or else its last real token.
+    `classes` is the number of scores for each token, if that is known.
     """
-    layout, tokens = scores.layout, scores.by_row.tokens_on(1)
-    assert layout is not None
     last = _LAST.columns(tokens, layout, "in the output")
     if int(tokens.real.sum(1).max()) - tokens.before - tokens.after == 1:
         return last, None
-    if not _is_language_model(layout.model, scores.by_row.tensor.shape[-1]):
+    if not _is_language_model(layout.model, classes):
         return last, "The model gives scores for each token, and the last token's are used"
     path, real = predicting_ids(layout) or ((), None)
     is_causal = causality(layout).value if real is not None and layout.is_dense else True

@@ -22,7 +22,7 @@ from ..utils.packages import floors, missing, require
 from ..utils.rows import is_padding, padding_value
 from ..utils.tensors import borrow
 from ..values.results import Activations
-from ..values.tokens import NUMBERS, TokenColumns
+from ..values.tokens import NUMBERS, TokenColumns, text_columns
 
 FORMAT, VERSION = "torchhooks-activations", 2
 MANIFEST = "_manifest.json"  # Arrow skips files that start with an underscore or a dot
@@ -220,7 +220,8 @@ class Store:
                 name: torch.tensor(table[name].fill_null(shift - 1).to_numpy()) - shift
                 for name, shift in _shifts(part.start).items()
             }
-            return columns | {"token": table["token"].to_pylist()}
+            texts = (name for name in table.column_names if name not in columns)
+            return columns | {name: table[name].to_pylist() for name in texts}
         except (OSError, arrow.ArrowException, KeyError) as error:
             raise self._unreadable(part, path, error) from error
 
@@ -286,7 +287,8 @@ def _token_table(tokens: TokenColumns, first_row: int) -> Any:
         name: arrow.array((tokens[name] + shift).numpy(), mask=(tokens[name] < 0).numpy())
         for name, shift in _shifts(first_row).items()
     }
-    return arrow.table(columns | {"token": arrow.array(tokens["token"], arrow.string())})
+    texts = {name: arrow.array(tokens[name], arrow.string()) for name in text_columns(tokens)}
+    return arrow.table(columns | texts)
 
 
 def _tensor(column: Any) -> Tensor:

@@ -197,7 +197,9 @@ def _write_missing_parts(
     Tokens and files are left out unless `x` has them for exactly the store's number of rows.
     """
     token_columns = getattr(x, "token_columns", None) or {}
-    has_tokens = bool(token_columns) and len(tokens.counts(token_columns)) == store.rows
+    token_rows = len(tokens.counts(token_columns)) if token_columns else 0
+    token_rows = max(token_rows, 1 + max(getattr(x, "skipped", None) or [-1]))  # missing words
+    has_tokens = bool(token_columns) and token_rows == store.rows
     files = (isinstance(x, dict) and getattr(x, "files", None)) or ()  # np.load()'s are no pictures
     skipped = getattr(x, "skipped", None) or None
     for part in store.parts():

@@ -43,6 +43,7 @@ class RowValue:
         self.hides_padding = False
         if origin.has_sequences:
             self._find_tokens(traced)
+            self._mark_answer()
 
     @classmethod
     def ragged(cls, origin: Origin, rows: PackedSequence | Tensor) -> "RowValue":
@@ -79,6 +80,17 @@ class RowValue:
             self._match_by_size(
                 [s for s in sequences.values() if not traced or len(s.carriers) < 2]
             )
+
+    def _mark_answer(self) -> None:
+        """Note on each token axis how many of its tokens are those of an appended answer."""
+        layout = self.origin.layout
+        if layout is None or layout.answer is None:
+            return
+        name, count = layout.answer
+        for place, tokens in self.tokens.items():
+            sequence = self.details[place].sequence
+            if sequence == name or (not sequence and tokens.width == layout.sequences[name].length):
+                self.tokens[place] = tokens._replace(appended=count)
 
     def _follow_sequence(self, place: int, sequence: Sequence, inputs: Iterable[Sequence]) -> None:
         """Locate the padding on an axis that stems from `sequence`, one of the model's `inputs`."""

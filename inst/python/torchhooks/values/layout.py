@@ -61,6 +61,13 @@ class Labels:
     row_dims: RowDims = field(default_factory=dict)
 
 
+class Answer(NamedTuple):
+    """The tokens that were appended to each row of a pass, in order to score an answer."""
+
+    sequence: Path
+    length: int
+
+
 class Generation(NamedTuple):
     """The place of a pass in a generation."""
 
@@ -98,6 +105,7 @@ class Layout:
     """
 
     generation: Generation | None = None
+    answer: Answer | None = None
 
     def __init__(
         self,
@@ -152,7 +160,26 @@ class Layout:
     def shortfall(self) -> int:
         """Return how many tokens shorter this pass is than the longest text of the input."""
         texts, text = self.labels.texts, self.text
-        return 0 if texts is None or text is None else texts.longest - self.sequences[text].length
+        if texts is None or text is None:
+            return 0
+        return texts.longest - self.without_answer.sequences[text].length
+
+    @cached_property
+    def without_answer(self) -> "Layout":
+        """Return the layout that the rows had before any answer was appended to them."""
+        if self.answer is None:
+            return self
+        sequence, inputs = self.sequences[self.answer.sequence], self.inputs
+        counts = sequence.real.cumsum(1)
+        width = sequence.length - self.answer.length
+        is_own = (counts <= counts[:, -1:] - self.answer.length)[:, :width]
+        for path in sequence.carriers:
+            tensor = get_at(inputs, path)[:, :width]
+            inputs = set_at(inputs, path, tensor if path == sequence.ids else tensor * is_own)
+        call = CallArguments(self.model, self.args, self.kwargs).with_inputs(inputs)
+        layout = Layout(call, self.rows, self.batch, self.labels if self.is_announced else None)
+        layout.cache = self.cache
+        return layout
 
     @property
     def excerpts(self) -> list[Excerpt] | None:

@@ -24,6 +24,7 @@ class Tokens(NamedTuple):
     before: int = 0  # how many tokens the model added in front
     after: int = 0  # and at the end
     past: list[int] | None = None  # each row's tokens in earlier passes, which a cache holds
+    appended: int = 0  # how many tokens of an answer follow each row's own
 
     @property
     def is_padded(self) -> bool:
@@ -34,8 +35,9 @@ class Tokens(NamedTuple):
         return [np.flatnonzero(row).tolist() for row in self.real.cpu().numpy()]
 
     def given_columns(self) -> list[list[int]]:
-        """Return the columns of each row's real tokens, without those that the model added."""
-        return [real[self.before : len(real) - self.after] for real in self.columns()]
+        """Return the columns of each row's real tokens, without the model's or an answer's."""
+        others = self.after + self.appended
+        return [real[self.before : len(real) - others] for real in self.columns()]
 
     def without_last(self, count: int) -> "Tokens":
         """Take the last `count` real positions of each row for padding."""

@@ -7,10 +7,11 @@ import torch
 
 from ..utils.rows import Rows
 
-# Tensors of whole numbers, with -1 for none, and `token`, a list. They are plain, so that
-# torch.load() opens a result that holds them.
+# The `NUMBERS` are tensors with -1 for none. `token` and any `MARKS` are lists of texts. They are
+# plain, so that torch.load() opens a result that holds them.
 TokenColumns = dict[str, Any]
 NUMBERS = ("row", "position", "id", "word", "start", "end")
+MARKS = ("role", "text_id")  # of chats, and of words
 
 
 class Token(NamedTuple):
@@ -38,6 +39,44 @@ class Token(NamedTuple):
     name: str | None
 
 
+class MarkedToken(NamedTuple):
+    """One token of a chat or of `as_words`, as a row of `token_table`. All numbers count from 0.
+
+    Attributes:
+        row: The row of the result that it belongs to: a chat, a text, or a word.
+        position: The token's place in its chat or text, as `positions` counts.
+        token: The token's text.
+        id: The tokenizer's number for it.
+        word: Its word's place among all that `as_words` was given, or among the chat's words. Like
+            `start` and `end`, it is None for a special token and for those of a chat template.
+        start: Where it begins in its text. A chat's text is its messages, joined by spaces.
+        end: Where it ends.
+        name: The row's name, or None if it has none.
+        role: Whose message it is in, such as "user", or None outside of any.
+        text_id: The text of `as_words` that it is in, as `by` names it, or None in a chat.
+    """
+
+    row: int
+    position: int
+    token: str
+    id: int
+    word: int | None
+    start: int | None
+    end: int | None
+    name: str | None
+    role: str | None
+    text_id: str | None
+
+
+def text_columns(columns: TokenColumns) -> list[str]:
+    """Return the names of the columns that are lists of texts."""
+    return [name for name in ("token", *MARKS) if name in columns]
+
+
+def _texts(columns: TokenColumns, name: str) -> list[str | None]:
+    return columns.get(name) or [None] * len(columns["token"])
+
+
 def joined(parts: Sequence[tuple[TokenColumns, Rows]]) -> TokenColumns:
     """Join tables into one, in the order of its rows.
 
@@ -45,8 +84,9 @@ def joined(parts: Sequence[tuple[TokenColumns, Rows]]) -> TokenColumns:
     """
     columns = {name: torch.cat([part[name] for part, _ in parts]) for name in NUMBERS}
     columns["row"] = torch.cat([torch.as_tensor(places)[part["row"]] for part, places in parts])
-    labels = [label for part, _ in parts for label in part["token"]]
-    return _at(columns | {"token": labels}, columns["row"].argsort(stable=True))
+    names = dict.fromkeys(name for part, _ in parts for name in text_columns(part))
+    texts = {name: [text for part, _ in parts for text in _texts(part, name)] for name in names}
+    return _at(columns | texts, columns["row"].argsort(stable=True))
 
 
 def of_rows(columns: TokenColumns, rows: Rows) -> TokenColumns:
@@ -60,8 +100,24 @@ def of_rows(columns: TokenColumns, rows: Rows) -> TokenColumns:
 
 
 def _at(columns: TokenColumns, index: torch.Tensor) -> TokenColumns:
-    labels = [columns["token"][i] for i in index.tolist()]
-    return {name: columns[name][index] for name in NUMBERS} | {"token": labels}
+    places = index.tolist()
+    texts = {name: [columns[name][place] for place in places] for name in text_columns(columns)}
+    return {name: columns[name][index] for name in NUMBERS} | texts
+
+
+def by_word(columns: TokenColumns) -> TokenColumns:
+    """Turn the table of the texts of `as_words` into one whose rows are the words."""
+    words = columns["word"].long()
+    order = words.argsort(stable=True)
+    return _at(columns | {"row": words}, order[words[order] >= 0])
+
+
+def rows_are_words(columns: TokenColumns | None) -> bool:
+    """Return whether a table is of rows that are words, which `by_word` made."""
+    if columns is None or "text_id" not in columns or not len(columns["row"]):
+        return False
+    is_same_row, is_same_word = (columns[name].diff() == 0 for name in ("row", "word"))
+    return bool((columns["word"] >= 0).all()) and torch.equal(is_same_row, is_same_word)
 
 
 def counts(columns: TokenColumns) -> torch.Tensor:
@@ -83,11 +139,14 @@ def labels_by_row(columns: TokenColumns) -> list[list[str]]:
     return [columns["token"][start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def token_lines(columns: TokenColumns, names: list[str] | None) -> list[Token]:
+def token_lines(columns: TokenColumns, names: list[str] | None) -> list[Token] | list[MarkedToken]:
     numbers = zip(*(columns[name].tolist() for name in NUMBERS), strict=True)
     table = []
     for token, (row, position, id, *rest) in zip(columns["token"], numbers, strict=True):
         word, start, end = (None if number < 0 else number for number in rest)
         name = names[row] if names else None
         table.append(Token(row, position, token, id, word, start, end, name or None))
-    return table
+    if columns.keys().isdisjoint(MARKS):
+        return table
+    marks = zip(*(_texts(columns, name) for name in MARKS), strict=True)
+    return [MarkedToken(*token, *mark) for token, mark in zip(table, marks, strict=True)]

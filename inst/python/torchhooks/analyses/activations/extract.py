@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ...inputs.choose import source_for
+from ...inputs.described import names_of_rows
 from ...inputs.source import Source
+from ...inputs.words import Words
 from ...modules.layers import Layers
-from ...modules.models import as_module
+from ...modules.models import as_module, hookable_module
 from ...run.extraction import Extraction
 from ...run.loop import Loop
 from ...run.row_reader import RowReader
@@ -18,7 +20,9 @@ from ...utils.types import Element, FilePath, Input, Model
 from ...values.address import PARTS
 from ...values.results import Activations
 from ...values.selection import select_layers
+from .by_word import WordExtraction, word_pools
 from .resume import extract_to_store, resolve_shard
+from .word_rows import WordRows
 
 
 def extract_activations(
@@ -49,8 +53,10 @@ def extract_activations(
         layers: Addresses or globs of the layers, such as "layer1.0.relu#2" or "fc:input". By
             default, the model's children.
         pool: How to shrink each row: "spatial_mean", "spatial_max", "patch_mean", "token_mean",
-            "token_max", "first_token", "last_token", "word_mean" or "flatten". Or a function of a
-            tensor with the rows first, which sees no padding. By default, rows are kept whole.
+            "token_max", "first_token", "last_token", "word_mean", "word_first", "word_last" or
+            "flatten". Or a function of a tensor with the rows first, which sees no padding. By
+            default, rows are kept whole. For `as_words`, the pools by word give a row for each
+            word, and run long texts in windows that overlap.
         batch_size: The number of rows in each forward pass.
         what: Which value to take: "output" or "input".
         path: A folder to write a store to, instead of returning the rows. The same call resumes an
@@ -83,16 +89,25 @@ def extract_activations(
         raise ArgumentError("Shards write parts of one store, so `shard` needs `path`.")
     destination = None if path is None else (as_path(path), resolve_shard(shard))
     skips = check_choice(on_error, "on_error", ("stop", "skip")) == "skip"
-    source = source_for(model, x, row_names, skips)
+    source: Source
+    passes: Source
+    job: type[Extraction]
+    if isinstance(x, Words) and (pools := word_pools(reader)):
+        source = WordRows(hookable_module(model), x, pools, names_of_rows(None, row_names))
+        job, passes = WordExtraction, source.windows
+        batch_size = min(batch_size, source.windows_in_a_pass)
+    else:
+        job, passes = Extraction, (source := source_for(model, x, row_names, skips))
     with Loop(source, batch_size) as loop:
-        shortcuts = find_shortcuts(source, selected) if stop_early else Shortcuts()
-        with Extraction(loop, selected, reader, what, shortcuts, max_bytes) as extraction:
+        shortcuts = find_shortcuts(passes, selected) if stop_early else Shortcuts()
+        with job(loop, selected, reader, what, shortcuts, max_bytes) as extraction:
             if destination is not None:
                 store_path = extract_to_store(extraction, *destination, progress)
             else:
                 with loop.progress(source.size, progress):
                     results = extraction.collect(None)
-    _mention_skipped(source)
+    if job is Extraction:
+        _mention_skipped(source)
     if destination is not None:
         return store_path
     extraction.report_silent(results.tables)

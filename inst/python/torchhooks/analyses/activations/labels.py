@@ -10,7 +10,7 @@ from ...utils.errors import ArgumentError
 from ...utils.nested import map_leaves
 from ...values.axes import Names, rows_first
 from ...values.results import Table
-from ...values.tokens import Token, TokenColumns, token_lines
+from ...values.tokens import MarkedToken, Token, TokenColumns, token_lines
 
 
 def rows_first_in(leaf: Any) -> Names | None:
@@ -56,14 +56,18 @@ def named_token_columns(x: object) -> tuple[TokenColumns, list[str] | None]:
     return columns, names
 
 
-def token_table(x: object) -> Table[Token]:
+def token_table(x: object) -> Table[Token | MarkedToken]:
     """Return a table with a line for each token of a result that was made from texts.
 
     Args:
         x: A result, hooks, a `Recorder`, or a store's path.
 
+    Returns:
+        A table of `Token`, or for `as_words` and `as_chat` of `MarkedToken`.
+
     >>> found = extract_activations(gpt2, "A cat.", "transformer.h.0")
     >>> [(token.token, token.word) for token in token_table(found)]
     [('A', 0), (' cat', 1), ('.', 1)]
     """
-    return Table(token_lines(*named_token_columns(x)), Token)
+    lines = token_lines(*named_token_columns(x))
+    return Table(lines, type(lines[0]) if lines else Token)

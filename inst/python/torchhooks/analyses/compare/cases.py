@@ -11,6 +11,7 @@ from ...utils.memory import check_fits
 from ...utils.rows import is_padding
 from ...utils.tensors import as_vector
 from ...utils.types import ArrayLike
+from ...values.tokens import rows_are_words
 from .representation import Representation, places_of
 from .validation import Array
 
@@ -55,6 +56,17 @@ def _lengths(layer: Representation) -> Array | None:
     return torch.cat([_real_places(block).sum(1) for _, block in layer.blocks()]).numpy()
 
 
+def _texts_of_words(layer: Representation) -> Array | None:
+    """Return the number of each row's text, if the rows are the words of `as_words`."""
+    if not rows_are_words(layer.tokens(layer.order[:1].tolist())):
+        return None
+    columns = layer.tokens(layer.order.tolist())
+    if columns is None or not rows_are_words(columns):
+        return None
+    text_of = dict(zip(columns["row"].tolist(), columns["text_id"], strict=True))
+    return np.unique([text_of.get(row, "") for row in range(len(layer))], return_inverse=True)[1]
+
+
 def _without_padding(outcome: Variable, layer: Representation) -> Variable:
     """Drop the padding from an outcome that is [row, token] and padded like the layer.
 
@@ -68,11 +80,22 @@ def _without_padding(outcome: Variable, layer: Representation) -> Variable:
     return Variable(values[is_real], outcome.names, lengths.tolist())
 
 
+def _check_is_by_token(words: Tensor, outcome: Variable, layer: Representation) -> None:
+    """Refuse an outcome for the words of `as_words`, against a layer that has their texts."""
+    count = len(outcome.values)
+    is_also_by_token = torch.equal(words.long(), torch.arange(count))
+    if count == int(words.max()) + 1 and not is_also_by_token:
+        raise InputError(
+            f"`outcome` has a value for each word, but {layer} has the texts' tokens. Extract it "
+            "with a `pool` such as 'word_mean', which gives a row for each word."
+        )
+
+
 class Cases:
     """The cases that a probe learns from, which `by` says are rows, tokens or words.
 
     `rows` has the row of each case, and `kept` marks those with an outcome. `outcome` and `groups`
-    cover only the kept cases.
+    cover only the kept cases. `noun` is what to call a case, as a row may itself be a word.
     """
 
     def __init__(self, layer: Representation, outcome: Variable, groups: Variable | None) -> None:
@@ -93,6 +116,9 @@ class Cases:
         self.kept = self._complete(outcome)
         self.outcome = outcome.values[self.kept]
         self.groups = None if self.by == "row" else self.rows[self.kept]
+        self.noun = self.by
+        if self.by == "row" and (texts := _texts_of_words(layer)) is not None:
+            self.noun, self.groups = "word", texts[self.kept]
         if groups is not None:
             groups = self._by_case(layer, groups, "groups")[0]
             if groups.values.ndim != 1 or groups.is_missing()[self.kept].any():
@@ -109,7 +135,9 @@ class Cases:
         if places is not None:
             options["word" if "word" in layer.axes else "token"] = places
             tokens = None if layer.has_own_tokens else layer.tokens(layer.order.tolist())
-            if tokens and "word" not in options and len(tokens["word"]) == places.sum():
+            if tokens and "text_id" in tokens:
+                _check_is_by_token(tokens["word"], outcome, layer)
+            elif tokens and "word" not in options and len(tokens["word"]) == places.sum():
                 word_counts = torch.zeros(len(layer), dtype=torch.int64)
                 word_counts.scatter_reduce_(0, tokens["row"], tokens["word"].long() + 1, "amax")
                 options["word"] = word_counts.numpy()

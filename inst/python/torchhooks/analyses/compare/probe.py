@@ -66,12 +66,12 @@ def _check_enough(cases: Cases, folds: int, has_groups: bool) -> None:
     count, fewest = len(cases.outcome), max(folds, _FEWEST_CASES)
     if count < fewest:
         raise InputError(
-            f"A probe in {folds} folds needs at least {fewest} {cases.by}s, but there are {count}."
+            f"A probe in {folds} folds needs at least {fewest} {cases.noun}s, but there are {count}."
         )
     if cases.groups is not None and (count := len(set(cases.groups))) < max(folds, 3):
         kind = "group" if has_groups else "text"
         raise InputError(
-            f"A {kind}'s {cases.by}s stay in one fold, so {folds} folds need at least "
+            f"A {kind}'s {cases.noun}s stay in one fold, so {folds} folds need at least "
             f"{max(folds, 3)} {kind}s, but there are {count}. Use fewer `folds`, or other `groups`."
         )
 
@@ -87,7 +87,7 @@ def _validation(outcome: Array, cases: Cases, folds: int, classes: list[str] | N
         validation = Validation(outcome, cases.groups, folds)
         if not (rare := validation.unlearnable()):
             return validation
-    sizes = (f"'{classes[c]}' ({counted(int((outcome == c).sum()), cases.by)})" for c in rare)
+    sizes = (f"'{classes[c]}' ({counted(int((outcome == c).sum()), cases.noun)})" for c in rare)
     needed = "rows" if cases.groups is None else "groups"
     raise InputError(
         f"All of the class {listing(sizes, quote='')} is in one fold, so no probe can both learn "
@@ -153,4 +153,4 @@ def probe_layers(
         probes.append(probe)
     fold = np.full(leader.size if cases.by == "row" else len(cases.kept), None)
     fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = validation.fold.tolist()
-    return Table(probes, by=cases.by, classes=classes, fold=fold.tolist())
+    return Table(probes, by=cases.noun, classes=classes, fold=fold.tolist())

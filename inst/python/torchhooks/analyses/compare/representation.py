@@ -14,7 +14,7 @@ from ...utils.errors import InputError, counted, listing, position, warn
 from ...utils.interrupts import checkpoint
 from ...utils.rows import is_padding
 from ...values.axes import Names
-from ...values.tokens import TokenColumns
+from ...values.tokens import TokenColumns, rows_are_words
 
 T = TypeVar("T")
 
@@ -175,7 +175,8 @@ def align(layers: Sequence[Representation], fewest: int, job: str) -> Representa
         kept &= ~torch.isin(layer.order, torch.tensor(list(layer.skipped), dtype=torch.int64))
     if not kept.all():
         first = leader.row_text(int((~kept).nonzero()[0]))
-        count = counted(int((~kept).sum()), "unreadable row")
+        are_words = rows_are_words(leader.tokens(leader.order[kept][:1].tolist() or [0]))
+        count = counted(int((~kept).sum()), "missing word" if are_words else "unreadable row")
         warn("skipped", f"Left out {count}, starting with {first}.")
     for layer in layers:
         layer.order = layer.order[kept]

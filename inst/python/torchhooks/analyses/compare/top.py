@@ -10,7 +10,7 @@ from torch import Tensor
 from ...utils.errors import ArgumentError, LayerError, check_count, listing, position, warn
 from ...utils.tensors import as_vector
 from ...values.results import Table
-from ...values.tokens import TokenColumns
+from ...values.tokens import TokenColumns, rows_are_words
 from .inputs import features_of
 from .representation import Representation, align
 
@@ -29,7 +29,7 @@ class TopRow(NamedTuple):
         value: The unit's largest value in that row.
         position: Where on the axis of tokens or words that value is, or None if there is no such
             axis.
-        token: The text at that position, or None if it is not known.
+        token: The text at that position, or the word if the rows are words. None if unknown.
     """
 
     unit: int
@@ -162,12 +162,17 @@ def top_rows(
     labels = {}
     if by and result.token_columns and not features.has_own_tokens:
         labels = _labels(result.token_columns, by)
+    words = {}
+    if by is None and result.token_columns and rows_are_words(result.token_columns):
+        words = {
+            row: texts[0].strip() for row, texts in _labels(result.token_columns, "word").items()
+        }
     for unit, ranking in zip(chosen_units.tolist(), best.permute(2, 1, 0).tolist(), strict=True):
         for rank, (value, *numbers) in enumerate(ranking):
             place, length, row = map(int, numbers)
             if length:
                 texts = labels.get(row, ())
-                token = texts[place] if place < length == len(texts) else None
+                token = texts[place] if place < length == len(texts) else words.get(row)
                 name = features.names[row] if features.names else None
                 result.append(TopRow(unit, rank, row, name, value, place if by else None, token))
     return result

@@ -1,7 +1,7 @@
 """`attribution`: how much each cell of the input, or each unit of a layer, adds to a score."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -18,9 +18,10 @@ from ...inspection.facts import is_said_to_mix_rows
 from ...inspection.infer_axes import infer_axes
 from ...modules.layers import ROOT
 from ...modules.models import as_module
-from ...run.loop import Job, Loop
+from ...run.loop import Loop, forward
 from ...run.output import outputs_of
-from ...run.targets import Classes, Target, Versus
+from ...run.score import Score, ScoringJob
+from ...run.targets import Target
 from ...utils.errors import (
     ArgumentError,
     check_choice,
@@ -91,7 +92,7 @@ def _check_rows_are_apart(output: Nested, batch: Batch) -> None:
         )
 
 
-class _Attributing(Job):
+class _Attributing(ScoringJob):
     """The job that computes each batch's attributions, and notes what `report` warns of."""
 
     any_order = True
@@ -100,9 +101,9 @@ class _Attributing(Job):
     takes_rows_apart = True
 
     def __init__(
-        self, chooser: Chooser, target: Target, settings: _Settings, max_bytes: float | None
+        self, chooser: Chooser, score: Score, settings: _Settings, max_bytes: float | None
     ) -> None:
-        self._source, self._chooser, self._target = chooser.source, chooser, target
+        self._source, self._chooser, self.score = chooser.source, chooser, score
         self._settings = settings
         self.table = KeyedRows[Any](self._source.size, max_bytes, "Explain fewer rows at a time.")
         self.subjects: dict[str, Subject] = {}
@@ -114,7 +115,7 @@ class _Attributing(Job):
         batch = self._chooser.measured(batch)
         with torch.no_grad():
             subjects, output = self._chooser.subjects(batch)
-            scores = as_scores(self._target.per_row(output, batch))
+            scores = self._settled_scores(output, batch)
         _check_rows_are_apart(output, batch)
         del output
         results: dict[Any, Tensor] = {"score": scores}
@@ -128,11 +129,20 @@ class _Attributing(Job):
             self.subjects.setdefault(subject.name, replace(subject, parts=[], has_result=None))
         self.table.write(batch.rows, results, keep=True)
 
+    def _settled_scores(self, output: Nested, batch: Batch) -> Tensor:
+        """Return the rows' own scores. `output` serves for every term that appends nothing."""
+        scores = []
+        for sign, term in self.score.terms:
+            own = term.begin(batch)
+            of_term = output if own is batch else forward(own.model, own.copy())
+            scores.append(sign * as_scores(term.per_row(of_term, own)))
+        return sum(scores[1:], scores[0])
+
     def _scorer(self, batch: Batch, subjects: list[Subject]) -> Scorer:
         parts = [part for subject in subjects for part in subject.parts]
         at_once = self._settings.at_once or rows_per_pass(batch, parts)
         at_once = 1 if is_said_to_mix_rows(batch.model) else at_once
-        return Scorer(batch, parts, self._chooser.varied, self._target, at_once)
+        return Scorer(batch, parts, self._chooser.varied, self.score, at_once)
 
     def _cells(
         self, batch: Batch, subjects: list[Subject], results: dict[Any, Tensor]
@@ -176,9 +186,11 @@ class _Attributing(Job):
         layer = subject.name if subject.kind == "layer" else None
         has_one_axis = math.prod(subject.shape) == max(subject.shape, default=1)
         is_wave = subject.kind == "sound" and has_one_axis
-        target, baseline = self._target, self._chooser.baseline
-        classes, labels = target.described()
-        is_single_output = target.class_count == 1 and labels is None  # so `target` has no class
+        baseline = self._chooser.baseline
+        classes, labels = self.score.described(len(results["score"]))
+        is_single_output = (
+            self.score.class_count == 1 and labels is None
+        )  # so `target` has no class
         result = with_labels(
             results[subject.name, "cells"],
             method=self._settings.method,
@@ -232,7 +244,7 @@ def _rows_together(source: Source) -> int | None:
 def attribution(
     model: Model,
     x: Input,
-    target: Classes | Versus | Callable[..., Tensor] | None = None,
+    target: Target | None = None,
     method: str = "integrated_gradients",
     layer: str | None = None,
     baseline: Input | None = None,
@@ -252,8 +264,8 @@ def attribution(
         model: A module or a fastai Learner.
         x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
-            for each; a `versus`; or a function from the model's output to one number for each row.
-            By default, each row's predicted class.
+            for each; `target_log_prob`, `target_kl` or `versus`; or a function from the model's
+            output to one number for each row. By default, each row's predicted class.
         method: "integrated_gradients", "gradient", "gradient_x_input", "smoothgrad" or "occlusion".
         layer: The address of one layer, whose units are explained instead of the input.
         baseline: What the rows are compared with: a number, a token, or an input with one row or as
@@ -306,7 +318,10 @@ def attribution(
     reference = Baseline(baseline, model, x, loop) if uses_baseline else None
     table = learner_table(model, x)
     chooser = Chooser(source, selected, reference, needs_gradients, table)
-    job = _Attributing(chooser, Target(target, model, source.size, positions), settings, max_bytes)
+    score = Score(target, model, source.size, positions)
+    if method.startswith("gradient") or (method == "smoothgrad" and not noise):
+        score.check_has_gradient()
+    job = _Attributing(chooser, score, settings, max_bytes)
     with loop, unobserved(source.model):
         loop.batch_size = _rows_together(source)
         loop.run(job, progress=progress)

@@ -17,8 +17,10 @@ from ...modules.layers import ROOT
 from ...modules.models import as_module, is_learner
 from ...modules.outputs import scores_of
 from ...run.loop import Loop
+from ...run.score import Score
 from ...run.target_gradients import TargetGradients
-from ...run.targets import Classes, Target, Versus
+from ...run.targets import Target
+from ...run.terms import ClassTerm, Described
 from ...utils.errors import (
     ArgumentError,
     InputError,
@@ -67,15 +69,15 @@ def _is_regression(model: Model) -> bool:
     return getattr(transformers_config(model), "problem_type", None) == "regression"
 
 
-class _Predicted(Target):
-    """A target that by default is the predicted class, even where there is only one logit.
+class _Predicted(ClassTerm):
+    """The logit of the predicted class, even where there is only one logit.
 
-    Without a target, a single logit below zero is negated, so that the negative class is explained.
+    A single logit below zero is negated, so that the negative class is explained.
     """
 
-    def __init__(self, target: object, model: Model, rows: int | None) -> None:
-        super().__init__(target, model, rows)
-        self._may_negate = target is None and not _is_regression(model)
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, None)
+        self._may_negate = not _is_regression(model)
         self._negative: dict[int, bool] = {}
 
     def per_row(self, output: Nested, batch: Batch) -> Tensor:
@@ -90,13 +92,13 @@ class _Predicted(Target):
         """Return whether each row's logit was negated, or None if that does not apply."""
         return [self._negative[row] for row in sorted(self._negative)] or None
 
-    def described(self) -> tuple[list[int] | None, list[str] | None]:
+    def described(self) -> Described:
         chosen, labels = super().described()
         if (negative := self.negative_rows()) is None:
-            return chosen, labels
+            return Described(chosen, labels)
         names = class_names(self.model) or ["negative class", "positive class"]
         sides = names if len(names) == 2 else [f"not {names[0]}", names[0]]
-        return chosen, [sides[0] if is_negative else sides[1] for is_negative in negative]
+        return Described(chosen, [sides[not is_negative] for is_negative in negative])
 
 
 def _channels_second(tensor: Tensor, axes: Names) -> tuple[Tensor, Names]:
@@ -204,9 +206,9 @@ class _Maps(TargetGradients):
     keeps_values = True
 
     def __init__(
-        self, layer: Selection, target: Target, source: Source, method: str, max_bytes: float | None
+        self, layer: Selection, score: Score, source: Source, method: str, max_bytes: float | None
     ) -> None:
-        super().__init__(layer, target)
+        super().__init__(layer, score)
         self._source, self._weights = source, _WEIGHTS[method]
         self.guessed_grid: Grid | None = None
         self.table = KeyedRows[str](source.size, max_bytes, "Explain fewer rows at a time.")
@@ -243,7 +245,7 @@ def grad_cam(
     model: Model,
     x: Input,
     layer: str | None = None,
-    target: Classes | Versus | Callable[..., Tensor] | None = None,
+    target: Target | None = None,
     batch_size: int = 32,
     max_bytes: float | None = None,
     row_names: list[str] | None = None,
@@ -260,9 +262,9 @@ def grad_cam(
             last one on which the prediction depends; the result's `layer` says which. In a vision
             transformer, that is one before the last attention.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
-            for each; a `versus`; or a function from the model's output to one number for each row.
-            By default, each row's predicted class. Where a single logit predicts the negative
-            class, that class is explained.
+            for each; `target_log_prob`, `target_kl` or `versus`; or a function from the model's
+            output to one number for each row. By default, each row's predicted class. Where a
+            single logit predicts the negative class, that class is explained.
         batch_size: The rows in each pass.
         max_bytes: The size above which a result is refused. By default, a quarter of the memory.
         row_names: A name for each row. By default, any names that `x` has.
@@ -284,8 +286,10 @@ def grad_cam(
         raise ArgumentError("`layer` must be the path of one layer.")
     selected = {} if layer is None else select_layers(as_module(model), layer)
     source = source_for(model, x, row_names)
-    explained = _Predicted(target, model, source.size)
-    job = _Maps(selected, explained, source, check_choice(method, "method", _WEIGHTS), max_bytes)
+    score, predicted = Score(target, model, source.size), _Predicted(model)
+    if target is None:
+        score.terms = [(1, predicted)]
+    job = _Maps(selected, score, source, check_choice(method, "method", _WEIGHTS), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)
     job.report_silent()
@@ -303,7 +307,7 @@ def grad_cam(
             "In a vision transformer, choose a layer before the last attention.",
         )
     results = job.table.result()
-    classes, labels = explained.described()
+    classes, labels = score.described(len(results["maps"]))
     return with_labels(
         results["maps"],
         image=results["image"],
@@ -313,5 +317,5 @@ def grad_cam(
         axis_names={ROOT: ("row", *spatial_names(results["maps"].ndim - 1))},
         target=classes,
         label=labels,
-        negative=explained.negative_rows(),
+        negative=predicted.negative_rows(),
     )

@@ -14,12 +14,13 @@ from ...inputs.batch import Batch
 from ...inspection.infer_axes import infer_axes
 from ...run.changes import Changes, Replacement, gradients_of
 from ...run.passes import Passes
-from ...run.targets import Target
+from ...run.score import Score
 from ...utils.errors import CaptureError, InputError
 from ...utils.interrupts import checkpoint
 from ...utils.nested import Path, tensor_paths
 from ...utils.tensors import dense, widened
 from ...values.address import Address
+from ...values.answers import with_rows_own, without_answer
 from ...values.axes import Names
 from ...values.by_row import RowValue
 from ...values.selection import Selection
@@ -107,7 +108,7 @@ def putting_in(new: Mapping[Address, Tensor]) -> dict[Address, Replacement]:
 
     def replacement(rows: Tensor, layer_tensor: LayerTensor) -> Tensor:
         value = infer_axes(layer_tensor)
-        return value.from_rows(rows.reshape(value.by_row.tensor.shape).clone())
+        return with_rows_own(value, rows.reshape(without_answer(value).by_row.tensor.shape).clone())
 
     return {address: partial(replacement, rows) for address, rows in new.items()}
 
@@ -135,18 +136,18 @@ def rows_per_pass(batch: Batch, parts: list[Part]) -> int:
 class Scorer:
     """The target's score for one batch, as a function of its parts' values.
 
-    `target` must already have settled what it reads for this batch.
+    `score` must already have settled what it reads for this batch.
     """
 
     def __init__(
-        self, batch: Batch, parts: list[Part], layers: Selection, target: Target, at_once: int
+        self, batch: Batch, parts: list[Part], layers: Selection, score: Score, at_once: int
     ) -> None:
         self.batch, self.parts, self.at_once = batch, parts, at_once
         self.rows = torch.arange(len(batch.rows))
         self.device = parts[0].value.device
         self.reached: set[int] = set()  # the parts that have had a gradient
         self._layers = {p.at: layers[p.at] for p in parts if isinstance(p.at, Address)}
-        self._target = target
+        self._score = score
 
     def pairs(self, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each of `rows` paired with each number below `count`, a pass at a time."""
@@ -158,7 +159,6 @@ class Scorer:
         """Score the batch's rows at `picks`, with `points` as the parts' values for each."""
         checkpoint()
         batch = self.batch.repeated(picks.tolist())
-        target = self._target.repeated(picks.tolist())
         new = {}
         for part, point in zip(self.parts, points, strict=True):
             if isinstance(part.at, Address):
@@ -166,11 +166,17 @@ class Scorer:
             else:
                 shape = (len(point), *batch.argument(part.at).shape[1:])
                 batch = batch.with_argument(part.at, point.reshape(shape).clone())
-        with Changes(self._layers, replace=putting_in(new), as_edit=True) as changes:
-            if target.places is None:
-                return target.of_copies(changes.forward(batch.model, batch), batch, 1)[0]
-            logits = Passes(batch).run(target.places, changes=changes)
-            return target.of_logits(logits[0], batch)
+        scores = []
+        for sign, settled in self._score.terms:
+            term = settled.repeated(picks.tolist())
+            own = term.continued(batch if len(self._score.terms) == 1 else batch.copy())
+            with Changes(self._layers, replace=putting_in(new), as_edit=True) as changes:
+                if term.places is None:
+                    of_term = term.of_copies(changes.forward(own.model, own), own, 1)
+                else:
+                    of_term = term.scores(Passes(own), changes=changes)
+            scores.append(of_term[0] if sign > 0 else -of_term[0])
+        return sum(scores[1:], scores[0])
 
     def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
         """Return the gradient of the scores at each of `points`, or zeros where there is none."""

@@ -1,7 +1,5 @@
 """`layer_gradients`: how each row's score depends on each layer's value."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -12,9 +10,10 @@ from ...modules.layers import Layers
 from ...modules.models import as_module
 from ...run.loop import Loop
 from ...run.results import Results
+from ...run.score import Score
 from ...run.size_check import check_will_fit
 from ...run.target_gradients import TargetGradients
-from ...run.targets import Classes, Target, Versus
+from ...run.targets import Target
 from ...utils.errors import check_count, listing, warn
 from ...utils.rows import join_rows
 from ...utils.types import ArrayLike, Element, Input, Model
@@ -29,10 +28,8 @@ _WAY_OUT = "Choose fewer `layers` or rows."
 class _Gradients(TargetGradients):
     """The job that collects each layer's gradients, by row where the layer's value has rows."""
 
-    def __init__(
-        self, layers: Selection, target: Target, element: Element, results: Results
-    ) -> None:
-        super().__init__(layers, target, element)
+    def __init__(self, layers: Selection, score: Score, element: Element, results: Results) -> None:
+        super().__init__(layers, score, element)
         self.results = results
         self._rowless: dict[Key, list[Tensor]] = {}
         self._summed: dict[str, None] = {}  # the layers whose one value served several rows
@@ -72,7 +69,7 @@ def layer_gradients(
     model: Model,
     x: Input,
     layers: Layers = None,
-    target: Classes | Versus | Callable[..., Tensor] | None = None,
+    target: Target | None = None,
     batch_size: int | None = None,
     element: Element = None,
     positions: ArrayLike | None = None,
@@ -89,8 +86,8 @@ def layer_gradients(
         layers: Addresses or globs of the layers, such as "layer1.0.relu#2" or "fc:input". By
             default, the model's direct children.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
-            for each; a `versus`; or a function from the model's output to one number for each row.
-            By default, each row's predicted class.
+            for each; `target_log_prob`, `target_kl` or `versus`; or a function from the model's
+            output to one number for each row. By default, each row's predicted class.
         batch_size: The rows in each pass. By default all rows, or as many as a data loader serves.
         element: The name or position of the tensor to take from a nested value. By default, its
             first.
@@ -109,7 +106,7 @@ def layer_gradients(
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
     results = Results(source.size, max_bytes, _WAY_OUT)
-    job = _Gradients(selected, Target(target, model, source.size, positions), element, results)
+    job = _Gradients(selected, Score(target, model, source.size, positions), element, results)
     with Loop(source, batch_size, grad=True) as loop:
         whole_outputs = [
             m for at, m in selected.items() if at.part in ("", "output") and at.call is None

@@ -23,9 +23,12 @@ from ...modules.blame import hand_on
 from ...modules.models import type_name
 from ...operations.names import name_of
 from ...run.changes import Changes
+from ...run.classes import Classes
 from ...run.loop import Job, Loop
 from ...run.passes import without_cache
-from ...run.targets import Classes, Target, Versus
+from ...run.score import Score
+from ...run.targets import Versus
+from ...run.terms import ClassTerm, Term
 from ...utils.errors import ArgumentError, ModelError, check_count, listing
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import agree, widened
@@ -94,7 +97,7 @@ class _Attribution(Job):
     any_order = True
     keeps_rows = False
 
-    def __init__(self, source: Source, target: Target, max_bytes: float | None) -> None:
+    def __init__(self, source: Source, target: Term, max_bytes: float | None) -> None:
         self._source, self._target, self._max_bytes = source, target, max_bytes
         self._parts: dict[str, str] = {}
         self.lines: dict[int, list[Contribution]] = {}
@@ -194,10 +197,11 @@ def logit_attribution(
     >>> sum(part.contribution for part in parts) > 0
     True
     """
-    if callable(target):
-        raise ArgumentError("Only logits add up, so `target` must be tokens, or versus() of them.")
     source = source_for(model, x, row_names)
-    job = _Attribution(source, Target(target, model, source.size, positions), max_bytes)
+    (_, term), *others = Score(target, model, source.size, positions).terms
+    if others or type(term) is not ClassTerm:
+        raise ArgumentError("Only logits add up, so `target` must be tokens, or versus() of them.")
+    job = _Attribution(source, term, max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)
     return Table((line for row in sorted(job.lines) for line in job.lines[row]), Contribution)

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...hub.files import quiet_transformers
-from ...hub.tokenizer import Encoded, Tokenizer, decoded_row, token_columns, tokenizer_of
+from ...hub.spans import Encoded, decoded_row, token_columns
+from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...inputs.batch import Batch
+from ...inputs.chats import Chats, as_chat
 from ...inputs.choose import source_for
-from ...inputs.described import Texts, as_strings, check_name_count, names_of_rows
 from ...inputs.source import Source
-from ...inputs.text import IdSource, is_encoder_decoder, made_up_texts
+from ...inputs.text import is_encoder_decoder, made_up_texts
 from ...inspection.carried_state import is_read
 from ...inspection.dry_run import attempt
 from ...inspection.facts import remembered
@@ -84,7 +85,7 @@ class _GeneratedTokens:
         return [decoded_row(self._tokenizer, self.ids[row]) for row in rows]
 
     def token_columns(self, rows: Rows) -> TokenColumns:
-        return token_columns(self._tokenizer, rows, self._encoded)
+        return token_columns(self._tokenizer, rows, self._encoded, of_output=True)
 
 
 class _Generating(Job):
@@ -189,18 +190,6 @@ class _Generating(Job):
         return str(whole.removeprefix(start) if whole.startswith(start) else alone)
 
 
-def _as_chats(model: nn.Module, x: Input, tokenizer: Tokenizer) -> Source:
-    """Return a source in which each prompt is a user's message in the model's chat template."""
-    prompts, backend = x.items if isinstance(x, Texts) else as_strings(x), tokenizer.backend
-    if prompts is None or not getattr(backend, "chat_template", None):
-        raise InputError("`chat` needs texts, and a model that has a chat template.")
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    texts = backend.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    source = IdSource(model, backend(texts, add_special_tokens=False)["input_ids"])
-    source.names = x.names if isinstance(x, Texts) else names_of_rows(x)
-    return source
-
-
 def generate_text(
     model: Model,
     x: Input,
@@ -224,6 +213,7 @@ def generate_text(
         temperature: At 0 the likeliest token is taken, unless the options say otherwise. Above 0,
             tokens are sampled, which `set_seed` makes repeatable.
         chat: Whether each prompt is a user's message, to be put into the model's chat template.
+            For a system prompt or several turns, give `as_chat` as `x`.
         batch_size: The most rows to generate together.
         progress: Whether to show a progress bar.
         row_names: A name for each row. By default, those that `x` carries, if any.
@@ -240,9 +230,10 @@ def generate_text(
         raise ModelError(f"{type_name(module)} cannot generate. Load a model with a language head.")
     tokenizer = tokenizer_of(module)
     settings = options_for(tokenizer, max_tokens, temperature, options)
-    source = _as_chats(module, x, tokenizer) if chat else source_for(model, x, row_names)
-    source.names = names_of_rows(None, row_names) or source.names
-    check_name_count(source.names, source.size)
+    x = as_chat(x) if chat and not isinstance(x, Chats) else x
+    if isinstance(x, Chats) and any(turns[-1]["role"] == "assistant" for turns in x.items):
+        raise InputError("A chat that ends with the assistant's turn leaves nothing to answer.")
+    source = source_for(model, x, row_names)
     longest = max(map(source.text.length, source.all_rows())) if source.text else 0
     name = "max_new_tokens" if "max_new_tokens" in options else "max_tokens"
     wanted = settings["max_new_tokens"]

@@ -10,9 +10,11 @@ from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...inspection.causality import predicting_ids
+from ...run.classes import Classes, class_indices, token_labeller
 from ...run.loop import Job, Loop
 from ...run.passes import Passes
-from ...run.targets import Classes, Target, token_labeller
+from ...run.targets import Made
+from ...run.terms import classes_at
 from ...utils.errors import ArgumentError, InputError, check_count, warn
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.types import ArrayLike, Input, Model
@@ -57,7 +59,7 @@ class _Lens(Job):
     def __init__(
         self,
         source: Source,
-        target: Target | None,
+        target: torch.Tensor | None,
         k: int,
         positions: ArrayLike | None,
         max_bytes: float | None,
@@ -96,7 +98,7 @@ class _Lens(Job):
                 ranks = torch.arange(1, best.shape[1] + 1).expand_as(best)
             else:
                 rows = [batch.rows[place] for place in places[0][part]]
-                best = self._target.classes_for(logits, rows)[:, None].to(logits.device)
+                best = classes_at(self._target, rows, logits.shape[1])[:, None].to(logits.device)
                 ranks = (logits > logits.gather(1, best)).sum(1, keepdim=True) + 1
             probabilities = (logits.gather(1, best) - logits.logsumexp(1, keepdim=True)).exp()
             per_read = zip(
@@ -112,7 +114,7 @@ class _Lens(Job):
                     )
                     if math.isnan(probability):  # logits of NaN have no order
                         line = line._replace(rank=None)
-                        line = line if self._target else line._replace(token=None, id=None)
+                        line = line._replace(token=None, id=None) if self._target is None else line
                     self.lines.setdefault(row, []).append(line)
 
 
@@ -151,10 +153,10 @@ def logit_lens(
     ('transformer.h.5', ' America')
     """
     source = source_for(model, x, row_names)
-    wanted = None if target is None else Target(target, model, source.size)
-    if wanted is not None and not wanted.is_one_class:
+    if callable(target) or isinstance(target, Made):
         raise ArgumentError("The lens gives probabilities, so its `target` must be tokens.")
-    job = _Lens(source, wanted, 1 if wanted else check_count(k, "k"), positions, max_bytes)
+    wanted = None if target is None else class_indices(target, model, source.size)
+    job = _Lens(source, wanted, check_count(k, "k") if target is None else 1, positions, max_bytes)
     with Loop(source, check_count(batch_size, "batch_size")) as loop:
         loop.run(job, progress=progress)
     return Table((line for row in sorted(job.lines) for line in job.lines[row]), Prediction)

@@ -10,7 +10,7 @@ from itertools import takewhile
 from torch import Tensor
 
 from ...hooks.lifetime import unobserved
-from ...modules.models import type_name, unwrap
+from ...modules.models import type_name
 from ...run.changes import Changes
 from ...run.passes import Passes, Places
 from ...utils.errors import ModelError, ShapeError, shape_text
@@ -21,13 +21,12 @@ _MOST_NUMBERS = 1 << 25  # of logits in one slice
 
 
 def vocabulary_size(passes: Passes) -> int:
-    model = unwrap(passes.batch.model)
-    if passes.stack.head is None:
+    if passes.class_count is None:
         raise ModelError(
-            f"{type_name(model)} gives no score for each token of a vocabulary. Load a model that "
-            "has its language-model head."
+            f"{type_name(passes.batch.model)} gives no score for each token of a vocabulary. Load "
+            "a model that has its language-model head."
         )
-    return max(max(p.shape) for p in model.get_submodule(passes.stack.head).parameters())
+    return passes.class_count
 
 
 def logits_at(

@@ -4,7 +4,7 @@ Several cells run together, as copies of one batch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,9 @@ from ...modules.models import as_module
 from ...run.changes import Changes
 from ...run.loop import Job, Loop
 from ...run.passes import Passes, without_cache
-from ...run.targets import Classes, Target, Versus
+from ...run.score import Score, ScoringJob
+from ...run.targets import Target
+from ...run.terms import Term
 from ...utils.errors import (
     ArgumentError,
     InputError,
@@ -86,7 +88,7 @@ class _Means(Job):
 
 
 @dataclass
-class _Sweeping(Job):
+class _Sweeping(ScoringJob):
     """The job that finds how much replacing each cell changes the score.
 
     The `donor` of the new values is another input, the means, or None for zeros.
@@ -96,7 +98,7 @@ class _Sweeping(Job):
     takes_rows_apart = True
 
     layers: Selection
-    target: Target
+    score: Score
     by: list[str]
     donor: Source | _Means | None
     rows_at_once: int
@@ -104,11 +106,13 @@ class _Sweeping(Job):
 
     def __post_init__(self) -> None:
         self.addresses = list(self.layers)
-        self.any_order = not self.target.is_function  # a function may hold data in the rows' order
+        self.any_order = not self.score.has_function  # a function may hold data in the rows' order
         self.changes: dict[Key, dict[Cell, float]] = {}  # summed over the rows, as the scores are
-        self.score = self.source_score = self.magnitude = 0.0
+        self.x_score = self.source_score = self.magnitude = 0.0
 
-    def _replacements(self, batch: Batch, values: dict[Key, RowValue]) -> dict[Key, Tensor]:
+    def _replacements(
+        self, batch: Batch, term: Term, sign: int, values: dict[Key, RowValue]
+    ) -> dict[Key, Tensor]:
         """Return what to put in place of each value, and add to `source_score` if there is one."""
         if isinstance(self.donor, _Means):
             return {
@@ -118,9 +122,10 @@ class _Sweeping(Job):
         if self.donor is None:
             return {key: old.tensor.new_zeros(()) for key, old in values.items()}
         rows = [0] * len(batch.rows) if self.donor.size == 1 else batch.rows
-        passes = Passes(replace(self.donor.take(rows), rows=batch.rows, labels=batch.labels))
+        donor = replace(self.donor.take(rows), rows=batch.rows, labels=batch.labels)
+        passes = Passes(term.continued(self.prepared(donor)))
         with Changes(self.layers, keep=True, as_edit=True) as changes, torch.no_grad():
-            self.source_score += float(self._scores(passes, changes=changes).sum())
+            self.source_score += sign * float(term.scores(passes, changes=changes).sum())
         sources = changes.by_row()
         for key, old in values.items():
             partner = sources.get(key)
@@ -135,31 +140,24 @@ class _Sweeping(Job):
                 )
         return {key: sources[key].tensor for key in values}
 
-    def _scores(self, passes: Passes, times: int = 1, **options: Any) -> Tensor:
-        """Run `times` copies of the batch in one pass, and return the scores as [copy, row]."""
-        target, batch = self.target, passes.batch
-        if target.places is None:
-            output = passes.run(times=times, **options)
-            return target.of_copies(output, batch, times)
-        rows, columns = target.places
-        tiled_rows = [copy * len(batch.rows) + row for copy in range(times) for row in rows]
-        logits = passes.run((tiled_rows, columns * times), times=times, **options)[0]
-        return torch.stack([target.of_logits(of_copy, batch) for of_copy in logits.chunk(times)])
-
     def run(self, batch: Batch) -> None:
+        for sign, term in self.score.terms:
+            self._sweep(term.begin(batch), term, sign)
+
+    def _sweep(self, batch: Batch, term: Term, sign: int) -> None:
         passes, grad = Passes(batch), self.by_gradient
         replace = dict.fromkeys(self.layers, _copy_for_each_row) if grad else None
         with Changes(self.layers, True, replace, grad, as_edit=True) as unpatched:
-            scores = self.target.per_row(passes.run(keep=not grad, changes=unpatched), passes.batch)
+            scores = term.per_row(passes.run(keep=not grad, changes=unpatched), passes.batch)
             unpatched.backward(scores.sum())
-        self.score += float(scores.detach().sum())
+        self.x_score += sign * float(scores.detach().sum())
         self.magnitude += float(scores.detach().abs().sum())
         values = {key: infer_axes(kept) for key, kept in unpatched.values.items()}
-        new = self._replacements(batch, {key: value.by_row for key, value in values.items()})
+        new = self._replacements(batch, term, sign, {key: v.by_row for key, v in values.items()})
         for key, value in values.items():
             cells, old = Cells(value.by_row, self.by), value.by_row.tensor
             if not grad:
-                changes = self._exact_changes(passes, value, cells, new[key], scores)
+                changes = self._exact_changes(passes, term, value, cells, new[key], scores)
             elif key in unpatched.gradients:
                 gradient = unpatched.gradients[key].tensor
                 gradient = gradient if value.is_shared else value.arrange(gradient, len(old))
@@ -168,10 +166,10 @@ class _Sweeping(Job):
                 changes = [0.0] * len(cells.all)
             totals = self.changes.setdefault(key, defaultdict(float))
             for cell, change in zip(cells.all, changes, strict=True):
-                totals[cell] += change
+                totals[cell] += sign * change
 
     def _exact_changes(
-        self, passes: Passes, value: Value, cells: Cells, new: Tensor, scores: Tensor
+        self, passes: Passes, term: Term, value: Value, cells: Cells, new: Tensor, scores: Tensor
     ) -> list[float]:
         """Patch each cell in turn, and return the change of the rows' summed score for each."""
         address, skip = Address(*value.key.site, value.key.call), passes.pieces_before(value.key)
@@ -183,7 +181,7 @@ class _Sweeping(Job):
             checkpoint()
             patch = {address: partial(_patched, new, [cells.mask(cells.all[n]) for n in group])}
             with Changes({address: value.origin.module}, replace=patch, as_edit=True) as patching:
-                patched_scores = self._scores(passes, len(group), skip=skip, changes=patching)
+                patched_scores = term.scores(passes, len(group), skip=skip, changes=patching)
             changes += (patched_scores - scores).cpu().double().sum(1).tolist()
         return changes
 
@@ -191,7 +189,7 @@ class _Sweeping(Job):
         silent = silence.unheard(self.layers, self.changes, {}, silence.NOT_CALLED)
         silence.report_silent(silent, fatal=not self.changes)
         names, patched = names_of(self.changes, self.layers), isinstance(self.donor, Source)
-        rows, gap = x.size or 1, self.source_score - self.score
+        rows, gap = x.size or 1, self.source_score - self.x_score
         if patched and abs(gap) <= _ROUNDING * self.magnitude:
             gap = 0
             warn(
@@ -203,7 +201,7 @@ class _Sweeping(Job):
             {
                 "layer": names[key],
                 **dict(zip(self.by, cell, strict=True)),
-                "score": (self.score + change) / rows,
+                "score": (self.x_score + change) / rows,
                 "recovered": change / gap if patched and gap else None,
             }
             for key, cells in self.changes.items()
@@ -211,7 +209,7 @@ class _Sweeping(Job):
         )
         return Table(
             lines,
-            score=self.score / rows,
+            score=self.x_score / rows,
             source_score=self.source_score / rows if patched else None,
             tokens=x.texts.token_columns([0])["token"] if x.texts else None,
         )
@@ -224,7 +222,7 @@ def _padding(value: RowValue) -> list[Any]:
 def patch_sweep(
     model: Model,
     x: Input,
-    target: Classes | Versus | Callable[..., Any] | None,
+    target: Target | None,
     layers: Layers,
     source: Input | None = None,
     by: str | Sequence[str] | None = None,
@@ -243,8 +241,9 @@ def patch_sweep(
         model: A module or a fastai Learner.
         x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
         target: The score: a class or a token, by its text or its index from 0, as one for all rows
-            or one for each; `versus` of two such; or a function of the output that gives a number
-            for each row. None is each row's highest score before patching.
+            or one for each; `target_log_prob`, `target_kl` or `versus`; or a function of the output
+            that gives a number for each row. None is each row's highest score before patching. An
+            answer's tokens are in every cell but those by token.
         layers: Addresses or globs of the layers to sweep, such as "transformer.h.*". For heads they
             end in ":heads"; `transformer_parts` lists them.
         source: The input whose values are patched in: a row for each row of `x`, or a single one.
@@ -291,7 +290,9 @@ def patch_sweep(
         inputs.check_partner(donor, "source")
     by_mean = ablate is not None and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"
     means = _Means(selected) if by_mean else None
-    wanted = Target(target, model, inputs.size, positions)
+    wanted = Score(target, model, inputs.size, positions)
+    if by_gradient:
+        wanted.check_has_gradient()
     job = _Sweeping(selected, wanted, axes, donor or means, batch_size, by_gradient)
     with Loop(inputs, batch_size, grad=by_gradient) as loop, unobserved(inputs.model):
         if means:

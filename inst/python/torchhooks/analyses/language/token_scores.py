@@ -1,7 +1,7 @@
 """The surprisal and entropy of each token of some texts, in nats."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,19 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...hooks.ablation import MeanAblation
-from ...hooks.lifetime import active_edits
 from ...hub.tokenizer import Tokenizer
 from ...inputs.batch import Batch
 from ...inputs.source import split
-from ...inputs.text import IdSource
+from ...inputs.tokenized import Tokenized
+from ...inputs.windows import View, causal_views, masked_views, window_source
 from ...run.loop import Job, Loop
 from ...run.passes import Passes
 from ...utils.errors import ArgumentError
 from ...utils.interrupts import checkpoint
 from ...values.layout import Excerpt, Labels
 from .logits import logits_at
-from .windows import Tokenized, View, causal_views, masked_views, tokenized
 
 _VIEWS_AT_ONCE = 50_000
 _LOGITS_IN_CACHE = 1 << 19
@@ -35,9 +33,20 @@ class _Pass(NamedTuple):
     """One view of a text, with the table that its results go into."""
 
     view: View
-    excerpt: Excerpt
     text: Tokenized
     table: Tensor  # the text's, with a line for each token and one for its end
+
+
+class TokenScores(NamedTuple):
+    """A text, with each token's surprisal and entropy, or NaN where that was not read."""
+
+    text: Tokenized
+    surprisals: list[float]
+    entropies: list[float]
+
+
+def _empty_table(text: Tokenized) -> Tensor:
+    return torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)
 
 
 @dataclass
@@ -50,9 +59,9 @@ class Scoring(Job):
     tokenizer: Tokenizer
     masked: bool
     context: int | None
-    start_token: bool
     space_after: bool
     layer: str | None
+    with_entropy: bool
 
     @cached_property
     def word_starts(self) -> Tensor:
@@ -65,26 +74,28 @@ class Scoring(Job):
             )
         return torch.tensor(sorted(starts))
 
-    def start_of(self, text: Tokenized) -> list[int]:
-        return text.before or [self.tokenizer.lone_id]
-
-    def views(self, text: Tokenized) -> tuple[list[View], int]:
-        """Return the passes that score a text, and its length with the special tokens."""
+    def _views(self, text: Tokenized) -> list[View]:
+        """Return the passes that score a text, which read only the tokens that count."""
         window, context = self.tokenizer.limit, self.context
         if self.masked:
-            views = masked_views(text, self.tokenizer.backend.mask_token_id, window, context)
-            return list(views), len(text.before + text.ids + text.after)
-        start = self.start_of(text) if self.start_token else []
-        views = causal_views(text, start, window, context, self.space_after)
-        return list(views) if text.ids else [], len(start + text.ids)
+            return list(masked_views(text, self.tokenizer.backend.mask_token_id, window, context))
+        views = list(causal_views(text, window, context, self.space_after)) if text.ids else []
+        if len(text.scored) == len(text.ids):
+            return views
+        wanted = {*text.scored, *(token + 1 for token in text.scored if self.space_after)}
+        views = [view._replace(reads=[r for r in view.reads if r[1] in wanted]) for view in views]
+        return [view for view in views if view.reads]
 
     def _lines(self, logits: Tensor, tokens: Sequence[int]) -> Tensor:
         log_probs = logits.log_softmax(-1)
+        surprisals = -log_probs[range(len(tokens)), tokens]
+        if not (self.with_entropy or self.space_after):
+            return surprisals[:, None].cpu().double()
         probabilities = log_probs.exp()
         entropy = -torch.linalg.vecdot(
             probabilities, log_probs.clamp(min=torch.finfo(log_probs.dtype).min)
         )
-        columns = [-log_probs[range(len(tokens)), tokens], entropy]
+        columns = [surprisals, entropy]
         if self.space_after:
             starts = self.word_starts.to(log_probs.device)
             ending = probabilities[:, starts].sum(1)
@@ -114,54 +125,53 @@ class Scoring(Job):
             for (run, token), line in zip(predicted[part], lines, strict=True):
                 run.table[token, : len(line)] = line
 
-    def _run_views(self, loop: Loop, passes: list[_Pass], rows: int, progress: bool) -> None:
-        excerpts = [run.excerpt for run in passes]
-        edits = active_edits(loop.model)
-        needs_whole_texts = any(e._kind == "patch" or isinstance(e, MeanAblation) for e in edits)
-        if needs_whole_texts and len({excerpt.row for excerpt in excerpts}) < len(excerpts):
-            raise ArgumentError(
-                "A patch or a mean ablation needs one pass for each text, and these take several "
-                "passes: the model is masked, there is a `context`, or a text is very long."
-            )
-        start_id = self.start_of(passes[0].text)[0]
+    def _scores(self, text: Tokenized, table: Tensor) -> TokenScores:
+        surprisals = table[:-1, _SURPRISAL]
+        if self.space_after and text.ids:
+            surprisals = _with_spaces_after(text, table, self.word_starts)
+        return TokenScores(text, surprisals.tolist(), table[:-1, _ENTROPY].tolist())
+
+    def in_windows(self, loop: Loop, texts: list[Tokenized], progress: bool) -> list[TokenScores]:
+        """Score texts, in as many passes as their lengths and the model need."""
+        start_id = next((text.before[0] for text in texts if text.before), self.tokenizer.lone_id)
         start = None if self.masked else (start_id, self.tokenizer.label(start_id))
-        source = IdSource(loop.model, [run.view.ids for run in passes])
-        source.labels = Labels(rows, has_our_padding=True, excerpts=excerpts, start_token=start)
-        self._passes = passes
-        loop.run(self, source=source, progress=progress)
-
-    def score(
-        self, loop: Loop, texts: list[str], words: list[list[str]] | None, progress: bool
-    ) -> Iterator[tuple[Tokenized, list[float], list[float]]]:
-        """Yield each text with each token's surprisal and entropy, or NaN if it is unpredicted.
-
-        That takes as many passes as the texts' lengths and the model need.
-        """
-        word_starts = set(self.word_starts.tolist()) if self.space_after else set()
-        tables: list[tuple[Tokenized, Tensor]] = []
-        waiting: list[_Pass] = []
-        for row, string in enumerate(texts):
+        tables = list(map(_empty_table, texts))
+        self._passes, excerpts = [], []
+        for row, (text, table) in enumerate(zip(texts, tables, strict=True)):
             checkpoint()
-            text = tokenized(self.tokenizer, string, words[row] if words else None)
-            table = torch.full((len(text.ids) + 1, 4), math.nan, dtype=torch.float64)
-            tables.append((text, table))
-            views, length = self.views(text)
-            waiting += [
-                _Pass(view, Excerpt(row, view.places, length), text, table) for view in views
-            ]
-            if waiting and (len(waiting) >= _VIEWS_AT_ONCE or row == len(texts) - 1):
-                self._run_views(loop, waiting, len(texts), progress)
-                waiting = []
-        for text, table in tables:
-            surprisals = table[:-1, _SURPRISAL]
-            if self.space_after and text.ids:
-                surprisals = _with_spaces_after(text, table, word_starts)
-            yield text, surprisals.tolist(), table[:-1, _ENTROPY].tolist()
+            length = text.length if self.masked else text.length - len(text.after)
+            for view in self._views(text):
+                self._passes.append(_Pass(view, text, table))
+                excerpts.append(Excerpt(row, view.places, length))
+            if excerpts and (len(excerpts) >= _VIEWS_AT_ONCE or row == len(texts) - 1):
+                labels = Labels(len(texts), None, None, True, excerpts, start)
+                source = window_source(loop.model, [run.view for run in self._passes], labels)
+                loop.run(self, source=source, progress=progress)
+                self._passes, excerpts = [], []
+        return list(map(self._scores, texts, tables))
+
+    def of_decoder(self, loop: Loop, texts: list[Tokenized], progress: bool) -> list[TokenScores]:
+        """Score the texts that the loop's source gives to the decoder."""
+        self._passes = []
+        assert loop.source.text is not None
+        for row, text in enumerate(texts):
+            # Whisper's decoder is not shifted, but lacks the last token.
+            first = len(text.before) - (text.length - loop.source.text.lengths(row)[-1])
+            count = len(text.ids) + (self.space_after and bool(text.ids and text.after))
+            view = View([], [(first + token, token) for token in range(count)], [])
+            self._passes.append(_Pass(view, text, _empty_table(text)))
+        if rows := [row for row, text in enumerate(texts) if text.ids]:
+            loop.run(self, rows, progress=progress)
+        return [self._scores(run.text, run.table) for run in self._passes]
 
 
-def _with_spaces_after(text: Tokenized, table: Tensor, word_starts: set[int]) -> Tensor:
+def _with_spaces_after(text: Tokenized, table: Tensor, word_starts: Tensor) -> Tensor:
     """Make a word pay for its own end, and not for the previous word's (Pimentel and Meister)."""
-    begins = torch.tensor([token in word_starts for token in text.ids] + [True])
+    begins = torch.cat([torch.isin(torch.tensor(text.ids), word_starts), torch.tensor([True])])
+    is_scored = torch.zeros_like(begins)
+    is_scored[list(text.scored)] = True
+    # The text, or each message of a chat, begins a word even without a space.
+    opens = is_scored & ~is_scored.roll(1)
     values = table[:-1, _SURPRISAL] - torch.where(begins[:-1], table[:-1, _ENDING], 0)
-    values[0] -= 0 if begins[0] else table[0, _BEGINNING]
-    return values + torch.where(begins[1:], table[1:, _ENDING], 0)
+    values -= torch.where((opens & ~begins)[:-1], table[:-1, _BEGINNING], 0)
+    return values + torch.where((begins | ~is_scored)[1:], table[1:, _ENDING], 0)

@@ -1,0 +1,114 @@
+"""The texts that `surprisal` scores, from any of the forms that its `x` may have."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from ...hub.tokenizer import Tokenizer
+from ...inputs.chats import Chats
+from ...inputs.combined import is_combined
+from ...inputs.described import Texts, as_strings, names_of_rows
+from ...inputs.tokenized import (
+    Tokenized,
+    mention_second_starts,
+    start_of,
+    tokenized_chats,
+    tokenized_texts,
+    tokenized_words,
+)
+from ...inputs.words import Words, joined_words
+from ...modules.models import unwrap
+from ...utils.errors import InputError, ModelError, position
+from ...utils.types import Input
+
+
+class Listed(NamedTuple):
+    """One word of the user's, which has a line in the result even if it is missing."""
+
+    row: int  # of its text
+    position: int
+    text: str | None
+    number: int | None  # among the text's words that are not missing
+
+
+class ScoredTexts(NamedTuple):
+    """The tokenized texts and their names, with the user's own words if there are any."""
+
+    texts: list[Tokenized]
+    names: list[str] | None
+    words: list[Listed] | None = None
+
+    def started(self, model: nn.Module, tokenizer: Tokenizer, start_token: bool) -> "ScoredTexts":
+        """Give each text of a causal model a start token, or none."""
+        lacks_one = start_token and any(text.ids and not text.before for text in self.texts)
+        start = start_of(unwrap(model), tokenizer) if lacks_one else []
+        texts = [t._replace(before=(t.before or start) if start_token else []) for t in self.texts]
+        mention_second_starts(tokenizer, [text.before + text.ids[:1] for text in texts])
+        return self._replace(texts=texts)
+
+
+def _listed(words: list[str | None], text_of: list[int]) -> list[Listed]:
+    counts: dict[int, tuple[int, int]] = {}  # each text's words so far, and those not missing
+    listed = []
+    for word, row in zip(words, text_of, strict=True):
+        place, number = counts.get(row, (0, 0))
+        listed.append(Listed(row, place, word, number if word else None))
+        counts[row] = place + 1, number + bool(word)
+    return listed
+
+
+def _of_lists(tokenizer: Tokenizer, x: Input) -> ScoredTexts:
+    """Read a list with the words of each text, which are stripped and joined by spaces."""
+    lists = [as_strings(item) for item in x] if isinstance(x, list | tuple) else []
+    if not lists or None in lists:
+        which = f"; item {position(lists.index(None))} is neither" if lists else ""
+        raise InputError(f"`x` must be texts, or a list with the words of each text{which}.")
+    stripped = [[word.strip() for word in words or ()] for words in lists]
+    joined = [joined_words(words, [*range(len(words))], [True] * len(words)) for words in stripped]
+    words = [word for words in stripped for word in words]
+    text_of = [row for row, words in enumerate(stripped) for _ in words]
+    return ScoredTexts(list(tokenized_texts(tokenizer, joined)), None, _listed(words, text_of))
+
+
+def _of_words(tokenizer: Tokenizer, words: Words, of_output: bool = False) -> ScoredTexts:
+    texts = [text for text, _ in tokenized_words(tokenizer, words, of_output)]
+    return ScoredTexts(texts, words.text_names, _listed(words.items, words.text_of))
+
+
+def scored_texts(model: nn.Module, tokenizer: Tokenizer, x: Input) -> ScoredTexts:
+    """Return the texts for a causal or masked model."""
+    if isinstance(x, Words):
+        return _of_words(tokenizer, x)
+    if isinstance(x, Chats):
+        return ScoredTexts(list(tokenized_chats(model, tokenizer, x)), x.names)
+    if isinstance(x, Texts):
+        if x.pair or x.decoder or x.max_length:
+            raise InputError("Surprisal is of whole single texts, without pairs or a `max_length`.")
+        return ScoredTexts(list(tokenized_texts(tokenizer, x.items)), x.names)
+    if (texts := as_strings(x)) is not None:
+        return ScoredTexts(list(tokenized_texts(tokenizer, texts)), names_of_rows(x))
+    return _of_lists(tokenizer, x)
+
+
+def decoder_texts(tokenizer: Tokenizer, x: Input) -> ScoredTexts:
+    """Return the texts that an encoder-decoder is to produce."""
+    members = (x.values() if isinstance(x, Mapping) else x) if is_combined(x) else ()
+    given = next((member for member in members if isinstance(member, Texts | Words)), None)
+    if isinstance(given, Words):
+        scored = _of_words(tokenizer, given, of_output=True)
+    elif texts := (given.decoder or given.items) if given else getattr(x, "decoder", None):
+        scored = ScoredTexts(list(tokenized_texts(tokenizer, texts, of_output=True)), None)
+    else:
+        raise ModelError(
+            "The surprisal of an encoder-decoder is that of its decoder's text. Give it as "
+            "as_texts(x, decoder), or in a list beside the sounds or pictures."
+        )
+    limit = min(getattr(given or x, "max_length", None) or 2**31, tokenizer.decoder_limit)
+    for row, text in enumerate(scored.texts):
+        if text.length > limit:
+            raise InputError(
+                f"The decoder's text in row {position(row)} has {text.length} tokens, but at most "
+                f"{limit} can be scored."
+            )
+    return scored

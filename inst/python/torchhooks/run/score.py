@@ -1,0 +1,112 @@
+"""`Score`: any `target` as a sum of terms, each of which one pass of the model gives."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from ..hooks.lifetime import active_edits
+from ..inputs.batch import Batch
+from ..modules.models import as_module
+from ..utils.errors import ArgumentError
+from ..utils.types import ArrayLike, Model
+from ..values.positions import Positions
+from .answers import with_decoder_prompt
+from .classes import class_indices, tokenizer_if_any
+from .function_terms import FunctionTerm
+from .loop import Job
+from .probabilities import AnswerLogProb, ClassLogProb, DivergenceTerm, log_prob_term
+from .targets import Divergence, LogProb, Made, Versus
+from .terms import ClassTerm, Described, Term
+
+
+def _is_classes(target: object) -> bool:
+    return not (callable(target) or isinstance(target, Made))
+
+
+class Score:
+    """The number to be explained for each row. Its `terms` each have a sign, 1 or -1.
+
+    Without a target, it is the highest logit. Results that are linear in the score, as gradients
+    and changes of it are, can be found for each term and added up.
+    """
+
+    def __init__(
+        self, target: Any, model: Model, rows: int | None, positions: ArrayLike | None = None
+    ) -> None:
+        self.model, self.module, self._rows = model, as_module(model), rows
+        self._positions = None if positions is None else Positions(positions)
+        self.terms = list(self._terms(target, 1))
+        if positions is not None and all(isinstance(t, FunctionTerm) for _, t in self.terms):
+            raise ArgumentError("A `target` that is a function picks its own `positions`.")
+
+    def _terms(self, target: Any, sign: int) -> Iterator[tuple[int, Term]]:
+        model, rows, positions = self.model, self._rows, self._positions
+        places = max(map(len, positions.lists)) if positions else 1
+        sides = [target.a, target.b] if isinstance(target, Versus) else [target]
+        if all(map(_is_classes, sides)):  # two classes need only one pass
+            classes = (class_indices(s, model, rows, places) for s in sides if s is not None)
+            yield sign, ClassTerm(model, positions, *classes)
+        elif isinstance(target, Versus):
+            yield from self._terms(target.a, sign)
+            yield from self._terms(target.b, -sign)
+        elif isinstance(target, LogProb):
+            yield sign, log_prob_term(target.answer, model, rows, positions, places)
+        elif isinstance(target, Divergence):
+            yield sign, DivergenceTerm(model, positions)
+        else:
+            yield sign, FunctionTerm(model, target)
+
+    def _has(self, *kinds: type) -> bool:
+        return any(isinstance(term, kinds) for _, term in self.terms)
+
+    @property
+    def has_function(self) -> bool:
+        return self._has(FunctionTerm)
+
+    @property
+    def is_one_plain_pass(self) -> bool:
+        """Return whether the passes are those of the rows as they are, once each."""
+        return len(self.terms) == 1 and not self._has(AnswerLogProb)
+
+    @property
+    def class_count(self) -> int | None:
+        return self.terms[0][1].class_count
+
+    def kind_of(self, row: int) -> Hashable:
+        return tuple(term.kind_of(row) for _, term in self.terms)
+
+    def prepared(self, batch: Batch) -> Batch:
+        """Return a batch that an answer can follow."""
+        tokenizer = tokenizer_if_any(self.model) if self._has(AnswerLogProb, ClassLogProb) else None
+        return batch if tokenizer is None else with_decoder_prompt(batch, tokenizer)
+
+    def check_has_gradient(self) -> None:
+        """Refuse a method that takes its only gradient at the unedited model."""
+        if self._has(DivergenceTerm) and not active_edits(self.module):
+            raise ArgumentError(
+                "target_kl() is at its lowest for the unedited model, so its gradient there is "
+                "zero. Use it under an edit, in an exact sweep, or with integrated gradients or "
+                "occlusion."
+            )
+
+    def described(self, rows: int) -> Described:
+        """Return what was scored in each of that many rows."""
+        if len(self.terms) == 1 and not self._has(AnswerLogProb, DivergenceTerm):
+            return self.terms[0][1].described()
+
+        def label(row: int) -> str:
+            parts = (f" {'plus' if s > 0 else 'versus'} {t.label_of(row)}" for s, t in self.terms)
+            return "".join(parts).removeprefix(" plus ")
+
+        return Described(None, list(map(label, range(rows))))
+
+
+class ScoringJob(Job):
+    """The base of jobs that have a `score`."""
+
+    score: Score
+
+    def kind_of(self, row: int) -> Hashable:
+        return self.score.kind_of(row)
+
+    def prepared(self, batch: Batch) -> Batch:
+        return self.score.prepared(batch)
