@@ -83,6 +83,11 @@ def narrow_gpt2():
 
 
 @pytest.fixture(scope="session")
+def smol():
+    return th.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
 def vit():
     """Its first three blocks, which peers are compared on in a quarter of the time."""
     return th.load_model("google/vit-base-patch16-224", num_hidden_layers=3)

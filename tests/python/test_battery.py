@@ -39,8 +39,8 @@ EXEMPT = {
         reset_hooks resume_hooks""",
     "takes results, and no model": """attention_rollout axes compare_layers probe_layers rdm
         read_activations token_table top_rows write_activations to_array to_tensor""",
-    "describes an input or a job": """as_chat as_images as_rows as_sounds as_texts as_words
-        target_kl target_log_prob versus Runner set_seed register_per_sample_rule set_model_facts""",
+    "describes an input or a job": """as_chat as_images as_rows as_sounds as_texts
+        as_words target_kl target_log_prob versus Runner set_seed register_per_sample_rule set_model_facts""",
     "reads or sets a model's state without running it": """bias_parameters class_names
         count_params device find_layers freeze has_params load_model named_parameters snapshot_add
         snapshot_diff snapshot_load snapshot_pop snapshot_restore snapshot_save switch_device

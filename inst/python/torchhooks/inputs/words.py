@@ -153,7 +153,7 @@ def as_words(
     "I didn't go."
     """
     items = list(x.values()) if isinstance(x, Mapping) else _column(x, "x")
-    ids: list[Any] | None = None if by is None else _column(by, "by")
+    ids = [0] if by is None else _column(by, "by")
     names, is_named = None, by is not None
     if isinstance(x, Mapping) or any(map(_is_column, items)):
         if by is not None:
@@ -168,7 +168,7 @@ def as_words(
     words = Words([_cleaned(word, row) for row, word in enumerate(items)], names)
     if not any(words.items):
         raise InputError("Every word of `x` is missing or empty.")
-    labels = [_as_text(id).strip() for id in _for_each_word(ids or [0], "by", len(items))]
+    labels = [_as_text(id).strip() for id in _for_each_word(ids, "by", len(items))]
     if "" in labels:
         raise InputError(f"`by` is empty for word {position(labels.index(''))}.")
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}

@@ -66,7 +66,8 @@ def _check_enough(cases: Cases, folds: int, has_groups: bool) -> None:
     count, fewest = len(cases.outcome), max(folds, _FEWEST_CASES)
     if count < fewest:
         raise InputError(
-            f"A probe in {folds} folds needs at least {fewest} {cases.noun}s, but there are {count}."
+            f"A probe in {folds} folds needs at least {fewest} {cases.noun}s, but there are "
+            f"{count}."
         )
     if cases.groups is not None and (count := len(set(cases.groups))) < max(folds, 3):
         kind = "group" if has_groups else "text"
