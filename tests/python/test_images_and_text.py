@@ -97,7 +97,7 @@ def test_unpooled_sentences_are_padded_with_nan(minilm, alone):
 
 
 def test_over_long_sentences_give_one_warning(minilm):
-    with pytest.warns(th.TorchhooksWarning, match="2 of 3 sentences") as caught:
+    with pytest.warns(th.TorchhooksWarning, match="2 of 3 sentences.*made for 256") as caught:
         found = th.extract_activations(minilm, ["a " * 600, "a " * 510, "a " * 511], "embeddings")
     assert len(caught) == 1
     same(found["embeddings"][0], found["embeddings"][1])

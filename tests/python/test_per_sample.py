@@ -96,6 +96,7 @@ BLOCKS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*affect each other")
 @settings(max_examples=150)
 @given(
     st.lists(st.sampled_from(BLOCKS), max_size=3),

@@ -173,8 +173,8 @@ class ArraySource(Source):
             warn(
                 "mixes_rows",
                 f"{name} lets the entries along dimension {first} of `x` affect each other, so "
-                "its values depend on `batch_size`. If `x` is one sequence, give it a dimension "
-                "of one row, and say which with as_rows().",
+                "each one's values depend on which others share its pass. If `x` is one sequence, "
+                "give it a dimension of one row, and say which with as_rows().",
             )
 
     def arguments(self, rows: Rows) -> Arguments:

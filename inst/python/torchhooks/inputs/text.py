@@ -79,9 +79,9 @@ class TextSource(Source):
         if not to_decoder:
             default = tokenizer.stated_limit if texts.heeds_stated_limit else tokenizer.limit
             self._limit = limit = _limit(texts, tokenizer, default)
-            self._encode(limit, dict, text=texts.items, text_pair=texts.pair)
+            was_cut = self._encode(limit, dict, text=texts.items, text_pair=texts.pair)
             self.texts = _Tokens(texts, tokenizer, limit, max(map(len, self._columns[_IDS])))
-            if texts.max_length is None:
+            if texts.max_length is None and not was_cut:
                 self._mention_stated_limit(self.texts.longest)
         if to_decoder or texts.decoder:
             if not is_encoder_decoder(model):
@@ -119,8 +119,8 @@ class TextSource(Source):
 
     def _encode(
         self, limit: int, finish: Callable[[Any], Any], **text_columns: Sequence[str] | None
-    ) -> None:
-        """Tokenize all rows, keep the ids as `finish` returns them, and warn if any were cut."""
+    ) -> bool:
+        """Tokenize all rows, keep the ids as `finish` gives them, and return if any were cut."""
         supplied = {name: texts for name, texts in text_columns.items() if texts}
         truncated = 0
         for rows in split(self.all_rows(), _ENCODED_AT_ONCE):
@@ -133,11 +133,15 @@ class TextSource(Source):
         if truncated:
             whose = "the model's " if self._described.max_length is None else ""
             what = "decoder texts" if "text_target" in supplied else "sentences"
+            stated = self._tokenizer.stated_limit
+            advice = f" The model was made for {stated}, to which as_texts() would cut them."
+            is_beyond = whose and what == "sentences" and stated < limit
             warn(
                 "truncated",
                 f"{truncated} of {self.size} {what} had more than {whose}{limit} tokens and were "
-                "truncated.",
+                f"truncated.{advice if is_beyond else ''}",
             )
+        return bool(truncated)
 
     def _for_decoder(self, encoded: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """Shift the ids as `labels` would, so each position has the token before its target."""
