@@ -11,6 +11,7 @@ from torch.testing import assert_close as same
 
 import torchhooks as th
 from tiny import tiny
+from toys import Net as Toy
 
 
 @pytest.fixture
@@ -196,3 +197,54 @@ def test_a_language_model_takes_padded_rows_by_name(exported):
     layers = "bert.bert.encoder.layer.*"
     found, expected = (th.extract_activations(m, x, layers, "token_mean") for m in (program, model))
     same(found, expected)
+
+
+class Residual(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.linear = first, nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = x.tanh()
+        return x + self.linear(self.first(x))
+
+
+def test_a_step_that_does_nothing_is_not_taken_for_a_layers_result(exported):
+    norm = Toy(lambda layer, x: layer.norm(x.to(torch.float32)), norm=nn.LayerNorm(4))
+    model, x = Residual(norm).eval(), torch.randn(3, 4)
+    program = exported(model, x)
+    same(th.extract_activations(program, x, "first")["first"], norm(x.tanh()))
+    with th.hook_ablate(program, "first"):
+        same(th.run_model(program, x), x.tanh() + model.linear.bias)
+    program = exported(Residual(nn.Flatten()).eval(), x)
+    th.layer_gradients(program, x, "first")
+    with (
+        th.hook_ablate(program, "first"),
+        pytest.warns(th.TorchhooksWarning, match="all that read"),
+    ):
+        th.run_model(program, x)
+
+
+def test_an_order_of_results_that_is_not_recorded_is_mentioned(exported):
+    def gated(layer, x):
+        gate = layer.gate(x).sigmoid()
+        return x * gate, gate
+
+    cell, x = Toy(gated, gate=nn.Linear(4, 4)), torch.randn(3, 4)
+    with pytest.warns(th.TorchhooksWarning, match="order of the tensors that 'cell'"):
+        program = exported(Toy(lambda net, x: torch.sub(*net.cell(x)), cell=cell), x)
+    same(th.extract_activations(program, x, "cell")["cell"], cell(x)[0])
+
+
+def test_a_program_that_scales_by_its_whole_batch_keeps_its_one_row(exported):
+    model = Toy(lambda net, x: net.linear(x / x.abs().max().clamp(min=1)), linear=nn.Linear(4, 4))
+    with pytest.raises(th.ShapeError, match="1 row at a time"):
+        th.run_model(exported(model, torch.rand(1, 4)), torch.randn(3, 4))
+
+
+def test_a_recurrent_layer_still_says_that_its_time_comes_first(exported):
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.GRU(4, 4)), torch.randn(6, 5, 3)
+    program = exported(model, x)
+    with pytest.raises(th.TorchhooksError, match=r"as_rows|not the batch"):
+        th.extract_activations(program, x, "1")
+    same(th.extract_activations(program, th.as_rows(x), "1")["1"], model(x)[0].transpose(0, 1))

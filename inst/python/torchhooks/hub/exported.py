@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ..modules.guard import looking
 from ..operations.names import name_of
-from ..utils.errors import ModelError, ShapeError, warn
+from ..utils.errors import ModelError, ShapeError, listing, warn
 from ..utils.interrupts import interruptible
 from ..utils.nested import children, get_at, tensors
 from ..utils.private import own_buffers, own_modules, own_parameters
@@ -24,8 +24,10 @@ from .program import (
     Call,
     arguments_of,
     call_tree,
+    has_unordered_results,
     open_regions,
     recorded,
+    recurrent_step,
     row_sizes,
     switch_to_eval,
 )
@@ -86,7 +88,10 @@ def _add_layers(model: nn.Module, program: Program, exported: ExportedProgram) -
     def new_layer(path: str) -> nn.Module:
         if path in calls:
             rebuilt = _torch_layer(calls[path], program) if f"{path}.weight" in state else None
-            return rebuilt or _layer_class(calls[path][0].type.rpartition(".")[2])()
+            layer = rebuilt or _layer_class(calls[path][0].type.rpartition(".")[2])()
+            if (step := recurrent_step(calls[path][0])) is not None:
+                vars(layer)["batch_first"] = bool(arguments_of(step).get("batch_first", True))
+            return layer
         if any(other.startswith(f"{path}.") for other in calls):  # it holds layers, and never ran
             return nn.ModuleList() if parents.get(path, "0").isdigit() else nn.ModuleDict()
         return _layer_class("Module")()
@@ -173,7 +178,9 @@ def _made_up(node: Node, example: Tensor | None, rows: int) -> Tensor:
     like = recorded(node)
     shape = (rows, *like.shape[1:])
     if like.dtype.is_floating_point or example is None:
-        return torch.rand(shape).to(like.dtype)
+        numbers = torch.rand(shape)
+        numbers[1] = 300 * torch.randn(shape[1:])  # which a scaling by the whole batch would notice
+        return numbers.to(like.dtype)
     return example.flatten()[torch.randint(example.numel(), shape)]
 
 
@@ -212,6 +219,19 @@ def _free_the_rows(model: nn.Module, program: Program, exported: ExportedProgram
         program.rows, program.row_sizes = None, {}
 
 
+def _mention_unordered_results(model: nn.Module, program: Program) -> None:
+    calls = (call for call in program.root.calls() if call.path and has_unordered_results(call))
+    paths = dict.fromkeys(call.path for call in calls)
+    if unsure := [
+        path for path in paths if any(True for _ in model.get_submodule(path).parameters())
+    ]:
+        warn(
+            "exported",
+            f"The program does not record the order of the tensors that {listing(unsure)} gives, "
+            "so its first is a guess. hook_outputs() shows them all, and `element` chooses.",
+        )
+
+
 @interruptible
 def load_exported(path: Path) -> nn.Module:
     try:
@@ -235,4 +255,5 @@ def load_exported(path: Path) -> nn.Module:
     model = _model_class(exported, program)()
     _add_layers(model, program, exported)
     _free_the_rows(model, program, exported)
+    _mention_unordered_results(model, program)
     return model

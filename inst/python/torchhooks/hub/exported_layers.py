@@ -13,8 +13,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..modules.blame import hand_on
-from ..utils.errors import ModelError, ShapeError, counted, position, shape_text
+from ..utils.errors import ModelError, ShapeError, counted, position, shape_text, warn
 from ..utils.switches import setting
+from ..utils.tensors import is_followable
 from .program import WITHOUT_GRADIENTS, Call, recorded
 
 _SMALLEST_RANGE = 2  # torch exports a free size as at least this, though one works too
@@ -54,9 +55,8 @@ class Program:
         sizes = str(low) if low == high else f"{low} to {high}".replace("to int_oo", "or more")
         advice = "Export it again with `dynamic_shapes`"
         if axis == 0:
-            advice += (
-                f", or run it on {counted(int(high if size > high else low), 'row')} at a time"
-            )
+            rows = counted(int(high if size > high else low), "row")
+            advice += f", or if that dimension holds the rows, run it on {rows} at a time"
         raise ShapeError(
             f"The program was exported for a size of {sizes} in dimension {position(axis)} of "
             f"'{node.name}', but got {size}. {advice}."
@@ -87,6 +87,10 @@ class Program:
         values |= self.regions
         _Pass(self, model, values, first, self.root).run_steps()
         return list(map_arg(self.outputs, values.__getitem__))
+
+
+def _is_same(one: Tensor, other: Any) -> bool:
+    return one is other or not is_followable(one) or one.is_meta or torch.equal(one, other)
 
 
 class _Pass(NamedTuple):
@@ -128,6 +132,12 @@ class _Pass(NamedTuple):
         ):
             result = hand_on(self.model.get_submodule(call.path), inputs)
         results = [result] if len(call.outputs) == 1 else result
+        if call.is_identity and not all(map(_is_same, results, map(self.values.get, call.outputs))):
+            warn(
+                "exported",
+                f"Layer '{call.path}' hands its input on as it is, and the program does not say "
+                "which later steps read it through the layer. The edit reaches all that read it.",
+            )
         self.values.update(zip(call.outputs, results, strict=True))
 
 

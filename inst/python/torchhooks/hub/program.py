@@ -5,6 +5,7 @@ modules that cannot be copied.
 """
 
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -21,6 +22,8 @@ WITHOUT_GRADIENTS = "torchhooks_without_gradients"  # a key in a node's `meta`
 _VIEWS = ("view", "reshape", "unsafe_view")
 _NEW_SIZES = ("expand", "zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# They return their very argument if there is nothing to do.
+_MAY_DO_NOTHING = re.compile(r"to|type_as|contiguous|flatten|\w*dropout\w*")
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class Call:
     inputs: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
     spent: list[list[Node]] = field(default_factory=list)  # after each step, what nothing reads
+    is_identity = False  # and the program does not say which of several readers came through it
 
     def nodes(self) -> Iterator[Node]:
         for step in self.steps:
@@ -152,24 +156,71 @@ def _is_recurrent_result(node: Node) -> bool:
     return node.target is operator.getitem and name_of(node.all_input_nodes[0].target) in _RECURRENT
 
 
+def _is_data(node: Node) -> bool:
+    """Return whether a node computes with tensors, as opposed to a size or a check."""
+    return node.op == "output" or isinstance(recorded(node), Tensor | list | tuple)
+
+
+def _unchanged_source(node: Node) -> Node | None:
+    """Return the tensor that a node hands on as it is, if it does."""
+    if not (_is_tensor(node) and _MAY_DO_NOTHING.fullmatch(name_of(node.target))):
+        return None
+    source = node.all_input_nodes[0]
+    forms = {(str(recorded(n).shape), recorded(n).dtype) for n in (node, source)}
+    return source if len(forms) == 1 else None
+
+
+def _bypass_aliases(call: Call) -> None:
+    """Let outside readers of a call's input read it directly.
+
+    After a step that does nothing, such as `x.to(x.dtype)`, the export has every later reader of
+    `x` read that step. It would then pass for the call's result.
+    """
+    nodes = list(call.nodes())
+    inside = set(nodes)
+    aliases: dict[Node, Node] = {}
+    for node in nodes:
+        source = _unchanged_source(node)
+        if source is not None and (source in aliases or source not in inside):
+            aliases[node] = aliases.get(source, source)
+    readers = {n: [u for u in n.users if u not in inside and _is_data(u)] for n in nodes}
+    if any(readers[node] for node in nodes if node not in aliases and _is_tensor(node)):
+        for alias, source in aliases.items():
+            alias.replace_all_uses_with(source, lambda user: user not in inside)
+    else:
+        call.is_identity = any(len(readers[alias]) > 1 for alias in aliases)
+
+
+def has_unordered_results(call: Call) -> bool:
+    """Return whether a call gives several tensors of which any could be its first."""
+    shapes = [str(recorded(node).shape) for node in call.outputs]
+    is_recurrent = any(map(_is_recurrent_result, call.outputs)) or recurrent_step(call)
+    return bool(shapes) and shapes.count(shapes[0]) > 1 and not is_recurrent
+
+
+def recurrent_step(call: Call) -> Node | None:
+    """Return the operation of a call of one of torch's recurrent layers."""
+    steps = (step for step in call.steps if isinstance(step, Node))
+    found = (step for step in steps if name_of(step.target) in _RECURRENT)
+    return next(found, None) if call.type.startswith("torch.nn.") else None
+
+
 def _find_ends(call: Call, state: set[Node]) -> None:
     """Note the tensors that enter and leave a call, and when each of its own can be let go."""
     nodes = list(call.nodes())
     inside = set(nodes)
-
-    def is_data(node: Node) -> bool:  # as opposed to a size, or a check
-        return node.op == "output" or isinstance(recorded(node), Tensor | list | tuple)
-
-    read = (source for node in filter(is_data, nodes) for source in node.all_input_nodes)
+    read = (source for node in filter(_is_data, nodes) for source in node.all_input_nodes)
     call.inputs = [n for n in dict.fromkeys(read) if n not in inside | state and _is_tensor(n)]
     is_leaf = not any(isinstance(s, Call) for s in call.steps)
     tensors = list(filter(_is_tensor, nodes))
     call.outputs = [
         node
         for node in tensors
-        if any(is_data(user) and user not in inside for user in node.users)
+        if any(_is_data(user) and user not in inside for user in node.users)
         or (is_leaf and _is_recurrent_result(node))
     ] or tensors[-1:]
+    if not any(map(_is_recurrent_result, call.outputs)):  # a by-product comes after the result
+        call.outputs.sort(key=lambda node: any(_is_data(u) and u in inside for u in node.users))
     if call.inputs:  # a block's own result comes before what it hands on beside it
         shape = str(recorded(call.inputs[0]).shape)
         call.outputs.sort(key=lambda node: str(recorded(node).shape) != shape)
@@ -202,6 +253,8 @@ def call_tree(module: GraphModule, state: set[Node]) -> Call:
             open_calls[-1].steps.append(node)
         elif "assert_tensor_metadata" not in str(node.target):  # which a new type would fail
             open_calls[-1].steps.append(node)
+    for call in list(open_calls[0].calls())[1:]:
+        _bypass_aliases(call)
     for call in open_calls[0].calls():
         _find_ends(call, state)
     return open_calls[0]
