@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close as same
 
 import torchhooks as th
+from toys import Net
 
 
 class Recurrent(nn.Module):
@@ -269,3 +270,57 @@ def test_a_store_tells_the_two_orders_apart(tmp_path):
 def test_bad_descriptions_are_refused(x, dim, message):
     with pytest.raises(th.TorchhooksError, match=message):
         th.as_rows(x, dim)
+
+
+def integrate_and_fire(x):
+    potential, spikes = 0, []
+    for step in x:
+        potential = potential + 0.05 * step
+        spikes.append((potential > 1).float())
+        potential = potential - spikes[-1]
+    return torch.stack(spikes)
+
+
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        (lambda x: x + nn.functional.pad(x, (0, 0, 0, 0, 2, 0))[:-2], (80, 5, 3)),
+        (lambda x: x + torch.arange(len(x))[:, None, None], (80, 5, 3)),
+        (lambda x: x.cumsum(0), (80, 5, 3, 1)),
+        (integrate_and_fire, (80, 5, 3)),
+    ],
+)
+def test_time_that_two_steps_do_not_show_is_found(forward, shape):
+    with pytest.raises(th.InputError, match="as_rows"):
+        th.run_model(Net(lambda _, x: forward(x)), torch.rand(shape), batch_size=32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "patch_rows", "positions"), [(4, 4, None), (8, 8, 0), (6, 1, None)]
+)
+def test_an_extracted_patch_fits_as_many_steps_as_rows(rows, patch_rows, positions):
+    model = nn.Sequential(nn.Linear(3, 5), nn.GRU(5, 7))
+    x, other = torch.randn(4, rows, 3), torch.randn(4, patch_rows, 3)
+    values = th.extract_activations(model, th.as_rows(other), "0")
+    with th.hook_patch(model, "0", values, positions=positions):
+        found = th.run_model(model, th.as_rows(x), batch_size=4)[0]
+    if rows == 4:
+        with (
+            th.hook_patch(model, "0", values["0"]),
+            pytest.warns(th.TorchhooksWarning, match="order"),
+        ):
+            th.run_model(model, th.as_rows(x))
+    steps = slice(None if positions is None else 1)
+    x[steps] = other[steps]
+    torch.testing.assert_close(found, model(x)[0])
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+def test_a_label_for_each_step_meets_its_classes(steps):
+    model = Net(lambda net, x: net.gru(x)[0], gru=nn.GRU(3, 4))
+    x, y = torch.randn(steps, 5, 3), torch.randint(4, (steps, 5))
+    loss = th.run_batches(th.Runner(model, "cross_entropy"), th.as_rows(x), th.as_rows(y))[0][
+        "loss"
+    ]
+    expected = nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
+    assert loss == pytest.approx(expected.item(), 1e-5)

@@ -81,7 +81,8 @@ def _patches(
         dtype = leaf.dtype if isinstance(leaf, Tensor) else torch.float64
         return to_tensor(leaf, dtype) if isinstance(leaf, Tensor | np.ndarray) else leaf
 
-    axes = (getattr(values, "axis_names", None) if columns is not None else None) or {}
+    has_axes = columns is not None or not from_hooks  # those of hooks may take a dry run
+    axes = (getattr(values, "axis_names", None) if has_axes else None) or {}
     patches = {}
     for name, value in map_leaves(copied, _values_by_name(values, addresses, element)).items():
         tensor = get_at(value, element_path(value, element, name))
@@ -100,11 +101,12 @@ def _fits_as_it_is(patch: _Patch, value: Value) -> bool:
         return False
     if layout is not None and layout.labels.excerpts and patch.lengths is not None:
         return False  # it has whole texts, and the pass lacks their last tokens
+    if patch.rows_first and value.has_rows and value.form.row_axis != 0:
+        return False
     if layout is None or not (layout.sequences or len(patch.tensor) == layout.labels.size):
         return True
     same_order = layout.is_whole_input or len(patch.tensor) != layout.labels.size
-    rearranged = patch.rows_first and value.has_rows and value.form.row_axis != 0
-    return same_order and not (layout.is_part or patch.has_gaps or rearranged)
+    return same_order and not (layout.is_part or patch.has_gaps)
 
 
 def _without_margin(tensor: Tensor, rows: Rows, shape: torch.Size) -> Tensor:
@@ -178,6 +180,19 @@ def _check_start_token(patch: _Patch, value: Value) -> None:
             f"start token, and the texts are scored {'with' if has_start else 'without'} it, so "
             f"their tokens do not line up. Begin the patch's texts with {start_text!r} only if "
             "`start_token` is true."
+        )
+
+
+def _mention_order(patch: _Patch, value: Value) -> None:
+    """Warn of a bare array that fits with its rows first, and also in the layer's own order."""
+    axis, shape = value.form.row_axis, patch.tensor.shape
+    is_square = bool(axis) and len(shape) == value.tensor.ndim and 1 < shape[0] == shape[axis or 0]
+    if patch.is_bare and not patch.rows_first and is_square and value.form.fold is None:
+        warn(
+            "axes",
+            f"The patch for '{value.layer}' has as many steps as rows, and is taken to be in the "
+            "layer's own order, with the rows after the steps. If it came from "
+            "extract_activations(), give that whole result.",
         )
 
 
@@ -317,6 +332,7 @@ def hook_patch(
         if patch is None or (generation and generation.is_cached):  # only a prompt is patched
             return value.tensor
         _check_start_token(patch, value)
+        _mention_order(patch, value)
         patched = region.replace(value, *_fitted(patch, value, region))
         if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():
             raise ShapeError(f"The patch for '{value.layer}' has padding or NaN.", value.layer)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..inspection.facts import stated_fact
-from ..inspection.row_dimension import may_take_time_first, row_dimension
+from ..inspection.row_dimension import may_take_time_first, row_dimension, row_dimension_in_halves
 from ..modules.call_stack import Arguments, named_inputs
 from ..modules.models import type_name, unwrap
 from ..utils.errors import InputError, listing, position, warn
@@ -26,6 +26,7 @@ from .source import Source, split
 from .whole_numbers import EMBEDDINGS, measurements
 
 _INTEGER_ARGUMENT = re.compile(r"(.*_)?(ids|index|indices|lengths|attention_mask)")
+_ROWS_IN_HALVES, _NUMBERS_IN_HALVES = 128, 2**16  # the most for that dry run
 
 
 def _is_numbers(value: object) -> bool:
@@ -155,6 +156,9 @@ class ArraySource(Source):
             return
         # A convolution over time, for one, may need more than two steps.
         dimension = row_dimension(layout) or row_dimension(self.take(rows[:batch_size]).layout)
+        count = min(_NUMBERS_IN_HALVES * 2 // tensors(layout.inputs)[0].numel(), _ROWS_IN_HALVES)
+        if dimension is not None and dimension.axis == 0 and min(count, len(rows)) >= 4:
+            dimension = row_dimension_in_halves(self.take(rows[:count]).layout)
         if dimension is None or dimension.axis == 0:
             return
         name, first = type_name(self.model), position(0)

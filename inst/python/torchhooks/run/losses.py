@@ -109,7 +109,12 @@ class Loss:
         if not self._is_torchs and self.target_dim:
             target = target.movedim(0, self.target_dim)
         elif self._is_torchs and (self.target_dim or batch.layout.row_dims):
-            output = infer_axes(raw_scores(output, batch)).by_row.tensor
+            scores = infer_axes(raw_scores(output, batch))
+            output = scores.by_row.tensor
+            has_steps = scores.form.row_axis == 1 or scores.by_row.axes[1:2] == ("token",)
+            if self._takes_classes and output.ndim == 3 and has_steps:  # torch wants classes second
+                target = target.mT if getattr(target, "shape", None) == output.shape else target
+                output = output.mT
         return self.of_fitted(output, self.fit(output, target))
 
 
