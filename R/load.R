@@ -19,8 +19,8 @@
 #' average, `part` must choose. A LightningModule gets the hyperparameters of its checkpoint.
 #'
 #' An exported program has its layers under their own names. It takes the sizes that it was exported
-#' for, and any number of rows if a trial shows that this changes nothing. An adapter's layers are
-#' put inside its base model, whose own layers keep their names.
+#' for, and any number of rows, if they come first and a trial shows that this changes nothing. An
+#' adapter's layers are put inside its base model, whose own layers keep their names.
 #'
 #' @section torchvision:
 #' With an `architecture` such as `"torchvision.models.resnet50"`, the model takes picture files,
@@ -54,7 +54,8 @@
 #'   control in a comparison. [set_seed()] makes them repeatable.
 #' @param source The Python file that defines the model. It may import the files beside it.
 #' @param architecture What the weights go into: the name of a class or function in `source`, a full
-#'   name such as `"torchvision.models.alexnet"`, a Python class, or a module that is already built.
+#'   name such as `"torchvision.models.alexnet"`, a Python class, or a module that is already built,
+#'   which is copied.
 #' @param args A list of the architecture's arguments, by name or in order. Whole numbers become
 #'   integers unless a float is declared. A vector of several values becomes a Python list; write
 #'   `list(8)` for a list of one.

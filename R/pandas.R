@@ -7,7 +7,8 @@
 #'
 #' Numbers become doubles and factors become text, and `NA` is missing in every column. fastai sorts
 #' the levels itself; [class_names()] gives its order. To classify by a column of numbers, make it a
-#' factor first.
+#' factor first. For a Learner that exists already, keep each column's type as it was in training:
+#' the code `3` and the level `"3"` are different categories.
 #'
 #' @param x A data frame whose columns are plain vectors.
 #' @returns A pandas data frame, which is a live Python object.

@@ -21,7 +21,8 @@ a Learner's data frames in the same way by themselves.
 \details{
 Numbers become doubles and factors become text, and \code{NA} is missing in every column. fastai sorts
 the levels itself; \code{\link[=class_names]{class_names()}} gives its order. To classify by a column of numbers, make it a
-factor first.
+factor first. For a Learner that exists already, keep each column's type as it was in training:
+the code \code{3} and the level \code{"3"} are different categories.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -40,7 +40,8 @@ control in a comparison. \code{\link[=set_seed]{set_seed()}} makes them repeatab
 \item{source}{The Python file that defines the model. It may import the files beside it.}
 
 \item{architecture}{What the weights go into: the name of a class or function in \code{source}, a full
-name such as \code{"torchvision.models.alexnet"}, a Python class, or a module that is already built.}
+name such as \code{"torchvision.models.alexnet"}, a Python class, or a module that is already built,
+which is copied.}
 
 \item{args}{A list of the architecture's arguments, by name or in order. Whole numbers become
 integers unless a float is declared. A vector of several values becomes a Python list; write
@@ -78,8 +79,8 @@ misshapen ones are an error that lists them. If several sets fit, such as a mode
 average, \code{part} must choose. A LightningModule gets the hyperparameters of its checkpoint.
 
 An exported program has its layers under their own names. It takes the sizes that it was exported
-for, and any number of rows if a trial shows that this changes nothing. An adapter's layers are
-put inside its base model, whose own layers keep their names.
+for, and any number of rows, if they come first and a trial shows that this changes nothing. An
+adapter's layers are put inside its base model, whose own layers keep their names.
 }
 
 \section{torchvision}{

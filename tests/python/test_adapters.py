@@ -164,3 +164,21 @@ def test_without_a_file_torchvision_fetches_the_weights(tmp_path, monkeypatch):
         th.load_model(architecture=models.squeezenet1_1)
     expected = torchvisions("squeezenet1_1", tmp_path / "hub/checkpoints" / url.rpartition("/")[2])
     same(th.load_model(architecture=models.squeezenet1_1).state_dict(), expected.state_dict())
+
+
+def test_an_adapter_that_its_input_switches_on_is_refused(base, tmp_path):
+    lora(base, tmp_path)
+    settings = json.loads((file := tmp_path / "adapter_config.json").read_text())
+    file.write_text(json.dumps(settings | {"alora_invocation_tokens": [5]}))
+    with pytest.raises(th.ModelError, match="switched on by its input"):
+        th.load_model(tmp_path)
+    with pytest.raises(th.ModelError, match="Load its folder"):
+        th.load_model(tmp_path / "adapter_model.safetensors")
+
+
+def test_a_head_of_two_layers_has_the_classes_of_its_last(tmp_path):
+    tiny("distilbert").save_pretrained(tmp_path / "base")
+    model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin"])
+    expected, ids = adapted(model, tmp_path / "adapter", config), torch.tensor([[1, 7, 2]])
+    same(th.load_model(tmp_path / "adapter")(ids).logits, expected(ids).logits)

@@ -9,7 +9,7 @@ from torchvision import models
 
 import torchhooks as th
 from tiny import tiny
-from toys import same
+from toys import Net, same
 
 
 def hf_model(kind):
@@ -128,3 +128,12 @@ def test_choosing_a_layer_adds_no_rows_to_a_recorder():
 def test_a_model_without_maps_is_sent_to_attribution():
     with pytest.raises(th.ArgumentError, match=r"Name one as `layer`, or use attribution\(\)"):
         th.grad_cam(nn.Linear(3, 2), torch.randn(2, 3))
+
+
+def test_a_class_map_is_not_taken_at_a_gate():
+    def forward(net, x):
+        maps = net.conv(x)
+        return net.head((maps * net.gate(maps).sigmoid()).mean((2, 3)))
+
+    model = Net(forward, conv=nn.Conv2d(3, 4, 3), gate=nn.Conv2d(4, 1, 1), head=nn.Linear(4, 2))
+    assert th.grad_cam(model, torch.randn(1, 3, 8, 8)).layer == "conv"

@@ -473,3 +473,90 @@ def test_an_exported_learner_has_a_table_or_asks_for_a_size(tmp_path):
     loaders.loaders = [loader.new([]) for loader in loaders.loaders]
     with pytest.raises(th.ArgumentError, match="`input_size`"):
         th.layer_info(tabular.Learner(loaders, nn.Linear(2, 2), nn.CrossEntropyLoss()))
+
+
+SCALED = """
+import os, sys, torch
+{top}
+class Scaled(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1, False)
+    def forward(self, x):
+        {inside}
+        return super().forward(x) * SCALE
+"""
+
+
+def scaled_project(folder, scale, place="model.py", top="from scales import SCALE", inside="pass"):
+    (folder / place).parent.mkdir(parents=True)
+    (folder / "scales.py").write_text(f"SCALE = {scale}")
+    (folder / place).write_text(SCALED.format(top=top, inside=inside))
+    torch.save({"weight": torch.ones(1, 1)}, folder / "weights.pt")
+    return th.load_model(folder / "weights.pt", source=folder / place, architecture="Scaled")
+
+
+def test_one_project_never_gets_anothers_modules_in_silence(tmp_path):
+    top = "sys.path.append(os.path.join(os.path.dirname(__file__), '..'))\nfrom scales import SCALE"
+    models = [scaled_project(tmp_path / str(n), n, "nets/model.py", top) for n in (2, 3)]
+    assert [model(torch.ones(1)).item() for model in models] == [2, 3]
+    torch.save(scaled_project(tmp_path / "whole", 4), whole := tmp_path / "whole.pt")
+    late = {"top": "import scales", "inside": "from scales import SCALE"}
+    scaled_project(tmp_path / "late", 5, **late)
+    with pytest.raises(th.ModelError, match="as `source`"):
+        th.load_model(whole, trust=True)
+    (old := tmp_path / "whole" / "old.py").write_text(SCALED.format(top="SCALE = 6", inside="pass"))
+    with pytest.warns(th.TorchhooksWarning) as caught:
+        assert th.load_model(whole, trust=True, source=old)(torch.ones(1)).item() == 4
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "'Scaled' of 'model.py'" in messages and "'scales' inside a function" in messages
+
+
+def test_lightnings_hyperparameters_arrive_however_they_were_given(tmp_path):
+    import pytorch_lightning as pl
+
+    class Listed(pl.LightningModule):
+        def __init__(self, width=1, scale=1.0):
+            super().__init__()
+            self.save_hyperparameters()
+            self.linear, self.offset = nn.Linear(width, 1), 0
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["offset"] = 50
+
+        def on_load_checkpoint(self, checkpoint):
+            self.offset = checkpoint["offset"]
+
+    class Configured(pl.LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+            self.linear, self.offset = nn.Linear(4, 1), config["offset"]
+
+    for model, args in ((Listed(4, 2.5), [4]), (Configured({"scale": 2.5, "offset": 50}), None)):
+        trainer = pl.Trainer(logger=False, accelerator="cpu")
+        trainer.strategy.connect(model)
+        trainer.save_checkpoint(path := tmp_path / "model.ckpt")
+        loaded = th.load_model(path, architecture=type(model), args=args, trust=True)
+        assert (loaded.hparams.scale, loaded.offset) == (2.5, 50)
+
+
+def test_a_module_that_is_built_is_copied(saved):
+    built = nn.utils.weight_norm(nn.Linear(2, 2))
+    before = built.bias.clone()
+    loaded = th.load_model(saved(built.state_dict() | {"bias": torch.ones(2)}), architecture=built)
+    assert loaded.bias.tolist() == [1, 1] and torch.equal(built.bias, before)
+
+
+def test_a_function_is_found_in_a_module_of_its_own_name():
+    model = th.load_model(None, "meta", pretrained=False, architecture="torchvision.models.alexnet")
+    assert type(model).__name__ == "AlexNet"
+
+
+def test_rounded_buffers_and_deeper_weights_are_not_passed_over(saved):
+    state = nn.BatchNorm1d(1).state_dict() | {
+        "running_mean": torch.tensor([1e9 + 0.5], dtype=float)
+    }
+    with pytest.warns(th.TorchhooksWarning, match="'running_mean' is narrower"):
+        th.load_model(saved(state), architecture=nn.BatchNorm1d, args=[1])
+    with pytest.raises(th.ModelError, match=r"weights as 'best\.state'"):
+        th.load_model(saved({"model": nn.BatchNorm1d(1), "best": {"state": state}}), trust=True)

@@ -1,5 +1,6 @@
 """Building the model that `architecture` names, before it gets any weights."""
 
+import copy
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..utils.errors import ArgumentError, ModelError, listing, warn
 from ..utils.interrupts import interruptible
@@ -38,6 +39,8 @@ def resolved(architecture: Architecture, source: ModuleType | None) -> Callable[
             require(package)
         try:
             found = pkgutil.resolve_name(architecture)
+            if isinstance(found, ModuleType):  # as alexnet() is defined in alexnet.py
+                found = getattr(found, architecture.rpartition(".")[2], found)
         except (ImportError, AttributeError, ValueError) as error:
             raise ArgumentError(
                 f"Python knows no '{architecture}' ({error}). Give the file that defines it as "
@@ -66,14 +69,24 @@ def _as_declared(value: object, parameter: inspect.Parameter | None) -> object:
     return float(value) if takes_float and type(value) is int else value
 
 
-def with_recorded(builder: Callable[..., Any], args: Args, recorded: Mapping[str, Any]) -> Args:
+def with_recorded(
+    builder: Callable[..., Any], args: Args, recorded: Mapping[str, Any], holder: str | None
+) -> Args:
     """Add the hyperparameters that Lightning has `recorded`, if they are this very class's.
 
+    `holder` is the argument that had them all, if the class takes them so.
     For any other class, warn where one differs from a default, as the weights may fit regardless.
     """
-    if not isinstance(args, Mapping) or isinstance(builder, nn.Module):
+    if isinstance(builder, nn.Module):
         return args
     parameters = _parameters(builder)
+    if not isinstance(args, Mapping):
+        names = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
+        if len(args) > len(names):
+            return args
+        args = dict(zip(names, args, strict=False))
+    if holder and holder in parameters and parameters[holder].kind != inspect.Parameter.VAR_KEYWORD:
+        recorded = {holder: recorded}
     unset = {name: value for name, value in recorded.items() if name not in args}
     if hasattr(builder, "load_from_checkpoint"):
         takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
@@ -95,11 +108,14 @@ def with_recorded(builder: Callable[..., Any], args: Args, recorded: Mapping[str
 
 @interruptible
 def built(builder: Callable[..., Any], args: Args) -> nn.Module:
-    """Call a class or function with `args`. A module that is already built is returned itself."""
+    """Call a class or function with `args`. A module that is already built is copied."""
     if isinstance(builder, nn.Module):
         if args:
             raise ArgumentError("`architecture` is a module that is already built, so drop `args`.")
-        return builder
+        # The weights that the old weight_norm computes refuse a deep copy.
+        attributes = (value for layer in builder.modules() for value in vars(layer).values())
+        computed = (a for a in attributes if isinstance(a, Tensor) and not a.is_leaf)
+        return copy.deepcopy(builder, {id(tensor): tensor.detach() for tensor in computed})
     name, parameters = getattr(builder, "__name__", repr(builder)), _parameters(builder)
     try:
         if isinstance(args, Mapping):

@@ -105,6 +105,8 @@ def _from_hub_or_folder(
 def _from_file(
     path: Path | None, recipe: Recipe, pretrained: bool, options: dict[str, Any]
 ) -> Model:
+    if path and path.stem == "adapter_model" and path.with_name(peft_adapter.CONFIG).exists():
+        raise ModelError(f"'{path}' is a part of an adapter. Load its folder, '{path.parent}'.")
     dtype = options.pop("dtype", None)
     if unused := [key for key, value in options.items() if value is not None]:
         raise ArgumentError(
@@ -159,7 +161,7 @@ def load_model(
         source: A Python file that defines the model. It is run, and may import its neighbours.
         architecture: What to put a file's weights into: the name of a class or function in
             `source`, a full name such as "torchvision.models.alexnet", a class, or a module that is
-            already built. For an adapter, its base model.
+            already built, which is copied. For an adapter, its base model.
         args: The arguments of `architecture`, by name or in order.
         trust: Whether to open a file that holds more than weights, which runs any code in it.
         part: Which of a checkpoint's entries or prefixes to load, such as "ema", if several fit.

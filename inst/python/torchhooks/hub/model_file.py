@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..utils.errors import ModelError, listing
+from ..utils.errors import ModelError, listing, warn
 from ..utils.interrupts import interruptible
 from ..utils.packages import floors, missing, require
 
@@ -108,6 +108,18 @@ def _more_than_weights(path: Path, file_format: Format) -> ModelError:
     return needs_trust(path, f"holds pickled Python objects{among}, and not just weights")
 
 
+def _mention_namesake(found: object, name: str, source: ModuleType | None) -> None:
+    """Warn if a pickle's class comes from a file beside `source`, which has one of that name."""
+    own, home = getattr(source, name, found), sys.modules.get(getattr(found, "__module__", ""))
+    files = [Path(getattr(module, "__file__", None) or "") for module in (source, home)]
+    if own is not found and files[0].parent == files[1].parent:
+        warn(
+            "source",
+            f"The model was saved with the '{name}' of '{files[1].name}', which is used, and not "
+            f"with that of `source`. To use that one, give it as `architecture`.",
+        )
+
+
 def _pickle_module(path: Path, source: ModuleType | None) -> ModuleType:
     """Return a stand-in for `pickle` that also looks for classes in the user's `source`."""
 
@@ -117,7 +129,7 @@ def _pickle_module(path: Path, source: ModuleType | None) -> ModuleType:
             if module == "__main__" and hasattr(source, name):
                 return getattr(source, name)
             try:
-                return super().find_class(module, name)
+                found = super().find_class(module, name)
             except (ImportError, AttributeError) as error:
                 package = module.partition(".")[0]
                 if package in {*floors(), "fastai"} and package not in sys.modules:
@@ -129,6 +141,8 @@ def _pickle_module(path: Path, source: ModuleType | None) -> ModuleType:
                     "code. Give the file that defines it as `source`, or install the version of "
                     f"the package that does. ({error})"
                 ) from error
+            _mention_namesake(found, name, source)
+            return found
 
     stand_in = ModuleType(pickle.__name__)
     vars(stand_in).update(vars(pickle), Unpickler=Unpickler)

@@ -1,7 +1,6 @@
 """Loading a model from the user's own files: weights with their architecture, or a whole model."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +15,7 @@ from . import torchvision_models
 from .architecture import Architecture, Args, built, defined_in, resolved, with_recorded
 from .exported import load_exported
 from .model_file import file_format, needs_trust, read_file
-from .source_file import imported
+from .source_file import imported, without_earlier_sources
 from .weights import entries, load_weights, states_in
 
 
@@ -32,7 +31,7 @@ class Recipe:
 
     def importing(self) -> Any:
         """Return a context that provides the module of `source`, or None without one."""
-        return nullcontext() if self.source is None else imported(self.source)
+        return without_earlier_sources() if self.source is None else imported(self.source)
 
 
 def _whole_model(path: Path, recipe: Recipe, source: ModuleType | None) -> Model:
@@ -52,9 +51,13 @@ def _whole_model(path: Path, recipe: Recipe, source: ModuleType | None) -> Model
     ((place, model),) = models.items() if recipe.part is None else [(None, models[recipe.part])]
     if place and isinstance(model, nn.Module):
         # Some scripts save a new model beside the trained weights, or a loss beside them.
-        others = {
-            p: state for p, state in states_in(content).items() if p != place and "." not in p
-        }
+        ends = {key.rpartition(".")[2] for key in model.state_dict()}
+        others = [
+            other
+            for other, state in states_in(content).items()
+            if other != place
+            and ("." not in other or any(key.rpartition(".")[2] in ends for key in state))
+        ]
         if others:
             raise ModelError(
                 f"'{path}' has a whole model as '{place}', and weights as {listing(others)}. Take "
@@ -73,9 +76,10 @@ def _with_weights(
     builder, args = resolved(recipe.architecture, source), recipe.args
     content = None if path is None else read_file(path, recipe.trust, source, is_copied=True)
     content = content.model if is_learner(content) else content  # type: ignore[union-attr]
-    states = {} if path is None else states_in(content, recipe.part)
     if isinstance(content, Mapping) and isinstance(content.get("hyper_parameters"), Mapping):
-        args = with_recorded(builder, args, content["hyper_parameters"])
+        args = with_recorded(
+            builder, args, content["hyper_parameters"], content.get("hparams_name")
+        )
     if torchvision_models.is_builder(builder):
         file = None if path is None else (path, content)
         model, has_weights = torchvision_models.build(builder, args, file, pretrained)
@@ -86,7 +90,10 @@ def _with_weights(
     else:
         model, has_weights = built(builder, args), False
     if pretrained and not has_weights:
-        load_weights(model, states, str(path))
+        is_lightnings = isinstance(content, Mapping) and "pytorch-lightning_version" in content
+        if is_lightnings and hasattr(model, "load_from_checkpoint"):
+            model.on_load_checkpoint(content)  # type: ignore[operator]
+        load_weights(model, states_in(content, recipe.part), str(path))
     return model
 
 

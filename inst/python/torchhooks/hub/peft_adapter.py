@@ -31,7 +31,8 @@ _CLASS_BY_TASK = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-_HEADS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
+_HEADS = (".classifier.weight", ".score.weight", ".classifier.out_proj.weight")
+_SWITCHED_BY_INPUT = ("XLORA", "POLY")
 _PREFIX = "base_model.model."
 
 
@@ -97,6 +98,11 @@ def load_adapter(
     settings = json.loads((folder / CONFIG).read_bytes())
     if settings.get("megatron_config"):
         raise ModelError(f"The adapter '{files.name}' asks for a module of its choice to be run.")
+    if settings.get("alora_invocation_tokens") or settings.get("peft_type") in _SWITCHED_BY_INPUT:
+        raise ModelError(
+            f"The adapter '{files.name}' is switched on by its input, which only peft's own "
+            "wrapper does. Load it with peft itself."
+        )
     state = read_file(_weights_file(files), recipe.trust, None, is_copied=False)
     with quiet_transformers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")

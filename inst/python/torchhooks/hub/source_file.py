@@ -6,6 +6,7 @@ earlier ones brought, and gives back any other module that a neighbour's name di
 
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,13 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from ..utils.errors import ModelError
+from ..utils.errors import ModelError, listing, warn
 from ..utils.interrupts import interruptible
 from ..utils.random_state import kept_random_state
 from ..utils.switches import switched
 from .model_file import no_such_file
 
+_INDENTED_IMPORT = re.compile(r"^[ \t]+(?:from|import) +(\w+)", re.MULTILINE)
 _brought: dict[str, ModuleType] = {}  # they stay in `sys.modules`, so that their models pickle
 
 
@@ -31,7 +33,9 @@ def _lies_in(module: object, name: str, folders: list[Path]) -> bool:
     spec = getattr(module, "__spec__", None)
     places = getattr(spec, "submodule_search_locations", None) or [getattr(spec, "origin", None)]
     return any(
-        Path(place).parent in folders and Path(place).stem == name for place in places if place
+        Path(place).resolve().parent in folders and Path(place).stem == name
+        for place in places
+        if place
     )
 
 
@@ -48,11 +52,42 @@ def _displaced(folders: list[Path]) -> dict[str, ModuleType]:
     return _modules_under({n for n in imported if not _lies_in(sys.modules[n], n, folders)})
 
 
-@contextmanager
-def _importing_from(folders: list[Path]) -> Iterator[None]:
+def _hide_brought() -> None:
     for name, module in _brought.items():
         if sys.modules.get(name) is module:
             del sys.modules[name]
+
+
+@contextmanager
+def without_earlier_sources() -> Iterator[None]:
+    """Hide the modules that earlier sources brought, as a pickle may mean others of their names."""
+    _hide_brought()
+    try:
+        yield
+    finally:
+        sys.modules.update({n: module for n, module in _brought.items() if n not in sys.modules})
+
+
+def _mention_late_imports(earlier: dict[str, ModuleType]) -> None:
+    """Warn if an earlier source imports inside a function what is now another project's."""
+    files = {name: getattr(module, "__file__", None) for name, module in earlier.items()}
+    code = "\n".join(
+        Path(f).read_text(errors="replace") for f in files.values() if f and Path(f).is_file()
+    )
+    late = set(_INDENTED_IMPORT.findall(code)) & files.keys() & _brought.keys()
+    if replaced := sorted(n for n in late if getattr(_brought[n], "__file__", None) != files[n]):
+        warn(
+            "source",
+            f"An earlier `source` imports {listing(replaced)} inside a function, and from now on "
+            "gets this source's module of that name. Load its model again before you use it, or "
+            "move that import to the top of its file.",
+        )
+
+
+@contextmanager
+def _importing_from(folders: list[Path]) -> Iterator[None]:
+    _hide_brought()
+    earlier = dict(_brought)
     _brought.clear()
     displaced = _displaced(folders)
     for name in displaced:
@@ -65,6 +100,7 @@ def _importing_from(folders: list[Path]) -> Iterator[None]:
             yield
     finally:
         new = {name for name in sys.modules.keys() - before if name == _top(name)}
+        folders = [*folders, *(Path(added).resolve() for added in sys.path if added not in path)]
         neighbours = {name for name in new if _lies_in(sys.modules[name], name, folders)}
         sys.path[:] = path
         elsewhere = [place for place in path if Path(place).absolute() not in folders]
@@ -73,6 +109,7 @@ def _importing_from(folders: list[Path]) -> Iterator[None]:
             del sys.modules[name]
         _brought.update(_modules_under(neighbours))
         sys.modules.update(displaced)
+    _mention_late_imports(earlier)
 
 
 @interruptible

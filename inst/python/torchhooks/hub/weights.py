@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..modules.copies import on_meta
 from ..modules.models import type_name
-from ..utils.errors import ArgumentError, ModelError, listing, shape_text
+from ..utils.errors import ArgumentError, ModelError, listing, shape_text, warn
 from ..utils.private import COMPILED_CHILD, STATE_VERSIONS
 
 State = Mapping[str, Any]
@@ -58,7 +58,8 @@ def states_in(content: object, part: str | None = None) -> dict[str, State]:
         if kept := {k: k for k in state if full[k].startswith(f"{part}.")}:
             chosen[place] = _renamed(state, kept)
     if not chosen:
-        heads = (f"{p}.{k.partition('.')[0]}".removeprefix(".") for p in states for k in states[p])
+        places = [place for place in states if "optimizer" not in place] or states
+        heads = (f"{p}.{k.partition('.')[0]}".removeprefix(".") for p in places for k in states[p])
         parts = listing(dict.fromkeys(heads), _MOST_LISTED)
         raise ArgumentError(f"The file has no `part` '{part}'. It has {parts}.")
     return chosen
@@ -173,6 +174,12 @@ def _chosen(model: nn.Module, states: Mapping[str, State], file: str) -> State:
     )
 
 
+def _is_rounded(buffer: Tensor, saved: object) -> bool:
+    if not isinstance(saved, Tensor) or saved.dtype == buffer.dtype or buffer.is_meta:
+        return False
+    return saved.shape == buffer.shape and not _equal(buffer.cpu().to(saved.dtype), saved)
+
+
 def load_weights(model: nn.Module, states: Mapping[str, State], file: str) -> None:
     """Copy the one set of weights that fits into the model, or raise and leave it as it is."""
     state = _chosen(model, states, file)
@@ -181,3 +188,11 @@ def load_weights(model: nn.Module, states: Mapping[str, State], file: str) -> No
     if types == {torch.float64}:  # or the weights would be rounded
         model.double()
     model.load_state_dict(state, strict=False)
+    if rounded := [
+        name for name, buffer in model.named_buffers() if _is_rounded(buffer, state.get(name))
+    ]:
+        warn(
+            "precision",
+            f"The model's type for {listing(rounded)} is narrower than the file's, so their values "
+            "were rounded. Give them the file's type in the architecture.",
+        )

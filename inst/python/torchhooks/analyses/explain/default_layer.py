@@ -51,7 +51,9 @@ def default_layer(batch: Batch, as_maps: Arranger) -> tuple[str, Selection]:
             maps = as_maps(infer_axes(gradient)) if _is_candidate(call.module) else None
         except (ShapeError, CaptureError):
             continue
-        if maps is None or math.prod(maps.shape[2:]) == 1 or not maps.any():
+        # A single channel is a gate on other maps, such as a spatial attention.
+        is_gate = maps is not None and maps.shape[1] == 1 and place > 0
+        if maps is None or is_gate or math.prod(maps.shape[2:]) == 1 or not maps.any():
             continue
         for later in calls[place + 1 :] if is_leaf(call.module) else ():
             is_alike = changes.gradients[later.key].tensor.shape == gradient.tensor.shape
