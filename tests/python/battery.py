@@ -211,6 +211,28 @@ def _attribution(method, at_layer=False):
     return analysis
 
 
+def _answers(subject):
+    return th.versus(th.target_log_prob("w20 w21 w22"), th.target_log_prob("w23"))
+
+
+def _scores(target):
+    def analysis(subject, model, x, size):
+        positions = 1 if subject.has_tokens and target is not _answers else None
+        return list(th.score_rows(model, x, target(subject), positions, size))
+
+    return analysis
+
+
+def _features_by_word(subject, model, x, size):
+    words = [text.split() for text in x]
+    found = th.extract_activations(model, th.as_words(words), subject.last, "word_mean", size)
+    return list(found[subject.last].split([len(of_text) for of_text in words]))
+
+
+def _decoder_surprisal(subject, model, x, size):
+    return _surprisal()(subject, model, th.as_texts(x, decoder=[text[3:] for text in x]), size)
+
+
 def _sweep(method, target=None):
     def analysis(subject, model, x, size):
         wanted = subject.target if target is None else target(subject)
@@ -292,6 +314,12 @@ ANALYSES = {
     "gradients": Analysis("layer_gradients", _gradients(None), (*EVERY, "rescaling")),
     "gradients at the default token": Analysis("layer_gradients", _default_gradients, ("masked",)),
     "gradients of a function": Analysis("layer_gradients", _gradients(_function_target), EVERY),
+    "gradients of answers": Analysis("layer_gradients", _gradients(_answers), ("causal",)),
+    "scores": Analysis("score_rows", _scores(lambda subject: subject.target), EVERY),
+    "divergence": Analysis("score_rows", _scores(lambda _: th.target_kl()), ("mlp", "masked")),
+    "answers": Analysis("score_rows", _scores(_answers), ("causal", "encoder-decoder")),
+    "features by word": Analysis("extract_activations", _features_by_word, LANGUAGE),
+    "a decoder's surprisal": Analysis("surprisal", _decoder_surprisal, ("encoder-decoder",)),
     "class maps": Analysis("grad_cam", _class_maps, ("cnn",)),
     "gradient times input": Analysis("attribution", _attribution("gradient_x_input"), EVERY),
     "integrated gradients": Analysis("attribution", _attribution("integrated_gradients"), ("mlp",)),

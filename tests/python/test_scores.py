@@ -74,6 +74,7 @@ def test_answers_equal_minicons(gpt2):
         same(torch.tensor([line.surprisal for line in totals]), expected, **CLOSE)
 
 
+@pytest.mark.filterwarnings("ignore:.*lets padding change")
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_an_answer_follows_the_last_token_of_rows_that_the_user_padded(side):
     model = language_model()

@@ -33,7 +33,7 @@ def test_a_start_token_without_an_embedding_is_named(narrow_gpt2, tmp_path):
         part.save_pretrained(tmp_path)
     model = th.load_model(tmp_path)
     for call in (th.surprisal, th.run_model):
-        with pytest.raises(th.InputError, match="'<new>' has no embedding.*`start_token`"):
+        with pytest.raises(th.InputError, match=r"'<new>' has no embedding.*`start_token`"):
             call(model, th.as_words(["A", "cat"]))
     assert th.surprisal(model, "A cat", start_token=False)[1].surprisal > 0
 
@@ -99,7 +99,7 @@ def test_each_side_of_a_translation_has_its_own_vocabulary(marian):
 
 def test_each_position_has_its_own_class():
     names = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC"]))
-    model = tiny("bert", "AutoModelForTokenClassification", id2label=names, initializer_range=0.5)
+    model = tiny("bert", "AutoModelForTokenClassification", id2label=names)
     text = " ".join(WORDS[:8])
     logits = model(ids_of(text)).logits[0].detach()
     best = logits.argmax(1).tolist()

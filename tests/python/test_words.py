@@ -278,8 +278,9 @@ def test_what_would_mix_up_words_and_texts_is_refused(narrow_gpt2):
     pools = {BLOCK: "word_mean", "transformer.h.2": "last_token"}
     with pytest.raises(th.ArgumentError, match="cannot have both"):
         th.extract_activations(narrow_gpt2, words, list(pools), pools)
-    with th.Recorder(narrow_gpt2, BLOCK, pool="word_mean"):
-        pytest.raises(th.CaptureError, th.run_model, narrow_gpt2, words).match("only in extract")
+    recorder = th.Recorder(narrow_gpt2, BLOCK, pool="word_mean")
+    with recorder, pytest.raises(th.CaptureError, match="only in extract"):
+        th.run_model(narrow_gpt2, words)
     with pytest.raises(th.InputError, match="a value for each word"):
         th.probe_layers(th.extract_activations(narrow_gpt2, words, BLOCK), [0, 1] * 3 + [0])
     bart = tiny("bart")

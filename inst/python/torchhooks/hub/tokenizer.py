@@ -99,9 +99,9 @@ class Tokenizer:
         backend = self.backend
         if not hasattr(backend, "get_tgt_vocab"):
             return None
-        source = backend.get_src_vocab()
-        is_shared = source == backend.get_tgt_vocab()
-        return None if is_shared else {token: piece for piece, token in source.items()}
+        pieces = {token: piece for piece, token in backend.get_src_vocab().items()}
+        is_shared = backend.convert_ids_to_tokens(list(pieces)) == list(pieces.values())
+        return None if is_shared else pieces
 
     def decoded(self, ids: Sequence[int], of_output: bool = False) -> str:
         """Return the text of some ids of the input, or of predicted ones."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..hooks.lifetime import unobserved
 from ..hub.config import class_names, transformers_config
 from ..inputs.batch import Batch
-from ..modules.models import as_module, type_name
+from ..modules.models import as_module, type_name, unwrap
 from ..utils.errors import ArgumentError, ModelError
 from ..utils.rows import widest_float
 from ..utils.tensors import as_vector, widened
@@ -29,7 +29,15 @@ class _ProbabilityTerm(LogitTerm):
 
     def _check_distribution(self, logits: Tensor) -> None:
         module = as_module(self.model)
-        problem = getattr(transformers_config(module), "problem_type", None)
+        config = transformers_config(module)
+        problem = getattr(config, "problem_type", None)
+        is_bare = config is not None and getattr(unwrap(module), "base_model", None) is unwrap(
+            module
+        )
+        if is_bare and logits.shape[1] == getattr(config, "hidden_size", None):
+            raise ModelError(
+                f"{type_name(module)} predicts no tokens or classes. Load a model that has a head."
+            )
         if logits.shape[1] == 1 or problem in _NO_DISTRIBUTION or not logits.is_floating_point():
             raise ModelError(
                 f"The output of {type_name(module)} is no distribution over several classes. Give "
@@ -107,8 +115,7 @@ class AnswerLogProb(_ProbabilityTerm):
     def _wanted(self, logits: Tensor, places: list[int], batch: Batch) -> Tensor:
         self._check_distribution(logits)
         tokens = torch.tensor([token for row in batch.rows for token in self._answer(row)])
-        tokenizer = tokenizer_if_any(self.model)
-        if len(tokens) != len(places) or (tokenizer and tokens.max() >= logits.shape[1]):
+        if len(tokens) != len(places) or tokens.max() >= logits.shape[1]:
             raise ModelError(
                 f"{type_name(batch.model)} predicts no tokens. Load a model that has its "
                 "language-model head."
