@@ -18,7 +18,7 @@ reference:
   - title: Change what a layer does
     contents: [hook_edit, patch_sweep]
   - title: Study a language model
-    contents: [surprisal, attention_maps, logit_lens, generate_text]
+    contents: [surprisal, as_words, as_chat, score_rows, attention_maps, logit_lens, generate_text]
   - title: Train and fine-tune
     contents: [Runner, hook_stats, freeze, Snapshot, snapshot_save, named_parameters, register_hook, HookCallback, device]
   - title: Plot results, and work with tensors

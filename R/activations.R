@@ -96,7 +96,9 @@ print.torchhooks_activations <- function(x, ...) {
     paste0("<activations> ", length(x), " layer", if (length(x) != 1) "s", ", ", size),
     listing_lines(names(arrays), vapply(arrays, function(a) shape_text(dim(a)), "")),
     if (!is.null(attr(x, "skipped"))) {
-      paste0("Unreadable rows: ", nrow(attr(x, "skipped")), '. See attr(x, "skipped").')
+      has_words <- "text_id" %in% names(attr(x, "token_table"))
+      noun <- if (has_words) "Missing words" else "Unreadable rows"
+      paste0(noun, ": ", nrow(attr(x, "skipped")), '. See attr(x, "skipped").')
     }
   ))
   invisible(x)

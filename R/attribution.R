@@ -120,7 +120,7 @@ as_attribution <- function(found, x) {
     values, c("torchhooks_attribution", class(values)),
     method = found$method, baseline = found$baseline, kind = found$kind, layer = found$layer,
     score = as.vector(found$score), baseline_score = as.vector(found$baseline_score),
-    steps = as.vector(found$steps), target = if (!is.null(found$target)) found$target + 1,
+    steps = as.vector(found$steps), target = classes_from_one(found$target),
     label = found$label, axes = as_axes(found$axis_names), token_table = tokens,
     image = found$image, rate = found$rate,
     input = if (is_table) as.data.frame(x)[found$columns %||% TRUE]

@@ -2,7 +2,8 @@
 #'
 #' These say what an input is, and how to prepare it. Their result can be the `x` of any function.
 #' Settings that you leave `NULL` are the model's own, and [model_input()] shows what comes of them.
-#' A model from [load_model()] also takes paths, a folder or sentences as they are.
+#' A model from [load_model()] also takes paths, a folder or sentences as they are. For a table of
+#' words there is [as_words()], and for conversations [as_chat()].
 #'
 #' @section Folders and names:
 #' A folder is read with its subfolders, in the order of the names' bytes, so `10.png` comes before
@@ -102,15 +103,23 @@ as_texts <- function(x, pair = NULL, decoder = NULL, max_length = NULL) {
   }
   given <- Filter(Negate(is.null), list(x = x %||% NA, pair = pair, decoder = decoder))
   texts <- Map(as_strings_named, given, names(given), list(call))
-  rows <- max(lengths(texts))
-  for (arg in names(texts)) {
-    ok <- length(texts[[arg]]) %in% c(1, rows)
-    check_that(ok, paste("one text, or one for each of the", rows, "rows"), given[[arg]], arg, call)
-    names <- names %||% if (length(texts[[arg]]) == rows) names(texts[[arg]])
-  }
-  texts <- lapply(texts, function(own) rep_len(unname(own), rows))
+  texts <- recycled(texts, call, names)
   settings <- list(max_length = as_count(max_length, null = TRUE))
-  new_input(stats::setNames(texts$x, names), "texts", settings, texts[-1])
+  new_input(texts$x, "texts", settings, texts[-1])
+}
+
+# Repeats the columns that serve all rows. `x` gets the names of the first that names every row.
+recycled <- function(columns, call, names = NULL) {
+  rows <- max(lengths(columns))
+  for (arg in names(columns)) {
+    own <- columns[[arg]]
+    wanted <- paste("one text, or one for each of the", rows, "rows")
+    check_that(length(own) %in% c(1, rows), wanted, own, arg, call)
+    names <- names %||% if (length(own) == rows) names(own)
+  }
+  columns <- lapply(columns, function(own) rep_len(unname(own), rows))
+  names(columns$x) <- names
+  columns
 }
 
 #' @rdname as_images
@@ -137,6 +146,7 @@ is_strings <- function(x) {
 }
 
 as_strings_named <- function(x, arg, call) {
+  check_that(!inherits(x, "torchhooks_words"), "whole texts", x, arg, call)
   x <- if (inherits(x, "torchhooks_input")) unclass(x) else x
   check_that(is_strings(x) && length(dim(x)) < 2, "a character vector", x, arg, call)
   names <- if (!is.null(names(x))) readable_names(names(x))
@@ -251,7 +261,10 @@ print.torchhooks_input <- function(x, ...) {
   heading <- c(paste0("<", length(x), " ", noun, ">"), paste0(names(settings), ": ", settings))
   writeLines(paste(heading[seq_len(1 + length(settings))], collapse = "  "))
   rows <- unclass(x)[seq_along(x)]
-  shown <- if (is.list(rows)) vapply(rows, function(row) shapes_text(dim(row)), "") else rows
+  summary_of <- function(row) {
+    if (is.data.frame(row)) paste(row$content, collapse = " / ") else shapes_text(dim(row))
+  }
+  shown <- if (is.list(rows)) vapply(rows, summary_of, "") else rows
   columns <- c(list(name = names(x), x = unname(shown)), attr(x, "by_row"))
   writeLines(format(tibble::as_tibble(Filter(Negate(is.null), columns)), n = 6)[-c(1, 3)])
   invisible(x)
@@ -261,10 +274,12 @@ described_for_python <- function(x, call) {
   if (input_kind(x) == "rows") {
     return(rows_for_python(x, call))
   }
-  rows <- unname(as.list(unclass(x)[seq_along(x)]))
-  if (is.character(x) && input_kind(x) != "texts") {
-    rows <- lapply(rows, path.expand)
-  }
+  rows <- unname(unclass(x)[seq_along(x)])
+  rows <- switch(input_kind(x),
+    words = words_for_python(rows),
+    chats = chats_for_python(rows),
+    as.list(if (is.character(x) && input_kind(x) != "texts") path.expand(rows) else rows)
+  )
   call_python(
     "described_input",
     kind = input_kind(x), x = rows, names = if (!is.null(names(x))) as.list(names(x)),

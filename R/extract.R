@@ -12,7 +12,11 @@
 #' | `"token_mean"`, `"token_max"` | a text's or sound's tokens, without padding | `[row, unit]` |
 #' | `"first_token"`, `"last_token"` | one of those tokens | `[row, unit]` |
 #' | `"word_mean"` | the tokens of each word of [token_table()] | `[row, word, feature]` |
+#' | `"word_first"`, `"word_last"` | one of those tokens | `[row, word, feature]` |
 #' | `"flatten"` | everything, with the last dimension varying fastest | `[row, value]` |
+#'
+#' For [as_words()], the pools by word give `[word, feature]` in the order of your table, for texts
+#' of any length. They cannot be mixed with other pools then.
 #'
 #' `"patch_mean"` suits any vision model. An attention's parts keep their heads too. A value that is
 #' already `[row, unit]` passes as it is, and a pool that does not fit the [axes()] gives a warning.

@@ -23,6 +23,7 @@
 #'   tokens are drawn with the model's own settings for `top_k` and the like, and [set_seed()] makes
 #'   that repeatable.
 #' @param chat Whether each prompt is a user's message, to be put into the model's chat template.
+#'   For a system prompt or several turns, give [as_chat()] as `x`.
 #' @param ... Options for transformers' `generate`, such as `top_p = 0.9` or `num_beams = 4`. Token
 #'   ids among them are the tokenizer's own, from 0. A text keeps the `stop_strings` that ended it,
 #'   but not its `eos_token_id`. Under hooks, a cache of fixed size gives way to a growing one.

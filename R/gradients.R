@@ -10,7 +10,8 @@
 #'   all rows or one per row; or a function that computes a tensor with one number per row from the
 #'   model's output, for whichever rows share a pass. By default, each row's predicted class. For a
 #'   language model the classes are tokens, given by their text, such as `" Paris"` with its space,
-#'   or by their id plus 1. [versus()] gives the difference of two scores.
+#'   or by their id plus 1. [versus()], [target_log_prob()] and [target_kl()] make other targets.
+#'   With several `positions`, a list may give each row a class for each.
 #' @param positions Where the score is read, if the model gives one for each token: among each row's
 #'   real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
 #'   such as `as.list(c(3, 5))` for two rows. The scores of several positions are added. By default
@@ -49,24 +50,6 @@ check_same_order <- function(row_names, ...) {
         "by order. Sort it first."
       )))
     }
-  }
-}
-
-as_target <- function(target, call = rlang::caller_env(), x = NULL) {
-  if (is.atomic(target) && !is.null(names(target))) {
-    check_same_order(input_row_names(x), target = names(target))
-  }
-  if (is.function(target)) {
-    as_callback(target, "value", call = call, takes = "output")
-  } else if (inherits(target, "torchhooks_versus")) {
-    call_python(
-      "versus",
-      a = as_target(target$a, call), b = as_target(target$b, call), .live = TRUE
-    )
-  } else if (is.character(target) || is.factor(target)) {
-    as_strings(as.character(target), "target", call)
-  } else {
-    as_indices(target, call = call)
   }
 }
 

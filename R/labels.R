@@ -24,6 +24,10 @@
 #'     part of the token. These and `word` are `NA` for the tokens that the tokenizer adds.
 #'     For a pair of texts, they count through `paste(x, pair)`.
 #'   * `name`: the text's name, if the texts have names.
+#'   * `role`, for [as_chat()]: whose message the token is in. The template's own tokens have `NA`,
+#'     as those that the tokenizer adds do, and the text is the messages joined by spaces.
+#'   * `text_id`, for [as_words()]: the text, as `by` names it. `word` is then the row of your
+#'     table. In a result by word, so is `row`, and only the words' own tokens are listed.
 #'
 #'   These are the tokens of the text. A decoder's layers have tokens of their own.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
@@ -75,6 +79,7 @@ as_axes <- function(axes) {
 
 # What R adds to Python's numbers. An end that Python leaves out is the last character here.
 token_shifts <- c(row = 1L, position = 1L, id = 0L, word = 1L, start = 1L, end = 0L)
+token_marks <- c("role", "text_id")
 
 as_token_table <- function(columns, row_names) {
   from_one <- function(x, shift) replace(as.integer(x) + shift, x < 0, NA)
@@ -83,6 +88,8 @@ as_token_table <- function(columns, row_names) {
   if (!is.null(row_names)) {
     table$name <- row_names[table$row]
   }
+  marks <- intersect(token_marks, names(columns))
+  table[marks] <- lapply(columns[marks], as.character)
   table
 }
 
@@ -99,10 +106,13 @@ labels_for_python <- function(x) {
       axes = lapply(plain, function(names) as.list(replace(names, is.na(names), ""))),
       own_tokens = as.list(attr(x, "own_tokens", exact = TRUE)),
       patch_grids = lapply(attr(x, "patch_grids", exact = TRUE), \(own) as.list(as.integer(own))),
+      skipped = as.list(attr(x, "skipped", exact = TRUE)$row - 1L),
+      reasons = as.list(attr(x, "skipped", exact = TRUE)$reason),
       files = as.list(attr(x, "files", exact = TRUE)),
       tokens = if (!is.null(table)) {
         numbers <- Map(from_zero, table[names(token_shifts)], token_shifts)
-        c(numbers, list(token = as.list(table$token)))
+        texts <- table[intersect(c("token", token_marks), names(table))]
+        c(numbers, lapply(texts, words_for_python))
       }
     )
   }

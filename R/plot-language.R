@@ -1,14 +1,18 @@
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
+  base <- attr(object, "base") %||% NA
+  title <- paste0("Surprisal", c(" in bits", " in nats", "")[match(base, c(2, exp(1)), 3)])
+  if ("text" %in% names(object)) {
+    return(plot_totals(lines_of(object, row %||% utils::head(object$row, 30)), title))
+  }
   data <- lines_of(object, row %||% utils::head(unique(object$row), 4))
   text <- data[["word"]] %||% data[["token"]]
+  text[is.na(text)] <- "NA"
   data$place <- in_order(seq_along(text))
   titles <- (data[["name"]] %||% paste("row", data$row))[!duplicated(data$row)]
   data$panel <- factor(data$row, unique(data$row), make.unique(plain_labels(titles, 70)))
   is_crowded <- max(table(data$panel)) * max(nchar(token_labels(text))) > 80
-  base <- attr(object, "base") %||% NA
-  unit <- c(" in bits", " in nats", "")[match(base, c(2, exp(1)), 3)]
   ggplot2::ggplot(data, ggplot2::aes(.data$place, .data$surprisal)) +
     ggplot2::geom_col(fill = ink, na.rm = TRUE) +
     ggplot2::facet_wrap(~panel, ncol = 1, scales = "free_x") +
@@ -18,9 +22,18 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
       labels = function(at) token_labels(text[as.integer(at)]),
       guide = ggplot2::guide_axis(angle = if (is_crowded) 90 else 0, check.overlap = TRUE)
     ) +
-    ggplot2::labs(y = paste0("Surprisal", unit)) +
+    ggplot2::labs(y = title) +
     ggplot2::theme_minimal() +
     ggplot2::theme(panel.grid.major.x = ggplot2::element_blank())
+}
+
+plot_totals <- function(data, title) {
+  data$label <- make.unique(plain_labels(data[["name"]] %||% data$text, 50))
+  data$label <- factor(data$label, rev(data$label))
+  ggplot2::ggplot(data, ggplot2::aes(.data$surprisal, .data$label)) +
+    ggplot2::geom_col(fill = ink, na.rm = TRUE) +
+    ggplot2::labs(x = title, y = NULL) +
+    ggplot2::theme_minimal()
 }
 
 lines_of <- function(table, row, call = rlang::caller_env()) {

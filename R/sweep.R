@@ -10,8 +10,8 @@
 #'
 #' @inheritParams layer_gradients
 #' @inheritParams extract_activations
-#' @param target What is scored: a class or token for all rows or for each, a [versus()], or a
-#'   function of the output, as in [layer_gradients()]. It has no default.
+#' @param target What is scored: a class or token for all rows or for each, one of the [targets],
+#'   or a function of the output, as in [layer_gradients()]. It has no default.
 #' @param batch_size The most rows in a pass, counting each cell's copies of them.
 #' @param layers Addresses or globs of the layers to sweep, such as `"transformer.h.*"`. For heads
 #'   they end in `:heads`; [transformer_parts()] lists them.
@@ -61,34 +61,6 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
     score = found$score, source_score = found$source_score, tokens = found$tokens, by = by,
     positions = positions
   )
-}
-
-#' One score against another
-#'
-#' As a `target`, the score of `a` less that of `b`: the log-odds of the one against the other.
-#' Every function that has a `target` takes it, except [logit_lens()].
-#'
-#' @param a,b A class or a token, by its text or its index from 1: one for all rows, or one for
-#'   each.
-#' @returns A plain list that can be saved.
-#' @examples
-#' versus(" Mary", " John")
-#' @export
-versus <- function(a, b) {
-  sides <- list(a = a, b = b)
-  for (side in names(sides)) {
-    own <- sides[[side]]
-    ok <- is_whole(own, 1) || (is.character(own) || is.factor(own)) && length(own) && !anyNA(own)
-    check_that(ok, "classes or tokens, by text or by index", own, side, environment())
-  }
-  new_result(sides, "torchhooks_versus")
-}
-
-#' @export
-print.torchhooks_versus <- function(x, ...) {
-  side <- function(own) toString(encodeString(as.character(own), quote = "'"), width = 35)
-  writeLines(paste("<target>", side(x$a), "versus", side(x$b)))
-  invisible(x)
 }
 
 # A share that is recovered means little if these two hardly differ.

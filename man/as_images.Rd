@@ -46,7 +46,8 @@ its settings through \code{[}, \code{c()}, \code{rep()} and \code{lapply()}, and
 \description{
 These say what an input is, and how to prepare it. Their result can be the \code{x} of any function.
 Settings that you leave \code{NULL} are the model's own, and \code{\link[=model_input]{model_input()}} shows what comes of them.
-A model from \code{\link[=load_model]{load_model()}} also takes paths, a folder or sentences as they are.
+A model from \code{\link[=load_model]{load_model()}} also takes paths, a folder or sentences as they are. For a table of
+words there is \code{\link[=as_words]{as_words()}}, and for conversations \code{\link[=as_chat]{as_chat()}}.
 }
 \section{Folders and names}{
 

@@ -73,7 +73,8 @@ evenly spaced layers by default. For attention it may be a number, and is by def
 \item{row}{The row to show, for arrays also by name. For Grad-CAM and attributions, the rows;
 by default the first 12 pictures or texts, the first 4 signals, or all of a table. A model's
 input has its first 12 pictures or sounds, and shows 4.
-For surprisal, the rows; by default the first 4. For a logit attribution, the rows to average;
+For surprisal, the rows; by default the first 4, or by text 30.
+For a logit attribution, the rows to average;
 by default all.}
 
 \item{units}{The channels or units to show. By default, the 16 feature maps that vary most, or

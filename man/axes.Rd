@@ -26,6 +26,10 @@ make up one character, each shows that character.
 part of the token. These and \code{word} are \code{NA} for the tokens that the tokenizer adds.
 For a pair of texts, they count through \code{paste(x, pair)}.
 \item \code{name}: the text's name, if the texts have names.
+\item \code{role}, for \code{\link[=as_chat]{as_chat()}}: whose message the token is in. The template's own tokens have \code{NA},
+as those that the tokenizer adds do, and the text is the messages joined by spaces.
+\item \code{text_id}, for \code{\link[=as_words]{as_words()}}: the text, as \code{by} names it. \code{word} is then the row of your
+table. In a result by word, so is \code{row}, and only the words' own tokens are listed.
 }
 
 These are the tokens of the text. A decoder's layers have tokens of their own.

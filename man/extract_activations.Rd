@@ -81,9 +81,13 @@ left as it was.
    \code{"token_mean"}, \code{"token_max"} \tab a text's or sound's tokens, without padding \tab \verb{[row, unit]} \cr
    \code{"first_token"}, \code{"last_token"} \tab one of those tokens \tab \verb{[row, unit]} \cr
    \code{"word_mean"} \tab the tokens of each word of \code{\link[=token_table]{token_table()}} \tab \verb{[row, word, feature]} \cr
+   \code{"word_first"}, \code{"word_last"} \tab one of those tokens \tab \verb{[row, word, feature]} \cr
    \code{"flatten"} \tab everything, with the last dimension varying fastest \tab \verb{[row, value]} \cr
 }
 
+
+For \code{\link[=as_words]{as_words()}}, the pools by word give \verb{[word, feature]} in the order of your table, for texts
+of any length. They cannot be mixed with other pools then.
 
 \code{"patch_mean"} suits any vision model. An attention's parts keep their heads too. A value that is
 already \verb{[row, unit]} passes as it is, and a pool that does not fit the \code{\link[=axes]{axes()}} gives a warning.

@@ -29,7 +29,8 @@ hook_steer(model, layers, vector, scale = 1, positions = NULL, element = NULL)
 tokens are drawn with the model's own settings for \code{top_k} and the like, and \code{\link[=set_seed]{set_seed()}} makes
 that repeatable.}
 
-\item{chat}{Whether each prompt is a user's message, to be put into the model's chat template.}
+\item{chat}{Whether each prompt is a user's message, to be put into the model's chat template.
+For a system prompt or several turns, give \code{\link[=as_chat]{as_chat()}} as \code{x}.}
 
 \item{...}{Options for transformers' \code{generate}, such as \code{top_p = 0.9} or \code{num_beams = 4}. Token
 ids among them are the tokenizer's own, from 0. A text keeps the \code{stop_strings} that ended it,

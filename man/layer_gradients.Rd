@@ -31,7 +31,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 all rows or one per row; or a function that computes a tensor with one number per row from the
 model's output, for whichever rows share a pass. By default, each row's predicted class. For a
 language model the classes are tokens, given by their text, such as \code{" Paris"} with its space,
-or by their id plus 1. \code{\link[=versus]{versus()}} gives the difference of two scores.}
+or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other targets.
+With several \code{positions}, a list may give each row a class for each.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}

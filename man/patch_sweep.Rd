@@ -26,8 +26,8 @@ those as positional or, if named, keyword arguments; a data loader; paths, a fol
 sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
 \code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
-\item{target}{What is scored: a class or token for all rows or for each, a \code{\link[=versus]{versus()}}, or a
-function of the output, as in \code{\link[=layer_gradients]{layer_gradients()}}. It has no default.}
+\item{target}{What is scored: a class or token for all rows or for each, one of the \link{targets},
+or a function of the output, as in \code{\link[=layer_gradients]{layer_gradients()}}. It has no default.}
 
 \item{layers}{Addresses or globs of the layers to sweep, such as \code{"transformer.h.*"}. For heads
 they end in \verb{:heads}; \code{\link[=transformer_parts]{transformer_parts()}} lists them.}

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 from torch import nn
 
@@ -215,6 +216,19 @@ def _answers(subject):
     return th.versus(th.target_log_prob("w20 w21 w22"), th.target_log_prob("w23"))
 
 
+def _unless_masked(analysis):
+    """A model that was made to see its later tokens must refuse an answer of several."""
+
+    def run(subject, model, x, size):
+        if getattr(model.config, "is_causal", True):
+            return analysis(subject, model, x, size)
+        with pytest.raises(th.ArgumentError, match="must be one token"):
+            analysis(subject, model, x, size)
+        return []
+
+    return run
+
+
 def _scores(target):
     def analysis(subject, model, x, size):
         positions = 1 if subject.has_tokens and target is not _answers else None
@@ -314,10 +328,14 @@ ANALYSES = {
     "gradients": Analysis("layer_gradients", _gradients(None), (*EVERY, "rescaling")),
     "gradients at the default token": Analysis("layer_gradients", _default_gradients, ("masked",)),
     "gradients of a function": Analysis("layer_gradients", _gradients(_function_target), EVERY),
-    "gradients of answers": Analysis("layer_gradients", _gradients(_answers), ("causal",)),
+    "gradients of answers": Analysis(
+        "layer_gradients", _unless_masked(_gradients(_answers)), ("causal",)
+    ),
     "scores": Analysis("score_rows", _scores(lambda subject: subject.target), EVERY),
     "divergence": Analysis("score_rows", _scores(lambda _: th.target_kl()), ("mlp", "masked")),
-    "answers": Analysis("score_rows", _scores(_answers), ("causal", "encoder-decoder")),
+    "answers": Analysis(
+        "score_rows", _unless_masked(_scores(_answers)), ("causal", "encoder-decoder")
+    ),
     "features by word": Analysis("extract_activations", _features_by_word, LANGUAGE),
     "a decoder's surprisal": Analysis("surprisal", _decoder_surprisal, ("encoder-decoder",)),
     "class maps": Analysis("grad_cam", _class_maps, ("cnn",)),

@@ -18,7 +18,7 @@ from ..analyses.training import runner
 from ..hooks import lifetime, reading
 from ..hooks.hook import Hook, Hooks
 from ..hooks.watcher import Watcher, state_of
-from ..inputs import described, files
+from ..inputs import chats, described, files, words
 from ..inputs import model_input as prepared_input
 from ..inputs.row_array import RowArray
 from ..run import output
@@ -69,11 +69,12 @@ check_operands, shape = arithmetic.check_operands, arithmetic.shape
 
 
 def described_input(kind: str, x: Input, names: list[str] | None, **settings: Any) -> Any:
-    """Call `as_images`, `as_sounds` or `as_texts`, and then name the rows.
+    """Call `as_images` or one of its kin, and then name the rows.
 
     R's names need not be unique, so they cannot come as a mapping's keys.
     """
-    rows = getattr(described, f"as_{kind}")(x, **settings)
+    others: dict[str, Any] = {"words": words.as_words, "chats": chats.as_chat}
+    rows = (others.get(kind) or getattr(described, f"as_{kind}"))(x, **settings)
     rows.names = names or None
     return rows
 

@@ -87,6 +87,8 @@ def from_r(argument: object) -> Any:
     result.own_tokens = labels.get("own_tokens") or ()
     result.patch_grids = labels.get("patch_grids") or None
     result.files = labels.get("files") or None
+    skipped = zip(labels.get("skipped") or (), labels.get("reasons") or (), strict=True)
+    result.skipped = dict(skipped) or None
     if tokens := labels.get("tokens"):
         numbers = {name: to_tensor(tokens[name], torch.int64) for name in NUMBERS}
         result.token_columns = numbers | {name: list(tokens[name]) for name in text_columns(tokens)}

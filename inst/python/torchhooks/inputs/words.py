@@ -161,6 +161,8 @@ def as_words(
         is_named = isinstance(x, Mapping)
         texts = zip(x if is_named else range(len(items)), items, strict=True)
         columns = {text: _column(of_text, "x") for text, of_text in texts}
+        if not all(columns.values()):
+            raise InputError("Each text of `x` must have some words.")
         ids = [text for text, column in columns.items() for _ in column]
         items = [word for column in columns.values() for word in column]
     else:

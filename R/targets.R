@@ -1,0 +1,217 @@
+#' A score for each row
+#'
+#' The value of any `target` for each row, such as a logit difference or the log-probability of an
+#' answer. Edits apply, but hooks that only watch do not see these passes. A language model makes
+#' only the logits that are read. No start token is added, unless `x` has one as [as_words()] does.
+#'
+#' @inheritParams layer_gradients
+#' @inheritParams extract_activations
+#' @param target What is scored, as in [layer_gradients()]: the logit of a class or token, one of
+#'   the [targets], or a function of the output. If it has the names of the rows, it is matched to
+#'   them by name. By default, each row's highest logit.
+#' @returns A number for each row, with the rows' names. Without a `target`, printing also shows
+#'   each row's class, which the attributes `target` and `label` hold.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' model <- load_model("distilbert/distilgpt2")
+#' prompts <- c(one = "The key to the cabinets", many = "The keys to the cabinet")
+#' score_rows(model, prompts, versus(" are", " is"))
+#' score_rows(model, prompts, target_log_prob(" are on the table."))
+#'
+#' ablation <- hook_ablate(model, "transformer.h.2.mlp")
+#' with_hooks(ablation, score_rows(model, prompts, target_kl()))
+#' @export
+score_rows <- function(model, x, target = NULL, positions = NULL, batch_size = 32,
+                       progress = interactive()) {
+  found <- call_python(
+    "score_rows",
+    model = as_model(model), x = as_input(x, model),
+    target = as_target(target, x = x, by_name = TRUE), positions = as_token_positions(positions),
+    batch_size = as_count(batch_size), progress = as_progress(progress),
+    row_names = input_row_names(x)
+  )
+  scores <- stats::setNames(as.double(found$values), found$row_names)
+  if (!is.null(target)) {
+    return(scores)
+  }
+  new_result(
+    scores, c("torchhooks_scores", "numeric"),
+    target = classes_from_one(found$target), label = found$label
+  )
+}
+
+plain_scores <- function(x) stats::setNames(as.vector(x), names(x))
+
+#' @export
+print.torchhooks_scores <- function(x, ...) {
+  classes <- attr(x, "label") %||% paste("class", attr(x, "target"))
+  print(plain_scores(x), ...)
+  writeLines(paste("Highest logits, of", toString(encodeString(classes, quote = "'"), width = 70)))
+  invisible(x)
+}
+
+#' @export
+all.equal.torchhooks_scores <- function(target, current, ...) {
+  all.equal(plain_scores(target), plain_scores(current), ...)
+}
+
+#' @exportS3Method waldo::compare_proxy
+compare_proxy.torchhooks_scores <- function(x, path) list(object = plain_scores(x), path = path)
+
+#' Differences and probabilities as targets
+#'
+#' These make a `target` for [score_rows()], [patch_sweep()], [layer_gradients()], [attribution()]
+#' and [grad_cam()]. [logit_attribution()] takes `versus()` of two tokens.
+#'
+#' * `versus()` is the score of `a` less that of `b`. For two classes, that is their log-odds.
+#' * `target_log_prob()` is the natural logarithm of an answer's probability.
+#' * `target_kl()` is how far the prediction has moved from the unedited model's: the
+#'   Kullback-Leibler divergence KL(unedited || this), in nats.
+#'
+#' @section Answers:
+#' A text is tokenised alone and appended to the row, so begin it with a space if one is to come
+#' first. It may have any number of tokens, or just one for a masked model, where it is read at the
+#' mask. An encoder-decoder's answer is its decoder's text, after the special tokens with which that
+#' begins, or continues a `decoder` text that you gave. No end token is scored.
+#'
+#' All but the answer's last token enter the model. Edits apply to them too, as in a generation, but
+#' `positions` count the row's own tokens, and [hook_patch()] changes those alone. Gradients,
+#' attributions and a sweep's cells by token are also for the row's own tokens. A sweep's other
+#' cells include the answer's, which its `source` gets as well.
+#'
+#' @section Divergence:
+#' The unedited prediction is that for `x`, without any of this package's edits. It stays fixed,
+#' also for a sweep's `source` and for an attribution's altered inputs. Its gradient at the unedited
+#' model is zero, so without an edit, a method that takes its only gradient there is refused.
+#'
+#' Probabilities are the softmax of the output. An output that already adds up to 1 is taken as it
+#' is, with a warning.
+#'
+#' @param a,b Any two targets, such as classes or tokens, by their text or their index from 1: one
+#'   for all rows, or one for each.
+#' @param answer A class by its label or its index from 1, a token, or a text: one for all rows, or
+#'   one for each. If it has the names of the rows, it is matched to them by name.
+#' @returns A plain list that can be saved.
+#' @examples
+#' versus(" Mary", " John")
+#' versus(target_log_prob(" New York"), target_log_prob(" Los Angeles"))
+#' target_kl()
+#' @aliases targets
+#' @export
+versus <- function(a, b) {
+  sides <- list(a = a, b = b)
+  for (side in names(sides)) {
+    own <- sides[[side]]
+    ok <- is_classes(own) || is.function(own) || is_made_target(own)
+    check_that(ok, "a target, such as classes or tokens", own, side, environment())
+  }
+  new_result(sides, "torchhooks_versus")
+}
+
+#' @rdname versus
+#' @export
+target_log_prob <- function(answer) {
+  check_that(is_classes(answer), "classes, tokens or texts", answer, "answer", environment())
+  new_result(list(answer = answer), "torchhooks_log_prob")
+}
+
+#' @rdname versus
+#' @export
+target_kl <- function() new_result(list(), "torchhooks_kl")
+
+is_classes <- function(x) {
+  if (rlang::is_bare_list(x)) {
+    return(length(x) > 0 && all(vapply(x, function(own) is.atomic(own) && is_classes(own), TRUE)))
+  }
+  is_whole(x, 1) || (is.character(x) || is.factor(x)) && length(x) > 0 && !anyNA(x)
+}
+
+is_made_target <- function(x) {
+  inherits(x, c("torchhooks_versus", "torchhooks_log_prob", "torchhooks_kl"))
+}
+
+target_text <- function(x) {
+  if (is.function(x)) {
+    "a function"
+  } else if (inherits(x, "torchhooks_versus")) {
+    against <- if (inherits(x$b, "torchhooks_versus")) "(%s)" else "%s"
+    paste(target_text(x$a), "versus", sprintf(against, target_text(x$b)))
+  } else if (inherits(x, "torchhooks_log_prob")) {
+    paste0("log p(", target_text(x$answer), ")")
+  } else if (inherits(x, "torchhooks_kl")) {
+    "KL divergence from the unedited model"
+  } else {
+    toString(encodeString(as.character(x), quote = "'"), width = 35)
+  }
+}
+
+print_target <- function(x, ...) {
+  writeLines(paste("<target>", target_text(x)))
+  invisible(x)
+}
+
+#' @export
+print.torchhooks_versus <- print_target
+
+#' @export
+print.torchhooks_log_prob <- print_target
+
+#' @export
+print.torchhooks_kl <- print_target
+
+# Python's form of a target. Without `by_name`, classes are paired with the rows by their order.
+as_target <- function(target, call = rlang::caller_env(), x = NULL, by_name = FALSE) {
+  if (is.function(target)) {
+    return(as_callback(target, "value", call = call, takes = "output"))
+  }
+  if (inherits(target, "torchhooks_versus")) {
+    sides <- lapply(unclass(target)[c("a", "b")], as_target, call, x, by_name)
+    return(call_python("versus", a = sides$a, b = sides$b, .live = TRUE, .call = call))
+  }
+  if (inherits(target, "torchhooks_log_prob")) {
+    answer <- as_target(target$answer, call, x, by_name = TRUE)
+    return(call_python("target_log_prob", answer = answer, .live = TRUE, .call = call))
+  }
+  if (inherits(target, "torchhooks_kl")) {
+    return(call_python("target_kl", .live = TRUE, .call = call))
+  }
+  if (by_name) {
+    target <- in_order_of_rows(target, result_row_names(x), call)
+  } else if (is.atomic(target) && !is.null(names(target))) {
+    check_same_order(result_row_names(x), target = names(target))
+  }
+  if (rlang::is_bare_list(target) && is_classes(target)) {
+    unname(lapply(target, function(of_row) as.list(as_target(unname(of_row), call))))
+  } else if (is.character(target) || is.factor(target)) {
+    as_strings(as.character(target), "target", call)
+  } else {
+    as_indices(target, call = call)
+  }
+}
+
+result_row_names <- function(x) {
+  if (inherits(x, "torchhooks_words")) {
+    return(unique(attr(x, "by_row")$by))
+  }
+  if (inherits(x, "torchhooks_input")) names(x) else unlist(input_row_names(x))
+}
+
+# Names that are none of the rows' say nothing about them, as those that `sapply()` leaves.
+in_order_of_rows <- function(target, rows, call) {
+  own <- names(target)
+  if (length(target) < 2 || identical(own, rows) || !any(own %in% rows)) {
+    return(target)
+  }
+  if (anyDuplicated(own) || !all(rows %in% own)) {
+    message <- c(
+      "`target` has some names of the rows of `x`, but not each of them once.",
+      i = "To pair them by their order, use `unname()`."
+    )
+    abort_torchhooks("argument", message, call = call)
+  }
+  target[rows]
+}
+
+# Each row's class, or a list if a row has one for each of its positions.
+classes_from_one <- function(classes) {
+  if (is.list(classes)) lapply(classes, `+`, 1) else if (!is.null(classes)) classes + 1
+}
