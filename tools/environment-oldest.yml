@@ -25,6 +25,7 @@ dependencies:
       # The tests' own needs, at whichever versions fit the above.
       - torch==2.6.*
       - numpy==1.26.*
+      - plum-dispatch==2.5.7  # with later ones, fastai 2.8.0 cannot export
       - pytorch-lightning
       - tifffile
       - scikit-image

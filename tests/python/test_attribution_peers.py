@@ -114,7 +114,8 @@ def check(case, expected, method, **options):
         warnings.simplefilter("ignore")  # so few steps do not add up
         found = th.attribution(case.model, case.x, case.target, method, **options)
     largest = max(float(own.abs().max()) for own in expected)
-    same(found, case.cells(expected).detach(), atol=5e-3 * largest, rtol=0)  # some ReLUs tip
+    tolerance = max(5e-3 * largest, 1e-6)  # some ReLUs tip, and a score has its rounding
+    same(found, case.cells(expected).detach(), atol=tolerance, rtol=0)
 
 
 def test_smoothgrad(case, monkeypatch):

@@ -16,6 +16,11 @@ def hf_model(kind):
     return lambda: hf.AutoModel.from_config(hf.AutoConfig.for_model(kind))
 
 
+def regnet():
+    with torch.device("cpu"):  # it computes its widths, for which torch 2.6 has no meta kernel
+        return timm.create_model("regnety_002")
+
+
 @pytest.mark.parametrize(
     ("make", "types", "count"),
     [
@@ -25,7 +30,7 @@ def hf_model(kind):
         (models.swin_t, "SwinTransformerBlock", 12),
         (models.vit_b_32, "EncoderBlock", 12),
         (lambda: timm.create_model("mixer_s32_224"), "MixerBlock", 8),
-        (lambda: timm.create_model("regnety_002"), "Bottleneck", 13),
+        (regnet, "Bottleneck", 13),
         (
             lambda: timm.create_model("efficientnet_b0"),
             "DepthwiseSeparableConv InvertedResidual",
