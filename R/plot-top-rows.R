@@ -42,6 +42,9 @@ plot_top_texts <- function(data, tokens, by) {
   one <- function(i) {
     own <- tokens[tokens$row == data$row[[i]], ]
     place <- if (identical(by, "word")) own$word else own$position
+    if (is.null(by) && !is.null(data$token)) { # the rows are words
+      return(c("", data$token[[i]], ""))
+    }
     is_known <- !is.null(data$token) && !is.na(data$token[[i]])
     marked <- if (is_known) which(place == data$position[[i]]) else 0
     runs <- list(own$position < min(marked), own$position %in% marked, own$position > max(marked))

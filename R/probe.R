@@ -24,6 +24,10 @@
 #' one long vector or matrix, or a list with a vector for each text. By default a text's tokens stay
 #' in one fold.
 #'
+#' Features by word from [as_words()] have the rows of your table, so give one of its columns. A
+#' text's words then stay in one fold too, if `x` is the whole result or its store, and not one
+#' layer's bare matrix.
+#'
 #' @inheritParams rdm
 #' @param outcome What to predict, with a value for each row, token or word. `NA` leaves that one
 #'   out. If both it and the rows of `x` have names, they are matched by name. Flags are classes,

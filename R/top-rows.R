@@ -12,7 +12,8 @@
 #' @param dim The axis that holds the units, by name or number. By default the channels, the heads
 #'   or the features, as [axes()] names them.
 #' @returns A tibble with `unit`, `rank`, `row`, `name` and `value`. A layer with tokens or words
-#'   adds `position`, and `token` with the text there.
+#'   adds `position`, and `token` with the text there. If the rows are the words of [as_words()],
+#'   `token` has the word.
 #'
 #'   [autoplot()] shows the sentences with that token marked, or the photos. It reads those from
 #'   where they were. If they have moved, or were pixels, give it the pictures as `input`.
@@ -31,10 +32,11 @@ top_rows <- function(x, layer, units = NULL, n = 9, dim = NULL) {
     x = as_representations(x), layer = layer, units = as_indices(units), n = as_count(n),
     dim = if (!is.null(dim)) as_dimension(dim)
   )
+  has_words <- is.null(found$by) && !all(is.na(found$values$token))
   types <- c(
     unit = "integer", rank = "integer", row = "integer", name = "character", value = "double",
     if (!is.null(found$by)) c(position = "integer"),
-    if (!is.null(found$by) && !is.null(found$token_columns)) c(token = "character")
+    if (has_words || !is.null(found$by) && !is.null(found$token_columns)) c(token = "character")
   )
   table <- as_table(found$values, types)
   table[types == "integer"] <- table[types == "integer"] + 1L

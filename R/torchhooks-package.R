@@ -34,6 +34,7 @@
 #'   pictures or sounds, or a folder of those, prepared as its own configuration says;
 #' * pictures, texts or sounds for any model, from [as_images()], [as_texts()] and [as_sounds()],
 #'   or a list of those;
+#' * a table's words from [as_words()], or conversations from [as_chat()];
 #' * for a Learner, also the items or data frame that its loaders take.
 #'
 #' [model_input()] shows what the model would be given. A plain array is never normalised.

@@ -67,6 +67,10 @@ For a layer of \verb{[row, token, feature]}, give an outcome for each row of \co
 each word, whose tokens are then averaged. For \code{pool = "word_mean"}, give one for each word. Use
 one long vector or matrix, or a list with a vector for each text. By default a text's tokens stay
 in one fold.
+
+Features by word from \code{\link[=as_words]{as_words()}} have the rows of your table, so give one of its columns. A
+text's words then stay in one fold too, if \code{x} is the whole result or its store, and not one
+layer's bare matrix.
 }
 
 \examples{

@@ -47,6 +47,7 @@ arguments);
 pictures or sounds, or a folder of those, prepared as its own configuration says;
 \item pictures, texts or sounds for any model, from \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} and \code{\link[=as_sounds]{as_sounds()}},
 or a list of those;
+\item a table's words from \code{\link[=as_words]{as_words()}}, or conversations from \code{\link[=as_chat]{as_chat()}};
 \item for a Learner, also the items or data frame that its loaders take.
 }
 
