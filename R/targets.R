@@ -71,7 +71,9 @@ compare_proxy.torchhooks_scores <- function(x, path) list(object = plain_scores(
 #' A text is tokenised alone and appended to the row, so begin it with a space if one is to come
 #' first. It may have any number of tokens, or just one for a masked model, where it is read at the
 #' mask. An encoder-decoder's answer is its decoder's text, after the special tokens with which that
-#' begins, or continues a `decoder` text that you gave. No end token is scored.
+#' begins, or continues a `decoder` text that you gave. No end token is scored. `target_kl()` is
+#' read at the same place. A plain token without either is read right after the decoder's start
+#' token, where Whisper predicts the language; give a `decoder` text to move on.
 #'
 #' All but the answer's last token enter the model. Edits apply to them too, as in a generation, but
 #' `positions` count the row's own tokens, and [hook_patch()] changes those alone. Gradients,

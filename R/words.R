@@ -35,7 +35,8 @@
 #'   token itself. Any other has that many on each side. Each token takes a pass of its own.
 #' @param start_token Whether a causal model gets its start token before each text.
 #' @returns A vector with an element for each word, which keeps its texts and settings through `[`
-#'   and `c()`, and survives [saveRDS()].
+#'   and `c()`, and survives [saveRDS()]. Words that `c()` joins are one text if they have the same
+#'   `by`, or none.
 #' @examples
 #' corpus <- data.frame(
 #'   word = c("I", "liked", "it", ".", "Dogs", "bark", "."), text = rep(c("a", "b"), 4:3)
@@ -54,7 +55,7 @@ as_words <- function(x, by = NULL, space = TRUE, context = NULL, start_token = T
     ok <- length(x) > 0 && all(lengths(x) > 0) && all(vapply(x, is.atomic, TRUE))
     check_that(ok, "a list with some words for each text", x, "x", call)
     check_that(is.null(by), "`NULL` if `x` has the words of each text", by, "by", call)
-    by <- rep(make.unique(ifelse(rlang::have_name(x), names(x), seq_along(x))), lengths(x))
+    by <- rep(make.unique(ifelse(rlang::have_name(x), names(x), paste(seq_along(x)))), lengths(x))
     x <- unlist(lapply(x, as_cells, "x", call), use.names = FALSE)
   }
   words <- stats::setNames(as_cells(x, "x", call), if (!is.null(names(x))) readable_names(names(x)))

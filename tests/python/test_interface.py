@@ -29,7 +29,9 @@ def parameters(name):
 
 FUNCTIONS = [n for n in th.__all__ if n[0].islower()] + ["Hook", "Hooks", "Snapshot"]
 ALIASED = [
-    n for n in FUNCTIONS if parameters(n)[0] in OTHER_NAMES or n.endswith(("_hook", "_hooks"))
+    n
+    for n in FUNCTIONS
+    if set(parameters(n)[:1]) & set(OTHER_NAMES) or n.endswith(("_hook", "_hooks"))
 ]
 
 

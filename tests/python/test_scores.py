@@ -9,10 +9,11 @@ import torch.nn.functional as F
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers.processors import TemplateProcessing
 from torch import nn
 
 import torchhooks as th
-from tiny import VOCABULARY, WORDS, ids_of, tiny
+from tiny import VOCABULARY, WORDS, ids_of, tiny, tokenizer_folder
 from toys import on_output, same
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-3, "equal_nan": True}
@@ -304,3 +305,28 @@ def test_words_are_scored_beside_a_sound(brief_whisper):
     same(torch.tensor([line.surprisal for line in lines]), by_word, **CLOSE)
     answer = th.target_log_prob("Hello unkind world")
     same(th.score_rows(brief_whisper, sounds, answer), -expected.sum()[None], **CLOSE)
+
+
+@pytest.mark.parametrize(("name", "frame"), [("mbart", "$A [SEP] w39"), ("bart", "$A")])
+def test_an_answer_continues_a_decoders_text_whatever_ends_that(name, frame, tmp_path):
+    tokenizer = hf.AutoTokenizer.from_pretrained(tokenizer_folder().name)
+    ends = [(token, VOCABULARY[token]) for token in frame.split()[1:]]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(frame, special_tokens=ends)
+    for part in (tokenizer, tiny(name, "AutoModelForSeq2SeqLM", init_std=0.2)):
+        part.save_pretrained(tmp_path)
+    model, ids = th.load_model(tmp_path), torch.tensor([tokenizer.encode("w1 w2")])
+    labels = torch.tensor([tokenizer.encode("w3 w4 w5")])
+    log_probs = -F.cross_entropy(model(ids, labels=labels).logits[0], labels[0], reduction="none")
+    for x, answer in (("w1 w2", "w3 w4 w5"), (th.as_texts("w1 w2", decoder="w3"), "w4 w5")):
+        expected = log_probs[3 - len(answer.split()) : 3].sum()[None].detach()
+        same(th.score_rows(model, x, th.target_log_prob(answer)), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("target", [th.target_kl(), th.target_log_prob("w20 w21")])
+def test_a_decoder_has_its_prompt_in_every_pass_of_a_sweep(target):
+    model, layer = language_model("bart"), "model.decoder.layers.0.fc2"
+    bare, prompted = (
+        th.patch_sweep(model, x, target, layer, ablate="mean")[0]["score"]
+        for x in (TEXTS, th.as_texts(TEXTS, decoder=""))
+    )
+    assert bare == pytest.approx(prompted, abs=1e-5) and bare

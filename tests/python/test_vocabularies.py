@@ -39,17 +39,20 @@ def test_a_start_token_without_an_embedding_is_named(narrow_gpt2, tmp_path):
 
 
 def test_two_pieces_that_read_alike_are_told_apart(tmp_path):
-    pieces = ["<unk>", "\u2581", "\u2581go", "ing", "\u2581ing"]
+    pieces = ["<unk>", "\u2581", "\u2581go", "ing", "\u2581ing", "."]
     core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>").save_pretrained(tmp_path)
-    tiny("llama", "AutoModelForCausalLM", vocab_size=5).save_pretrained(tmp_path)
+    tiny("llama", "AutoModelForCausalLM", vocab_size=6).save_pretrained(tmp_path)
     model = th.load_model(tmp_path)
     logits = model(torch.tensor([[2, 3]])).logits[:, -1].detach()
     with pytest.warns(th.TorchhooksWarning, match="' ing' says plainly.*its index, 3"):
         same(th.score_rows(model, "going", "ing"), logits[:, 4])
     same(th.score_rows(model, "going", " ing"), logits[:, 4])
-    labels = {line.id: line.token for line in th.logit_lens(model, "going", k=5)}
+    same(th.score_rows(model, "going", th.target_log_prob(".")), logits.log_softmax(1)[:, 5])
+    with pytest.warns(th.TorchhooksWarning, match="scored as a new word"):
+        th.score_rows(model, "going", th.target_log_prob("go."))
+    labels = {line.id: line.token for line in th.logit_lens(model, "going", k=6)}
     assert [labels[token] for token in (2, 3, 4)] == ["go", "ing", " ing"]
 
 
@@ -111,3 +114,5 @@ def test_each_position_has_its_own_class():
         same(th.score_rows(model, text, target, positions), logits[positions].amax(1).sum()[None])
     with pytest.raises(th.ArgumentError, match="one for each position"):
         th.score_rows(model, [text] * 2, [[0, 1], [0, 1]], [[1], [1, 2]])
+    with pytest.raises(th.ArgumentError, match="2 classes for 3 rows"):
+        th.score_rows(model, [text] * 3, labels, positions)

@@ -254,8 +254,12 @@ def test_a_store_of_words_is_resumed_and_runs_each_window_once(tmp_path, monkeyp
     same(stored["layers.1"], expected["layers.1"], **CLOSE)
     assert th.token_table(stored) == th.token_table(expected)
     with pytest.raises(th.StoreError, match="another input"):
+        th.extract_activations(CAUSAL, th.as_words(words.items, words.text_of), **options)
+    with pytest.raises(th.StoreError, match="another input"):
         th.extract_activations(
-            CAUSAL, th.as_words(words.items, words.text_of, context=3), **options
+            CAUSAL,
+            th.as_words(words.items, [words.text_names[n] for n in words.text_of], context=3),
+            **options,
         )
 
 

@@ -15,6 +15,7 @@ test_that("a table as it was read is a clean one, and keeps its texts when it is
   expect_identical(attr(words[c(2, 4)], "by_row"), list(by = c("2", "2"), space = c(TRUE, TRUE)))
   listed <- as_words(list(a = c("x", "y"), factor("z")))
   expect_identical(listed, as_words(c("x", "y", "z"), c("a", "a", "2")))
+  expect_identical(as_words(list("x", "y")), as_words(c("x", "y"), 1:2))
   expect_identical(attr(as_words(1:2, data.frame("s", 1:2)), "by_row")$by, c("s/1", "s/2"))
   expect_output(print(words), "<7 words>  start_token: TRUE.*old man")
 })

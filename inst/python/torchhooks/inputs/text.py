@@ -19,7 +19,7 @@ from ..utils.rows import Rows
 from ..values.tokens import TokenColumns
 from .described import Texts
 from .source import Source, split
-from .tokenized import mention_second_starts
+from .tokenized import mention_second_starts, tokenized_texts
 
 _PADDING_PER_BATCH = 96  # tokens
 _SHORTEST_STATED_LIMIT = 64
@@ -57,6 +57,17 @@ def decoder_ids(model: nn.Module, ids: list[int], reads_text: bool) -> list[int]
     if shift is None or getattr(transformers_config(model), "pad_token_id", None) is None:
         return [start, *ids[:-1]]  # the model's own method works only with a padding token
     return list(shift(torch.tensor([ids]))[0].tolist())
+
+
+def decoder_prompts(model: nn.Module, texts: list[str], reads_text: bool) -> list[list[int]]:
+    """Return what a decoder is given so that its last position predicts what follows each text."""
+    frame, *tokenized = tokenized_texts(tokenizer_of(model), ["a", *texts], of_output=True)
+    prompts = []
+    for text in tokenized:
+        whole = frame.before + text.ids + frame.ids[:1] + frame.after
+        prompts.append(decoder_ids(model, whole, reads_text))
+        del prompts[-1][len(prompts[-1]) - len(frame.after) :]
+    return prompts
 
 
 def _limit(texts: Texts, tokenizer: Tokenizer, default: int) -> int:
@@ -162,6 +173,16 @@ class TextSource(Source):
     def _for_decoder(self, encoded: dict[str, list[Any]]) -> dict[str, list[Any]]:
         reads_text = _IDS in self._columns
         return {_DECODER_IDS: [decoder_ids(self.model, ids, reads_text) for ids in encoded[_IDS]]}
+
+    def leave_decoder_open(self) -> bool:
+        """End any decoder's texts with their own last token, and return whether there are any."""
+        if _DECODER_IDS not in self._columns:
+            return False
+        texts = self._described.decoder or self._described.items
+        prompts = decoder_prompts(self.model, texts, _IDS in self._columns)
+        limit = min(self._described.max_length or NO_LIMIT, self._tokenizer.decoder_limit)
+        self._columns[_DECODER_IDS] = [array("i", ids[:limit]) for ids in prompts]
+        return any(texts)
 
     def decoder_tokens(self) -> list[list[str]] | None:
         """Return, for each row, the token that each position of the decoder is given."""

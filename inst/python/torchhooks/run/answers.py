@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..hub.config import start_token
-from ..hub.tokenizer import UNCUT, Tokenizer
+from ..hub.tokenizer import Tokenizer
 from ..inputs.batch import Batch
-from ..inputs.text import decoder_ids, is_encoder_decoder
+from ..inputs.text import decoder_prompts, is_encoder_decoder
 from ..inspection.causality import causality
 from ..modules.models import type_name
 from ..utils.errors import ArgumentError, InputError, ModelError, position
@@ -18,16 +18,13 @@ _DECODER_IDS = "decoder_input_ids"
 _COPIED = ("attention_mask", "token_type_ids")  # an answer has these as the row's last token does
 
 
-def with_decoder_prompt(batch: Batch, tokenizer: Tokenizer) -> Batch:
+def with_decoder_prompt(batch: Batch) -> Batch:
     """Give a decoder that has no text yet the special tokens with which every text begins."""
-    if not is_encoder_decoder(batch.model):
-        return batch
     inputs = batch.layout.inputs
     given = inputs.get(_DECODER_IDS)
     if given is not None and (given.shape[1] > 1 or (given != start_token(batch.model)).any()):
         return batch
-    empty = tokenizer.encode(UNCUT, text_target=[""])[0]["input_ids"][0]
-    prompt = decoder_ids(batch.model, empty, "input_ids" in inputs)
+    (prompt,) = decoder_prompts(batch.model, [""], "input_ids" in inputs)
     device = next(value.device for value in inputs.values() if isinstance(value, Tensor))
     ids = torch.tensor([prompt] * len(batch.rows), device=device)
     mask = {name: torch.ones_like(ids) for name in inputs.keys() & {"decoder_attention_mask"}}

@@ -70,7 +70,7 @@ def token_labeller(model: Model) -> Callable[[int], str]:
     return label
 
 
-def tokens_of(text: str, model: Model) -> list[int]:
+def _tokens_of(text: str, model: Model) -> list[int]:
     """Return the ids by which the model would predict `text`."""
     if (tokenizer := tokenizer_if_any(model)) is None:
         raise ArgumentError(
@@ -83,18 +83,35 @@ def tokens_of(text: str, model: Model) -> list[int]:
             f"The target '{text}' is not one token or several that the model knows: it splits into "
             f"{listing(map(tokenizer.output_label, ids), 12) or 'none'}."
         )
+    return ids
+
+
+def answer_tokens(text: str, model: Model, opens_a_text: bool) -> list[int]:
+    """Return the ids of an answer. SentencePiece gives it a space that it may not have."""
+    ids, backend = _tokens_of(text, model), tokenizer_of(as_module(model)).backend
+    first = backend.convert_ids_to_tokens(ids[0])
+    if opens_a_text or text[0].isspace() or not first.startswith(WORD_START):
+        return ids
+    if first == WORD_START:
+        return ids[1:]
+    warn(
+        "token",
+        f"The tokenizer puts a space before the answer '{text}', so it is scored as a new word. "
+        f"Write ' {text}' to say so.",
+    )
+    return ids
+
+
+def _token_of(text: str, model: Model) -> int:
+    """Return the id of the one token that `text` is."""
+    ids, tokenizer = _tokens_of(text, model), tokenizer_of(as_module(model))
+    label = tokenizer.output_label
     if len(ids) == 1 and not text.startswith(" ") and (twin := _twin(tokenizer, ids[0])):
         warn(
             "token",
             f"'{text}' is taken for the token that begins a word, which ' {text}' says plainly. "
             f"For the one within a word, give its index, {position(twin)}.",
         )
-    return ids
-
-
-def _token_of(text: str, model: Model) -> int:
-    """Return the id of the one token that `text` is."""
-    ids, label = tokens_of(text, model), tokenizer_of(as_module(model)).output_label
     if len(ids) == 2 and not label(ids[0]):  # SentencePiece puts a space first
         ids = ids[1:]
     if len(ids) != 1:
@@ -113,7 +130,7 @@ def _by_row(target: ArrayLike, rows: int | None, places: int) -> list[list[Any]]
     items = as_vector(target).tolist()
     if items and np.ndim(items[0]):
         return list(items)
-    if len(items) == places > 1 and len(items) != rows:
+    if len(items) == places > 1 and rows == 1:
         return [items]
     return [
         item.split(AND) if isinstance(item, str) and item.count(AND) + 1 == places else [item]

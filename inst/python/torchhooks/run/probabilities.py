@@ -16,7 +16,7 @@ from ..utils.types import ArrayLike, Model
 from ..values.layout import Layout
 from ..values.positions import Positions, Tokens
 from .answers import check_predicts_next_tokens, with_answer
-from .classes import class_indices, tokenizer_if_any, tokens_of
+from .classes import answer_tokens, class_indices, tokenizer_if_any
 from .terms import ClassTerm, Described, LogitTerm
 
 _NO_DISTRIBUTION = ("regression", "multi_label_classification")
@@ -130,15 +130,23 @@ class AnswerLogProb(_ProbabilityTerm):
 
 
 def log_prob_term(
-    answer: ArrayLike, model: Model, rows: int | None, positions: Positions | None, places: int
+    answer: ArrayLike,
+    model: Model,
+    rows: int | None,
+    positions: Positions | None,
+    places: int,
+    opens: bool,
 ) -> LogitTerm:
-    """Return the term for `target_log_prob`, which depends on whether an answer has more tokens."""
+    """Return the term for `target_log_prob`, which depends on whether an answer has more tokens.
+
+    With `opens`, the answer is the beginning of a decoder's text.
+    """
     is_nested = isinstance(answer, list | tuple) and any(
         isinstance(a, list | tuple) for a in answer
     )
     texts = [] if is_nested else as_vector(answer).tolist()
     if texts and all(isinstance(text, str) for text in texts) and class_names(model) is None:
-        ids = {text: tokens_of(text, model) for text in dict.fromkeys(texts)}
+        ids = {text: answer_tokens(text, model, opens) for text in dict.fromkeys(texts)}
         if max(map(len, ids.values())) == 1:
             answer = [ids[text][0] for text in texts]
         elif positions is not None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from ..hooks.lifetime import active_edits
 from ..inputs.batch import Batch
+from ..inputs.source import Source
+from ..inputs.text import is_encoder_decoder
 from ..modules.models import as_module
 from ..utils.errors import ArgumentError
 from ..utils.types import ArrayLike, Model
@@ -13,13 +15,19 @@ from .answers import with_decoder_prompt
 from .classes import class_indices, tokenizer_if_any
 from .function_terms import FunctionTerm
 from .loop import Job
-from .probabilities import AnswerLogProb, ClassLogProb, DivergenceTerm, log_prob_term
+from .probabilities import AnswerLogProb, DivergenceTerm, log_prob_term
 from .targets import Divergence, LogProb, Made, Versus
 from .terms import ClassTerm, Described, Term
 
 
 def _is_classes(target: object) -> bool:
     return not (callable(target) or isinstance(target, Made))
+
+
+def _has_probabilities(target: object) -> bool:
+    if isinstance(target, Versus):
+        return _has_probabilities(target.a) or _has_probabilities(target.b)
+    return isinstance(target, LogProb | Divergence)
 
 
 class Score:
@@ -30,9 +38,12 @@ class Score:
     """
 
     def __init__(
-        self, target: Any, model: Model, rows: int | None, positions: ArrayLike | None = None
+        self, target: Any, model: Model, source: Source, positions: ArrayLike | None = None
     ) -> None:
-        self.model, self.module, self._rows = model, as_module(model), rows
+        self.model, self.module, self._rows = model, as_module(model), source.size
+        has_decoder = is_encoder_decoder(self.module) and tokenizer_if_any(model) is not None
+        self._prompts_decoder = has_decoder and _has_probabilities(target)
+        self._opens_a_text = self._prompts_decoder and not self.adapt(source)
         self._positions = None if positions is None else Positions(positions)
         self.terms = list(self._terms(target, 1))
         if positions is not None and all(isinstance(t, FunctionTerm) for _, t in self.terms):
@@ -49,7 +60,10 @@ class Score:
             yield from self._terms(target.a, sign)
             yield from self._terms(target.b, -sign)
         elif isinstance(target, LogProb):
-            yield sign, log_prob_term(target.answer, model, rows, positions, places)
+            yield (
+                sign,
+                log_prob_term(target.answer, model, rows, positions, places, self._opens_a_text),
+            )
         elif isinstance(target, Divergence):
             yield sign, DivergenceTerm(model, positions)
         else:
@@ -74,10 +88,13 @@ class Score:
     def kind_of(self, row: int) -> Hashable:
         return tuple(term.kind_of(row) for _, term in self.terms)
 
+    def adapt(self, source: Source) -> bool:
+        """Let an answer follow a source's texts for the decoder, and return whether it has any."""
+        return bool(self._prompts_decoder and source.text and source.text.leave_decoder_open())
+
     def prepared(self, batch: Batch) -> Batch:
         """Return a batch that an answer can follow."""
-        tokenizer = tokenizer_if_any(self.model) if self._has(AnswerLogProb, ClassLogProb) else None
-        return batch if tokenizer is None else with_decoder_prompt(batch, tokenizer)
+        return with_decoder_prompt(batch) if self._prompts_decoder else batch
 
     def check_has_gradient(self) -> None:
         """Refuse a method that takes its only gradient at the unedited model."""

@@ -56,19 +56,21 @@ class _WordSums(Results):
             self.row_bytes += sum(t.shape[1] * t.element_size() for t in new.values())
             self.check_room(self.row_bytes)
             self._sums |= {key: t.new_zeros(self._rows, t.shape[1]) for key, t in new.items()}
-            self._shares |= {key: t.new_zeros(self._rows) for key, t in new.items()}
+            self._shares |= {key: torch.zeros(self._rows, dtype=torch.float64) for key in new}
         for key, tokens in values.items():
             reads = [self._source.reads[self._reader.pool_of(key)][window] for window in places]
             rows = self.place[[word for own in reads for word in own.words]]
-            shares = tokens.new_tensor([share for own in reads for share in own.shares])
+            shares = torch.DoubleTensor([share for own in reads for share in own.shares])
             wanted = rows >= 0
-            self._sums[key].index_add_(0, rows[wanted], (tokens * shares[:, None])[wanted])
+            self._sums[key].index_add_(
+                0, rows[wanted], (tokens * shares[:, None].to(tokens))[wanted]
+            )
             self._shares[key].index_add_(0, rows[wanted], shares[wanted])
 
     def finish(self) -> None:
         """File the sums as rows. A word that lacks any of its tokens becomes padding."""
         for key, sums in self._sums.items():
-            sums[self._shares[key] < 1 - 1e-4] = padding_value(sums.dtype)
+            sums[self._shares[key] < 1 - 1e-9] = padding_value(sums.dtype)
         super().write(range(self._rows), self._sums, keep=True)
 
     def of_words(self, words: Tensor) -> Results:

@@ -95,7 +95,7 @@ def extract_activations(
     if isinstance(x, Words) and (pools := word_pools(reader)):
         source = WordRows(hookable_module(model), x, pools, names_of_rows(None, row_names))
         job, passes = WordExtraction, source.windows
-        batch_size = min(batch_size, source.windows_in_a_pass)
+        batch_size = source.batch_size(batch_size)
     else:
         job, passes = Extraction, (source := source_for(model, x, row_names, skips))
     with Loop(source, batch_size) as loop:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...hooks.ablation import MeanAblation
+from ...hooks.lifetime import active_edits
 from ...hub.tokenizer import tokenizer_of
 from ...inputs.described import check_name_count
 from ...inputs.source import Source
@@ -62,7 +64,6 @@ class WordRows(Source):
     Attributes:
         windows: The source of the texts, or of windows of those that are too long.
         reads: For each pool, what it takes from each window.
-        windows_in_a_pass: The most that run together, so that long texts need no more memory.
         upcoming: The words that are going to be asked for, in that order.
     """
 
@@ -95,7 +96,7 @@ class WordRows(Source):
         self.text = self.windows = window_source(model, views, labels)
         self.texts = _WordTokens(encoded.token_columns(range(len(texts))))
         self.upcoming: list[int] = []
-        self.windows_in_a_pass = max(_TOKENS_IN_A_PASS // max(len(v.ids) for v in views), 1)
+        self._text_names = words.text_names
 
         every = (enumerate(reads) for reads in self.reads.values())
         pairs = {(word, window) for reads in every for window, own in reads for word in own.words}
@@ -105,6 +106,13 @@ class WordRows(Source):
             row: "It has no token of its own." if words.items[row] else "It is missing or empty."
             for row in sorted(unread)
         }
+
+    def batch_size(self, asked: int) -> int:
+        """Return how many windows run together: fewer if they are long, to save memory."""
+        if any(isinstance(edit, MeanAblation) for edit in active_edits(self.model)):
+            return asked  # its mean is over the user's batch
+        longest = max(map(self.windows.length, self.windows.all_rows()))
+        return min(asked, max(_TOKENS_IN_A_PASS // longest, 1))
 
     def windows_of(self, words: Tensor) -> list[int]:
         """Return the windows that these words are read from."""
@@ -122,6 +130,7 @@ class WordRows(Source):
             self.upcoming = []
 
     def contents(self, files: bool = True) -> Iterator[bytes | memoryview]:
+        yield repr(self._text_names).encode()
         yield from self.windows.contents()
         for pool in sorted(self.reads):
             yield from (repr(tuple(reads)).encode() for reads in self.reads[pool])

@@ -318,7 +318,7 @@ def attribution(
     reference = Baseline(baseline, model, x, loop) if uses_baseline else None
     table = learner_table(model, x)
     chooser = Chooser(source, selected, reference, needs_gradients, table)
-    score = Score(target, model, source.size, positions)
+    score = Score(target, model, source, positions)
     if method.startswith("gradient") or (method == "smoothgrad" and not noise):
         score.check_has_gradient()
     job = _Attributing(chooser, score, settings, max_bytes)

@@ -286,7 +286,7 @@ def grad_cam(
         raise ArgumentError("`layer` must be the path of one layer.")
     selected = {} if layer is None else select_layers(as_module(model), layer)
     source = source_for(model, x, row_names)
-    score, predicted = Score(target, model, source.size), _Predicted(model)
+    score, predicted = Score(target, model, source), _Predicted(model)
     if target is None:
         score.terms = [(1, predicted)]
     job = _Maps(selected, score, source, check_choice(method, "method", _WEIGHTS), max_bytes)

@@ -106,7 +106,7 @@ def layer_gradients(
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
     source = source_for(model, x, row_names)
     results = Results(source.size, max_bytes, _WAY_OUT)
-    job = _Gradients(selected, Score(target, model, source.size, positions), element, results)
+    job = _Gradients(selected, Score(target, model, source, positions), element, results)
     with Loop(source, batch_size, grad=True) as loop:
         whole_outputs = [
             m for at, m in selected.items() if at.part in ("", "output") and at.call is None

@@ -198,7 +198,7 @@ def logit_attribution(
     True
     """
     source = source_for(model, x, row_names)
-    (_, term), *others = Score(target, model, source.size, positions).terms
+    (_, term), *others = Score(target, model, source, positions).terms
     if others or type(term) is not ClassTerm:
         raise ArgumentError("Only logits add up, so `target` must be tokens, or versus() of them.")
     job = _Attribution(source, term, max_bytes)

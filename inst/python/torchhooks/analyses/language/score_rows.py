@@ -69,7 +69,7 @@ def score_rows(
     True
     """
     source = source_for(model, x, row_names)
-    job = _Scoring(Score(target, model, source.size, positions), source.size)
+    job = _Scoring(Score(target, model, source, positions), source.size)
     with Loop(source, check_count(batch_size, "batch_size")) as loop, unobserved(source.model):
         loop.run(job, progress=progress)
     if not job.table.written:

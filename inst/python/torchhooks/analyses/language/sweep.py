@@ -23,7 +23,7 @@ from ...inspection.infer_axes import infer_axes
 from ...modules.layers import Layers
 from ...modules.models import as_module
 from ...run.changes import Changes
-from ...run.loop import Job, Loop
+from ...run.loop import Loop
 from ...run.passes import Passes, without_cache
 from ...run.score import Score, ScoringJob
 from ...run.targets import Target
@@ -67,14 +67,14 @@ def _patched(new: Tensor, masks: list[Tensor], layer_tensor: LayerTensor) -> Ten
     return value.from_rows(torch.cat([new.to(old.dtype).where(mask, old) for mask, old in copies]))
 
 
-class _Means(Job):
+class _Means(ScoringJob):
     """The job that finds each unit's mean over all rows and real positions."""
 
     any_order = True
     keeps_rows = False
 
-    def __init__(self, layers: Selection) -> None:
-        self.layers, self.addresses = layers, list(layers)
+    def __init__(self, layers: Selection, score: Score) -> None:
+        self.layers, self.addresses, self.score = layers, list(layers), score
         self.of: dict[Key, Mean] = defaultdict(Mean)
 
     def run(self, batch: Batch) -> None:
@@ -289,8 +289,10 @@ def patch_sweep(
     if donor is not None:
         inputs.check_partner(donor, "source")
     by_mean = ablate is not None and check_choice(ablate, "ablate", ("zero", "mean")) == "mean"
-    means = _Means(selected) if by_mean else None
-    wanted = Score(target, model, inputs.size, positions)
+    wanted = Score(target, model, inputs, positions)
+    means = _Means(selected, wanted) if by_mean else None
+    if donor is not None:
+        wanted.adapt(donor)
     if by_gradient:
         wanted.check_has_gradient()
     job = _Sweeping(selected, wanted, axes, donor or means, batch_size, by_gradient)
