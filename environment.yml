@@ -47,6 +47,7 @@ dependencies:
       - accelerate
       - peft
       - pytorch-lightning
+      - sentencepiece
       - tifffile
       - scikit-image
       - scikit-learn

@@ -18,12 +18,15 @@
 #' token has at least half a window before it.
 #'
 #' A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the
-#' rest of its word (Kauf and Ivanova, 2023). That takes a pass for each token. The printed result
-#' and its attribute `scoring` say which kind of model it was found to be; see [model_facts()].
+#' rest of its word (Kauf and Ivanova, 2023). For that, words are as the tokenizer splits them, so
+#' "well-known" is three. That takes a pass for each token. The printed result and its attribute
+#' `scoring` say which kind of model it was found to be; see [model_facts()].
 #'
 #' Of an [as_chat()], the reply is scored, or without one the messages. Of an encoder-decoder, the
-#' decoder's text is, which comes as `as_texts(x, decoder = )` or in a list beside sounds or
-#' pictures, and must fit the decoder. An end token is never scored.
+#' decoder's text is, which must fit the decoder. Give `as_texts(x, decoder = )`, or for a table's
+#' words `list(as_texts(x), as_words(words, by))`. In such a list, sounds or pictures may come
+#' first, and `as_texts()` second. An end token is never scored. A word that the tokenizer cannot
+#' spell gives a warning.
 #'
 #' @inheritParams extract_activations
 #' @param model A causal or masked language model or an encoder-decoder, with its head.

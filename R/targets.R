@@ -177,7 +177,7 @@ as_target <- function(target, call = rlang::caller_env(), x = NULL, by_name = FA
     return(call_python("target_kl", .live = TRUE, .call = call))
   }
   if (by_name) {
-    target <- in_order_of_rows(target, result_row_names(x), call)
+    target <- in_order_of_rows(target, result_row_names(x), "target", call)
   } else if (is.atomic(target) && !is.null(names(target))) {
     check_same_order(result_row_names(x), target = names(target))
   }
@@ -198,19 +198,19 @@ result_row_names <- function(x) {
 }
 
 # Names that are none of the rows' say nothing about them, as those that `sapply()` leaves.
-in_order_of_rows <- function(target, rows, call) {
-  own <- names(target)
-  if (length(target) < 2 || identical(own, rows) || !any(own %in% rows)) {
-    return(target)
+in_order_of_rows <- function(values, rows, arg, call) {
+  own <- names(values)
+  if (length(values) < 2 || identical(own, rows) || !any(own %in% rows)) {
+    return(values)
   }
   if (anyDuplicated(own) || !all(rows %in% own)) {
     message <- c(
-      "`target` has some names of the rows of `x`, but not each of them once.",
+      paste0("`", arg, "` has some names of the rows of `x`, but not each of them once."),
       i = "To pair them by their order, use `unname()`."
     )
     abort_torchhooks("argument", message, call = call)
   }
-  target[rows]
+  values[rows]
 }
 
 # Each row's class, or a list if a row has one for each of its positions.

@@ -13,7 +13,7 @@
 #'   or the features, as [axes()] names them.
 #' @returns A tibble with `unit`, `rank`, `row`, `name` and `value`. A layer with tokens or words
 #'   adds `position`, and `token` with the text there. If the rows are the words of [as_words()],
-#'   `token` has the word.
+#'   `token` has the text of the word's tokens.
 #'
 #'   [autoplot()] shows the sentences with that token marked, or the photos. It reads those from
 #'   where they were. If they have moved, or were pixels, give it the pictures as `input`.

@@ -10,12 +10,15 @@
 #' `word`, and its text as `text_id`.
 #'
 #' @section Words and tokens:
-#' Stray spaces around a word are dropped, and line breaks are kept. A word that is `NA` or empty is
-#' left out of its text and gets `NA`, with a warning. Beware that `read.csv()` takes the word "NA"
-#' for a missing one, unless you set `na.strings`.
+#' Stray spaces around a word are dropped, and line breaks are kept. For the word after one, set
+#' `space` to `FALSE`. A word that is `NA` or empty is left out of its text and gets `NA`, with a
+#' warning. Beware that `read.csv()` takes the word "NA" for a missing one, unless you set
+#' `na.strings`.
 #'
 #' A token that reaches across two words counts for the first, with a warning, and a word that is
 #' left without a token gets `NA`. GPT-2 does that with "didn" in the Treebank's *did n't*.
+#' Where the space before a word is a token by itself, as before SmolLM2's digits, it is that word's
+#' first token, which is all that `"word_first"` takes.
 #'
 #' @section Long texts:
 #' A text that is too long for the model runs in windows that overlap by half, each with the start
@@ -77,6 +80,16 @@ as_words <- function(x, by = NULL, space = TRUE, context = NULL, start_token = T
   new_input(words, "words", settings, lapply(columns, rep_len, length(words)))
 }
 
+#' @export
+`[<-.torchhooks_words` <- function(x, i, value) {
+  if (inherits(value, "torchhooks_input")) {
+    return(NextMethod())
+  }
+  words <- replace(unclass(x)[seq_along(x)], i, as_cells(value, "value", environment()))
+  check_that(length(words) == length(x), "words that the input has", i, "i", environment())
+  new_input(words, "words", attr(x, "settings"), attr(x, "by_row"))
+}
+
 # A column as text, in which `NA` stays missing and 100000 does not become "1e+05".
 as_cells <- function(x, arg, call) {
   ok <- is.atomic(x) && length(x) > 0 && NCOL(x) == 1
@@ -109,7 +122,8 @@ as_text_ids <- function(by, call) {
 #' [surprisal()] scores the `reply` alone, or without one, all the messages. It never scores the
 #' template's own tokens, such as those that close a turn. Other functions run the whole chat with
 #' those tokens, so its last position is the template's. In [token_table()], `role` says whose
-#' message a token is in, and is `NA` for the template's own.
+#' message a token is in, and is `NA` for the template's own. [attribution()] holds those fixed,
+#' unless the `baseline` is another chat.
 #'
 #' A model without a template is refused, and so is a chat that is too long for the model, except by
 #' [surprisal()].
@@ -118,6 +132,7 @@ as_text_ids <- function(by, call) {
 #'   `role` and `content`; one such data frame is one chat.
 #' @param system The system prompt. Without one, the template may put in its own.
 #' @param reply The assistant's answer. One text serves all rows, here, as `system` and as `x`.
+#'   Texts that have the names of `x` are matched by name.
 #' @returns A list with an element for each row. It has `length()` and `names()`, keeps its prompts
 #'   and replies through `[`, `c()` and `rep()`, and survives [saveRDS()].
 #' @examples
@@ -146,6 +161,9 @@ as_chat <- function(x, system = NULL, reply = NULL) {
   columns <- c(
     list(x = lapply(chats, as_turns, call)), Map(as_strings_named, given, names(given), list(call))
   )
+  for (arg in if (length(chats) > 1) names(given)) {
+    columns[[arg]] <- in_order_of_rows(columns[[arg]], names(chats), arg, call)
+  }
   columns <- recycled(columns, call)
   new_input(columns$x, "chats", list(), columns[-1])
 }

@@ -12,7 +12,8 @@ as_chat(x, system = NULL, reply = NULL)
 
 \item{system}{The system prompt. Without one, the template may put in its own.}
 
-\item{reply}{The assistant's answer. One text serves all rows, here, as \code{system} and as \code{x}.}
+\item{reply}{The assistant's answer. One text serves all rows, here, as \code{system} and as \code{x}.
+Texts that have the names of \code{x} are matched by name.}
 }
 \value{
 A list with an element for each row. It has \code{length()} and \code{names()}, keeps its prompts
@@ -27,7 +28,8 @@ cue for it, so that \code{\link[=generate_text]{generate_text()}} answers it and
 \code{\link[=surprisal]{surprisal()}} scores the \code{reply} alone, or without one, all the messages. It never scores the
 template's own tokens, such as those that close a turn. Other functions run the whole chat with
 those tokens, so its last position is the template's. In \code{\link[=token_table]{token_table()}}, \code{role} says whose
-message a token is in, and is \code{NA} for the template's own.
+message a token is in, and is \code{NA} for the template's own. \code{\link[=attribution]{attribution()}} holds those fixed,
+unless the \code{baseline} is another chat.
 
 A model without a template is refused, and so is a chat that is too long for the model, except by
 \code{\link[=surprisal]{surprisal()}}.

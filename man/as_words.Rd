@@ -25,7 +25,8 @@ token itself. Any other has that many on each side. Each token takes a pass of i
 }
 \value{
 A vector with an element for each word, which keeps its texts and settings through \code{[}
-and \code{c()}, and survives \code{\link[=saveRDS]{saveRDS()}}.
+and \code{c()}, and survives \code{\link[=saveRDS]{saveRDS()}}. Words that \code{c()} joins are one text if they have the same
+\code{by}, or none.
 }
 \description{
 Describes a column of words as the texts that they make up. \code{\link[=surprisal]{surprisal()}}, and
@@ -40,12 +41,15 @@ text that is too long, with a warning. \code{\link[=token_table]{token_table()}}
 }
 \section{Words and tokens}{
 
-Stray spaces around a word are dropped, and line breaks are kept. A word that is \code{NA} or empty is
-left out of its text and gets \code{NA}, with a warning. Beware that \code{read.csv()} takes the word "NA"
-for a missing one, unless you set \code{na.strings}.
+Stray spaces around a word are dropped, and line breaks are kept. For the word after one, set
+\code{space} to \code{FALSE}. A word that is \code{NA} or empty is left out of its text and gets \code{NA}, with a
+warning. Beware that \code{read.csv()} takes the word "NA" for a missing one, unless you set
+\code{na.strings}.
 
 A token that reaches across two words counts for the first, with a warning, and a word that is
 left without a token gets \code{NA}. GPT-2 does that with "didn" in the Treebank's \emph{did n't}.
+Where the space before a word is a token by itself, as before SmolLM2's digits, it is that word's
+first token, which is all that \code{"word_first"} takes.
 }
 
 \section{Long texts}{

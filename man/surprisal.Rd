@@ -72,12 +72,15 @@ A text longer than the model's window is scored in windows that overlap by half,
 token has at least half a window before it.
 
 A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the
-rest of its word (Kauf and Ivanova, 2023). That takes a pass for each token. The printed result
-and its attribute \code{scoring} say which kind of model it was found to be; see \code{\link[=model_facts]{model_facts()}}.
+rest of its word (Kauf and Ivanova, 2023). For that, words are as the tokenizer splits them, so
+"well-known" is three. That takes a pass for each token. The printed result and its attribute
+\code{scoring} say which kind of model it was found to be; see \code{\link[=model_facts]{model_facts()}}.
 
 Of an \code{\link[=as_chat]{as_chat()}}, the reply is scored, or without one the messages. Of an encoder-decoder, the
-decoder's text is, which comes as \code{as_texts(x, decoder = )} or in a list beside sounds or
-pictures, and must fit the decoder. An end token is never scored.
+decoder's text is, which must fit the decoder. Give \code{as_texts(x, decoder = )}, or for a table's
+words \code{list(as_texts(x), as_words(words, by))}. In such a list, sounds or pictures may come
+first, and \code{as_texts()} second. An end token is never scored. A word that the tokenizer cannot
+spell gives a warning.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

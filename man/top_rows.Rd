@@ -21,7 +21,7 @@ or the features, as \code{\link[=axes]{axes()}} names them.}
 \value{
 A tibble with \code{unit}, \code{rank}, \code{row}, \code{name} and \code{value}. A layer with tokens or words
 adds \code{position}, and \code{token} with the text there. If the rows are the words of \code{\link[=as_words]{as_words()}},
-\code{token} has the word.
+\code{token} has the text of the word's tokens.
 
 \code{\link[=autoplot]{autoplot()}} shows the sentences with that token marked, or the photos. It reads those from
 where they were. If they have moved, or were pixels, give it the pictures as \code{input}.

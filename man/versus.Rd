@@ -40,7 +40,9 @@ Kullback-Leibler divergence KL(unedited || this), in nats.
 A text is tokenised alone and appended to the row, so begin it with a space if one is to come
 first. It may have any number of tokens, or just one for a masked model, where it is read at the
 mask. An encoder-decoder's answer is its decoder's text, after the special tokens with which that
-begins, or continues a \code{decoder} text that you gave. No end token is scored.
+begins, or continues a \code{decoder} text that you gave. No end token is scored. \code{target_kl()} is
+read at the same place. A plain token without either is read right after the decoder's start
+token, where Whisper predicts the language; give a \code{decoder} text to move on.
 
 All but the answer's last token enter the model. Edits apply to them too, as in a generation, but
 \code{positions} count the row's own tokens, and \code{\link[=hook_patch]{hook_patch()}} changes those alone. Gradients,

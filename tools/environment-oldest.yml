@@ -27,6 +27,7 @@ dependencies:
       - numpy==1.26.*
       - plum-dispatch==2.5.7  # with later ones, fastai 2.8.0 cannot export
       - pytorch-lightning
+      - sentencepiece
       - tifffile
       - scikit-image
       - captum

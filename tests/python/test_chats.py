@@ -99,6 +99,21 @@ def test_chats_of_unequal_length_give_what_each_does_alone(chatty):
     same(together["model.norm"][0, 0], states[0, 2].detach(), **CLOSE)
 
 
+def test_an_attribution_holds_the_template_fixed(chatty):
+    found = th.attribution(chatty, th.as_chat(["w1 w2", "w3 w4"]), "w5", "occlusion")
+    assert (found != 0).tolist() == [[False, False, True, True, False, False]] * 2
+
+
+def test_replies_are_matched_by_name_and_odd_roles_are_mentioned():
+    chats = th.as_chat({"a": "1", "b": "2"}, reply={"b": "two", "a": "one"})
+    assert [[turn["content"] for turn in chat] for chat in chats.items] == [
+        ["1", "one"],
+        ["2", "two"],
+    ]
+    with pytest.warns(th.TorchhooksWarning, match="role 'User'"):
+        th.as_chat([{"role": "User", "content": "Hi."}])
+
+
 def test_roles_are_stored(chatty, tmp_path):
     found = th.extract_activations(chatty, th.as_chat("w1", reply="w2"), "model.norm")
     table = th.token_table(th.write_activations(found, tmp_path / "store"))
@@ -116,6 +131,8 @@ def test_what_a_template_cannot_take_is_refused(chatty, narrow_gpt2):
             th.run_model(chatty, chat)
     with pytest.raises(th.InputError, match="nothing to answer"):
         th.generate_text(chatty, th.as_chat("w1", reply="w2"))
+    with pytest.raises(th.ArgumentError, match="part of its template"):
+        th.surprisal(chatty, th.as_chat("w1"), start_token=False)
     for analysis in (th.surprisal, th.run_model):
         with pytest.raises(th.InputError, match=r"distilgpt2\) has no chat template"):
             analysis(narrow_gpt2, th.as_chat("Hi."))

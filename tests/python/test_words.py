@@ -1,6 +1,7 @@
 """`as_words`: a table's words, with a surprisal and a vector for each."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -288,7 +289,7 @@ def test_what_would_mix_up_words_and_texts_is_refused(narrow_gpt2):
     with pytest.raises(th.InputError, match="a value for each word"):
         th.probe_layers(th.extract_activations(narrow_gpt2, words, BLOCK), [0, 1] * 3 + [0])
     bart = tiny("bart")
-    with pytest.raises(th.CaptureError, match="their tokens as"):
+    with pytest.raises(th.CaptureError, match="with their tokens as"):
         th.extract_activations(bart, th.as_words(WORDS), "decoder.layers.0", "word_mean")
 
 
@@ -300,3 +301,27 @@ def test_words_are_texts_to_any_other_analysis(narrow_gpt2):
     assert th.generate_text(narrow_gpt2, words, 2) == th.generate_text(narrow_gpt2, texts, 2)
     with pytest.warns(th.TorchhooksWarning, match="1 of 1 texts had more than the model's 12"):
         same(th.model_input(ENCODER, th.as_words(WORDS))["input_ids"], ids_of(" ".join(WORDS[:10])))
+
+
+def test_unknown_words_and_indented_lines_are_mentioned(narrow_gpt2):
+    model, words = tiny("llama", "AutoModelForCausalLM"), th.as_words(["w1", "cat"])
+    for call in (th.surprisal, partial(th.extract_activations, layers="model", pool="word_mean")):
+        with pytest.warns(th.TorchhooksWarning, match="cannot spell 'cat'"):
+            call(model, words)
+    with pytest.warns(th.TorchhooksWarning, match=r"Word 1 \('Violets'\) begins a line"):
+        th.surprisal(narrow_gpt2, th.as_words(["red\n", "Violets"]))
+    lines = th.surprisal(narrow_gpt2, th.as_words(["red\n", "Violets"], space=False))
+    same(bits(lines).sum(), bits(th.surprisal(narrow_gpt2, "red\nViolets", "text"))[0], **CLOSE)
+
+
+def test_a_top_word_shows_each_character_once(narrow_gpt2):
+    words = th.as_words(["北京", "人人", "aaa"])
+    features = th.extract_activations(narrow_gpt2, words, BLOCK, "word_mean")
+    assert {line.token for line in th.top_rows(features, BLOCK, 0)} == set(words.items)
+
+
+def test_a_tables_words_may_be_a_decoders():
+    model = tiny("bart", "AutoModelForSeq2SeqLM", init_std=0.2)
+    x = [th.as_texts({"a": "w1 w2", "b": "w3"}), th.as_words(["w4", "w5", "w6"], ["b", "a", "b"])]
+    plain = th.surprisal(model, th.as_texts(["w3", "w1 w2"], decoder=["w4 w6", "w5"]))
+    same(bits(th.surprisal(model, x)), bits(plain)[[0, 2, 1]], **CLOSE)

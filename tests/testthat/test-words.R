@@ -17,6 +17,7 @@ test_that("a table as it was read is a clean one, and keeps its texts when it is
   expect_identical(listed, as_words(c("x", "y", "z"), c("a", "a", "2")))
   expect_identical(as_words(list("x", "y")), as_words(c("x", "y"), 1:2))
   expect_identical(attr(as_words(1:2, data.frame("s", 1:2)), "by_row")$by, c("s/1", "s/2"))
+  expect_identical(replace(listed, 2, "Ann"), as_words(c("x", "Ann", "z"), c("a", "a", "2")))
   expect_output(print(words), "<7 words>  start_token: TRUE.*old man")
 })
 
@@ -87,6 +88,8 @@ test_that("chats keep their replies, and their tokens have roles", {
   turns$role <- factor(turns$role)
   chats <- as_chat(turns, "Be brief.", c(one = "It was great.", other = "Blue."))
   expect_identical(chats["other"], as_chat(list(other = turns), "Be brief.", "Blue."))
+  named <- as_chat(c(a = "1", b = "2"), reply = c(b = "two", a = "one"))
+  expect_identical(attr(named, "by_row")$reply, c("one", "two"))
   expect_output(print(chats), "<2 chats>.*Hi. / Yo / Eh\\?")
   use_python()
   model <- load_model("HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers = 1L)

@@ -9,13 +9,14 @@ from torch import nn
 from ..hub.spans import AT_ONCE, NOWHERE, Encoded, Span, encoded_rows
 from ..hub.tokenizer import UNCUT, Tokenizer, tokenizer_of
 from ..modules.models import type_name, unwrap
-from ..utils.errors import InputError, position
+from ..utils.errors import InputError, listing, position, warn
 from ..utils.interrupts import checkpoint
 from ..utils.types import Input
 from .described import Described, Texts, as_strings, items_and_names
 
 Message = dict[str, str]  # its `role` and its `content`
 
+_ROLES = ("system", "user", "assistant", "developer", "tool")
 # It stands in for a message's content, so that the template shows where that goes.
 _PLACEHOLDER = "\ue000{}\ue001"
 _ANY_PLACEHOLDER = re.compile(_PLACEHOLDER.format(r"(\d+)"))
@@ -56,6 +57,18 @@ def _for_each_row(x: Input, name: str) -> tuple[list[Any], list[str] | None]:
     return texts, names
 
 
+def _in_order_of(
+    rows: list[str] | None, texts: list[Any], names: list[str] | None, argument: str
+) -> tuple[list[Any], list[str] | None]:
+    """Match texts to the rows by name, if they share any names."""
+    if not (rows and names) or 1 in (len(rows), len(names)) or set(rows).isdisjoint(names):
+        return texts, names
+    if rows != names and (set(rows) != set(names) or len(set(names)) < len(names)):
+        raise InputError(f"`{argument}` has some names of the rows of `x`, but not each one once.")
+    by_name = dict(zip(names, texts, strict=True))
+    return texts if rows == names else [by_name[row] for row in rows], rows
+
+
 def as_chat(
     x: Input, system: str | Sequence[str] | None = None, reply: str | Sequence[str] | None = None
 ) -> Chats:
@@ -90,6 +103,13 @@ def as_chat(
     for name, texts in (("system", system), ("reply", reply)):
         if texts is not None:
             columns[name] = _for_each_row(texts, name)
+            columns[name] = _in_order_of(names, *columns[name], name)
+    if odd := {turn["role"] for chat in columns["x"][0] for turn in chat}.difference(_ROLES):
+        warn(
+            "role",
+            f"Models are rarely trained on the role {listing(sorted(odd))}. The usual ones are "
+            "'system', 'user' and 'assistant', in lower case.",
+        )
     rows = max(len(column) for column, _ in columns.values())
     for name, (column, _) in columns.items():
         if len(column) not in (1, rows):

@@ -86,13 +86,15 @@ def tokenized_words(
     """Return each text with the rows of its words, and warn of words that get no result."""
     joined = words.texts()
     texts = list(tokenized_texts(tokenizer, joined, of_output))
-    crossed, without_tokens = [], []
+    crossed, without_tokens, indented = [], [], []
     for text, (_, rows, spans) in zip(texts, joined, strict=True):
         for word, tokens in enumerate(text.tokens_by_word()):
             if not tokens:
                 without_tokens.append(rows[word])
             elif word + 1 < len(spans) and text.spans[tokens[-1]][1] > spans[word + 1][0]:
                 crossed.append(rows[word])
+            if text.text.endswith("\n ", 0, spans[word][0]):
+                indented.append(rows[word])
 
     def named(rows: list[int]) -> str:
         return listing((f"{position(row)} ({words.items[row]!r})" for row in sorted(rows)), 10, "")
@@ -108,6 +110,12 @@ def tokenized_words(
             "shared_token",
             f"The last token of word {named(crossed)} reaches into the next word, and counts for "
             "the first of the two alone. To keep them together, make them one word.",
+        )
+    if indented:
+        warn(
+            "spaces",
+            f"Word {named(indented)} begins a line, and gets a space before it. Unless that is "
+            "meant, set its `space` to false.",
         )
     if without_tokens:
         warn("no_token", f"Word {named(without_tokens)} has no token of its own, and is NA.")
@@ -143,6 +151,24 @@ def start_of(model: nn.Module, tokenizer: Tokenizer) -> list[int]:
             "in this model. Set `start_token` to false, and nothing predicts the first token."
         )
     return [tokenizer.lone_id]
+
+
+def mention_unknown_tokens(tokenizer: Tokenizer, texts: Sequence[Tokenized]) -> None:
+    """Warn of words for which the model gets the token that stands for anything unknown."""
+    unknown, written = tokenizer.backend.unk_token_id, tokenizer.backend.unk_token
+    words = dict.fromkeys(
+        text.words[text.word_of[token]]
+        for text in texts
+        if unknown in text.ids and written not in text.text
+        for token in text.scored
+        if text.ids[token] == unknown and text.word_of[token] >= 0
+    )
+    if words:
+        warn(
+            "unknown_token",
+            f"The tokenizer cannot spell {listing(words, 10)}, so the results there are those of "
+            f"{written}, which stands for anything unknown.",
+        )
 
 
 def mention_second_starts(tokenizer: Tokenizer, beginnings: Sequence[Sequence[int]]) -> None:

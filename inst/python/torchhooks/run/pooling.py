@@ -57,10 +57,12 @@ def text_columns(pool: str, value: RowValue, lengths: list[int] | None) -> list[
     `lengths` has each text's number of tokens, or is None if the rows are no known texts.
     """
     is_by_token = value.tensor.ndim == 3 and value.token_axes == [1] and not value.has_own_tokens
-    if lengths is None or not is_by_token or value.hides_padding:
+    if lengths is None:
+        raise CaptureError(f"'{pool}' needs texts that are given, not generated.", value.layer)
+    if not is_by_token or value.hides_padding:
         raise CaptureError(
-            f"'{pool}' needs texts that are given, not generated, and their tokens as "
-            f"[row, token, feature] at layer '{value.layer}'.",
+            f"'{pool}' needs the texts with their tokens as [row, token, feature], which layer "
+            f"'{value.layer}' does not give. Choose other `layers`, such as \"(blocks)\".",
             value.layer,
         )
     columns = value.tokens_on(1).given_columns()

@@ -12,7 +12,7 @@ from ...hooks.lifetime import active_edits
 from ...hub.tokenizer import tokenizer_of
 from ...inputs.described import check_name_count
 from ...inputs.source import Source
-from ...inputs.tokenized import Tokenized
+from ...inputs.tokenized import Tokenized, mention_unknown_tokens
 from ...inputs.windows import View, is_one_window, token_views, window_source
 from ...inputs.word_sources import EncodedTexts, encoded_words, is_causal, started_words
 from ...inputs.words import Words
@@ -74,6 +74,7 @@ class WordRows(Source):
         self.names = names or words.names
         check_name_count(self.names, self.size)
         tokenizer, texts = tokenizer_of(model), started_words(model, words)
+        mention_unknown_tokens(tokenizer, [text for text, _ in texts])
         limit, context = tokenizer.stated_limit, words.context
         are_whole = all(is_one_window(text, limit, context) for text, _ in texts)
         causal = not are_whole and is_causal(model)

@@ -108,8 +108,17 @@ def _labels(columns: TokenColumns, by: str) -> dict[int, list[str]]:
     """Return the text of each token or word, by row."""
     by_row: dict[int, dict[int, str]] = {}
     places = columns["word" if by == "word" else "position"].tolist()
-    for row, place, token in zip(columns["row"].tolist(), places, columns["token"], strict=True):
-        if place >= 0:
+    lines = [
+        *zip(
+            columns["row"].tolist(), places, columns["token"], columns["end"].tolist(), strict=True
+        )
+    ]
+    for (row, place, token, end), before in zip(lines, [None, *lines], strict=False):
+        # Each token of a character that has several shows all of it.
+        is_repeated = (
+            before is not None and before == (row, place, before[2], end) and token in before[2]
+        )
+        if place >= 0 and not is_repeated:
             texts = by_row.setdefault(row, {})
             texts[place] = texts[place] + token.removeprefix("##") if place in texts else token
     return {row: list(texts.values()) for row, texts in by_row.items()}

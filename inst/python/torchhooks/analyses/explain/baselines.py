@@ -200,8 +200,14 @@ def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
     if not 0 <= token < len(backend):
         raise ArgumentError(f"There is no token with the id {token}.")
     special = ids.new_tensor([i for i in backend.all_special_ids if i != backend.unk_token_id])
-    words = f"token {tokenizer.label(token)}, with the special tokens kept"
-    return ids.where(torch.isin(ids, special), token), words
+    kept, which = torch.isin(ids, special), "special"
+    texts = batch.layout.labels.texts
+    if texts and (roles := texts.token_columns(batch.rows).get("role")):
+        kept, which = (
+            kept | kept.new_tensor([not role for role in roles]).view_as(ids),
+            "template's",
+        )
+    return ids.where(kept, token), f"token {tokenizer.label(token)}, with the {which} tokens kept"
 
 
 class _Means(Job):

@@ -8,7 +8,7 @@ from torch import nn
 from ...hub.tokenizer import Tokenizer
 from ...inputs.chats import Chats
 from ...inputs.combined import is_combined
-from ...inputs.described import Texts, as_strings, names_of_rows
+from ...inputs.described import Texts, as_strings, as_texts, names_of_rows
 from ...inputs.tokenized import (
     Tokenized,
     mention_second_starts,
@@ -91,10 +91,26 @@ def scored_texts(model: nn.Module, tokenizer: Tokenizer, x: Input) -> ScoredText
     return _of_lists(tokenizer, x)
 
 
-def decoder_texts(tokenizer: Tokenizer, x: Input) -> ScoredTexts:
-    """Return the texts that an encoder-decoder is to produce."""
-    members = (x.values() if isinstance(x, Mapping) else x) if is_combined(x) else ()
+def _with_decoder_words(texts: Texts, words: Words) -> Texts:
+    """Return the encoder's texts in the order of the words' texts, which go to the decoder."""
+    decoder, items = words.as_texts(), texts.items
+    if texts.pair or texts.decoder or len(texts) not in (1, len(decoder)):
+        raise InputError(f"The words make {len(decoder)} texts, and each needs one text as input.")
+    if texts.names and decoder.names and not set(texts.names).isdisjoint(decoder.names):
+        if set(texts.names) != set(decoder.names):
+            raise InputError("The texts must have the names that `by` gives the words, or none.")
+        items = [dict(zip(texts.names, items, strict=True))[name] for name in decoder.names]
+    joined = as_texts(items, decoder=decoder.items, max_length=texts.max_length)
+    joined.names = decoder.names
+    return joined
+
+
+def decoder_texts(tokenizer: Tokenizer, x: Input) -> tuple[Input, ScoredTexts]:
+    """Return an encoder-decoder's whole input, and the texts that it is to produce."""
+    members = list(x.values() if isinstance(x, Mapping) else x) if is_combined(x) else []
     given = next((member for member in members if isinstance(member, Texts | Words)), None)
+    if list(map(type, members)) == [Texts, Words]:
+        x, given = _with_decoder_words(*members), members[1]
     if isinstance(given, Words):
         scored = _of_words(tokenizer, given, of_output=True)
     elif texts := (given.decoder or given.items) if given else getattr(x, "decoder", None):
@@ -102,7 +118,8 @@ def decoder_texts(tokenizer: Tokenizer, x: Input) -> ScoredTexts:
     else:
         raise ModelError(
             "The surprisal of an encoder-decoder is that of its decoder's text. Give it as "
-            "as_texts(x, decoder), or in a list beside the sounds or pictures."
+            "as_texts(x, decoder), or give a list of the encoder's input and as_words(). Beside "
+            "sounds or pictures, as_texts() works too."
         )
     limit = min(getattr(given or x, "max_length", None) or 2**31, tokenizer.decoder_limit)
     for row, text in enumerate(scored.texts):
@@ -111,4 +128,4 @@ def decoder_texts(tokenizer: Tokenizer, x: Input) -> ScoredTexts:
                 f"The decoder's text in row {position(row)} has {text.length} tokens, but at most "
                 f"{limit} can be scored."
             )
-    return scored
+    return x, scored

@@ -14,6 +14,7 @@ from ...inputs.chats import Chats
 from ...inputs.choose import source_for
 from ...inputs.described import check_name_count, names_of_rows
 from ...inputs.text import is_encoder_decoder, made_up_texts
+from ...inputs.tokenized import mention_unknown_tokens
 from ...inputs.words import Words
 from ...inspection.causality import causality
 from ...modules.models import hookable_module, type_name
@@ -106,7 +107,7 @@ def _of_decoder(
     progress: bool,
     row_names: list[str] | None,
 ) -> tuple[ScoredTexts, list[TokenScores]]:
-    texts = decoder_texts(scoring.tokenizer, x)
+    x, texts = decoder_texts(scoring.tokenizer, x)
     if scoring.context or not start_token:
         raise ArgumentError("A decoder always gets its start token, and takes no `context`.")
     source = source_for(model, x, row_names)
@@ -227,6 +228,10 @@ def surprisal(
         context = x.context if context is None else context
         start_token = x.start_token if start_token is None else start_token
     start_token = start_token is None or bool(start_token)
+    if isinstance(x, Chats) and not start_token:
+        raise ArgumentError(
+            "A chat's start token is a part of its template, and cannot be left out."
+        )
     context = None if context is None else check_count(context, "context")
     batch_size = check_count(batch_size, "batch_size")
     if not isinstance(base, int | float) or not base > 1:
@@ -245,10 +250,11 @@ def surprisal(
             is_chat = isinstance(x, Chats)
             if by == "word" and texts.words is None and not (scoring.masked or is_chat):
                 _mention_odd_spaces([text.text for text in texts.texts])
-            if not (scoring.masked or (is_chat and start_token)):  # a template has its own start
+            if not (scoring.masked or is_chat):
                 texts = texts.started(module, tokenizer, start_token)
             scored = scoring.in_windows(loop, texts.texts, progress)
 
+    mention_unknown_tokens(tokenizer, texts.texts)
     names: Sequence[str | None] = texts.names or [None for _ in scored]
     kind = "decoder" if has_decoder else "masked" if scoring.masked else "causal"
     part = ("replies" if x.has_replies else "messages") if isinstance(x, Chats) else None
