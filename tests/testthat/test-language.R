@@ -62,7 +62,7 @@ test_that("a sweep's cells count from 1", {
 
 test_that("versus() is plain data", {
   expect_output(print(versus(" a", 2)), "' a' versus '2'")
-  expect_error(versus(NA, "b"), "`a` must be classes or tokens")
+  expect_error(versus(NA, "b"), "`a` must be a target")
 })
 
 test_that("generated texts keep their names, and steering adds the vector", {
