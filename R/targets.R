@@ -49,6 +49,10 @@ print.torchhooks_scores <- function(x, ...) {
   invisible(x)
 }
 
+# What is computed from them is no longer a highest logit.
+#' @export
+Ops.torchhooks_scores <- function(e1, e2) plain_scores(NextMethod())
+
 #' @export
 all.equal.torchhooks_scores <- function(target, current, ...) {
   all.equal(plain_scores(target), plain_scores(current), ...)

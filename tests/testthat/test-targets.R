@@ -26,6 +26,7 @@ test_that("scores count classes from 1, and are matched to named rows by name", 
   same(highest, apply(logits, 1, max))
   expect_equal(attr(highest, "target"), max.col(logits))
   expect_output(print(highest), "Highest logits, of 'class")
+  expect_named(attributes(highest * 2), "names")
   edited <- with_hooks(hook_ablate(model, "(model)"), score_rows(model, x, target_kl()))
   same(edited, rowSums(exp(log_probs) * (log_probs + log(3))))
 })
