@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import torchhooks as th
-from tiny import tiny
+from tiny import IS_TRANSFORMERS_4, tiny
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6 w7 w8 w9", "w11 w12 w13 w14"]
 ANSWER = 7  # a token
@@ -220,7 +220,7 @@ def _unless_masked(analysis):
     """A model that was made to see its later tokens must refuse an answer of several."""
 
     def run(subject, model, x, size):
-        if getattr(model.config, "is_causal", True):
+        if getattr(model.config, "is_causal", True) or IS_TRANSFORMERS_4:  # which ignores that
             return analysis(subject, model, x, size)
         with pytest.raises(th.ArgumentError, match="must be one token"):
             analysis(subject, model, x, size)
