@@ -16,7 +16,7 @@ from ..utils.tensors import to_tensor
 from ..utils.types import ArrayLike, Element, Model, Nested
 from ..values import tokens
 from ..values.address import Address, for_key, parse
-from ..values.answers import with_rows_own, without_answer
+from ..values.answers import replaced_before_answer, without_answer
 from ..values.positions import Positions, Tokens, as_mask, followed, row_number
 from ..values.results import Activations
 from ..values.selection import select_layers
@@ -338,7 +338,7 @@ def hook_patch(
         patched = region.replace(own, *_fitted(patch, own, region))
         if own is not value:
             by_row = patched if own.is_shared else own.arrange(patched, len(own.by_row.tensor))
-            patched = with_rows_own(value, by_row)
+            patched = replaced_before_answer(value, by_row)
         if patch.has_gaps and (patched.isnan() & ~value.tensor.isnan()).any():
             raise ShapeError(f"The patch for '{value.layer}' has padding or NaN.", value.layer)
         return patched

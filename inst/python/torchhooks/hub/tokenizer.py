@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from ..modules.models import type_name, unwrap
+from ..modules.models import as_module, type_name, unwrap
 from ..utils.errors import InputError
 from ..utils.packages import require
+from ..utils.types import Model
 from .config import main_input, transformers_config
 from .files import WAY_OUT, ModelFiles
 
@@ -181,3 +182,11 @@ def tokenizer_of(model: nn.Module) -> Tokenizer:
     raise InputError(
         f"{type_name(model)} has no tokenizer; a text model from load_model() does. {WAY_OUT}"
     )
+
+
+def tokenizer_if_any(model: Model) -> Tokenizer | None:
+    """Return the tokenizer of a module or a Learner, or None if it has none."""
+    try:
+        return tokenizer_of(as_module(model))
+    except InputError:
+        return None

@@ -12,7 +12,7 @@ from ..modules.models import type_name, unwrap
 from ..utils.errors import InputError, listing, position, warn
 from ..utils.interrupts import checkpoint
 from ..utils.types import Input
-from .described import Described, Texts, as_strings, items_and_names
+from .described import Described, Texts, as_strings, items_and_names, matched_by_name
 
 Message = dict[str, str]  # its `role` and its `content`
 
@@ -50,23 +50,17 @@ def _messages(chat: Any, row: int) -> list[Message]:
     return [{"role": turn["role"].strip(), "content": turn["content"]} for turn in turns]
 
 
-def _for_each_row(x: Input, name: str) -> tuple[list[Any], list[str] | None]:
+def _for_each_row(
+    x: Input, name: str, rows: list[str] | None
+) -> tuple[list[Any], list[str] | None]:
+    """Return an argument's texts and their names. `rows` has the names of the chats."""
     items, names = items_and_names(x)
     if (texts := as_strings(items, name)) is None:
         raise InputError(f"`{name}` must be one or more texts, not {type(x).__name__}.")
+    if rows and 1 not in (len(rows), len(texts)):
+        mismatch = f"`{name}` has some names of the rows of `x`, but not each one once."
+        texts = matched_by_name(texts, names, rows, mismatch)
     return texts, names
-
-
-def _in_order_of(
-    rows: list[str] | None, texts: list[Any], names: list[str] | None, argument: str
-) -> tuple[list[Any], list[str] | None]:
-    """Match texts to the rows by name, if they share any names."""
-    if not (rows and names) or 1 in (len(rows), len(names)) or set(rows).isdisjoint(names):
-        return texts, names
-    if rows != names and (set(rows) != set(names) or len(set(names)) < len(names)):
-        raise InputError(f"`{argument}` has some names of the rows of `x`, but not each one once.")
-    by_name = dict(zip(names, texts, strict=True))
-    return texts if rows == names else [by_name[row] for row in rows], rows
 
 
 def as_chat(
@@ -102,8 +96,7 @@ def as_chat(
     columns = {"x": ([_messages(chat, row) for row, chat in enumerate(listed)], names)}
     for name, texts in (("system", system), ("reply", reply)):
         if texts is not None:
-            columns[name] = _for_each_row(texts, name)
-            columns[name] = _in_order_of(names, *columns[name], name)
+            columns[name] = _for_each_row(texts, name, names)
     if odd := {turn["role"] for chat in columns["x"][0] for turn in chat}.difference(_ROLES):
         warn(
             "role",

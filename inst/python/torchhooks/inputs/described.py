@@ -52,6 +52,21 @@ def check_name_count(names: list[str] | None, rows: int | None) -> None:
         raise InputError(f"`x` has {rows} rows, but there are {len(names)} names.")
 
 
+def matched_by_name(
+    items: list[Any], names: list[str] | None, rows: list[str] | None, mismatch: str
+) -> list[Any]:
+    """Put `items` in the order of the `rows`, if their `names` are among those of the rows.
+
+    If only some are, that is an error with the message `mismatch`.
+    """
+    if not (rows and names) or rows == names or set(rows).isdisjoint(names):
+        return items
+    if set(rows) != set(names) or len(set(names)) < len(names):
+        raise InputError(mismatch)
+    by_name = dict(zip(names, items, strict=True))
+    return [by_name[row] for row in rows]
+
+
 def items_and_names(x: Input) -> tuple[Any, list[str] | None]:
     """Return an input's rows, and the names that its keys or its index give them."""
     if isinstance(x, Mapping):

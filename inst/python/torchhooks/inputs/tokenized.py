@@ -8,6 +8,7 @@ from torch import nn
 
 from ..hub.spans import AT_ONCE, NOWHERE, WORD, Encoded, Span, encoded_rows, word_numbers
 from ..hub.tokenizer import UNCUT, Tokenizer
+from ..modules.models import unwrap
 from ..utils.errors import InputError, counted, listing, position, warn
 from ..utils.interrupts import checkpoint
 from .chats import Chats, encoded_chats
@@ -142,7 +143,7 @@ def tokenized_chats(model: nn.Module, tokenizer: Tokenizer, chats: Chats) -> Ite
         )
 
 
-def start_of(model: nn.Module, tokenizer: Tokenizer) -> list[int]:
+def _start_of(model: nn.Module, tokenizer: Tokenizer) -> list[int]:
     """Return the start token for a causal model whose tokenizer adds none."""
     table = getattr(model, "get_input_embeddings", lambda: None)()
     if tokenizer.lone_id >= getattr(table, "num_embeddings", UNCUT):
@@ -151,6 +152,18 @@ def start_of(model: nn.Module, tokenizer: Tokenizer) -> list[int]:
             "in this model. Set `start_token` to false, and nothing predicts the first token."
         )
     return [tokenizer.lone_id]
+
+
+def with_start_token(
+    model: nn.Module, tokenizer: Tokenizer, texts: list[Tokenized], wanted: bool
+) -> list[Tokenized]:
+    """Give each text of a causal model a start token, or none. An empty text stays as it is."""
+    lacks_one = wanted and any(text.ids and not text.before for text in texts)
+    start = _start_of(unwrap(model), tokenizer) if lacks_one else []
+    return [
+        text._replace(before=(text.before or start) if wanted else []) if text.ids else text
+        for text in texts
+    ]
 
 
 def mention_unknown_tokens(tokenizer: Tokenizer, texts: Sequence[Tokenized]) -> None:

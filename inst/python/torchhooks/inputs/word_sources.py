@@ -7,7 +7,7 @@ from torch import nn
 from ..hub.spans import NOWHERE, Encoded, token_columns
 from ..hub.tokenizer import Tokenizer, tokenizer_of
 from ..inspection.causality import causality
-from ..modules.models import type_name, unwrap
+from ..modules.models import type_name
 from ..utils.errors import InputError, ModelError, counted, position, warn
 from ..utils.random_state import kept_random_state
 from ..utils.rows import Rows
@@ -16,7 +16,7 @@ from ..values.tokens import TokenColumns
 from .chats import Chats, encoded_chats
 from .described import Texts
 from .text import IdSource, TextSource, is_encoder_decoder, made_up_texts
-from .tokenized import Tokenized, mention_second_starts, start_of, tokenized_words
+from .tokenized import Tokenized, mention_second_starts, tokenized_words, with_start_token
 from .words import Words
 
 AnyTexts = Texts | Words | Chats
@@ -66,8 +66,8 @@ def started_words(model: nn.Module, words: Words) -> list[tuple[Tokenized, list[
     texts = tokenized_words(tokenizer, words)
     has_start = any(text.before for text, _ in texts if text.ids)
     if has_start != words.start_token and is_causal(model):
-        start = start_of(unwrap(model), tokenizer) if words.start_token else []
-        texts = [(text._replace(before=start) if text.ids else text, rows) for text, rows in texts]
+        started = with_start_token(model, tokenizer, [text for text, _ in texts], words.start_token)
+        texts = [(text, rows) for text, (_, rows) in zip(started, texts, strict=True)]
     mention_second_starts(tokenizer, [text.before + text.ids[:1] for text, _ in texts])
     return texts
 

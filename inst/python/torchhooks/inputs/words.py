@@ -57,16 +57,12 @@ class Words(Described):
     context: int | None = None
     start_token = True
 
-    def rows_by_text(self) -> list[list[int]]:
-        """Return the places of each text's words among all words."""
-        rows: list[list[int]] = [[] for _ in range(max(self.text_of) + 1)]
-        for row, text in enumerate(self.text_of):
-            rows[text].append(row)
-        return rows
-
     def texts(self) -> list[JoinedWords]:
         """Return each text, with the places and the spans of its words."""
-        return [joined_words(self.items, rows, self.space) for rows in self.rows_by_text()]
+        by_text: list[list[int]] = [[] for _ in range(max(self.text_of) + 1)]
+        for row, text in enumerate(self.text_of):
+            by_text[text].append(row)
+        return [joined_words(self.items, rows, self.space) for rows in by_text]
 
     def as_texts(self) -> Texts:
         """Return the texts alone, which know nothing of their words."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..hub.config import class_names
-from ..hub.tokenizer import WORD_START, Tokenizer, tokenizer_of
+from ..hub.tokenizer import WORD_START, Tokenizer, tokenizer_if_any, tokenizer_of
 from ..modules.models import as_module
-from ..utils.errors import ArgumentError, InputError, check_count, listing, position, warn
+from ..utils.errors import ArgumentError, check_count, listing, position, warn
 from ..utils.tensors import as_vector
 from ..utils.types import ArrayLike, Model
 
@@ -37,14 +37,7 @@ def _index_of(label: str, labels: list[str]) -> int:
     return matches[0]
 
 
-def tokenizer_if_any(model: Model) -> Tokenizer | None:
-    try:
-        return tokenizer_of(as_module(model))
-    except InputError:
-        return None
-
-
-def _twin(tokenizer: Tokenizer, token: int) -> int | None:
+def _piece_within_a_word(tokenizer: Tokenizer, token: int) -> int | None:
     """Return the id of the piece that reads as a word's first piece does, but within a word."""
     backend = tokenizer.backend
     piece = backend.convert_ids_to_tokens(token) or ""
@@ -65,7 +58,11 @@ def token_labeller(model: Model) -> Callable[[int], str]:
     @cache
     def label(token: int) -> str:
         text = tokenizer.output_label(token)
-        return text if text.startswith(" ") or _twin(tokenizer, token) is None else f" {text}"
+        return (
+            text
+            if text.startswith(" ") or _piece_within_a_word(tokenizer, token) is None
+            else f" {text}"
+        )
 
     return label
 
@@ -106,7 +103,11 @@ def _token_of(text: str, model: Model) -> int:
     """Return the id of the one token that `text` is."""
     ids, tokenizer = _tokens_of(text, model), tokenizer_of(as_module(model))
     label = tokenizer.output_label
-    if len(ids) == 1 and not text.startswith(" ") and (twin := _twin(tokenizer, ids[0])):
+    if (
+        len(ids) == 1
+        and not text.startswith(" ")
+        and (twin := _piece_within_a_word(tokenizer, ids[0]))
+    ):
         warn(
             "token",
             f"'{text}' is taken for the token that begins a word, which ' {text}' says plainly. "

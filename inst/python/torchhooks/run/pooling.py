@@ -51,7 +51,7 @@ WORD_POOLS = {"word_mean": slice(None), "word_first": slice(1), "word_last": sli
 POOLS = (*SPATIAL_POOLS, "flatten", *TOKEN_POOLS, "patch_mean", *WORD_POOLS)
 
 
-def text_columns(pool: str, value: RowValue, lengths: list[int] | None) -> list[list[int]]:
+def columns_of_tokens(pool: str, value: RowValue, lengths: list[int] | None) -> list[list[int]]:
     """Return the columns of each row's tokens, and refuse a value that has others than its text.
 
     `lengths` has each text's number of tokens, or is None if the rows are no known texts.
@@ -84,11 +84,13 @@ def by_word(pool: str, value: RowValue) -> Tensor:
         )
     rows = []
     lengths = table["row"].bincount().tolist() if table else None
-    for row, columns in enumerate(text_columns(pool, value, lengths)):
+    for row, columns in enumerate(columns_of_tokens(pool, value, lengths)):
         words = table["word"][table["row"] == row].long()
-        kept = torch.zeros_like(words, dtype=torch.bool)
-        for word in words[words >= 0].unique():
-            kept[(words == word).nonzero()[WORD_POOLS[pool], 0]] = True
+        tokens_of: dict[int, list[int]] = {}
+        for token, word in enumerate(words.tolist()):
+            tokens_of.setdefault(word, []).append(token)
+        tokens_of.pop(-1, None)
+        kept = [token for tokens in tokens_of.values() for token in tokens[WORD_POOLS[pool]]]
         features = tensor[row, columns][kept]
         words = words[kept].to(tensor.device)
         counts = words.bincount(minlength=1)[:, None]

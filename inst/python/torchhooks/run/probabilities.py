@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..hooks.lifetime import unobserved
 from ..hub.config import class_names, transformers_config
+from ..hub.tokenizer import tokenizer_if_any
 from ..inputs.batch import Batch
 from ..modules.models import as_module, type_name, unwrap
 from ..utils.errors import ArgumentError, ModelError
@@ -16,8 +17,8 @@ from ..utils.types import ArrayLike, Model
 from ..values.layout import Layout
 from ..values.positions import Positions, Tokens
 from .answers import check_predicts_next_tokens, with_answer
-from .classes import answer_tokens, class_indices, tokenizer_if_any
-from .terms import ClassTerm, Described, LogitTerm
+from .classes import answer_tokens, class_indices
+from .terms import ClassTerm, LogitTerm, ScoredClasses
 
 _NO_DISTRIBUTION = ("regression", "multi_label_classification")
 
@@ -73,8 +74,8 @@ class ClassLogProb(_ProbabilityTerm, ClassTerm):
     def label_of(self, row: int) -> str:
         return f"log p({super().label_of(row).partition(', ')[0]})"
 
-    def described(self) -> Described:
-        return Described(
+    def described(self) -> ScoredClasses:
+        return ScoredClasses(
             super().described().classes, list(map(self.label_of, sorted(self._chosen)))
         )
 

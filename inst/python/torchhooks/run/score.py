@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from ..hooks.lifetime import active_edits
+from ..hub.tokenizer import tokenizer_if_any
 from ..inputs.batch import Batch
 from ..inputs.source import Source
 from ..inputs.text import is_encoder_decoder
@@ -12,16 +13,16 @@ from ..utils.errors import ArgumentError
 from ..utils.types import ArrayLike, Model
 from ..values.positions import Positions
 from .answers import with_decoder_prompt
-from .classes import class_indices, tokenizer_if_any
+from .classes import class_indices
 from .function_terms import FunctionTerm
 from .loop import Job
 from .probabilities import AnswerLogProb, DivergenceTerm, log_prob_term
-from .targets import Divergence, LogProb, Made, Versus
-from .terms import ClassTerm, Described, Term
+from .targets import Divergence, LogProb, TargetObject, Versus
+from .terms import ClassTerm, ScoredClasses, Term
 
 
 def _is_classes(target: object) -> bool:
-    return not (callable(target) or isinstance(target, Made))
+    return not (callable(target) or isinstance(target, TargetObject))
 
 
 def _has_probabilities(target: object) -> bool:
@@ -105,7 +106,7 @@ class Score:
                 "occlusion."
             )
 
-    def described(self, rows: int) -> Described:
+    def described(self, rows: int) -> ScoredClasses:
         """Return what was scored in each of that many rows."""
         if len(self.terms) == 1 and not self._has(AnswerLogProb, DivergenceTerm):
             return self.terms[0][1].described()
@@ -114,7 +115,7 @@ class Score:
             parts = (f" {'plus' if s > 0 else 'versus'} {t.label_of(row)}" for s, t in self.terms)
             return "".join(parts).removeprefix(" plus ")
 
-        return Described(None, list(map(label, range(rows))))
+        return ScoredClasses(None, list(map(label, range(rows))))
 
 
 class ScoringJob(Job):

@@ -3,9 +3,8 @@
 from torch import Tensor, nn
 
 from ..hub.config import transformers_config
-from ..hub.tokenizer import tokenizer_of
+from ..hub.tokenizer import tokenizer_if_any
 from ..inspection.causality import causality, predicting_ids
-from ..utils.errors import InputError
 from ..utils.nested import get_at
 from ..values.layout import Layout
 from ..values.positions import Positions, Tokens, row_number
@@ -23,11 +22,8 @@ def _mask_id(model: nn.Module) -> int | None:
     """Return the mask token's id, by the tokenizer or config of the model or of one it wraps."""
     for module in model.modules():
         if (config := transformers_config(module)) is not None:
-            try:
-                holder = tokenizer_of(module).backend
-            except InputError:
-                holder = config
-            return getattr(holder, "mask_token_id", None)
+            tokenizer = tokenizer_if_any(module)
+            return getattr(tokenizer.backend if tokenizer else config, "mask_token_id", None)
     return None
 
 

@@ -43,8 +43,8 @@ class Divergence:
         return "target_kl()"
 
 
-Made = Versus | LogProb | Divergence
-Target = Classes | Made | Callable[..., Any]
+TargetObject = Versus | LogProb | Divergence
+Target = Classes | TargetObject | Callable[..., Any]
 
 
 def versus(a: Target, b: Target) -> Versus:
@@ -82,7 +82,7 @@ def target_log_prob(answer: Classes) -> LogProb:
     >>> bool(scores[0] > scores[1])
     True
     """
-    if answer is None or callable(answer) or isinstance(answer, Made):
+    if answer is None or callable(answer) or isinstance(answer, TargetObject):
         raise ArgumentError("`answer` must be classes, tokens or texts.")
     return LogProb(answer)
 

@@ -25,7 +25,7 @@ from .passes import Passes, Places, scores_follow_ids
 from .scored_tokens import default_columns
 
 
-class Described(NamedTuple):
+class ScoredClasses(NamedTuple):
     """What was scored in each row so far, where that can be said."""
 
     classes: list[Any] | None  # a class for each row, or for each of its positions
@@ -88,8 +88,8 @@ class Term:
         """Return the sum over rows, whose gradient at each row is that row's own."""
         return self.per_row(output, batch).sum()
 
-    def described(self) -> Described:
-        return Described(None, None)
+    def described(self) -> ScoredClasses:
+        return ScoredClasses(None, None)
 
     def label_of(self, row: int) -> str:
         """Return what to call a row's term beside another."""
@@ -110,7 +110,7 @@ class LogitTerm(Term):
     def __init__(self, model: Model, positions: Positions | None) -> None:
         super().__init__(model)
         self._positions = positions
-        # For each place that was last read: its row in the batch, any column, and what `_wanted`.
+        # The row, any column and the result of `_wanted`, for each place that was last read.
         self._settled: tuple[list[int], list[int] | None, Tensor] | None = None
 
     def _wanted(self, logits: Tensor, places: list[int], batch: Batch) -> Tensor:
@@ -292,12 +292,12 @@ class ClassTerm(LogitTerm):
             for classes in self._distinct(row)
         )
 
-    def described(self) -> Described:
+    def described(self) -> ScoredClasses:
         rows = sorted(self._chosen)
         classes = [[chosen[0] for chosen in self._distinct(row)] for row in rows]
         is_flat = all(len(of_row) == 1 for of_row in classes)
         has_labels = self._labeller is not None or self._against is not None or not is_flat
-        return Described(
+        return ScoredClasses(
             ([of_row[0] for of_row in classes] if is_flat else classes) or None,
             list(map(self.label_of, rows)) if rows and has_labels else None,
         )

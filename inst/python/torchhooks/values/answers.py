@@ -26,7 +26,7 @@ def without_answer(value: Value) -> Value:
     return Value(origin, value.path, tensor, value.form, value.usual_row_axis)
 
 
-def with_rows_own(value: Value, new: Tensor) -> Tensor:
+def replaced_before_answer(value: Value, new: Tensor) -> Tensor:
     """Return the value's tensor with `new`, which has its rows first, at the rows' own tokens."""
     own = without_answer(value)
     if own is value:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...hooks.call import Call
 from ...inputs.batch import Batch
 from ...run.extraction import Extraction
-from ...run.pooling import WORD_POOLS, text_columns
+from ...run.pooling import WORD_POOLS, columns_of_tokens
 from ...run.results import Results
 from ...run.row_reader import Read, RowReader
 from ...utils.errors import ArgumentError
@@ -97,7 +97,7 @@ class WordExtraction(Extraction):
         by_row = self.reader.by_row(call, value, len(self._rows))
         by_row = by_row.tokens_second() if by_row.axes == ("row", "channel", "token") else by_row
         pool, windows = self.reader.pool_of(call.key), self._source.windows
-        columns = text_columns(pool, by_row, [windows.length(window) for window in self._rows])
+        columns = columns_of_tokens(pool, by_row, [windows.length(window) for window in self._rows])
         reads = [self._source.reads[pool][window].places for window in self._rows]
         rows = [row for row, places in enumerate(reads) for _ in places]
         taken = [columns[row][place] for row, places in enumerate(reads) for place in places]

@@ -108,16 +108,12 @@ def _labels(columns: TokenColumns, by: str) -> dict[int, list[str]]:
     """Return the text of each token or word, by row."""
     by_row: dict[int, dict[int, str]] = {}
     places = columns["word" if by == "word" else "position"].tolist()
-    lines = [
-        *zip(
-            columns["row"].tolist(), places, columns["token"], columns["end"].tolist(), strict=True
-        )
-    ]
-    for (row, place, token, end), before in zip(lines, [None, *lines], strict=False):
+    spots = zip(columns["row"].tolist(), places, columns["end"].tolist(), strict=True)
+    last_spot, last_token = None, ""
+    for spot, token in zip(spots, columns["token"], strict=True):
         # Each token of a character that has several shows all of it.
-        is_repeated = (
-            before is not None and before == (row, place, before[2], end) and token in before[2]
-        )
+        is_repeated = spot == last_spot and token in last_token
+        (row, place, _), last_spot, last_token = spot, spot, token
         if place >= 0 and not is_repeated:
             texts = by_row.setdefault(row, {})
             texts[place] = texts[place] + token.removeprefix("##") if place in texts else token

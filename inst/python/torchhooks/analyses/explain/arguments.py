@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...hub.tokenizer import Tokenizer, tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.sounds import SoundSource
 from ...inputs.source import Source
@@ -30,14 +29,6 @@ def sound_in(source: Source) -> SoundSource | None:
     """Return the source of sounds that `source` is or contains, if there is one."""
     members = getattr(source, "members", {0: source}).values()
     return next((member for member in members if isinstance(member, SoundSource)), None)
-
-
-def tokenizer_in(batch: Batch) -> Tokenizer | None:
-    """Return the tokenizer of the batch's model, if it has one."""
-    try:
-        return tokenizer_of(batch.model)
-    except InputError:
-        return None
 
 
 def _kind(source: Source, batch: Batch, path: Path, tensor: Tensor) -> str:

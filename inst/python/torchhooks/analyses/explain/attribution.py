@@ -188,9 +188,7 @@ class _Attributing(ScoringJob):
         is_wave = subject.kind == "sound" and has_one_axis
         baseline = self._chooser.baseline
         classes, labels = self.score.described(len(results["score"]))
-        is_single_output = (
-            self.score.class_count == 1 and labels is None
-        )  # so `target` has no class
+        is_single_output = self.score.class_count == 1 and labels is None  # which has no class
         result = with_labels(
             results[subject.name, "cells"],
             method=self._settings.method,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...hub.tokenizer import tokenizer_if_any
 from ...inputs.arrays import as_array, with_columns_of
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
@@ -23,7 +24,7 @@ from ...utils.nested import Path, tensor_paths
 from ...utils.types import Input, Model
 from ...values.address import Address
 from ...values.selection import Selection
-from .arguments import sound_in, tokenizer_in
+from .arguments import sound_in
 from .lookups import Lookup, embeddings_of
 from .subject import held_by
 
@@ -76,7 +77,7 @@ class Baseline:
     ) -> tuple[Tensor, str]:
         """Return padding, silence or zero, as suits the kind of data, with its description."""
         argument = batch.argument(path)
-        if kind == "text" and (tokenizer := tokenizer_in(batch)):
+        if kind == "text" and (tokenizer := tokenizer_if_any(batch.model)):
             ids, words = _with_token(batch, path, tokenizer.pad_id)
             return ids, f"the padding {words}"
         if kind in ("text", "table"):
@@ -155,7 +156,7 @@ class Baseline:
 
     def _token(self, batch: Batch) -> int | None:
         """Return the id of the one token that the baseline names by id or by text, or else None."""
-        tokenizer = tokenizer_in(batch)
+        tokenizer = tokenizer_if_any(batch.model)
         texts = as_strings(self._baseline, "baseline")
         if isinstance(self._baseline, Real) and float(self._baseline).is_integer():
             return int(float(self._baseline))
@@ -193,7 +194,7 @@ def _padding_id(lookups: list[Lookup], ids: Tensor) -> int | None:
 
 def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
     """Return the ids with `token` in place of all but the special tokens, and a description."""
-    ids, tokenizer = batch.argument(path), tokenizer_in(batch)
+    ids, tokenizer = batch.argument(path), tokenizer_if_any(batch.model)
     if tokenizer is None:
         return torch.full_like(ids, token), f"id {token}"
     backend = tokenizer.backend
@@ -203,10 +204,8 @@ def _with_token(batch: Batch, path: Path, token: int) -> tuple[Tensor, str]:
     kept, which = torch.isin(ids, special), "special"
     texts = batch.layout.labels.texts
     if texts and (roles := texts.token_columns(batch.rows).get("role")):
-        kept, which = (
-            kept | kept.new_tensor([not role for role in roles]).view_as(ids),
-            "template's",
-        )
+        kept |= kept.new_tensor([not role for role in roles]).view_as(ids)
+        which = "template's"
     return ids.where(kept, token), f"token {tokenizer.label(token)}, with the {which} tokens kept"
 
 

@@ -20,7 +20,7 @@ from ...run.loop import Loop
 from ...run.score import Score
 from ...run.target_gradients import TargetGradients
 from ...run.targets import Target
-from ...run.terms import ClassTerm, Described
+from ...run.terms import ClassTerm, ScoredClasses
 from ...utils.errors import (
     ArgumentError,
     InputError,
@@ -92,13 +92,13 @@ class _Predicted(ClassTerm):
         """Return whether each row's logit was negated, or None if that does not apply."""
         return [self._negative[row] for row in sorted(self._negative)] or None
 
-    def described(self) -> Described:
+    def described(self) -> ScoredClasses:
         chosen, labels = super().described()
         if (negative := self.negative_rows()) is None:
-            return Described(chosen, labels)
+            return ScoredClasses(chosen, labels)
         names = class_names(self.model) or ["negative class", "positive class"]
         sides = names if len(names) == 2 else [f"not {names[0]}", names[0]]
-        return Described(chosen, [sides[not is_negative] for is_negative in negative])
+        return ScoredClasses(chosen, [sides[not is_negative] for is_negative in negative])
 
 
 def _channels_second(tensor: Tensor, axes: Names) -> tuple[Tensor, Names]:

@@ -20,7 +20,7 @@ from ...utils.interrupts import checkpoint
 from ...utils.nested import Path, tensor_paths
 from ...utils.tensors import dense, widened
 from ...values.address import Address
-from ...values.answers import with_rows_own, without_answer
+from ...values.answers import replaced_before_answer, without_answer
 from ...values.axes import Names
 from ...values.by_row import RowValue
 from ...values.selection import Selection
@@ -108,7 +108,9 @@ def putting_in(new: Mapping[Address, Tensor]) -> dict[Address, Replacement]:
 
     def replacement(rows: Tensor, layer_tensor: LayerTensor) -> Tensor:
         value = infer_axes(layer_tensor)
-        return with_rows_own(value, rows.reshape(without_answer(value).by_row.tensor.shape).clone())
+        return replaced_before_answer(
+            value, rows.reshape(without_answer(value).by_row.tensor.shape).clone()
+        )
 
     return {address: partial(replacement, rows) for address, rows in new.items()}
 

@@ -13,7 +13,7 @@ from ...inspection.causality import predicting_ids
 from ...run.classes import Classes, class_indices, token_labeller
 from ...run.loop import Job, Loop
 from ...run.passes import Passes
-from ...run.targets import Made
+from ...run.targets import TargetObject
 from ...run.terms import classes_at
 from ...utils.errors import ArgumentError, InputError, check_count, warn
 from ...utils.memory import BYTES_PER_LINE, check_fits
@@ -153,7 +153,7 @@ def logit_lens(
     ('transformer.h.5', ' America')
     """
     source = source_for(model, x, row_names)
-    if callable(target) or isinstance(target, Made):
+    if callable(target) or isinstance(target, TargetObject):
         raise ArgumentError("The lens gives probabilities, so its `target` must be tokens.")
     wanted = None if target is None else class_indices(target, model, source.size)
     job = _Lens(source, wanted, check_count(k, "k") if target is None else 1, positions, max_bytes)

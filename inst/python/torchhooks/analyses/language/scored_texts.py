@@ -5,20 +5,19 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ...hub.tokenizer import Tokenizer
+from ...hub.tokenizer import UNCUT, Tokenizer
 from ...inputs.chats import Chats
 from ...inputs.combined import is_combined
-from ...inputs.described import Texts, as_strings, as_texts, names_of_rows
+from ...inputs.described import Texts, as_strings, as_texts, matched_by_name, names_of_rows
 from ...inputs.tokenized import (
     Tokenized,
     mention_second_starts,
-    start_of,
     tokenized_chats,
     tokenized_texts,
     tokenized_words,
+    with_start_token,
 )
 from ...inputs.words import Words, joined_words
-from ...modules.models import unwrap
 from ...utils.errors import InputError, ModelError, position
 from ...utils.types import Input
 
@@ -41,9 +40,7 @@ class ScoredTexts(NamedTuple):
 
     def started(self, model: nn.Module, tokenizer: Tokenizer, start_token: bool) -> "ScoredTexts":
         """Give each text of a causal model a start token, or none."""
-        lacks_one = start_token and any(text.ids and not text.before for text in self.texts)
-        start = start_of(unwrap(model), tokenizer) if lacks_one else []
-        texts = [t._replace(before=(t.before or start) if start_token else []) for t in self.texts]
+        texts = with_start_token(model, tokenizer, self.texts, start_token)
         mention_second_starts(tokenizer, [text.before + text.ids[:1] for text in texts])
         return self._replace(texts=texts)
 
@@ -93,13 +90,11 @@ def scored_texts(model: nn.Module, tokenizer: Tokenizer, x: Input) -> ScoredText
 
 def _with_decoder_words(texts: Texts, words: Words) -> Texts:
     """Return the encoder's texts in the order of the words' texts, which go to the decoder."""
-    decoder, items = words.as_texts(), texts.items
+    decoder = words.as_texts()
     if texts.pair or texts.decoder or len(texts) not in (1, len(decoder)):
         raise InputError(f"The words make {len(decoder)} texts, and each needs one text as input.")
-    if texts.names and decoder.names and not set(texts.names).isdisjoint(decoder.names):
-        if set(texts.names) != set(decoder.names):
-            raise InputError("The texts must have the names that `by` gives the words, or none.")
-        items = [dict(zip(texts.names, items, strict=True))[name] for name in decoder.names]
+    mismatch = "The texts must have the names that `by` gives the words, or none."
+    items = matched_by_name(texts.items, texts.names, decoder.names, mismatch)
     joined = as_texts(items, decoder=decoder.items, max_length=texts.max_length)
     joined.names = decoder.names
     return joined
@@ -121,7 +116,7 @@ def decoder_texts(tokenizer: Tokenizer, x: Input) -> tuple[Input, ScoredTexts]:
             "as_texts(x, decoder), or give a list of the encoder's input and as_words(). Beside "
             "sounds or pictures, as_texts() works too."
         )
-    limit = min(getattr(given or x, "max_length", None) or 2**31, tokenizer.decoder_limit)
+    limit = min(getattr(given or x, "max_length", None) or UNCUT, tokenizer.decoder_limit)
     for row, text in enumerate(scored.texts):
         if text.length > limit:
             raise InputError(

@@ -133,7 +133,8 @@ class Scoring(Job):
 
     def in_windows(self, loop: Loop, texts: list[Tokenized], progress: bool) -> list[TokenScores]:
         """Score texts, in as many passes as their lengths and the model need."""
-        start_id = next((text.before[0] for text in texts if text.before), self.tokenizer.lone_id)
+        starts = (text.before[0] for text in texts if text.ids and text.before)
+        start_id = next(starts, self.tokenizer.lone_id)
         start = None if self.masked else (start_id, self.tokenizer.label(start_id))
         tables = list(map(_empty_table, texts))
         self._passes, excerpts = [], []
