@@ -77,6 +77,20 @@ def test_a_reply_is_scored_alone(smol):
     same(-scores / math.log(2), [line.surprisal for line in totals[:2]], **CLOSE)
 
 
+def test_a_reply_may_pay_for_its_own_end(smol):
+    tokenizer = hf.AutoTokenizer.from_pretrained(smol.name_or_path)
+    ids = own_ids(smol, MESSAGES[:1], True) + tokenizer.encode("Good day")
+    before, between, after = smol(torch.tensor([ids])).logits[0, -3:].detach().softmax(1)
+    spaced = [id for piece, id in tokenizer.get_vocab().items() if piece.startswith("\u0120")]
+    ends = [*spaced, tokenizer.eos_token_id]
+    good = before[ids[-2]] / (1 - before[spaced].sum()) * between[ends].sum()
+    day = between[ids[-1]] / between[ends].sum() * after[ends].sum()
+    lines = th.surprisal(smol, th.as_chat("Hi.", reply="Good day"), space="after")
+    same(
+        torch.tensor([line.surprisal for line in lines]), -torch.stack([good, day]).log2(), **CLOSE
+    )
+
+
 @pytest.mark.parametrize("context", [None, 3])
 @pytest.mark.parametrize(("reply", "scored"), [(None, [2, 3]), (" w5 w6 ", [6, 7])])
 def test_the_template_is_context_with_one_start_token(chatty, reply, scored, context):

@@ -325,3 +325,5 @@ def test_a_tables_words_may_be_a_decoders():
     x = [th.as_texts({"a": "w1 w2", "b": "w3"}), th.as_words(["w4", "w5", "w6"], ["b", "a", "b"])]
     plain = th.surprisal(model, th.as_texts(["w3", "w1 w2"], decoder=["w4 w6", "w5"]))
     same(bits(th.surprisal(model, x)), bits(plain)[[0, 2, 1]], **CLOSE)
+    with pytest.raises(th.InputError, match="7 tokens, but at most 5"):
+        th.surprisal(model, [th.as_texts("w1", max_length=5), th.as_words(WORDS[:5])])

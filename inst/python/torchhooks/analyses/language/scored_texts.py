@@ -116,7 +116,8 @@ def decoder_texts(tokenizer: Tokenizer, x: Input) -> tuple[Input, ScoredTexts]:
             "as_texts(x, decoder), or give a list of the encoder's input and as_words(). Beside "
             "sounds or pictures, as_texts() works too."
         )
-    limit = min(getattr(given or x, "max_length", None) or UNCUT, tokenizer.decoder_limit)
+    max_length = getattr(x if isinstance(x, Texts) else given, "max_length", None)
+    limit = min(max_length or UNCUT, tokenizer.decoder_limit)
     for row, text in enumerate(scored.texts):
         if text.length > limit:
             raise InputError(
