@@ -55,6 +55,7 @@ dependencies:
       - grad-cam
       - ckatorch
       - rsatoolbox
+      - himalaya
       - transformer_lens
       - opacus
       - torchinfo

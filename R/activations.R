@@ -64,7 +64,7 @@ as_skipped <- function(skipped, row_names) {
 #' @export
 `$.torchhooks_activations` <- function(x, name) x[[name]]
 
-# The same pictures give equal results, wherever their files lie.
+# The same pictures or sounds give equal results, wherever their files lie.
 #' @export
 all.equal.torchhooks_activations <- function(target, current, ...) {
   all.equal.list(`attr<-`(target, "files", NULL), `attr<-`(current, "files", NULL), ...)

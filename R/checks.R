@@ -147,7 +147,7 @@ check_class <- function(x, class, wanted, arg = rlang::caller_arg(x), call = rla
 # One value for all layers, or a list or vector named by layer.
 per_layer <- function(x, convert, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
   one <- function(value) if (!is.null(value)) convert(value, arg = arg, call = call)
-  if (is.function(x) || is_python(x) || is.null(names(x))) {
+  if (is.function(x) || is_python(x) || inherits(x, "torchhooks_pool") || is.null(names(x))) {
     return(one(x))
   }
   check_that(rlang::is_dictionaryish(x), "named by layer throughout", x, arg, call)

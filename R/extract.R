@@ -14,6 +14,8 @@
 #' | `"word_mean"` | the tokens of each word of [token_table()] | `[row, word, feature]` |
 #' | `"word_first"`, `"word_last"` | one of those tokens | `[row, word, feature]` |
 #' | `"flatten"` | everything, with the last dimension varying fastest | `[row, value]` |
+#' | [pool_grid()] | a picture's maps or patches, in a few cells | `[row, value]` |
+#' | [pool_random()] | everything, projected at random | `[row, value]` |
 #'
 #' For [as_words()], the pools by word give `[word, feature]` in the order of your table, for texts
 #' of any length. They cannot be mixed with other pools then.
@@ -52,7 +54,7 @@
 #'
 #' @inheritParams run_model
 #' @inheritParams hook_outputs
-#' @param pool How to shrink each row: one of the names under Pools, or a function. For one per
+#' @param pool How to shrink each row: one of those under Pools, or a function. For one per
 #'   layer, give a list or vector named by address or glob.
 #' @param batch_size Rows per forward pass.
 #' @param what `"output"` or `"input"`.

@@ -54,8 +54,6 @@ as_name_or_function <- function(x, result, arg = rlang::caller_arg(x), call = rl
   if (is.character(x)) as_string(x, FALSE, arg, call) else as_callback(x, result, arg, call, takes)
 }
 
-as_pool <- function(x, arg, call) as_name_or_function(x, "value", arg, call)
-
 #' @rdname Recorder
 #' @export
 n_samples <- function(recorder) {

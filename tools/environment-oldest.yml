@@ -22,6 +22,7 @@ dependencies:
       - soxr==0.4.0
       - pyarrow==15.0.0
       - scikit-learn==1.6.0
+      - scipy==1.11.4
       # The tests' own needs, at whichever versions fit the above.
       - torch==2.6.*
       - numpy==1.26.*
@@ -34,6 +35,7 @@ dependencies:
       - grad-cam
       - ckatorch
       - rsatoolbox
+      - himalaya
       - transformer_lens
       - opacus
       - torchinfo

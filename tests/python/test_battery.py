@@ -38,10 +38,11 @@ EXEMPT = {
     "manages or reads hooks": """activations list_hooks n_samples pause_hooks remove_hooks
         reset_hooks resume_hooks""",
     "takes results, and no model": """attention_rollout axes compare_layers probe_layers rdm
-        read_activations token_table top_rows write_activations to_array to_tensor""",
+        read_activations token_table top_rows write_activations to_array to_tensor
+        compare_subjects layer_differences noise_ceiling""",
     "describes an input or a job": """as_chat as_images as_rows as_sounds as_texts
         as_words target_kl target_log_prob versus Runner set_seed
-        register_per_sample_rule set_model_facts""",
+        register_per_sample_rule set_model_facts pool_grid pool_random""",
     "reads or sets a model's state without running it": """bias_parameters class_names
         count_params device find_layers freeze has_params load_model named_parameters snapshot_add
         snapshot_diff snapshot_load snapshot_pop snapshot_restore snapshot_save switch_device
@@ -49,7 +50,8 @@ EXEMPT = {
     "is a type of result": """Activations ByLayer Change Fact Finding HookInfo LayerRow LayerTable
         Snapshot SnapshotRow StatsRow Token TotalParams Contribution Edit EventHook GraphNode Images
         ModelGraph Op Part Prediction Probe Sounds Statistics Surprisal Table Texts TopRow
-        RowArray Versus Chats Words MarkedToken TextSurprisal Divergence LogProb""",
+        RowArray Versus Chats Words MarkedToken TextSurprisal Divergence LogProb
+        ProbeFit ProbeTest SubjectSimilarity LayerDifference""",
 }
 
 

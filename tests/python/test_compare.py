@@ -13,7 +13,7 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
 import torchhooks as th
-from torchhooks.analyses.compare import cka, pairs, representation, similarity
+from torchhooks.analyses.compare import bootstrap, cka, pairs, representation
 
 
 def layers(rows, *widths, seed=0):
@@ -160,7 +160,7 @@ def test_a_resample_leaves_out_the_pairs_of_a_row_and_its_copy(monkeypatch):
     a, b = layers(8, 4, 6).values()
     drawn = [0, 0, 0, 2, 3, 3, 5, 7]
     counts = torch.bincount(torch.tensor(drawn)).double().expand(20, -1)
-    monkeypatch.setattr(similarity, "_resamples", lambda *_: counts)
+    monkeypatch.setattr(bootstrap, "resamples", lambda *_: counts)
     expected = brute_hsic(a, b, drawn) / (brute_hsic(a, a, drawn) * brute_hsic(b, b, drawn)) ** 0.5
     close(th.compare_layers(a, b, bootstrap=20).lower, [[expected]])
     kept = pdist(np.array(drawn)[:, None]) > 0

@@ -118,8 +118,7 @@ def test_constant_and_missing_values():
     assert found.score == found.columns[0] > 0.99
     with pytest.warns(th.TorchhooksWarning, match="1 row with a missing outcome"):
         assert th.probe_layers(x, [None, *map(str, y[1:])]).fold[0] is None
-    outcome[3, 0] = np.nan
-    for bad, cause in ((outcome, "only some columns"), (y[1:], "29 values"), (y * 0, "one class")):
+    for bad, cause in ((y + np.inf, "infinite"), (y[1:], "29 values"), (y * 0, "one class")):
         with pytest.raises(th.InputError, match=cause):
             th.probe_layers(x, bad)
     with pytest.raises(th.InputError, match="at least 6 rows"):

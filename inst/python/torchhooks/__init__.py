@@ -21,9 +21,13 @@ from .analyses.activations.recorder import Recorder, n_samples
 from .analyses.attention.maps import attention_maps
 from .analyses.attention.parts import Part, transformer_parts
 from .analyses.attention.rollout import attention_rollout
-from .analyses.compare.distances import rdm
-from .analyses.compare.probe import Probe, probe_layers
+from .analyses.compare.ceiling import noise_ceiling
+from .analyses.compare.differences import LayerDifference, layer_differences
+from .analyses.compare.probe import Probe, ProbeTest, probe_layers
+from .analyses.compare.probes.fits import ProbeFit
+from .analyses.compare.rdm import rdm
 from .analyses.compare.similarity import compare_layers
+from .analyses.compare.subjects import SubjectSimilarity, compare_subjects
 from .analyses.compare.top import TopRow, top_rows
 from .analyses.explain.attribution import attribution
 from .analyses.explain.class_maps import grad_cam
@@ -73,6 +77,7 @@ from .inspection.facts import Fact
 from .modules.layers import ByLayer
 from .moved import register_old_paths
 from .run.output import run_model
+from .run.sized_pools import pool_grid, pool_random
 from .run.targets import Divergence, LogProb, Versus, target_kl, target_log_prob, versus
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
@@ -131,6 +136,7 @@ __all__ = [
     "Hooks",
     "Images",
     "InputError",
+    "LayerDifference",
     "LayerError",
     "LayerRow",
     "LayerTable",
@@ -143,6 +149,8 @@ __all__ = [
     "Part",
     "Prediction",
     "Probe",
+    "ProbeFit",
+    "ProbeTest",
     "Recorder",
     "RowArray",
     "Runner",
@@ -155,6 +163,7 @@ __all__ = [
     "Statistics",
     "StatsRow",
     "StoreError",
+    "SubjectSimilarity",
     "Surprisal",
     "Table",
     "TextSurprisal",
@@ -180,6 +189,7 @@ __all__ = [
     "bias_parameters",
     "class_names",
     "compare_layers",
+    "compare_subjects",
     "count_activations",
     "count_macs",
     "count_params",
@@ -199,6 +209,7 @@ __all__ = [
     "hook_patch",
     "hook_stats",
     "hook_steer",
+    "layer_differences",
     "layer_gradients",
     "layer_info",
     "list_hooks",
@@ -211,11 +222,14 @@ __all__ = [
     "model_sizes",
     "n_samples",
     "named_parameters",
+    "noise_ceiling",
     "num_features_model",
     "patch_sweep",
     "pause_hooks",
     "per_sample_grads",
     "per_sample_norms",
+    "pool_grid",
+    "pool_random",
     "probe_layers",
     "rdm",
     "read_activations",

@@ -4,49 +4,70 @@ from typing import Any
 
 import numpy as np
 
-from ..analyses.compare import distances, probe, similarity, top
-from ..analyses.compare.cases import Variable
+from ..analyses.compare import ceiling, differences, probe, similarity, subjects, top
+from ..analyses.compare import rdm as distances
 from ..analyses.compare.inputs import Named
 from ..analyses.compare.pairs import above_diagonal
+from ..analyses.compare.probes.fits import ProbeFit
+from ..analyses.compare.variables import Variable
 from ..inputs.described import Images
 from ..inputs.model_input import thumbnail
 from ..inputs.read_image import read_image
-from ..values.results import Activations
+from ..utils.tensors import borrow
+from ..values.results import Activations, Table, with_labels
 from .arrays import with_padding
 from .results import from_r, with_its_labels
 
+Fields = dict[str, Any]
+
 
 def _arrays(x: object) -> object:
-    """Rebuild `Activations` from R's arrays. A store's path and hooks are passed on unchanged."""
+    """Rebuild what R's `as_representations()` took apart. A store's path and hooks stay."""
     if not isinstance(x, dict):
         return x
-    values = {
-        name: Named(with_padding(layer["values"]), layer["names"], layer["distance"])
-        for name, layer in x["layers"].items()
-    }
+    if "members" in x:
+        return {name: _arrays(member) for name, member in x["members"].items()}
+    if "values" in x:
+        return Named(with_padding(x["values"]), x["names"], x["distance"], x["columns"])
+    values = {name: _arrays(layer) for name, layer in x["layers"].items()}
     result: Activations = from_r({".values": values, ".labels": x["labelled"]})
     result.skipped = dict.fromkeys(x["skipped"], "")
     return result
 
 
-def _variable(fields: dict[str, Any] | None) -> Variable | None:
-    """Rebuild a probe's outcome or groups. A factor comes as its levels and codes from 1."""
-    if fields is None:
-        return None
-    values = fields["values"]
-    if fields["levels"] is not None:
-        codes = np.nan_to_num(values).astype(np.int64)
-        values = np.array([None, *fields["levels"]], dtype=object)[codes]
-    return Variable(values, fields["names"], fields["lengths"])
+def _variable(fields: Any) -> Any:
+    """Rebuild what R's `as_variable()` took apart. A factor comes as levels and codes from 1."""
+    if not isinstance(fields, dict):
+        return fields
+    values, levels = fields["values"], fields["levels"]
+    if levels is not None:
+        values = np.array([None, *levels], dtype=object)[np.nan_to_num(values).astype(np.int64)]
+    return Variable(values, fields["names"], fields["lengths"], fields["columns"], levels)
 
 
-def compare_layers(x: object, y: object, **options: Any) -> dict[str, Any]:
+def _with_variables(options: Fields) -> Fields:
+    return {name: _variable(value) for name, value in options.items()}
+
+
+def _with_tensors(fields: Fields) -> Fields:
+    return {name: borrow(v) if isinstance(v, np.ndarray) else v for name, v in fields.items()}
+
+
+def compare_layers(x: object, y: object, **options: Any) -> Fields:
     return with_its_labels(similarity.compare_layers(_arrays(x), _arrays(y), **options))
 
 
-def rdm(x: object, **options: Any) -> dict[str, Any]:
+def compare_subjects(x: object, y: object, **options: Any) -> Fields:
+    return with_its_labels(subjects.compare_subjects(_arrays(x), _arrays(y), **options))
+
+
+def noise_ceiling(**options: Any) -> object:
+    return ceiling.noise_ceiling(**_with_variables(options))
+
+
+def rdm(x: object, **options: Any) -> Fields:
     """Send only the cells above each diagonal, which is what R's `dist` holds."""
-    matrices = distances.rdm(_arrays(x), **options)
+    matrices = distances.rdm(_arrays(x), **_with_variables(options))
     size = len(next(iter(matrices.values())))
     mask = above_diagonal(size)
     for name in matrices:
@@ -54,15 +75,34 @@ def rdm(x: object, **options: Any) -> dict[str, Any]:
     return with_its_labels(matrices) | {"size": size}
 
 
-def probe_layers(
-    x: object, outcome: dict[str, Any], groups: dict[str, Any] | None, **options: Any
-) -> dict[str, Any]:
-    return with_its_labels(
-        probe.probe_layers(_arrays(x), _variable(outcome), _variable(groups), **options)
-    )
+def probe_layers(x: object, **options: Any) -> Fields:
+    probes = probe.probe_layers(_arrays(x), **_with_variables(options))
+    fits = vars(probes)["fits"] or {}
+    return with_its_labels(with_labels(probes, fits={n: vars(fit) for n, fit in fits.items()}))
 
 
-def top_rows(x: object, **options: Any) -> dict[str, Any]:
+def probe_predictions(fit: Fields, new: object, covariates: Fields | None) -> Fields:
+    predicted = ProbeFit(**_with_tensors(fit)).predict(_arrays(new), _variable(covariates))
+    return with_its_labels(predicted)
+
+
+def layer_differences(kind: str, values: Any, labels: Fields, **options: Any) -> Fields:
+    """Rebuild the result of that `kind` from R's plain data, and test it."""
+    result: object
+    if kind == "similarity":
+        result = with_labels(borrow(values), **_with_tensors(labels))
+    elif kind == "subjects":
+        result = Table(map(subjects.SubjectSimilarity._make, values), **_with_tensors(labels))
+    else:
+        fits = {name: ProbeFit(**_with_tensors(fit)) for name, fit in labels["fits"].items()}
+        folds = [None if fold < 0 else fold for fold in labels["fold"]]
+        lines = (probe.Probe._make([*line, None, None]) for line in values)
+        observed, groups = borrow(labels["observed"]), labels["groups"]
+        result = Table(lines, fits=fits, fold=folds, observed=observed, groups=groups)
+    return with_its_labels(differences.layer_differences(result, **options))
+
+
+def top_rows(x: object, **options: Any) -> Fields:
     return with_its_labels(top.top_rows(_arrays(x), **options))
 
 

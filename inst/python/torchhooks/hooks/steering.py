@@ -26,7 +26,8 @@ def _spread(vector: Tensor, value: Value) -> Tensor:
     unit_axes = [n for n, name in enumerate(by_row.axes) if name in ("head", "channel", "feature")]
     unit_axes = unit_axes or [by_row.tensor.ndim - 1]
     sizes = tuple(by_row.tensor.shape[axis] for axis in unit_axes)
-    vector = vector[None] if vector.shape == sizes else vector
+    is_column = vector.shape == (*sizes, 1) and sizes != (1,)  # as a probe's weights are
+    vector = vector.reshape(1, *sizes) if vector.shape == sizes or is_column else vector
     rows = value.layout.rows_among(len(vector)) if value.layout and len(vector) > 1 else [0]
     if vector.shape[1:] != sizes or rows is None:
         raise ShapeError(

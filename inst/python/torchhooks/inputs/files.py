@@ -23,6 +23,10 @@ def expanded(path: FilePath) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def is_sound(path: FilePath) -> bool:
+    return Path(path).suffix.lower()[1:] in _SUFFIXES["sound"].split()
+
+
 def is_folder(path: FilePath) -> bool:
     return bool(os.fspath(path)) and os.path.isdir(expanded(path))
 

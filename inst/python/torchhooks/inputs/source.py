@@ -83,9 +83,9 @@ class Source(ABC):
         """Return the files that a row is read from."""
         return [item for item in self.items[row : row + 1] if isinstance(item, Path)]
 
-    def picture_paths(self, rows: Rows) -> list[str] | None:
-        """Return the pictures' paths as they were given, so that a result can show its rows."""
-        paths = [self.files(row)[:1] for row in rows] if self.pictures else []
+    def paths(self, rows: Rows) -> list[str] | None:
+        """Return the files' paths as they were given, by which a result shows and matches rows."""
+        paths = [self.files(row)[:1] for row in rows] if self.files(0) else []
         return [str(files[0]) for files in paths] if paths and all(paths) else None
 
     def check_files(self) -> None:

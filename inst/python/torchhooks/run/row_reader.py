@@ -23,6 +23,7 @@ from ..values.sequences import unread_masks
 from ..values.value import LayerTensor
 from . import pooling
 from .pooling import POOLS, TOKEN_POOLS, WORD_POOLS
+from .sized_pools import GridPool, RandomPool, SizedPool
 
 
 class Read(NamedTuple):
@@ -49,8 +50,11 @@ class RowReader:
         self.batch_dims = per_layer(batch_dim, layers)
         self._by_call = max(map(len, (self.pools, self.elements, self.batch_dims))) > len(layers)
         self._mentioned: set[str] = set()
+        self._projected: dict[Key, torch.Size] = {}  # the first shape of a row, for each call
         for layer_pool in self.pools.values():
-            if layer_pool is not None and not callable(layer_pool):
+            if not (
+                layer_pool is None or callable(layer_pool) or isinstance(layer_pool, SizedPool)
+            ):
                 check_choice(layer_pool, "pool", POOLS)
         for layer, axis in self.batch_dims.items():
             self.batch_dims[layer] = None if axis is None else check_count(axis, "batch_dim", 0)
@@ -89,8 +93,12 @@ class RowReader:
                 "itself, or batches without padding.",
                 value.layer,
             )
+        if isinstance(pool, RandomPool):
+            return Read(self._project(pool, call, value), ("row", None), value)
         if pool is None or value.tensor.ndim <= 2:
             return Read(value.closed_up(marked=True), value.axes, value)
+        if isinstance(pool, GridPool):
+            return Read(pool.of(value), ("row", None), value)
         if pool in TOKEN_POOLS and value.axes == ("row", "channel", "token"):
             value = value.tokens_second()
         if pool in WORD_POOLS:
@@ -110,6 +118,21 @@ class RowReader:
             raise value.no_rows(rows)
         value.check_has_all_rows()
         return value.by_row
+
+    def _project(self, pool: RandomPool, call: Call, value: RowValue) -> Tensor:
+        def of_rows(rows: Tensor) -> Tensor:
+            first = self._projected.setdefault(call.key, rows.shape[1:])
+            if rows.shape[1:] != first and value.layer not in self._mentioned:
+                self._mentioned.add(value.layer)
+                warn(
+                    "pool",
+                    f"The rows of layer '{value.layer}' differ in shape, so pool_random() mixes "
+                    "their sizes into their distances. For texts, use a pool such as 'token_mean'.",
+                )
+            return pool.of(rows)
+
+        _check_padding_is_known("pool_random()", value)
+        return _group_by_group(of_rows, value)
 
     def _mention(self, pool: str, value: RowValue) -> None:
         """Warn, once for each layer, of a pool that is unlikely to do what the user wants."""
@@ -167,16 +190,21 @@ def _by_function(pool: Callable[..., Any], value: RowValue, hide_padding: bool) 
     return checked(value.closed_up(marked=True))
 
 
-def _by_name(pool: str, value: RowValue) -> Tensor:
-    if not value.tensor.is_floating_point():
-        value.tensor = value.tensor.to(widest_float(value.tensor.device))
-    if pool in TOKEN_POOLS and value.hides_padding:
+def _check_padding_is_known(pool: str, value: RowValue) -> None:
+    if value.hides_padding:
         raise CaptureError(
             f"Layer '{value.layer}' gave shape {shape_text(value.tensor.shape)}, which the padding "
-            f"mask does not fit, so '{pool}' would pool the padding too. Use a function as `pool`, "
+            f"mask does not fit, so {pool} would pool the padding too. Use a function as `pool`, "
             "or batches without padding.",
             value.layer,
         )
+
+
+def _by_name(pool: str, value: RowValue) -> Tensor:
+    if not value.tensor.is_floating_point():
+        value.tensor = value.tensor.to(widest_float(value.tensor.device))
+    if pool in TOKEN_POOLS:
+        _check_padding_is_known(f"'{pool}'", value)
     if list(value.tokens) == [1] and (real := value.real()) is not None:
         if pool == "flatten":
             return value.closed_up(marked=True).flatten(1)

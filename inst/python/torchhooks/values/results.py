@@ -50,7 +50,7 @@ class Activations(Labelled, dict[str, Any]):
         skipped: The rows that could not be read, with the reason for each.
         patch_grids: For each layer of picture patches, the grid's height and width, and the number
             of tokens before it.
-        files: The path of each row, if the rows are picture files.
+        files: The path of each row, if the rows are files of pictures or sounds.
     """
 
     # These four are of attention maps, and the fifth of a model's input.

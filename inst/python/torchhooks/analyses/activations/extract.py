@@ -14,6 +14,7 @@ from ...run.extraction import Extraction
 from ...run.loop import Loop
 from ...run.row_reader import RowReader
 from ...run.shortcuts import Shortcuts, find_shortcuts
+from ...run.sized_pools import SizedPool
 from ...utils.errors import ArgumentError, check_choice, check_count, listing, warn
 from ...utils.files import as_path
 from ...utils.types import Element, FilePath, Input, Model
@@ -29,7 +30,7 @@ def extract_activations(
     model: Model,
     x: Input,
     layers: Layers = None,
-    pool: str | Callable[..., Any] | Mapping[str, Any] | None = None,
+    pool: str | SizedPool | Callable[..., Any] | Mapping[str, Any] | None = None,
     batch_size: int = 32,
     what: str = "output",
     path: FilePath | None = None,
@@ -54,9 +55,9 @@ def extract_activations(
             default, the model's children.
         pool: How to shrink each row: "spatial_mean", "spatial_max", "patch_mean", "token_mean",
             "token_max", "first_token", "last_token", "word_mean", "word_first", "word_last" or
-            "flatten". Or a function of a tensor with the rows first, which sees no padding. By
-            default, rows are kept whole. For `as_words`, the pools by word give a row for each
-            word, and run long texts in windows that overlap.
+            "flatten". Or `pool_grid`, `pool_random`, or a function of a tensor with the rows first,
+            which sees no padding. By default, rows are kept whole. For `as_words`, the pools by
+            word give a row for each word, and run long texts in windows that overlap.
         batch_size: The number of rows in each forward pass.
         what: Which value to take: "output" or "input".
         path: A folder to write a store to, instead of returning the rows. The same call resumes an
@@ -113,7 +114,7 @@ def extract_activations(
     extraction.report_silent(results.tables)
     activations = results.labelled(extraction._names(results.tables), source.labels)
     activations.skipped = dict(sorted(source.skipped.items())) if source.skipped else None
-    activations.files = source.picture_paths(source.all_rows())
+    activations.files = source.paths(source.all_rows())
     return activations
 
 

@@ -10,6 +10,7 @@ from ...modules.layers import Layers
 from ...modules.models import as_module, is_model
 from ...run.results import Descriptions
 from ...run.row_reader import Read, RowReader
+from ...run.sized_pools import SizedPool
 from ...utils.errors import ArgumentError, check_choice, check_function, warn
 from ...utils.memory import bytes_text, default_limit
 from ...utils.nested import first_tensor, map_tensors
@@ -75,7 +76,7 @@ class Recorder(Watcher):
         model: Model,
         layers: Layers = None,
         what: str = "output",
-        pool: str | Callable[..., Any] | Mapping[str, Any] | None = None,
+        pool: str | SizedPool | Callable[..., Any] | Mapping[str, Any] | None = None,
         reduction: str | Callable[..., Any] | None = None,
         condition: Callable[..., Any] | None = None,
         training_only: bool = False,

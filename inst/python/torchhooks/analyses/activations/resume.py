@@ -222,9 +222,7 @@ class _Writer:
 
         def write() -> None:
             files = files_digest(source, (row for row in part if row not in (skipped or ())))
-            self.store.write(
-                part, values, names, tokens, skipped, files, source.picture_paths(part)
-            )
+            self.store.write(part, values, names, tokens, skipped, files, source.paths(part))
             self._verified.add(part)
 
         return write

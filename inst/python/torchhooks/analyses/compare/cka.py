@@ -15,14 +15,12 @@ import torch
 from torch import Tensor
 
 from ...utils.errors import InputError, listing, warn
-from .pairs import Centred, normalised
+from .pairs import Centred, Pair, normalised
 from .representation import BLOCK_BYTES, Representation, slices, tracked
 
 _SUMS_BYTES = 128_000_000
 _TILES_BYTES = 310_000_000  # each tile reads its rows anew, so larger ones save time
 _WIDEST_STRIP = math.isqrt(_SUMS_BYTES // 8)
-
-Pair = tuple[int, int]
 
 
 class Strips(NamedTuple):

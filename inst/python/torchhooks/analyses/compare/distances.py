@@ -1,15 +1,11 @@
-"""`rdm`: the distances between rows."""
+"""The distances between the rows of a layer."""
 
 import torch
 from torch import Tensor
 
-from ...modules.layers import Layers
-from ...utils.errors import check_choice, position, warn
-from ...utils.memory import check_fits
-from ...values.results import Activations, with_labels
-from .inputs import features_of
+from ...utils.errors import warn
 from .pairs import Centred, paired
-from .representation import Representation, align, tracked
+from .representation import Representation
 
 DISTANCES = ("correlation", "cosine", "euclidean")
 
@@ -43,7 +39,7 @@ def distances_of(layer: Representation, distance: str) -> Tensor:
     if distance == "euclidean" and not layer.distance:
         mean = Centred(layer).mean
         return paired(layer, rows, rows, matrix, lambda block: block.sub_(mean), _euclidean)
-    layer.check_numbers()
+    layer.check_numbers(allow_missing=bool(layer.distance))
     if layer.distance:
         return layer.matrix(rows)
     paired(layer, rows, rows, matrix, _unit_length if distance == "cosine" else _standardised)
@@ -55,36 +51,3 @@ def distances_of(layer: Representation, distance: str) -> Tensor:
             f"{cause if layer.width > 1 else 'it has one column'}. The Euclidean one is not.",
         )
     return matrix.neg_().add_(1).clamp_(0, 2).fill_diagonal_(0)
-
-
-def rdm(
-    x: object,
-    distance: str = "correlation",
-    layers: Layers = None,
-    progress: bool = False,
-    max_bytes: float | None = None,
-) -> Activations:
-    """Return each layer's representational dissimilarity matrix, as [row, row].
-
-    Args:
-        x: Activations, hooks, a store's path, a mapping of arrays by name, or one array.
-        distance: "correlation" (1 - r), "cosine" or "euclidean".
-        layers: Addresses or globs of the layers to take. By default, all.
-        progress: Whether to show a progress bar.
-        max_bytes: The size above which the work is refused. By default, a quarter of the memory.
-
-    >>> rdm(extract_activations(model, x), "euclidean")["1"].shape
-    torch.Size([20, 20])
-    """
-    check_choice(distance, "distance", DISTANCES)
-    chosen_layers = features_of(x, layers)
-    leader = align(chosen_layers, 2, "A matrix of distances")
-    check_fits(8 * len(chosen_layers) * len(leader) ** 2, max_bytes, "Take fewer `layers` or rows.")
-    matrices = with_labels(Activations(), distance=distance)
-    for layer in tracked(chosen_layers, progress):
-        upper = distances_of(layer, distance).triu_(1)
-        matrices[layer.name] = upper + upper.T
-    if leader.names or len(leader) < leader.size:
-        rows = leader.order.tolist()
-        matrices.row_names = [leader.names[i] if leader.names else str(position(i)) for i in rows]
-    return matrices

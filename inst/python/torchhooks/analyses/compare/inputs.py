@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,18 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...hooks.hook import Hooks
 from ...hooks.reading import result_of
+from ...hooks.watcher import Watcher
 from ...modules.layers import Layers
 from ...modules.models import is_model
 from ...store.io import StoredRows
 from ...utils import nested
-from ...utils.errors import ArgumentError, InputError, warn
+from ...utils.errors import ArgumentError, InputError, listing, warn
 from ...utils.tensors import borrow, dense, widened
-from ...utils.types import ArrayLike, FilePath, Nested
+from ...utils.types import ArrayLike, Nested
 from ...values import tokens
 from ...values.address import parse
-from ...values.selection import pick
-from .representation import Representation
+from ...values.results import Activations
+from ...values.selection import as_patterns, pick
+from .representation import Representation, texts_of
+
+Maker = Callable[[str], Representation]  # it takes the layer's full name
+
+_ROUNDING = 1e-3  # of the mean cell, by which a matrix of distances may be off
 
 
 @dataclass
@@ -34,6 +41,7 @@ class Named:
     values: Tensor
     names: list[str] | None
     distance: str | None = None
+    columns: list[str] | None = None
 
 
 def _rows_of(value: Tensor, rows: Tensor) -> Tensor:
@@ -61,27 +69,33 @@ def _as_tensor(value: ArrayLike, subject: str) -> Tensor:
     return dense(value)
 
 
-def _is_symmetric(value: Tensor) -> bool:
-    if value.ndim != 2 or not 2 < len(value) == value.shape[1]:
-        return False
-    return all(torch.allclose(value[rows], value.T[rows]) for rows in (0, slice(None)))
+def _is_symmetric(square: Tensor, slack: float) -> bool:
+    sides = ((square[rows], square.T[rows]) for rows in (0, slice(None)))
+    return all(torch.allclose(a, b, atol=slack, equal_nan=True) for a, b in sides)
 
 
-def _in_memory(name: str, value: Nested, result: object, owner: str) -> Representation:
+def _in_memory(name: str, value: Nested, result: object, owner: str, label: str) -> Representation:
     """Wrap one layer's value, with whatever labels its `result` carries."""
     names = getattr(result, "row_names", None)
     names = (getattr(result, "other_row_names", None) or {}).get(name, names)
     axes = (getattr(result, "axis_names", None) or {}).get(name) or ()
+    features = texts_of(value, "columns")
     if isinstance(value, Named):
         if value.distance:
             size = (1 + math.isqrt(1 + 8 * len(value.values))) // 2
             fetch = partial(_square_rows, value.values, size)
-            return Representation(name, owner, size, fetch, value.names, distance=value.distance)
-        value, names = value.values, value.names
+            return Representation(label, owner, size, fetch, value.names, distance=value.distance)
+        value, names, features = value.values, value.names, value.columns
     if leaves := list(nested.tensor_paths(value)):
+        if len(leaves) > 1 and not isinstance(result, Activations):
+            warn(
+                "nested",
+                f"'{label}' of `{owner}` holds {len(leaves)} arrays, and stands for the first. To "
+                "use them all, give them names.",
+            )
         path, value = leaves[0]
         axes = nested.get_at(axes, path) if axes else ()
-    value = _as_tensor(value, f"`{owner}`" if name == owner else f"'{name}' of `{owner}`")
+    value = _as_tensor(value, f"`{owner}`" if label == owner else f"'{label}' of `{owner}`")
     axes = tuple(axes) if len(axes) == value.ndim else ()
     if "row" in axes:
         value = value.movedim(axes.index("row"), 0)
@@ -90,7 +104,7 @@ def _in_memory(name: str, value: Nested, result: object, owner: str) -> Represen
     columns = getattr(result, "token_columns", None)
     files = getattr(result, "files", None)
     layer = Representation(
-        name,
+        label,
         owner,
         len(value),
         partial(_rows_of, value),
@@ -100,17 +114,30 @@ def _in_memory(name: str, value: Nested, result: object, owner: str) -> Represen
         lambda rows: tokens.of_rows(columns, rows) if columns else None,
         lambda rows: [files[row] for row in rows] if files and len(files) == len(value) else None,
         name in getattr(result, "own_tokens", ()),
+        result=result,
+        columns=features,
     )
-    if _is_symmetric(value):
+    if value.ndim == 2 and 2 < len(value) == value.shape[1]:
         _read_as_pairs(layer, value, getattr(result, "distance", "given"))
     return layer
 
 
 def _read_as_pairs(layer: Representation, square: Tensor, distance: str) -> None:
-    """Take a symmetric matrix as distances if its diagonal is zero, and warn if it is not."""
-    if square.diagonal().abs().max() <= 1e-6 * square.abs().max() and square.any():
+    """Take a symmetric matrix with a zero diagonal as distances, and warn of one that is near."""
+    square = square if square.is_floating_point() else square.float()
+    sizes = square.abs()
+    slack = _ROUNDING * float(sizes.nanmean())
+    is_symmetric = 0 < slack < math.inf and _is_symmetric(square, slack)
+    is_hollow = not (sizes.diagonal() > slack).any()
+    if is_symmetric and is_hollow:
         layer.distance = distance
-    elif square.triu(1).any():
+    elif is_hollow and slack > 0 and (sizes > slack).sum() >= len(square) * (len(square) - 1) / 2:
+        warn(
+            "symmetric",
+            f"The columns of {layer} are taken as features, as it is not symmetric, but its "
+            "diagonal is zero. If it holds distances, make its two triangles equal.",
+        )
+    elif is_symmetric and (sizes.triu(1) > slack).any():
         warn(
             "symmetric",
             f"The columns of {layer} are taken as features, but it is symmetric. If it holds "
@@ -118,49 +145,73 @@ def _read_as_pairs(layer: Representation, square: Tensor, distance: str) -> None
         )
 
 
-def _stored(path: FilePath, layers: Layers, owner: str) -> list[Representation]:
-    stored = StoredRows(path)
-    return [
-        Representation(
-            name,
-            owner,
-            stored.store.rows,
-            partial(stored.fetch, name),
-            stored.names,
-            stored.store.axes.get(name, ()),
-            stored.skipped,
-            lambda rows: stored.labels(rows).token_columns,
-            lambda rows: stored.labels(rows).files,
-            name in stored.store.own_tokens,
-            is_stored=True,
-        )
-        for name in _chosen(stored.store.layers, layers)
-    ]
+def _stored(stored: StoredRows, name: str, owner: str, label: str) -> Representation:
+    return Representation(
+        label,
+        owner,
+        stored.store.rows,
+        partial(stored.fetch, name),
+        stored.names,
+        stored.store.axes.get(name, ()),
+        stored.skipped,
+        lambda rows: stored.labels(rows).token_columns,
+        lambda rows: stored.labels(rows).files,
+        name in stored.store.own_tokens,
+        is_stored=True,
+        result=stored,
+    )
 
 
 def _chosen(names: list[str], layers: Layers) -> list[str]:
-    return names if layers is None else pick({name: parse(name) for name in names}, layers)
+    """Return the names that `layers` picks. The name of a model stands for all of its layers."""
+    if layers is None:
+        return names
+    chosen: set[str] = set()
+    for pattern in as_patterns(layers):
+        members = [name for name in names if name.startswith(f"{pattern}/")]
+        chosen.update(members or pick({name: parse(name) for name in names}, pattern))
+    return [name for name in names if name in chosen]
 
 
-def representations(x: object, owner: str = "x", layers: Layers = None) -> list[Representation]:
-    """Return the chosen layers of a result, hooks, a store's path, a mapping of arrays or an array.
+def _makers(x: object, owner: str, prefix: str = "") -> dict[str, Maker]:
+    """Return what makes each layer's representation, by name, so that only chosen ones are made.
 
-    `owner` is the argument that `x` came in, for messages.
+    The layers of several models in one mapping are named "model/layer".
     """
     if isinstance(x, str | os.PathLike):
-        return _stored(x, layers, owner)
+        stored = StoredRows(x)
+        return {prefix + n: partial(_stored, stored, n, owner) for n in stored.store.layers}
     if is_model(x):
         raise ArgumentError(f"`{owner}` is a model. Give what extract_activations() gets from it.")
     result = result_of(x)
     by_layer = {str(n): v for n, v in result.items()} if isinstance(result, Mapping) else {owner: x}
     if not by_layer:
         raise InputError(f"`{owner}` holds no layers.")
-    return [_in_memory(n, by_layer[n], result, owner) for n in _chosen(list(by_layer), layers)]
+    makers: dict[str, Maker] = {}
+    for name, value in by_layer.items():
+        is_set = isinstance(value, Mapping | str | os.PathLike | Watcher | Hooks)
+        if is_set and not isinstance(result, Activations):
+            added = _makers(value, owner, f"{prefix}{name}/")
+        else:
+            added = {prefix + name: partial(_in_memory, name, value, result, owner)}
+        if repeated := makers.keys() & added.keys():
+            raise InputError(f"`{owner}` has two layers called {listing(repeated)}.")
+        makers |= added
+    return makers
 
 
-def features_of(x: object, layers: Layers) -> list[Representation]:
+def representations(x: object, owner: str = "x", layers: Layers = None) -> list[Representation]:
+    """Return the chosen layers of a result, hooks, a store's path, an array or a mapping of those.
+
+    `owner` is the argument that `x` came in, for messages.
+    """
+    makers = _makers(x, owner)
+    return [makers[name](name) for name in _chosen(list(makers), layers)]
+
+
+def features_of(x: object, layers: Layers, owner: str = "x") -> list[Representation]:
     """Return the chosen layers of `x`, and refuse any that holds distances."""
-    chosen = representations(x, "x", layers)
+    chosen = representations(x, owner, layers)
     for layer in chosen:
         if layer.distance:
             raise InputError(

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .representation import BLOCK_BYTES, Representation, slices
 
+Pair = tuple[int, int]  # of layers
+
 _HELD_BYTES = 8 * BLOCK_BYTES  # the more rows are held, the less often the others are read
 
 

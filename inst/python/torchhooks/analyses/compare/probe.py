@@ -1,19 +1,30 @@
 """`probe_layers`: how well a linear model reads an outcome off each layer."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...modules.layers import Layers
-from ...utils.errors import ArgumentError, InputError, check_count, counted, listing, position, warn
+from ...utils.errors import ArgumentError, SizeError, check_count, listing
+from ...utils.memory import check_fits
+from ...utils.packages import require
 from ...utils.types import ArrayLike
 from ...values.results import Table
-from .cases import Cases, Variable
 from .inputs import features_of
-from .representation import align, tracked
-from .validation import Array, Validation, sklearn
+from .matching import align
+from .probes.design import Design
+from .probes.equal_rows import equal_rows
+from .probes.fits import ProbeFit
+from .probes.sample import Sample
+from .probes.scores import FOR_CLASSES, FOR_NUMBERS, standard_error
+from .probes.validation import ClassValidation, Evaluation, Kept, NumberValidation
+from .representation import Representation, tracked
+from .variables import Array, Variable
 
-_FEWEST_CASES = 6
+MOST_PERMUTATIONS = 100_000
 
 
 class Probe(NamedTuple):
@@ -21,11 +32,12 @@ class Probe(NamedTuple):
 
     Attributes:
         layer: The layer's address.
-        metric: "balanced_accuracy" for classes, or "r_squared" for numbers.
+        metric: "balanced_accuracy" for classes, and "r_squared" or "r" for numbers.
         score: The metric of all held-out predictions together. For a matrix, the mean over its
             columns.
         se: The score's jackknife standard error over the folds.
-        control: The score of the same procedure on one random permutation of the outcomes.
+        control: The score of the same procedure on permuted outcomes, or NaN without any. Of
+            several permutations, it is the mean.
         columns: The score of each column if the outcome is a matrix, and otherwise None.
         column_controls: The control of each column, or None likewise.
     """
@@ -39,119 +51,201 @@ class Probe(NamedTuple):
     column_controls: list[float] | None
 
 
-def _as_outcome(values: Array) -> tuple[Array, list[str] | None]:
-    """Return class numbers and the classes' names, or numbers as [row, column] and None."""
-    if values.dtype == object:  # as it was made to hold None for missing values
-        values = np.asarray(values.tolist())
-    if values.ndim > 2 or values.dtype.kind not in ("biufU" if values.ndim == 1 else "biuf"):
-        raise ArgumentError("`outcome` must be classes, numbers, or a matrix of numbers.")
-    if values.ndim == 1 and values.dtype.kind != "f":
-        names, classes = np.unique(values, return_inverse=True)
-        if len(names) < 2:
-            raise InputError(f"`outcome` has only one class, '{names[0]}'.")
-        return classes, [str(name) for name in names]
-    numbers = values.astype(np.float64).reshape(len(values), -1)
-    if not np.isfinite(numbers).all():
-        raise InputError("`outcome` has infinite values.")
-    constant = np.flatnonzero(np.ptp(numbers, axis=0) == 0)
-    if len(constant) == numbers.shape[1]:
-        raise InputError("`outcome` is constant, so there is nothing to predict.")
-    if len(constant):
-        columns = listing((position(int(column)) for column in constant), quote="")
-        warn("constant", f"Constant columns of `outcome` are left out of the mean: {columns}.")
-    return numbers, None
+class ProbeTest(NamedTuple):
+    """The score of one layer's probe, where there are covariates or several permutations.
 
-
-def _check_enough(cases: Cases, folds: int, has_groups: bool) -> None:
-    count, fewest = len(cases.outcome), max(folds, _FEWEST_CASES)
-    if count < fewest:
-        raise InputError(
-            f"A probe in {folds} folds needs at least {fewest} {cases.noun}s, but there are "
-            f"{count}."
-        )
-    if cases.groups is not None and (count := len(set(cases.groups))) < max(folds, 3):
-        kind = "group" if has_groups else "text"
-        raise InputError(
-            f"A {kind}'s {cases.noun}s stay in one fold, so {folds} folds need at least "
-            f"{max(folds, 3)} {kind}s, but there are {count}. Use fewer `folds`, or other `groups`."
-        )
-
-
-def _validation(outcome: Array, cases: Cases, folds: int, classes: list[str] | None) -> Validation:
-    """Draw folds in which every class can be both learned and tested.
-
-    A class in two groups may land in one fold by chance, so the folds are drawn up to ten times.
+    Attributes:
+        layer: The layer's address. It and the next six are as in a `Probe`.
+        metric: The kind of score.
+        score: The score of the layer and the covariates together.
+        se: Its standard error.
+        control: Its mean over the permutations.
+        columns: The score of each column of a matrix.
+        column_controls: The control of each.
+        baseline: The score of the covariates alone, or None without any.
+        gain: The score less the baseline, or None likewise.
+        p: The share of the permutations, and the real outcome, that score at least as high. With
+            covariates it compares the gains. It is None with fewer than two permutations.
+        column_baselines: The baseline of each column of a matrix, or None.
+        column_p: The p-value of each, which is not corrected for their number, or None.
     """
-    if classes is None:
-        return Validation(outcome, cases.groups, folds)
-    for _ in range(10):
-        validation = Validation(outcome, cases.groups, folds)
-        if not (rare := validation.unlearnable()):
-            return validation
-    sizes = (f"'{classes[c]}' ({counted(int((outcome == c).sum()), cases.noun)})" for c in rare)
-    needed = "rows" if cases.groups is None else "groups"
-    raise InputError(
-        f"All of the class {listing(sizes, quote='')} is in one fold, so no probe can both learn "
-        f"it and be tested on it. A class needs two {needed}. Merge it with another, or make its "
-        "outcome missing."
+
+    layer: str
+    metric: str
+    score: float
+    se: float
+    control: float
+    columns: list[float] | None
+    column_controls: list[float] | None
+    baseline: float | None = None
+    gain: float | None = None
+    p: float | None = None
+    column_baselines: list[float] | None = None
+    column_p: list[float] | None = None
+
+
+def _metric_for(metric: str | None, sample: Sample) -> str:
+    kind, choices = ("numbers", FOR_NUMBERS) if sample.classes is None else ("classes", FOR_CLASSES)
+    if metric not in (None, *choices):
+        raise ArgumentError(
+            f"`outcome` is {kind}, whose `metric` is one of {listing(choices)}, not {metric!r}."
+        )
+    return metric or choices[0]
+
+
+def _p_values(real: Tensor, null: Tensor) -> Tensor:
+    as_high = ~(null < real - 1e-12)  # a tie counts, and so does a score that is undefined
+    return ((1 + as_high.sum(0).double()) / (1 + len(null))).where(real.isfinite(), torch.nan)
+
+
+def _line(
+    layer: str, metric: str, own: Evaluation, baseline: Evaluation | None, is_matrix: bool
+) -> Probe | ProbeTest:
+    def by_column(values: Tensor) -> list[float] | None:
+        return values.tolist() if is_matrix else None
+
+    real, null = own.real[0], own.null
+    score, controls = float(real.nanmean()), null.nanmean(0)
+    probe = Probe(
+        *(layer, metric, score, standard_error(own.real[1:]), float(controls.nanmean())),
+        *(by_column(real), by_column(controls)),
     )
+    added: dict[str, Any] = {}
+    if baseline is not None:
+        alone = float(baseline.real[0].nanmean())
+        added = {"baseline": alone, "gain": score - alone}
+        added["column_baselines"] = by_column(baseline.real[0])
+        real, null = real - baseline.real[0], null - baseline.null
+    if len(null) > 1:
+        added["p"] = float(_p_values(real.nanmean(), null.nanmean(1)))
+        added["column_p"] = by_column(_p_values(real, null))
+    return ProbeTest(*probe, **added) if added else probe
+
+
+def _fit(layer: Representation, sample: Sample, kept: Kept) -> ProbeFit:
+    places, weights = sample.cases.places, kept.weights
+    return ProbeFit(
+        layer=layer.name,
+        fitted=sample.cases.spread(kept.fitted),
+        coef=weights.features,
+        intercept=weights.intercept,
+        covariate_coef=weights.covariates,
+        limits=torch.stack(kept.limits, 2),
+        parts=kept.parts,
+        by=places.by,
+        shape=tuple(places.shape_in(layer)),
+        are_classes=sample.classes is not None,
+        feature_names=layer.columns,
+        covariate_names=sample.covariate_names,
+    )
+
+
+def _numbers(sample: Sample, values: Array) -> list[int | None]:
+    """Return a number for each row, token or word, with None where it has none or -1."""
+    spread = sample.cases.spread(torch.from_numpy(values)).tolist()
+    return [int(value) if value >= 0 else None for value in spread]
+
+
+def _labels(design: Design, leader: Representation, keep: bool) -> dict[str, Any]:
+    sample, orders = design.sample, design.permutations
+    labels: dict[str, Any] = {"by": sample.cases.noun, "classes": sample.class_names}
+    labels |= {"fold": _numbers(sample, design.folds.fold), "cases": len(sample)}
+    labels["trials"] = len(sample.outcome.picks) if sample.outcome.has_trials else None
+    how = "all" if orders.groups is None else "groups" if orders.swap else "within groups"
+    labels["permuted"] = how if len(orders) > 1 else None
+    if keep:
+        classes = sample.classes
+        truth = sample.outcome.numbers() if classes is None else torch.from_numpy(classes)[:, None]
+        labels["observed"] = sample.cases.spread(truth)
+        labels["groups"] = None if design.groups is None else _numbers(sample, design.groups)
+        labels["case_names"] = leader.names if sample.cases.places.by == "row" else None
+    return labels
+
+
+def _check_size(
+    sample: Sample, layers: list[Representation], permutations: int, keep: bool, limit: float | None
+) -> None:
+    outputs = len(sample.class_names) if sample.class_names else sample.outcome.width
+    check_fits(permutations * (16 * outputs + 4 * len(sample)), limit, "Take fewer `permutations`.")
+    if keep:
+        features = sum(sample.cases.places.shape_in(layer).numel() for layer in layers)
+        held = 8 * outputs * (features + len(sample) * (len(layers) + 1))
+        check_fits(held, limit, "Take fewer `layers` or columns, or do without `keep`.")
 
 
 def probe_layers(
     x: object,
     outcome: ArrayLike,
     groups: ArrayLike | None = None,
-    folds: int = 5,
+    folds: int | ArrayLike = 5,
     layers: Layers = None,
     progress: bool = False,
     max_bytes: float | None = None,
-) -> Table[Probe]:
+    *,
+    covariates: ArrayLike | None = None,
+    metric: str | None = None,
+    permutations: int = 1,
+    keep: bool = False,
+) -> Table[Any]:
     """Score how well a linear model reads `outcome` off each layer, in rows that it has not seen.
 
+    A pandas object whose index has the names of the rows of `x` is matched to them by name.
+
     Args:
-        x: Activations, hooks, a store's path, a mapping of arrays by name, or one array.
+        x: Activations, hooks, a store's path, a mapping of those or of arrays, or one array.
         outcome: What to predict, with a value for each row. Strings, flags and integers are
             classes, scored by balanced accuracy. Floats are numbers, and they or an array of [row,
             column] are scored by R squared. Against [row, token, feature] it has a value for each
-            token or word, in one sequence or a list for each row. None and NaN leave a case out.
+            token or word, in one sequence or a list for each row. None and NaN leave a case out of
+            their column. Numbers that have the name of one row are its trials, and are averaged.
         groups: A value for each row, token or word, such as its speaker. A group stays in one fold.
-            By default, a text's tokens or words do.
-        folds: The number of folds for cross-validation.
+            By default, a text's tokens or words do, and so do rows that repeat one another.
+        folds: The number of folds for cross-validation, or each case's fold. A case whose fold is
+            None or NaN is only trained on.
         layers: Addresses or globs of the layers to take. By default, all.
         progress: Whether to show a progress bar.
         max_bytes: The size above which the work is refused. By default, a quarter of the memory.
+        covariates: Numbers [case, column] that every model gets besides, without a penalty.
+        metric: "r" to score numbers by Pearson's correlation.
+        permutations: How many permuted outcomes make the control. More than one give a p-value, and
+            respect the groups.
+        keep: Whether to keep the models and their held-out predictions.
 
     Returns:
-        A table with a `Probe` for each layer. Its attributes are `by` (whether a case is a "row",
-        "token" or "word"), `fold` (of each case, or None if it was left out) and `classes`.
+        A table with a `Probe` for each layer, or a `ProbeTest` if there are covariates or several
+        permutations. Its attributes are `by` (whether a case is a "row", "token" or "word"), `fold`
+        (of each case, or None if it was not held out) and `classes`. With `keep`, `fits` has each
+        layer's `ProbeFit`, and `observed` the outcome that was predicted.
 
-    >>> probes = probe_layers(extract_activations(model, x), x[:, 0])
+    >>> probes = probe_layers(extract_activations(model, x), x[:, 0], keep=True)
     >>> probes[0].layer, probes[0].metric, round(probes[0].score, 2)
     ('0', 'r_squared', 1.0)
+    >>> probes.fits["0"].predict(extract_activations(model, x[:3])).shape
+    torch.Size([3, 1])
     """
-    folds = check_count(folds, "folds", 2)
-    sklearn("model_selection")
+    is_count = not isinstance(folds, Variable | list | tuple) and np.ndim(folds) == 0
+    chosen_folds = check_count(folds, "folds", 2) if is_count else Variable.of(folds)
+    if (permutations := check_count(permutations, "permutations", 0)) > MOST_PERMUTATIONS:
+        raise SizeError(f"`permutations` can be at most {MOST_PERMUTATIONS:,}.")
+    require("sklearn.model_selection", "scikit-learn")
     chosen_layers = features_of(x, layers)
     leader = align(chosen_layers, 1, "A probe")
-    cases = Cases(leader, Variable.of(outcome), None if groups is None else Variable.of(groups))
-    _check_enough(cases, folds, groups is not None)
-    values, classes = _as_outcome(cases.outcome)
-    validation = _validation(values, cases, folds, classes)
-    permuted = Validation(np.random.permutation(values), cases.groups, folds)
+    sample = Sample(leader, Variable.of(outcome), Variable.of_any(covariates))
+    metric = _metric_for(metric, sample)
+    _check_size(sample, chosen_layers, permutations, keep, max_bytes)
 
-    probes = []
-    metric = "r_squared" if classes is None else "balanced_accuracy"
+    def features(layer: Representation) -> Tensor:
+        return sample.cases.places.features(layer, sample.cases.kept, max_bytes)
+
+    equal = cache(lambda: equal_rows(chosen_layers, features))
+    design = Design(sample, Variable.of_any(groups), chosen_folds, permutations, equal)
+    evaluate = (NumberValidation if sample.classes is None else ClassValidation)(design, metric)
+    baseline = None if covariates is None else evaluate(sample.covariates[:, :0], False)
+
+    lines, fits = [], {}
     for layer in tracked(chosen_layers, progress):
-        features = cases.features(layer, max_bytes)
-        predicted = validation.predictions(features)
-        scores = validation.scores(predicted)
-        controls = permuted.scores(permuted.predictions(features))
-        summary = np.nanmean(scores), validation.standard_error(predicted), np.nanmean(controls)
-        score, se, control = map(float, summary)
-        probe = Probe(layer.name, metric, score, se, control, None, None)
-        if cases.outcome.ndim == 2:
-            probe = probe._replace(columns=scores.tolist(), column_controls=controls.tolist())
-        probes.append(probe)
-    fold = np.full(leader.size if cases.by == "row" else len(cases.kept), None)
-    fold[cases.rows[cases.kept] if cases.by == "row" else cases.kept] = validation.fold.tolist()
-    return Table(probes, by=cases.noun, classes=classes, fold=fold.tolist())
+        own = evaluate(features(layer), keep)
+        lines.append(_line(layer.name, metric, own, baseline, sample.outcome.values.ndim == 2))
+        if own.kept:
+            fits[layer.name] = _fit(layer, sample, own.kept)
+    return Table(lines, fits=fits or None, **_labels(design, leader, keep))

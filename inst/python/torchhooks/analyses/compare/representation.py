@@ -1,7 +1,6 @@
-"""One layer's rows, read a block at a time wherever they are held, and matched to others' rows."""
+"""One layer's rows, read a block at a time wherever they are held."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +9,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...utils.errors import InputError, counted, listing, position, warn
+from ...utils.errors import InputError, position
 from ...utils.interrupts import checkpoint
 from ...utils.rows import is_padding
 from ...values.axes import Names
-from ...values.tokens import TokenColumns, rows_are_words
+from ...values.tokens import TokenColumns
 
 T = TypeVar("T")
 
@@ -54,6 +53,8 @@ class Representation:
     has_own_tokens: bool = False  # if true, its token axis is not the text's
     distance: str | None = None  # for a [row, row] matrix of distances, their kind or "given"
     is_stored: bool = False
+    result: object = None  # what it came from, whose layers share their rows' labels
+    columns: list[str] | None = None  # the names of its features
     order: Tensor = field(init=False)  # the rows that take part, in the order that all share
 
     def __post_init__(self) -> None:
@@ -104,10 +105,10 @@ class Representation:
         flat = torch.empty(block.shape, dtype=torch.float64, device="cpu").copy_(block)
         return flat.view(len(block), -1)
 
-    def check_numbers(self) -> None:
-        """Refuse a layer that has padding, or missing or infinite values."""
+    def check_numbers(self, allow_missing: bool = False) -> None:
+        """Refuse a layer that has padding, or infinite values, or unless allowed missing ones."""
         for rows, block in self.blocks():
-            self.check_block(rows, block)
+            self.check_block(rows, block.masked_fill(block.isnan(), 0) if allow_missing else block)
 
     def check_block(self, rows: slice, block: Tensor) -> None:
         is_padded = block.ndim > 2 and block.sum().isnan() and is_padding(block).any()
@@ -125,73 +126,7 @@ class Representation:
                 )
 
 
-def places_of(wanted: list[str], names: list[str], wanted_in: str, names_in: str) -> Tensor:
-    """Return where each of the `wanted` names stands in `names`.
-
-    `wanted_in` and `names_in` say whose names they are, for messages.
-    """
-    if names == wanted:
-        return torch.arange(len(names))
-    problems = []
-    for owner, side, others in ((wanted_in, wanted, set(names)), (names_in, names, set(wanted))):
-        if extra := [name for name in dict.fromkeys(side) if name not in others]:
-            problems.append(f"Only {owner} has {listing(extra, 3)}.")
-    repeated = [name for side in (wanted, names) for name, n in Counter(side).items() if n > 1]
-    if problems or repeated:
-        cause = " ".join(problems) or f"They differ in order, and '{repeated[0]}' is repeated."
-        raise InputError(
-            f"The row names of {wanted_in} and {names_in} do not match. {cause} To pair the rows "
-            "by their order, remove the names from one of them."
-        )
-    row_numbers = [str(position(row)) for row in range(len(names))]
-    if row_numbers in (wanted, names):
-        warn(
-            "numbered_rows",
-            f"The rows of {wanted_in} and {names_in} were matched by their names, which are "
-            "numbers in different orders. If those are only automatic, remove them.",
-        )
-    place = {name: i for i, name in enumerate(names)}
-    return torch.tensor([place[name] for name in wanted])
-
-
-def align(layers: Sequence[Representation], fewest: int, job: str) -> Representation:
-    """Give all layers one `order`, without the unreadable rows, and return the one that leads.
-
-    The leader is the first layer with row names, which is one of `x` if that has any. Layers
-    without names are taken to be in its order.
-    """
-    named = [layer for layer in layers if layer.names]
-    leader = (named or layers)[0]
-    for layer in layers:
-        if layer.names and leader.names:
-            layer.order = places_of(leader.names, layer.names, str(leader), str(layer))
-        elif layer.size != leader.size:
-            raise InputError(
-                f"They must have the same rows, but {leader} has {leader.size:,} and {layer} has "
-                f"{layer.size:,}."
-            )
-    kept = torch.ones(leader.size, dtype=torch.bool)
-    for layer in layers:
-        kept &= ~torch.isin(layer.order, torch.tensor(list(layer.skipped), dtype=torch.int64))
-    if not kept.all():
-        first = leader.row_text(int((~kept).nonzero()[0]))
-        are_words = rows_are_words(leader.tokens(leader.order[kept][:1].tolist() or [0]))
-        count = counted(int((~kept).sum()), "missing word" if are_words else "unreadable row")
-        warn("skipped", f"Left out {count}, starting with {first}.")
-    for layer in layers:
-        layer.order = layer.order[kept]
-    if len(leader) < fewest:
-        raise InputError(f"{job} needs at least {fewest} rows, but there are {len(leader)}.")
-    return leader
-
-
-def follow_store(layers: Sequence[Representation]) -> None:
-    """Put the aligned rows into the order of the first layer that is in a store, if any is.
-
-    A store is quick to read only in its own order, and measures over pairs of rows do not depend on
-    the order.
-    """
-    if stored := [layer for layer in layers if layer.is_stored]:
-        sorting = stored[0].order.argsort()
-        for layer in layers:
-            layer.order = layer.order[sorting]
+def texts_of(table: object, axis: str) -> list[str] | None:
+    """Return the "index" or "columns" of a pandas object, if they are texts."""
+    labels = list(getattr(table, axis, ())) if hasattr(table, "iloc") else []
+    return labels if labels and all(isinstance(label, str) for label in labels) else None

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...inputs.files import is_sound
 from ...utils.errors import ArgumentError, LayerError, check_count, listing, position, warn
 from ...utils.tensors import as_vector
 from ...values.results import Table
 from ...values.tokens import TokenColumns, rows_are_words
 from .inputs import features_of
-from .representation import Representation, align
+from .matching import align
+from .representation import Representation
 
 _UNIT_AXES = ("channel", "head", "feature")
 _PLACE_AXES = ("token", "word")
@@ -162,7 +164,7 @@ def top_rows(
     listed = best[3][~best[0].isnan()].long().unique()
     if len(listed) and (columns := features.tokens(listed.tolist())):
         result.token_columns = columns | {"row": listed[columns["row"]]}
-    if len(listed) and (files := features.files(listed.tolist())):
+    if len(listed) and (files := features.files(listed.tolist())) and not is_sound(files[0]):
         result.files = dict(zip(listed.tolist(), files, strict=True))
     labels = {}
     if by and result.token_columns and not features.has_own_tokens:

@@ -1,0 +1,1 @@
+"""The parts of `probe_layers`: its cases, folds, linear models and scores."""
