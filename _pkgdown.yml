@@ -10,9 +10,10 @@ reference:
   - title: Describe a model
     contents: [model_report, model_overview, layer_info, model_graph, find_layers, find_ops, model_sizes, count_params]
   - title: Get what its layers compute
-    contents: [extract_activations, hook_outputs, activations, with_hooks, axes, read_activations, Recorder, Hook]
+    contents: [extract_activations, hook_outputs, activations, with_hooks, axes, pool_grid, read_activations, Recorder, Hook]
   - title: Compare and probe layers
-    contents: [compare_layers, rdm, probe_layers, top_rows]
+    contents:
+      [compare_layers, compare_subjects, rdm, probe_layers, fitted.torchhooks_probes, noise_ceiling, layer_differences, top_rows]
   - title: Explain a prediction
     contents: [attribution, grad_cam, versus, layer_gradients, per_sample_grads]
   - title: Change what a layer does
@@ -29,7 +30,7 @@ articles:
     navbar: ~
     contents: [torchhooks, own-model, inputs]
   - title: Study representations
-    contents: [features, comparing]
+    contents: [features, comparing, brains]
   - title: Ask why
     contents: [gradients, edits]
   - title: Study a language model

@@ -9,7 +9,8 @@
 #' be slightly negative, and needs 4 rows. It is exact for any number of rows, in bounded memory.
 #'
 #' `"rsa"` is Spearman's correlation between the two layers' distances among rows, as in [rdm()].
-#' It takes 3 to 5,000 rows. Distances that differ only by rounding are ties.
+#' It takes 3 to 5,000 rows. Distances that differ only by rounding are ties. Pairs that are `NA`
+#' in a `dist` are left out, and both sides are ranked without them.
 #'
 #' The bootstrap resamples rows, leaves out the pairs of a row and its own copy, and gives
 #' percentile intervals. It takes at most 2,000 rows, and [set_seed()] makes it repeatable. Near
@@ -21,14 +22,18 @@
 #' rows that `on_error = "skip"` could not read, which are left out with a warning.
 #'
 #' Where both sides have row names, rows are matched by name, and a name on only one side is an
-#' error. Otherwise they are matched by order.
+#' error. Features of files or texts that have no names go by those files or texts, if the other
+#' side is named after them. Otherwise rows are matched by order.
+#'
+#' Several models go into one named list, as in `list(resnet = a, vit = b)`. Their layers are then
+#' called `resnet/layer4` and so on, and plots give each model a panel.
 #'
 #' Constant units do no harm. A layer for which the measure is undefined, such as one whose rows are
 #' all alike, gives `NA` and a warning.
 #'
-#' @param x,y Activations, the path of a store, a named list of matrices, or one matrix or data
-#'   frame. In place of any matrix there may be a `dist`; a symmetric matrix with a zero diagonal
-#'   counts as one. CKA takes only a `dist` whose `method` is `"euclidean"`.
+#' @param x,y Activations, the path of a store, a named list of those or of matrices, or one matrix
+#'   or data frame. In place of any matrix there may be a `dist`; a symmetric matrix with a zero
+#'   diagonal counts as one. CKA takes only a `dist` whose `method` is `"euclidean"`.
 #' @param method `"cka"` or `"rsa"`.
 #' @param distance `"correlation"` (1 less Pearson's r), `"cosine"` or `"euclidean"`. In
 #'   `compare_layers()` it is for RSA.
@@ -49,7 +54,8 @@
 #'
 #'   Kriegeskorte, Mur and Bandettini (2008). Representational similarity analysis. *Frontiers in
 #'   Systems Neuroscience* 2.
-#' @seealso [probe_layers()], [top_rows()], `vignette("comparing")`
+#' @seealso [compare_subjects()], [layer_differences()], [probe_layers()],
+#'   [top_rows()], `vignette("comparing")`
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' model <- nn$Sequential(nn$Linear(4L, 16L), nn$ReLU(), nn$Linear(16L, 3L))
@@ -77,11 +83,18 @@ compare_layers <- function(x, y = x, method = "cka", distance = "correlation", b
   new_result(
     named(found$values), c("torchhooks_similarity", "matrix", "array"),
     method = method, distance = if (method == "rsa") distance, rows = found$rows,
-    lower = named(found$lower), upper = named(found$upper), level = if (bootstrap > 0) level
+    lower = named(found$lower), upper = named(found$upper), level = if (bootstrap > 0) level,
+    difference_variances = found$difference_variances,
+    missing_pairs = if (found$missing_pairs > 0) found$missing_pairs
   )
 }
 
-nan_as_na <- function(x) replace(x, is.nan(x), NA)
+nan_as_na <- function(x) if (anyNA(x)) replace(x, is.nan(x), NA) else x
+
+missing_pairs_text <- function(x) {
+  count <- attr(x, "missing_pairs", exact = TRUE)
+  if (!is.null(count)) paste0("; ", commas(count), " missing distances left out")
+}
 
 similarity_title <- function(x) {
   distance <- attr(x, "distance")
@@ -105,6 +118,7 @@ as_tibble.torchhooks_similarity <- function(x, ...) tibble::as_tibble(as.data.fr
 #' @export
 t.torchhooks_similarity <- function(x) {
   turned <- NextMethod()
+  attr(turned, "difference_variances") <- NULL # they pair the layers of `x`
   for (end in intersect(c("lower", "upper"), names(attributes(x)))) {
     attr(turned, end) <- t(attr(x, end))
   }
@@ -122,7 +136,8 @@ print.torchhooks_similarity <- function(x, digits = 3, ...) {
   }
   writeLines(paste0(
     "<", similarity_title(x), "> ", commas(attr(x, "rows")), " rows",
-    if (!is.null(level)) paste0(", with ", 100 * level, "% bootstrap intervals")
+    if (!is.null(level)) paste0(", with ", 100 * level, "% bootstrap intervals"),
+    missing_pairs_text(x)
   ))
   print(cells, quote = FALSE, right = TRUE)
   invisible(x)

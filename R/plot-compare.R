@@ -19,29 +19,17 @@ autoplot.torchhooks_similarity <- function(object, ...) {
 }
 
 plot_similarity_profile <- function(data) {
-  ggplot2::ggplot(data, ggplot2::aes(.data$similarity, .data$x, group = .data$y)) +
+  data <- with_models(data, data$x)
+  ends <- if (!is.null(data$lower)) c("lower", "upper")
+  ggplot2::ggplot(data, ggplot2::aes(.data$similarity, .data$layer, group = .data$y)) +
     ggplot2::geom_vline(xintercept = 0, colour = "grey60") +
-    along_layers(nlevels(data$x), if (!is.null(data$lower)) c("lower", "upper")) +
-    (if (nlevels(data$y) > 1) ggplot2::facet_wrap(~y)) +
-    ggplot2::labs(x = "Similarity") +
-    scale_y_layers() +
-    theme_layers()
-}
-
-# Points down the layers, joined, with a range between the columns `ends`.
-along_layers <- function(count, ends) {
-  size <- min(2, 60 / count)
-  list(
-    if (count > 1) ggplot2::geom_path(colour = ink, alpha = 0.4, na.rm = TRUE),
-    if (!is.null(ends)) {
-      range <- ggplot2::aes(xmin = .data[[ends[[1]]]], xmax = .data[[ends[[2]]]])
-      ggplot2::geom_linerange(range, colour = ink, linewidth = size / 3, na.rm = TRUE)
-    },
-    ggplot2::geom_point(colour = ink, size = size, na.rm = TRUE)
-  )
+    along_layers(data, ends, if (nlevels(data$y) > 1) "y") +
+    ggplot2::labs(x = "Similarity")
 }
 
 plot_similarity_map <- function(data) {
+  data <- with_models(data, data$x)
+  data$other <- model_of(data$y)
   lowest <- min(0, data$similarity, na.rm = TRUE)
   numbers <- ggplot2::aes(
     label = sprintf("%.2f", round(.data$similarity, 2) + 0),
@@ -49,16 +37,17 @@ plot_similarity_map <- function(data) {
   )
   ggplot2::ggplot(data, ggplot2::aes(.data$y, .data$x, fill = .data$similarity)) +
     ggplot2::geom_raster() +
+    model_panels(data, if (any(data$other != "")) "other", "free") +
     (if (max(nlevels(data$x), nlevels(data$y)) <= 13) {
       ggplot2::geom_text(numbers, size = 2.6, na.rm = TRUE)
     }) +
     ggplot2::scale_fill_viridis_c("Similarity", limits = c(lowest, 1), na.value = "grey80") +
     ggplot2::scale_x_discrete(
       "Layer of y",
-      breaks = \(layers) spaced(layers, 24), labels = \(layers) shorten(layers, 24),
+      breaks = \(layers) spaced(layers, 24), labels = \(y) shorten(without_model(y), 24),
       guide = ggplot2::guide_axis(angle = 45)
     ) +
-    scale_y_layers(title = "Layer of x", most = 20) +
+    scale_y_layers(title = "Layer of x", most = 20, labels = without_model) +
     ggplot2::coord_cartesian(expand = FALSE) +
     theme_layers()
 }
@@ -110,30 +99,4 @@ cells_between <- function(distances, rows) {
   high <- as.double(outer(rows, rows, pmax))
   place <- (low - 1) * attr(distances, "Size") - low * (low - 1) / 2 + high - low
   unclass(distances)[replace(place, low == high, NA)]
-}
-
-#' @rdname autoplot
-#' @exportS3Method ggplot2::autoplot
-autoplot.torchhooks_probes <- function(object, ...) {
-  check_columns(object, c("layer", "metric", "score", "se", "control"))
-  check_plottable(!anyDuplicated(object$layer), "Layers are repeated. Draw one result at a time.")
-  data <- as.data.frame(object)
-  data$layer <- in_order(data$layer)
-  data[c("low", "high")] <- list(data$score - data$se, data$score + data$se)
-  by_class <- data$metric[[1]] == "balanced_accuracy"
-  chance <- if (by_class) 1 / length(attr(object, "classes", exact = TRUE)) else 0
-  ggplot2::ggplot(data, ggplot2::aes(.data$score, .data$layer, group = 1)) +
-    (if (is.finite(chance)) ggplot2::geom_vline(xintercept = chance, colour = "grey60")) +
-    ggplot2::geom_point(
-      ggplot2::aes(x = .data$control),
-      shape = 1, colour = "grey35", size = min(2, 60 / nrow(data))
-    ) +
-    along_layers(nrow(data), c("low", "high")) +
-    ggplot2::labs(
-      x = if (by_class) "Balanced accuracy" else expression(R^2), title = "Linear probes",
-      subtitle = if (!is.null(attr(object, "fold", exact = TRUE))) probe_design(object),
-      caption = "Bars: one standard error. Open circles: permuted outcomes. Grey line: chance."
-    ) +
-    scale_y_layers() +
-    theme_layers()
 }

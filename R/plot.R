@@ -19,7 +19,11 @@
 #' * An [attribution()] is drawn over the picture, as coloured text or along the sound, summed over
 #'   channels. For a table it shows a bar for each column of one row, or a swarm of many rows.
 #' * [compare_layers()] gives a heat map of layer by layer, or against one target a profile with its
-#'   intervals. An [rdm()] is a heat map for each layer, and [probe_layers()] the scores by layer.
+#'   intervals. An [rdm()] is a heat map for each layer. Each model of a nested list gets a panel.
+#' * [compare_subjects()] shows the layers with their intervals, the subjects, and the noise
+#'   ceiling. [layer_differences()] shows each difference with its interval.
+#' * [probe_layers()] shows the scores by layer, or with `type = "confusion"` which classes a layer
+#'   confuses. That needs `keep = TRUE`, and takes the best layer by default.
 #' * [top_rows()] shows the photos, or the sentences with the token marked.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
@@ -37,7 +41,9 @@
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
 #'   all units.
 #' @param input For [top_rows()], the pictures that were extracted: paths, a folder or pixels.
-#' @param type `"lines"` or `"hist"`.
+#' @param type For statistics, `"lines"` or `"hist"`. For probes, `"scores"` or `"confusion"`.
+#' @param ceiling For probes, the best possible score, such as the mean of [noise_ceiling()], or the
+#'   two ends of a band.
 #' @param ... Not used.
 #' @returns A ggplot object.
 #' @examples
@@ -107,6 +113,12 @@ plot.torchhooks_rdm <- plot_result
 plot.torchhooks_probes <- plot_result
 
 #' @export
+plot.torchhooks_subjects <- plot_result
+
+#' @export
+plot.torchhooks_differences <- plot_result
+
+#' @export
 plot.torchhooks_top_rows <- plot_result
 
 #' @export
@@ -133,10 +145,10 @@ spaced <- function(x, most) {
 }
 
 # For a factor of layers in call order, from the top down.
-scale_y_layers <- function(labelled = NULL, title = NULL, most = 24) {
+scale_y_layers <- function(labelled = NULL, title = NULL, most = 24, labels = shorten) {
   ggplot2::scale_y_discrete(
     title,
-    limits = rev, breaks = function(layers) spaced(labelled %||% layers, most), labels = shorten,
+    limits = rev, breaks = function(layers) spaced(labelled %||% layers, most), labels = labels,
     guide = ggplot2::guide_axis(check.overlap = TRUE)
   )
 }

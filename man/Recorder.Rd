@@ -29,7 +29,7 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{what}{\code{"output"}, \code{"input"}, \code{"grad_output"} or \code{"grad_input"}.}
 
-\item{pool}{How to shrink each row: one of the names under Pools, or a function. For one per
+\item{pool}{How to shrink each row: one of those under Pools, or a function. For one per
 layer, give a list or vector named by address or glob.}
 
 \item{reduction}{\code{NULL} keeps all rows. \code{"sum"}, \code{"mean"}, \code{"var"}, \code{"min"} or \code{"max"} reduce

@@ -18,9 +18,9 @@ compare_layers(
 )
 }
 \arguments{
-\item{x, y}{Activations, the path of a store, a named list of matrices, or one matrix or data
-frame. In place of any matrix there may be a \code{dist}; a symmetric matrix with a zero diagonal
-counts as one. CKA takes only a \code{dist} whose \code{method} is \code{"euclidean"}.}
+\item{x, y}{Activations, the path of a store, a named list of those or of matrices, or one matrix
+or data frame. In place of any matrix there may be a \code{dist}; a symmetric matrix with a zero
+diagonal counts as one. CKA takes only a \code{dist} whose \code{method} is \code{"euclidean"}.}
 
 \item{method}{\code{"cka"} or \code{"rsa"}.}
 
@@ -55,7 +55,8 @@ only by rotation and overall scale, and near 0 for unrelated ones, however wide 
 be slightly negative, and needs 4 rows. It is exact for any number of rows, in bounded memory.
 
 \code{"rsa"} is Spearman's correlation between the two layers' distances among rows, as in \code{\link[=rdm]{rdm()}}.
-It takes 3 to 5,000 rows. Distances that differ only by rounding are ties.
+It takes 3 to 5,000 rows. Distances that differ only by rounding are ties. Pairs that are \code{NA}
+in a \code{dist} are left out, and both sides are ranked without them.
 
 The bootstrap resamples rows, leaves out the pairs of a row and its own copy, and gives
 percentile intervals. It takes at most 2,000 rows, and \code{\link[=set_seed]{set_seed()}} makes it repeatable. Near
@@ -69,7 +70,11 @@ unequal length do, since padding is no value. Other missing values are an error,
 rows that \code{on_error = "skip"} could not read, which are left out with a warning.
 
 Where both sides have row names, rows are matched by name, and a name on only one side is an
-error. Otherwise they are matched by order.
+error. Features of files or texts that have no names go by those files or texts, if the other
+side is named after them. Otherwise rows are matched by order.
+
+Several models go into one named list, as in \code{list(resnet = a, vit = b)}. Their layers are then
+called \code{resnet/layer4} and so on, and plots give each model a panel.
 
 Constant units do no harm. A layer for which the measure is undefined, such as one whose rows are
 all alike, gives \code{NA} and a warning.
@@ -96,5 +101,6 @@ Kriegeskorte, Mur and Bandettini (2008). Representational similarity analysis. \
 Systems Neuroscience} 2.
 }
 \seealso{
-\code{\link[=probe_layers]{probe_layers()}}, \code{\link[=top_rows]{top_rows()}}, \code{vignette("comparing")}
+\code{\link[=compare_subjects]{compare_subjects()}}, \code{\link[=layer_differences]{layer_differences()}}, \code{\link[=probe_layers]{probe_layers()}},
+\code{\link[=top_rows]{top_rows()}}, \code{vignette("comparing")}
 }

@@ -32,7 +32,7 @@ sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}},
 \item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
 globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
-\item{pool}{How to shrink each row: one of the names under Pools, or a function. For one per
+\item{pool}{How to shrink each row: one of those under Pools, or a function. For one per
 layer, give a list or vector named by address or glob.}
 
 \item{batch_size}{Rows per forward pass.}
@@ -83,6 +83,8 @@ left as it was.
    \code{"word_mean"} \tab the tokens of each word of \code{\link[=token_table]{token_table()}} \tab \verb{[row, word, feature]} \cr
    \code{"word_first"}, \code{"word_last"} \tab one of those tokens \tab \verb{[row, word, feature]} \cr
    \code{"flatten"} \tab everything, with the last dimension varying fastest \tab \verb{[row, value]} \cr
+   \code{\link[=pool_grid]{pool_grid()}} \tab a picture's maps or patches, in a few cells \tab \verb{[row, value]} \cr
+   \code{\link[=pool_random]{pool_random()}} \tab everything, projected at random \tab \verb{[row, value]} \cr
 }
 
 

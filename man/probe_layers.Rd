@@ -11,20 +11,27 @@ probe_layers(
   folds = 5,
   layers = NULL,
   progress = interactive(),
-  max_bytes = NULL
+  max_bytes = NULL,
+  covariates = NULL,
+  metric = NULL,
+  permutations = 1,
+  keep = FALSE
 )
 }
 \arguments{
-\item{x}{Activations, the path of a store, a named list of matrices, or one matrix or data frame.}
+\item{x}{Activations, the path of a store, a named list of those or of matrices, or one matrix or
+data frame.}
 
-\item{outcome}{What to predict, with a value for each row, token or word. \code{NA} leaves that one
-out. If both it and the rows of \code{x} have names, they are matched by name. Flags are classes,
-and classes that are coded as numbers need \code{factor()}.}
+\item{outcome}{What to predict, with a value for each row, trial, token or word. \code{NA} leaves that
+one out. If both it and the rows of \code{x} have names, they are matched by name. Flags are
+classes, and classes that are coded as numbers need \code{factor()}.}
 
 \item{groups}{A value for each row, token or word, such as its speaker or item. A group stays in
 one fold, so that the probe cannot score by recognising it.}
 
-\item{folds}{The number of folds.}
+\item{folds}{The number of folds, or the fold of each row, token or word. Those with \code{NA} are
+only trained on, so \code{ifelse(is_test, 1, NA)} is a fixed test set. The inner folds respect only
+\code{groups}, so give runs or passages as both.}
 
 \item{layers}{Addresses or globs of the layers to take. By default, all.}
 
@@ -32,33 +39,86 @@ one fold, so that the probe cannot score by recognising it.}
 
 \item{max_bytes}{Work that would hold more than this is refused. By default, a quarter of the
 memory.}
+
+\item{covariates}{A vector, matrix or data frame of what is known besides, such as word length.
+Factors and strings become indicators. Rows with \code{NA} are left out, with a warning.}
+
+\item{metric}{\code{"r"} to score numbers by Pearson's correlation rather than by \code{"r_squared"}.}
+
+\item{permutations}{The number of permuted outcomes. With 0 there is no control.}
+
+\item{keep}{Whether to keep the models, for \link[=fitted.torchhooks_probes]{fitted()}, \code{coef()},
+\code{predict()} and \code{\link[=layer_differences]{layer_differences()}}.}
 }
 \value{
-A tibble with \code{layer}, \code{metric}, \code{score}, \code{se} and \code{control}. The attribute \code{fold} has
-the fold of each row, token or word. For a matrix, the attribute \code{columns} is a tibble with
-\code{layer}, \code{column}, \code{score} and \code{control}. \code{\link[=autoplot]{autoplot()}} draws the scores by layer.
+A tibble with \code{layer}, \code{metric}, \code{score}, \code{se} and \code{control}. With covariates it also
+has \code{baseline} and \code{gain}, and with several permutations \code{p}. The attribute \code{fold} has the fold
+of each row, token or word. For a matrix, the attribute \code{columns} is a tibble with those
+numbers for each \code{layer} and \code{column}, whose \code{p} is not corrected for their number.
+\code{\link[=autoplot]{autoplot()}} draws the scores by layer, or the confusions between classes.
 }
 \description{
 Fits a linear model from each layer to \code{outcome}, and scores it on rows that it has not seen.
+With a matrix of voxels or electrodes as the outcome, that is an encoding model.
 }
 \details{
 \tabular{llll}{
    \code{outcome} \tab Model \tab \code{metric} \tab Chance \cr
    a factor or strings \tab logistic, with balanced classes \tab balanced accuracy \tab 1 / classes \cr
-   numbers \tab ridge \tab R² \tab 0 or a little less \cr
-   a matrix or data frame of numbers \tab ridge, a penalty for each column \tab mean R² \tab likewise \cr
+   numbers \tab ridge \tab R², or r \tab 0 or a little less \cr
+   a matrix or data frame of numbers \tab ridge, a penalty for each column \tab their mean \tab likewise \cr
 }
 }
 \section{Method}{
 
 The rows are split at random into \code{folds}, by class where there are classes, and every layer gets
 the same folds. \code{\link[=set_seed]{set_seed()}} makes them repeatable. Within each training set, the features are
-standardised and the L2 penalty is chosen by three inner folds, which respect \code{groups} too.
+standardised and the L2 penalty is chosen by three inner folds, which respect \code{groups} too. That
+choice goes by squared error or log loss, whatever the \code{metric}.
+
+A unit that is nearly dead in training could be millions of standard deviations out in a held-out
+row. None of \code{n} training values can be over \code{sqrt(n)} out, so a held-out value that is more than
+ten times as far counts as \code{sqrt(n)}.
 
 \code{score} is taken of all held-out predictions together, so a fold that lacks a class does not bias
-it. \code{se} is its jackknife standard error over the folds. As in all cross-validation, that misses
-some variance, since the training sets overlap. \code{control} is the score of the whole procedure on
-one random permutation of the outcomes.
+it. Without any signal, r is then below zero, by about \code{sqrt(folds / rows)}; \code{control} shows how
+far. \code{se} is the jackknife standard error over the folds, or over 20 runs of a lone test set. As
+in all cross-validation, it misses some variance, since the training sets overlap.
+
+Without \code{groups}, rows of \code{x} that are equal in every layer share a fold, with a warning. That is
+done where they are over a tenth of the rows, a layer has 32 features or more, and each fold gets
+four distinct rows.
+}
+
+\section{Trials and missing values}{
+
+A numeric \code{outcome} may have several trials of a row of \code{x}. Name each after that row, as in
+\code{setNames(trials$rt, trials$item)} or by a matrix's row names. They are averaged before fitting
+and scoring, so that the score is on the scale of \code{\link[=noise_ceiling]{noise_ceiling()}}. \code{groups}, \code{folds} and
+\code{covariates} then have a value for each row of \code{x}, in its order, or for each trial.
+
+Each column may have its own missing rows, and gets the result that it would get alone in those
+folds. Time grows with the number of different patterns of missing rows.
+}
+
+\section{Covariates}{
+
+They join the features in every model, without a penalty, and are fitted within each training
+set. \code{baseline} is their score alone, and \code{gain} is what the layer adds to that.
+}
+
+\section{Permutations}{
+
+\code{control} is the score of the whole procedure on a permuted outcome. One permutation shuffles all
+rows, and shows where chance is. Several give their mean, and a p-value: 1 plus the number that
+score at least as high, over 1 plus their number. Whole groups then swap their outcomes if those
+are constant within groups, and otherwise rows move within their groups.
+
+With covariates, \code{p} is that of the gain. Numbers keep the part that the covariates explain, and
+the rest is permuted (Freedman and Lane 1983). Classes take their covariates with them, unless
+groups swap whose covariates vary. So \code{control} is near \code{baseline}, rather than at chance.
+
+Permutations of numbers are cheap. Each permutation of classes takes as long as the probe.
 }
 
 \section{Tokens and words}{
@@ -78,10 +138,16 @@ layer's bare matrix.
 set_seed(1)
 probe_layers(list(sepals = iris[1:2], petals = iris[3:4]), iris$Species)
 
-scores <- probe_layers(list(engine = mtcars[c("cyl", "disp", "hp")]), mtcars[c("mpg", "qsec")])
+engine <- list(engine = mtcars[c("cyl", "disp", "hp")])
+outcomes <- mtcars[c("mpg", "qsec")]
+scores <- probe_layers(engine, outcomes, covariates = mtcars$wt, permutations = 99)
 attr(scores, "columns")
 \dontshow{\}) # examplesIf}
 }
+\references{
+Freedman and Lane (1983). A nonstochastic interpretation of reported significance
+levels. \emph{Journal of Business and Economic Statistics} 1.
+}
 \seealso{
-\code{\link[=compare_layers]{compare_layers()}}, \code{vignette("comparing")}
+\code{\link[=compare_layers]{compare_layers()}}, \code{vignette("comparing")}, \code{vignette("brains")}
 }

@@ -9,14 +9,17 @@ rdm(
   distance = "correlation",
   layers = NULL,
   progress = interactive(),
-  max_bytes = NULL
+  max_bytes = NULL,
+  condition = NULL,
+  run = NULL
 )
 }
 \arguments{
-\item{x}{Activations, the path of a store, a named list of matrices, or one matrix or data frame.}
+\item{x}{Activations, the path of a store, a named list of those or of matrices, or one matrix or
+data frame.}
 
-\item{distance}{\code{"correlation"} (1 less Pearson's r), \code{"cosine"} or \code{"euclidean"}. In
-\code{compare_layers()} it is for RSA.}
+\item{distance}{\code{"correlation"} (1 less Pearson's r), \code{"cosine"}, \code{"euclidean"} or
+\code{"crossnobis"}.}
 
 \item{layers}{Addresses or globs of the layers to take. By default, all.}
 
@@ -24,6 +27,10 @@ rdm(
 
 \item{max_bytes}{Work that would hold more than this is refused. By default, a quarter of the
 memory.}
+
+\item{condition}{The condition or stimulus of each row.}
+
+\item{run}{The run or session of each row, for \code{"crossnobis"}.}
 }
 \value{
 A named list of \code{dist} objects, labelled with the rows' names. \code{\link[=autoplot]{autoplot()}} draws them.
@@ -36,6 +43,21 @@ Gives each layer's representational dissimilarity matrix as R's own \code{dist},
 A constant row has no correlation distance, and a row of zeros no cosine distance. Their cells
 are \code{NA}, with a warning.
 }
+\section{Conditions and runs}{
+
+With \code{condition}, the rows are trials. Those of one condition are averaged, and the distances are
+between conditions, in the order of a factor's levels, of numbers, or of strings' first rows.
+
+Noise makes all such distances too large. \code{"crossnobis"} does not have that bias, so it is zero
+on average between conditions that do not differ, and can be negative. It multiplies two
+conditions' difference in one \code{run} with that in another, averages over the pairs of runs that
+have both, and divides by the number of units, as rsatoolbox does. It is a squared distance.
+
+Each pair of runs is whitened by the covariance of the \emph{other} runs' residuals, shrunk towards
+its diagonal, since their own would bias the distance upward. That takes four runs. With two or
+three, nothing is whitened; the result prints that, and its attribute \code{whitened} is \code{FALSE}.
+}
+
 \section{Rows and units}{
 
 Everything after a layer's first dimension is its features, so maps need no pooling. Texts of
@@ -43,7 +65,11 @@ unequal length do, since padding is no value. Other missing values are an error,
 rows that \code{on_error = "skip"} could not read, which are left out with a warning.
 
 Where both sides have row names, rows are matched by name, and a name on only one side is an
-error. Otherwise they are matched by order.
+error. Features of files or texts that have no names go by those files or texts, if the other
+side is named after them. Otherwise rows are matched by order.
+
+Several models go into one named list, as in \code{list(resnet = a, vit = b)}. Their layers are then
+called \code{resnet/layer4} and so on, and plots give each model a panel.
 
 Constant units do no harm. A layer for which the measure is undefined, such as one whose rows are
 all alike, gives \code{NA} and a warning.
@@ -55,5 +81,11 @@ model <- load_model("sentence-transformers/all-MiniLM-L6-v2")
 words <- c("cat", "dog", "horse", "red", "green", "blue")
 distances <- rdm(extract_activations(model, setNames(nm = words), "encoder", "token_mean"))
 plot(hclust(distances$encoder))
+
+rdm(iris[1:4], "crossnobis", condition = iris$Species, run = rep(1:5, 30))$x
 \dontshow{\}) # examplesIf}
+}
+\references{
+Walther et al. (2016). Reliability of dissimilarity measures for multi-voxel pattern
+analysis. \emph{NeuroImage} 137.
 }

@@ -7,7 +7,8 @@
 top_rows(x, layer, units = NULL, n = 9, dim = NULL)
 }
 \arguments{
-\item{x}{Activations, the path of a store, a named list of matrices, or one matrix or data frame.}
+\item{x}{Activations, the path of a store, a named list of those or of matrices, or one matrix or
+data frame.}
 
 \item{layer}{The address of one layer.}
 
