@@ -14,9 +14,10 @@
 #' distribution with one degree of freedom less than the fewest things that were resampled. Counting
 #' resamples could never give a p-value small enough to survive the correction.
 #'
-#' Probes are not fitted again, so their test is of these fitted models on new rows. It leaves out
-#' how they would vary with another training set, which matters most where both layers are near
-#' chance. Test only layers that beat their control.
+#' Resampling held-out rows misses how probes would vary with another training set. By itself it
+#' finds differences up to three times too often, where rows are few or features many. So their
+#' variance is multiplied by 1 + tested rows / training rows (Nadeau and Bengio 2003), which is 2.25
+#' for five folds. With many rows and few features, that is conservative.
 #'
 #' @param result One of the results above. To test fewer pairs, take some rows of its table first.
 #' @param bootstrap For probes, the number of resamples. [set_seed()] makes them repeatable.
@@ -25,6 +26,8 @@
 #' @returns A tibble with `first`, `second`, `difference` (the first less the second), `lower`,
 #'   `upper`, `p` and `p_adjusted`. The last has Holm's correction for all lines of the table; the
 #'   intervals have none. For `compare_layers()` it also has `y`. [autoplot()] draws it.
+#' @references Nadeau and Bengio (2003). Inference for the generalization error. *Machine Learning*
+#'   52.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' set_seed(1)
 #' probes <- probe_layers(list(sepals = iris[1:2], petals = iris[3:4]), iris$Species, keep = TRUE)
@@ -69,7 +72,7 @@ table_parts <- function(result, call = rlang::caller_env()) {
   }
   if (inherits(result, "torchhooks_subjects")) {
     subjects <- attr(result, "subjects", exact = TRUE)
-    check_one_result(result, rownames(subjects), call)
+    check_one_result(result, "similarity", rowMeans(subjects), call)
     labels <- list(subjects = subjects, layers = as.list(rownames(subjects)))
     labels <- c(labels, bootstrap_labels(result, call))
     values <- lines(c("layer", "similarity", "lower", "upper"))
@@ -79,7 +82,7 @@ table_parts <- function(result, call = rlang::caller_env()) {
   fold <- attr(result, "fold", exact = TRUE)
   labels <- list(
     fits = lapply(kept$fits[result$layer], fit_for_python), observed = kept$observed,
-    fold = as.list(replace(fold, is.na(fold), -1L)),
+    fold = as.list(replace(fold, is.na(fold), -1L)), cases = attr(result, "cases", exact = TRUE),
     groups = if (!is.null(kept$groups)) as.list(kept$groups)
   )
   values <- lines(c("layer", "metric", "score", "se", "control"))

@@ -55,7 +55,7 @@ repeated_layers <- "Layers are repeated. Give several models in one call, as a n
 autoplot.torchhooks_subjects <- function(object, ...) {
   check_columns(object, c("layer", "similarity", "lower", "upper"))
   subjects <- attr(object, "subjects", exact = TRUE)
-  check_one_result(object, rownames(subjects), environment())
+  check_one_result(object, "similarity", rowMeans(subjects), environment())
   data <- with_models(object)
   each <- data[rep(seq_len(nrow(data)), ncol(subjects)), ]
   each$similarity <- as.vector(subjects[object$layer, ])
@@ -88,6 +88,7 @@ autoplot.torchhooks_probes <- function(object, type = "scores", layer = NULL, ce
   data[c("low", "high")] <- list(data$score - data$se, data$score + data$se)
   metric <- data$metric[[1]]
   chance <- if (metric == "balanced_accuracy") 1 / length(attr(object, "classes", TRUE)) else 0
+  chance[metric == "r"] <- NA # held-out r is below zero by chance
   baseline <- unique(data[["baseline"]])
   titles <- list(balanced_accuracy = "Balanced accuracy", r_squared = expression(R^2), r = "r")
   ggplot2::ggplot(data, ggplot2::aes(.data$score, .data$layer, group = 1)) +
@@ -109,7 +110,8 @@ autoplot.torchhooks_probes <- function(object, type = "scores", layer = NULL, ce
 probe_caption <- function(data, ceiling) {
   parts <- c(
     "Bars: one standard error.", if (!all(is.na(data$control))) "Open circles: permuted outcomes.",
-    "Grey line: chance.", if (!is.null(data[["baseline"]])) "Dotted: covariates alone.",
+    if (data$metric[[1]] != "r") "Grey line: chance.",
+    if (!is.null(data[["baseline"]])) "Dotted: covariates alone.",
     if (!is.null(ceiling)) "Dashed: noise ceiling."
   )
   paste(strwrap(paste(parts, collapse = " "), 82), collapse = "\n")
@@ -148,6 +150,9 @@ autoplot.torchhooks_differences <- function(object, ...) {
   check_columns(object, c("first", "second", "difference", "lower", "upper", "p_adjusted"))
   level <- attr(object, "level", exact = TRUE) %||% 0.95
   data <- as.data.frame(object)
+  if (nrow(unique(data[c("first", "second")])) > 30) {
+    return(plot_difference_grid(data, level))
+  }
   data$pair <- in_order(paste(data$first, "-", data$second))
   verdicts <- paste("Adjusted p", c("below", "not below"), format(1 - level))
   data$verdict <- factor(verdicts[2 - (data$p_adjusted < 1 - level)], verdicts)
@@ -164,4 +169,25 @@ autoplot.torchhooks_differences <- function(object, ...) {
     ) +
     theme_layers() +
     ggplot2::theme(legend.position = "bottom")
+}
+
+plot_difference_grid <- function(data, level) {
+  layers <- unique(c(rbind(data$first, data$second)))
+  data[c("first", "second")] <- lapply(data[c("first", "second")], factor, layers)
+  significant <- data[which(data$p_adjusted < 1 - level), ]
+  ggplot2::ggplot(data, ggplot2::aes(.data$second, .data$first)) +
+    ggplot2::geom_tile(ggplot2::aes(fill = .data$difference)) +
+    ggplot2::geom_point(data = significant, size = 15 / length(layers)) +
+    (if (length(unique(data[["y"]])) > 1) ggplot2::facet_wrap(~ in_order(y))) +
+    scale_fill_signed("First less\nsecond", data$difference) +
+    ggplot2::scale_x_discrete(
+      "Second",
+      breaks = \(all) spaced(all, 24), labels = shorten, guide = ggplot2::guide_axis(angle = 45)
+    ) +
+    scale_y_layers(title = "First") +
+    ggplot2::labs(
+      title = "Differences between layers",
+      subtitle = paste("Dots: adjusted p below", format(1 - level))
+    ) +
+    theme_layers()
 }

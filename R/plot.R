@@ -42,8 +42,8 @@
 #'   all units.
 #' @param input For [top_rows()], the pictures that were extracted: paths, a folder or pixels.
 #' @param type For statistics, `"lines"` or `"hist"`. For probes, `"scores"` or `"confusion"`.
-#' @param ceiling For probes, the best possible score, such as the mean of [noise_ceiling()], or the
-#'   two ends of a band.
+#' @param ceiling For probes, the best possible score, or the two ends of a band. For R² that is
+#'   the mean of [noise_ceiling()], and for r the mean of its square roots.
 #' @param ... Not used.
 #' @returns A ggplot object.
 #' @examples

@@ -45,6 +45,8 @@ print.torchhooks_pool <- function(x, ...) {
 }
 
 as_pool <- function(x, arg, call) {
+  is_bare <- identical(x, pool_grid) || identical(x, pool_random)
+  check_that(!is_bare, "a call with its size, such as `pool_grid(2)`", x, arg, call)
   if (inherits(x, "torchhooks_pool")) {
     return(call_python(x$maker, !!!as.list(x$sizes), .live = TRUE, .call = call))
   }

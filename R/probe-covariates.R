@@ -11,7 +11,7 @@ covariate_coding <- function(x) {
 
 as_covariates <- function(x, coding, call = rlang::caller_env()) {
   columns <- covariate_columns(x)
-  if (length(unlist(coding)) == 0 || is.null(columns)) {
+  if (length(coding) == 0 || is.null(columns)) {
     return(as_variable(if (is.logical(x)) x + 0 else x, arg = "covariates", call = call))
   }
   if (length(columns) == 1 && length(coding) == 1) {
@@ -28,9 +28,10 @@ as_covariates <- function(x, coding, call = rlang::caller_env()) {
 # As in `lm()`, the first level is the reference.
 indicators <- function(column, levels, name, call) {
   if (is.null(levels)) {
-    ok <- (is.numeric(column) || is.logical(column)) && NCOL(column) == 1
+    ok <- is.numeric(column) || is.logical(column)
     check_that(ok, "numbers, flags, a factor or strings", column, name, call)
-    return(matrix(as.double(column), dimnames = list(NULL, name)))
+    names <- paste0(name, if (NCOL(column) > 1) seq_len(ncol(column)))
+    return(matrix(as.double(from_integer64(column)), NROW(column), dimnames = list(NULL, names)))
   }
   check_that(length(levels) > 1, "a covariate with two values or more", levels, name, call)
   unknown <- setdiff(as.character(column[!is.na(column)]), levels)

@@ -1,17 +1,19 @@
 #' The predictions and weights of probes
 #'
 #' With `keep = TRUE`, [probe_layers()] keeps each layer's model as plain data, which survives
-#' `saveRDS()`. Of these three functions, only `predict()` needs Python.
+#' `saveRDS()`. Of these functions, only `predict()` needs Python.
 #'
 #' `fitted()` gives the *held-out* predictions that were scored, each from a model that did not see
-#' its fold. `coef()` and `predict()` are of one more model, which is fitted to all rows, any fixed
-#' test set included. So never score `predict()` on rows of `x`.
+#' its fold, and `residuals()` the outcome less those. `coef()` and `predict()` are of one more
+#' model, which is fitted to all rows, any fixed test set included. So never score `predict()` on
+#' rows of `x`.
 #'
 #' The weights are on the layer's own scale, so a column of them can go straight into
-#' [hook_steer()]. Adding `w / sum(w^2)` to a layer raises the probe's prediction by 1. For classes,
-#' the weights of each feature sum to zero, and the difference of two columns gives their log odds.
-#' Probabilities are as if all classes were equally common. The features of a map are in the order
-#' of `pool = "flatten"`, with the last dimension varying fastest.
+#' [hook_steer()] if the pool kept the layer's units, as means and single tokens do. Adding `w /
+#' sum(w^2)` to a layer raises the probe's prediction by 1. For classes, the weights of each feature
+#' sum to zero, and the difference of two columns gives their log odds. Probabilities are as if all
+#' classes were equally common. The features of a map are in the order of `pool = "flatten"`, with
+#' the last dimension varying fastest.
 #'
 #' A prediction is the intercept plus the weighted features and covariates. A feature that lies far
 #' outside the fitted range is bounded, as in the folds, and `predict()` warns of that.
@@ -20,8 +22,8 @@
 #' @param layer The name of a layer. It is needed if there are several.
 #' @param type For classes, `"class"` for the likeliest or `"prob"` for the probabilities.
 #' @param of `"features"`, `"covariates"` or `"intercept"`.
-#' @param new Features like those of the fit: activations, a store, a list, or the layer's array.
-#'   Columns with names are matched by name.
+#' @param new Features that were made like those of the fit, with the same pool and seed:
+#'   activations, a store, a list, or the layer's array. Columns with names are matched by name.
 #' @param covariates The new rows' covariates, if the fit had any.
 #' @param ... Not used.
 #' @returns `fitted()` and `predict()` give a value for each row, token or word, with `NA` where
@@ -68,11 +70,21 @@ predict.torchhooks_probes <- function(object, new, layer = NULL, covariates = NU
   as_predictions(found$values, found$row_names, object, type)
 }
 
+#' @rdname fitted.torchhooks_probes
+#' @exportS3Method stats::residuals
+residuals.torchhooks_probes <- function(object, layer = NULL, ...) {
+  rlang::check_dots_empty()
+  check_that(is.null(attr(object, "classes")), "probes of numbers", object, "object", environment())
+  kept <- kept_in(object)
+  as_predictions(kept$observed - fit_of(object, layer)$fitted, kept$names, object, "class")
+}
+
 kept_models <- function(found, outcome, coding) {
   levels <- if (is.factor(outcome)) readable_names(levels(outcome))
   list(
     fits = found$fits, observed = found$observed, groups = found$groups, names = found$case_names,
-    columns = colnames(outcome), levels = union(levels, found$classes), coding = coding
+    columns = colnames(outcome), levels = union(levels, found$classes), coding = coding,
+    scores = stats::setNames(nan_as_na(found$values$score), found$values$layer)
   )
 }
 
@@ -82,15 +94,21 @@ kept_in <- function(object, call = rlang::caller_env()) {
     message <- "These probes kept no models. Call `probe_layers()` with `keep = TRUE`."
     abort_torchhooks("argument", message, call = call)
   }
-  check_one_result(object, names(kept$fits), call)
+  check_one_result(object, "score", kept$scores, call)
   kept
 }
 
 # `rbind()` keeps the attributes of the first table alone.
-check_one_result <- function(table, known, call) {
-  if (is.null(table[["layer"]]) || anyDuplicated(table$layer) || !all(table$layer %in% known)) {
+is_one_result <- function(table, column, known) {
+  layers <- table[["layer"]]
+  !is.null(layers) && !anyDuplicated(layers) && all(layers %in% names(known)) &&
+    isTRUE(all.equal(table[[column]], unname(known[layers])))
+}
+
+check_one_result <- function(table, column, known, call) {
+  if (!is_one_result(table, column, known)) {
     abort_torchhooks("argument", c(
-      "The table's layers are not those of one result.",
+      "The table's lines are not those of one result, or their numbers were changed.",
       i = "To take several models together, give them in one call, as `list(a = ..., b = ...)`."
     ), call = call)
   }

@@ -16,8 +16,8 @@
 #' choice goes by squared error or log loss, whatever the `metric`.
 #'
 #' A unit that is nearly dead in training could be millions of standard deviations out in a held-out
-#' row. None of `n` training values can be over `sqrt(n)` out, so a held-out value that is more than
-#' ten times as far counts as `sqrt(n)`.
+#' row. None of `n` training values can be over `sqrt(n)` out, so a held-out value counts as
+#' `sqrt(n)` if it is over 300 times as far, or 10 times in a unit that is mostly constant.
 #'
 #' `score` is taken of all held-out predictions together, so a fold that lacks a class does not bias
 #' it. Without any signal, r is then below zero, by about `sqrt(folds / rows)`; `control` shows how
@@ -32,14 +32,17 @@
 #' A numeric `outcome` may have several trials of a row of `x`. Name each after that row, as in
 #' `setNames(trials$rt, trials$item)` or by a matrix's row names. They are averaged before fitting
 #' and scoring, so that the score is on the scale of [noise_ceiling()]. `groups`, `folds` and
-#' `covariates` then have a value for each row of `x`, in its order, or for each trial.
+#' `covariates` then have a value for each row of `x`, in its order, or for each trial. Covariates
+#' are averaged over the same trials as the outcome, and the other two must agree among a row's
+#' trials. To name words as rows, name them in [as_words()].
 #'
 #' Each column may have its own missing rows, and gets the result that it would get alone in those
 #' folds. Time grows with the number of different patterns of missing rows.
 #'
 #' @section Covariates:
 #' They join the features in every model, without a penalty, and are fitted within each training
-#' set. `baseline` is their score alone, and `gain` is what the layer adds to that.
+#' set. `baseline` is their score alone, and `gain` is what the layer adds to that. By r, the
+#' gain is too high where the covariates predict little, as their score has the larger bias.
 #'
 #' @section Permutations:
 #' `control` is the score of the whole procedure on a permuted outcome. One permutation shuffles all
@@ -154,6 +157,7 @@ probe_design <- function(x) {
 permutation_design <- function(x) {
   count <- attr(x, "permutations", exact = TRUE)
   ways <- c(all = "freely", groups = "by whole groups", `within groups` = "within groups")
+  ways[["groups or within groups"]] <- "by whole groups or within them, as suits each column"
   if (!is.null(count)) paste(commas(count), "times,", ways[[attr(x, "permuted", exact = TRUE)]])
 }
 

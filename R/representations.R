@@ -95,7 +95,15 @@ as_variable <- function(x, classes = FALSE,
   about <- list(lengths = NULL, columns = column_names(x))
   if (is.data.frame(x) && ncol(x) == 1) {
     x <- x[[1]]
-  } else if (is.list(x) && !is.data.frame(x)) {
+  } else if (is.data.frame(x)) {
+    texts <- names(Filter(\(column) is.character(column) || is.factor(column), x))
+    if (length(texts) > 0) {
+      abort_torchhooks("input", c(
+        paste0("`", arg, "` must be a vector or a table of numbers, without '", texts[[1]], "'."),
+        i = "A column that says which stimulus a trial is of belongs in the row names of a matrix."
+      ), call = call)
+    }
+  } else if (is.list(x)) {
     ok <- length(x) > 0 && all(vapply(x, \(own) is.atomic(own) && length(dim(own)) < 2, TRUE))
     check_that(ok, "a vector, a matrix, or a list of vectors", x, arg, call)
     names <- if (!is.null(names(x))) as.list(readable_names(names(x)))

@@ -51,8 +51,8 @@
 #' @export
 compare_subjects <- function(x, y, distance = "correlation", bootstrap = 1000, level = 0.95,
                              layers = NULL, progress = interactive(), max_bytes = NULL) {
-  ok <- is.list(y) && !is.data.frame(y) && length(y) > 1
-  check_that(ok, "a list of two or more matrices or `dist`s", y, "y", environment())
+  ok <- is.list(y) && !is.data.frame(y) && length(y) > 0
+  check_that(ok, "a list with a matrix or `dist` for each subject", y, "y", environment())
   names(y) <- ifelse(rlang::have_name(y), rlang::names2(y), seq_along(y))
   found <- call_python(
     "compare_subjects",
@@ -81,7 +81,8 @@ subjects_design <- function(x) {
 #' @exportS3Method pillar::tbl_sum
 tbl_sum.torchhooks_subjects <- function(x, ...) {
   ends <- attr(x, "ceiling", exact = TRUE)
-  c(NextMethod(), if (!is.null(ends)) {
+  is_intact <- !is.null(ends) && is_one_result(x, "similarity", rowMeans(attr(x, "subjects")))
+  c(NextMethod(), if (is_intact) {
     c(RSA = subjects_design(x), Ceiling = paste(sprintf("%.3f", ends), collapse = " to "))
   })
 }
@@ -92,9 +93,10 @@ tbl_sum.torchhooks_subjects <- function(x, ...) {
 #' is the highest R² that [probe_layers()] can be expected to reach on those means. For
 #' `metric = "r"`, its square root applies.
 #'
-#' It is `1 - 1 / F` of a one-way analysis of variance, which with unequal repeats is an
-#' approximation. It is not clipped, so a column of pure noise can come out well below zero. It
-#' assumes that trials are independent: repeats that share a run's drift make it too high.
+#' It is `1 - 1 / F` of a one-way analysis of variance, which is too high where the stimuli's
+#' repeats are very unequal; a warning then says by how much. It is not clipped, so a column of pure
+#' noise can come out well below zero. It assumes that trials are independent: repeats that share a
+#' run's drift make it too high.
 #'
 #' @param y A vector, matrix or data frame with a row for each trial. Each column may have its own
 #'   missing values.

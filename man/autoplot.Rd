@@ -92,8 +92,8 @@ all units.}
 
 \item{type}{For statistics, \code{"lines"} or \code{"hist"}. For probes, \code{"scores"} or \code{"confusion"}.}
 
-\item{ceiling}{For probes, the best possible score, such as the mean of \code{\link[=noise_ceiling]{noise_ceiling()}}, or the
-two ends of a band.}
+\item{ceiling}{For probes, the best possible score, or the two ends of a band. For R² that is
+the mean of \code{\link[=noise_ceiling]{noise_ceiling()}}, and for r the mean of its square roots.}
 
 \item{input}{For \code{\link[=top_rows]{top_rows()}}, the pictures that were extracted: paths, a folder or pixels.}
 }

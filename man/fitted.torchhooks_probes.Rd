@@ -4,6 +4,7 @@
 \alias{fitted.torchhooks_probes}
 \alias{coef.torchhooks_probes}
 \alias{predict.torchhooks_probes}
+\alias{residuals.torchhooks_probes}
 \title{The predictions and weights of probes}
 \usage{
 \method{fitted}{torchhooks_probes}(object, layer = NULL, type = "class", ...)
@@ -11,6 +12,8 @@
 \method{coef}{torchhooks_probes}(object, layer = NULL, of = "features", ...)
 
 \method{predict}{torchhooks_probes}(object, new, layer = NULL, covariates = NULL, type = "class", ...)
+
+\method{residuals}{torchhooks_probes}(object, layer = NULL, ...)
 }
 \arguments{
 \item{object}{The result of \code{probe_layers(keep = TRUE)}.}
@@ -23,8 +26,8 @@
 
 \item{of}{\code{"features"}, \code{"covariates"} or \code{"intercept"}.}
 
-\item{new}{Features like those of the fit: activations, a store, a list, or the layer's array.
-Columns with names are matched by name.}
+\item{new}{Features that were made like those of the fit, with the same pool and seed:
+activations, a store, a list, or the layer's array. Columns with names are matched by name.}
 
 \item{covariates}{The new rows' covariates, if the fit had any.}
 }
@@ -35,18 +38,19 @@ there is none: a factor, a vector, or a matrix with the outcome's columns or the
 }
 \description{
 With \code{keep = TRUE}, \code{\link[=probe_layers]{probe_layers()}} keeps each layer's model as plain data, which survives
-\code{saveRDS()}. Of these three functions, only \code{predict()} needs Python.
+\code{saveRDS()}. Of these functions, only \code{predict()} needs Python.
 }
 \details{
 \code{fitted()} gives the \emph{held-out} predictions that were scored, each from a model that did not see
-its fold. \code{coef()} and \code{predict()} are of one more model, which is fitted to all rows, any fixed
-test set included. So never score \code{predict()} on rows of \code{x}.
+its fold, and \code{residuals()} the outcome less those. \code{coef()} and \code{predict()} are of one more
+model, which is fitted to all rows, any fixed test set included. So never score \code{predict()} on
+rows of \code{x}.
 
 The weights are on the layer's own scale, so a column of them can go straight into
-\code{\link[=hook_steer]{hook_steer()}}. Adding \code{w / sum(w^2)} to a layer raises the probe's prediction by 1. For classes,
-the weights of each feature sum to zero, and the difference of two columns gives their log odds.
-Probabilities are as if all classes were equally common. The features of a map are in the order
-of \code{pool = "flatten"}, with the last dimension varying fastest.
+\code{\link[=hook_steer]{hook_steer()}} if the pool kept the layer's units, as means and single tokens do. Adding \code{w / sum(w^2)} to a layer raises the probe's prediction by 1. For classes, the weights of each feature
+sum to zero, and the difference of two columns gives their log odds. Probabilities are as if all
+classes were equally common. The features of a map are in the order of \code{pool = "flatten"}, with
+the last dimension varying fastest.
 
 A prediction is the intercept plus the weighted features and covariates. A feature that lies far
 outside the fitted range is bounded, as in the folds, and \code{predict()} warns of that.

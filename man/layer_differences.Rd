@@ -43,9 +43,10 @@ models came in one nested list.
 distribution with one degree of freedom less than the fewest things that were resampled. Counting
 resamples could never give a p-value small enough to survive the correction.
 
-Probes are not fitted again, so their test is of these fitted models on new rows. It leaves out
-how they would vary with another training set, which matters most where both layers are near
-chance. Test only layers that beat their control.
+Resampling held-out rows misses how probes would vary with another training set. By itself it
+finds differences up to three times too often, where rows are few or features many. So their
+variance is multiplied by 1 + tested rows / training rows (Nadeau and Bengio 2003), which is 2.25
+for five folds. With many rows and few features, that is conservative.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
@@ -53,4 +54,8 @@ set_seed(1)
 probes <- probe_layers(list(sepals = iris[1:2], petals = iris[3:4]), iris$Species, keep = TRUE)
 layer_differences(probes)
 \dontshow{\}) # examplesIf}
+}
+\references{
+Nadeau and Bengio (2003). Inference for the generalization error. \emph{Machine Learning}
+52.
 }

@@ -77,8 +77,8 @@ standardised and the L2 penalty is chosen by three inner folds, which respect \c
 choice goes by squared error or log loss, whatever the \code{metric}.
 
 A unit that is nearly dead in training could be millions of standard deviations out in a held-out
-row. None of \code{n} training values can be over \code{sqrt(n)} out, so a held-out value that is more than
-ten times as far counts as \code{sqrt(n)}.
+row. None of \code{n} training values can be over \code{sqrt(n)} out, so a held-out value counts as
+\code{sqrt(n)} if it is over 300 times as far, or 10 times in a unit that is mostly constant.
 
 \code{score} is taken of all held-out predictions together, so a fold that lacks a class does not bias
 it. Without any signal, r is then below zero, by about \code{sqrt(folds / rows)}; \code{control} shows how
@@ -95,7 +95,9 @@ four distinct rows.
 A numeric \code{outcome} may have several trials of a row of \code{x}. Name each after that row, as in
 \code{setNames(trials$rt, trials$item)} or by a matrix's row names. They are averaged before fitting
 and scoring, so that the score is on the scale of \code{\link[=noise_ceiling]{noise_ceiling()}}. \code{groups}, \code{folds} and
-\code{covariates} then have a value for each row of \code{x}, in its order, or for each trial.
+\code{covariates} then have a value for each row of \code{x}, in its order, or for each trial. Covariates
+are averaged over the same trials as the outcome, and the other two must agree among a row's
+trials. To name words as rows, name them in \code{\link[=as_words]{as_words()}}.
 
 Each column may have its own missing rows, and gets the result that it would get alone in those
 folds. Time grows with the number of different patterns of missing rows.
@@ -104,7 +106,8 @@ folds. Time grows with the number of different patterns of missing rows.
 \section{Covariates}{
 
 They join the features in every model, without a penalty, and are fitted within each training
-set. \code{baseline} is their score alone, and \code{gain} is what the layer adds to that.
+set. \code{baseline} is their score alone, and \code{gain} is what the layer adds to that. By r, the
+gain is too high where the covariates predict little, as their score has the larger bias.
 }
 
 \section{Permutations}{

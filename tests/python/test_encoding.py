@@ -21,6 +21,7 @@ from torch import nn
 import torchhooks as th
 from torchhooks.analyses.compare.probes import logistic, outcomes, ridge, validation
 from torchhooks.analyses.compare.probes.permutations import Permutations
+from torchhooks.analyses.compare.variables import Variable
 
 randn = np.random.randn
 
@@ -181,7 +182,7 @@ def test_trials_are_averaged_by_name():
     x, shown = randn(30, 3), np.random.permutation(np.r_[:30, :30, 5:20])
     trials = pd.DataFrame(x[shown, :2] + randn(75, 2), index=np.array(names)[shown])
     trials.iloc[np.flatnonzero(shown == 7)[0], 0] = np.nan
-    known = pd.Series(randn(75), trials.index)
+    known = pd.Series(randn(30)[shown], trials.index)
     means = [table.groupby(level=0).mean().loc[names].to_numpy() for table in (trials, known)]
     expected = probe(x, means[0], folds=fold, covariates=means[1])
     for folds in (fold, fold[shown]):
@@ -225,7 +226,7 @@ def test_equal_rows_share_a_fold():
 def test_permutations_respect_the_groups(labels, swap):
     groups = np.array(labels)
     present = np.arange(len(groups)) != 1
-    order, groups = Permutations(1, len(groups), groups, swap).order(0, present), groups[present]
+    order, groups = Permutations(1, len(groups), groups).order(0, swap, present), groups[present]
     if swap:
         donors = set(zip(groups, groups[order], strict=True))
         assert len(donors) == len(set(groups)) == len(set(groups[order]))
@@ -308,3 +309,69 @@ def test_the_true_model_reaches_the_ceiling():
     assert 0.3 < score == pytest.approx(th.noise_ceiling(trials).mean().item(), abs=0.03)
     with pytest.raises(th.InputError, match="repeats of some"):
         th.noise_ceiling(x, np.arange(300))
+
+
+def test_a_long_tail_is_no_dead_unit():
+    x = np.exp(2 * randn(100, 3))
+    x[0, 0] = 40 * x[:, 0].max()
+    assert probe(x, x.sum(1) + randn(100))[0].score > 0.999
+
+
+def test_any_layer_can_say_what_the_rows_are(minilm):
+    words = th.as_words([f"{who} ran home".split() for who in ("Ann", "Bo", "Cy", "Di", "Ed")])
+    x = th.extract_activations(minilm, words, "encoder", "word_mean")
+    found = probe({"plain": named(randn(15, 2), "abcdefghijklmno"), "model": x}, randn(15))
+    assert (found.by, found.groups) == ("word", [n // 3 for n in range(15)])
+    table = pd.DataFrame(randn(30, 2), [f"\u00e9{n}" for n in range(30)])
+    outcome = table[0].sample(frac=1).rename(lambda name: name.replace("\u00e9", "e\u0301"))
+    assert probe({"plain": randn(30, 2), "table": table}, outcome)[1].score > 0.99
+
+
+def test_given_folds_that_keep_equal_rows_together_make_them_groups():
+    stimulus = np.arange(90) % 30
+    found = probe(randn(30, 40)[stimulus], randn(30)[stimulus], folds=stimulus % 3, permutations=3)
+    assert (len(set(found.groups)), found.permuted) == (30, "groups")
+    assert (
+        probe(randn(30, 2), randn(30), folds=["test"] * 10 + [np.nan] * 20).fold[10:] == [None] * 20
+    )
+
+
+def test_a_reordered_outcome_leaves_flat_values_by_token_in_doubt():
+    x, y = named(randn(6, 3, 2), "abcdef"), pd.DataFrame(randn(6, 3), list("fedcba"))
+    outcome = Variable(y.to_numpy().ravel(), list(y.index), [3] * 6)
+    with pytest.raises(th.InputError, match="unclear which of them `covariates` follows"):
+        probe(x, outcome, covariates=randn(18))
+
+
+def test_each_column_is_permuted_as_suits_it():
+    group = np.arange(60) // 3
+    x = randn(20, 2)[group] + 0.3 * randn(60, 2)
+    by_group = x[::3, 0][group] * (1 + 1e-15 * randn(60))
+    y = np.c_[by_group, x[:, 1], np.ones(60)]
+    with pytest.warns(th.TorchhooksWarning, match="Constant columns"):
+        (found,) = probe(x, y, group, permutations=9, covariates=randn(60))
+    assert found.column_p[:2] == [0.1, 0.1]
+    close(found.control, np.mean(found.column_controls[:2]))
+    with pytest.warns(th.TorchhooksWarning, match="only a few groups"):
+        probe(x, by_group + (np.arange(60) == 0), group, permutations=2)
+
+
+def test_covariates_are_averaged_over_the_trials_that_count():
+    names, shown = [f"s{n}" for n in range(30)], np.arange(90) % 30
+    x, known, fold = named(randn(30, 2), names), randn(90), np.arange(30) % 3
+    y = pd.Series(known + randn(90), np.array(names)[shown])
+    y.iloc[40:55] = np.nan
+    has = y.notna().to_numpy()
+    found = probe(x, y, folds=fold, covariates=known)
+    close(found[0].baseline, probe(x, y[has], folds=fold, covariates=known[has])[0].baseline)
+    assert found.trials == 75
+    with pytest.warns(th.TorchhooksWarning, match="lack different trials"):
+        probe(x, y.to_frame().assign(whole=randn(90)), covariates=known)
+
+
+def test_misleading_gains_and_ceilings_are_named():
+    with pytest.warns(th.TorchhooksWarning, match="`gain` is too high"):
+        probe(randn(60, 5), randn(60, 30), metric="r", covariates=randn(60))
+    shown = np.r_[:200, np.repeat(np.arange(20), 11)]
+    with pytest.warns(th.TorchhooksWarning, match="from 1 to 12 trials"):
+        th.noise_ceiling(randn(200, 20)[shown] + 1.5 * randn(420, 20), shown)

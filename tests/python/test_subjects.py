@@ -143,7 +143,7 @@ def test_probes_are_tested_on_their_held_out_groups(are_classes, draws):
         return r2_score(y[rows], fitted)
 
     gaps = [score("good", groups) - score("poor", groups) for groups in draws[0]]
-    error = np.std(gaps, ddof=1) * (20 / 19) ** 0.5
+    error = np.std(gaps, ddof=1) * (20 / 19 * (1 + 60 / 40)) ** 0.5
     close(test.p, 2 * stats.t.sf((probes[0].score - probes[1].score) / error, 19))
     assert (test.p_adjusted < 0.01, same.p) == (True, 1)
 
@@ -170,7 +170,9 @@ def test_inference_holds_in_simulation():
     runs = [simulations.subjects_study(random, truth, 20, 8, 0.7, 60) for _ in range(50)]
     covered, _, differed = np.sum(runs, 0)
     assert (covered >= 46, differed <= 4) == (True, True)
-    assert sum(simulations.probes_study(random, 60, 0.7, 60)[1] for _ in range(40)) <= 4
+    assert (
+        sum(simulations.probes_study(random, 80, 0.7, 60, group_size=4)[1] for _ in range(30)) <= 2
+    )
 
 
 def trials(runs, units, conditions=5):
@@ -248,7 +250,7 @@ def test_rows_of_files_meet_names_that_are_their_paths(resnet, photos):
         close(th.compare_layers(x, named(moved, names), "rsa"), [[1]])
     with pytest.warns(th.TorchhooksWarning, match="paired by their order.*'a'"):
         assert th.compare_layers(x, named(moved, "abcd"), "rsa") < 1
-    with pytest.warns(th.TorchhooksWarning, match="same files or texts in different orders"):
+    with pytest.warns(th.TorchhooksWarning, match="same files.* in different orders"):
         th.compare_layers(x, th.extract_activations(resnet, paths, "layer1", "spatial_mean"), "rsa")
 
 
@@ -271,3 +273,12 @@ def test_rows_of_sounds_meet_their_paths(tmp_path):
     x.row_names = None
     close(th.compare_layers(x, named(x["0"].flip(0), paths[::-1])), [[1]])
     assert th.top_rows(x, "0").files is None
+
+
+def test_unnamed_rows_beside_subjects_in_different_orders_are_a_guess():
+    x = randn(6, 3)
+    people = [named(x, "abcdef"), named(x[::-1].copy(), "fedcba")]
+    with pytest.warns(th.TorchhooksWarning, match="That is a guess"):
+        th.compare_subjects(x, people, bootstrap=0)
+    with pytest.raises(th.InputError, match="If they are trials"):
+        th.compare_subjects(x, [named(x, "aabbcc"), named(x, "abcabc")])

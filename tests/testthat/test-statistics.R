@@ -23,6 +23,9 @@ test_that("kept probes give labelled predictions and weights, also after saveRDS
   expect_error(predict(probes, newdata = new), "must be empty")
   expect_error(fitted(probe_layers(x, x[, 1])), "keep = TRUE")
   expect_error(coef(rbind(probes, probes)), "not those of one result")
+  other <- probe_layers(list(l = x), x[, 1], covariates = data.frame(a = x[, 2] > 0), keep = TRUE)
+  expect_equal(residuals(other), x[, 1] - fitted(other))
+  expect_error(coef(replace(probes, "score", other$score)), "not those of one result")
 })
 
 test_that("classes keep the user's levels, and their weights steer", {
@@ -99,7 +102,10 @@ test_that("subjects are R's own correlations, and layers are tested after saveRD
     paths <- ggplot2::ggplot_build(autoplot(result))$layout$layout
     expect_identical(as.character(unique(paths$model)), c("net", ""))
   }
-  expect_no_warning(ggplot2::ggplotGrob(autoplot(tests)))
+  many <- lapply(setNames(1:9, letters[1:9]), \(seed) x + stimuli(15, seed = seed))
+  for (shown in list(tests, layer_differences(compare_layers(many, x, bootstrap = 20)))) {
+    expect_no_warning(ggplot2::ggplotGrob(autoplot(shown)))
+  }
 })
 
 test_that("conditions keep their order, and crossnobis says if it is not whitened", {

@@ -95,10 +95,12 @@ def layer_differences(kind: str, values: Any, labels: Fields, **options: Any) ->
         result = Table(map(subjects.SubjectSimilarity._make, values), **_with_tensors(labels))
     else:
         fits = {name: ProbeFit(**_with_tensors(fit)) for name, fit in labels["fits"].items()}
-        folds = [None if fold < 0 else fold for fold in labels["fold"]]
+        folds = [None if fold < 0 else fold - 1 for fold in labels["fold"]]
         lines = (probe.Probe._make([*line, None, None]) for line in values)
         observed, groups = borrow(labels["observed"]), labels["groups"]
-        result = Table(lines, fits=fits, fold=folds, observed=observed, groups=groups)
+        result = Table(
+            lines, fits=fits, fold=folds, observed=observed, groups=groups, cases=labels["cases"]
+        )
     return with_its_labels(differences.layer_differences(result, **options))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...utils.errors import ArgumentError, InputError, counted
+from ...utils.errors import ArgumentError, InputError, counted, warn
 from ...utils.types import ArrayLike
 from .matching import places_of
 from .probes.outcomes import ByCase
@@ -29,7 +29,8 @@ def _stimuli(trials: Variable, by: Variable | None) -> Array:
     return stimuli
 
 
-def _share_of_signal(trials: Tensor, stimuli: Tensor) -> Tensor:
+def _shares_of_signal(trials: Tensor, stimuli: Tensor) -> Tensor:
+    """Return [2, column]: the share by the ANOVA, and one that weighs all stimuli the same."""
     present = trials.isfinite()
     centred = (trials - trials.nanmean(0)).nan_to_num_(0)
     zeros = trials.new_zeros(int(stimuli.max()) + 1, trials.shape[1])
@@ -39,7 +40,10 @@ def _share_of_signal(trials: Tensor, stimuli: Tensor) -> Tensor:
     between = (sizes * means.square()).sum(0) / (seen - 1)
     within = ((centred - means[stimuli]) * present).square_().sum(0) / (sizes.sum(0) - seen)
     varies = trials.nan_to_num(-torch.inf).amax(0) > trials.nan_to_num(torch.inf).amin(0)
-    return (1 - within / between).where(varies & (seen > 1) & (sizes.sum(0) > seen), torch.nan)
+    plain = ((means - means.sum(0) / seen) * (sizes > 0)).square_().sum(0) / (seen - 1)
+    noise = within * ((sizes > 0) / sizes.clamp(min=1)).sum(0) / seen
+    shares = 1 - torch.stack([within / between, noise / plain])
+    return shares.where(varies & (seen > 1) & (sizes.sum(0) > seen), torch.nan)
 
 
 def noise_ceiling(y: ArrayLike, by: ArrayLike | None = None) -> Tensor:
@@ -62,4 +66,13 @@ def noise_ceiling(y: ArrayLike, by: ArrayLike | None = None) -> Tensor:
     stimuli = torch.from_numpy(_stimuli(trials, Variable.of_any(by)))
     rows = np.arange(len(stimuli))
     blocks = ByCase(trials.values, rows, rows, len(rows), "y").blocks()
-    return torch.cat([_share_of_signal(block, stimuli) for _, block in blocks])
+    shares = torch.cat([_shares_of_signal(block, stimuli) for _, block in blocks], 1)
+    sizes, (usual, unweighted) = stimuli.bincount(), shares.nanmean(1).tolist()
+    if len(sizes) >= 30 and sizes.max() > 4 * sizes.min() and usual - unweighted > 0.05:
+        warn(
+            "ceiling",
+            f"The stimuli have from {int(sizes.min())} to {int(sizes.max())} trials, so the "
+            f"ceiling is too high for a score that weighs them alike: {usual:.2f} on average, "
+            f"against {unweighted:.2f}. Use stimuli with similar numbers of trials.",
+        )
+    return shares[0]

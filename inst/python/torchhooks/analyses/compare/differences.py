@@ -90,7 +90,10 @@ def _of_probes(result: Any, bootstrap: int, progress: bool) -> Estimates:
                 sums[part] += own.nansum(1)
                 scored[part] += own.isfinite().sum(1)
         samples.append(sums / scored)
-    variances = boot.difference_variances(torch.stack(samples, 1)) * count / (count - 1)
+    # The models vary with their training sets too (Nadeau and Bengio 2003).
+    training = result.cases - len(tested) / (1 + max(result.fold[case] for case in tested))
+    correction = (1 + len(tested) / training) * count / (count - 1)
+    variances = correction * boot.difference_variances(torch.stack(samples, 1))
     return Estimates([line.layer for line in result], [p.score for p in result], variances, count)
 
 
@@ -118,6 +121,7 @@ def layer_differences(
     """Test each pair of layers for a difference in their similarity or score.
 
     The p-value is that of the difference over its bootstrap standard error, in a t distribution.
+    For probes, that error is widened to allow for other training sets.
 
     Args:
         result: What `compare_subjects` or `compare_layers` gave with a bootstrap, whose resamples

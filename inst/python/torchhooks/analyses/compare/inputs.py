@@ -79,7 +79,7 @@ def _in_memory(name: str, value: Nested, result: object, owner: str, label: str)
     names = getattr(result, "row_names", None)
     names = (getattr(result, "other_row_names", None) or {}).get(name, names)
     axes = (getattr(result, "axis_names", None) or {}).get(name) or ()
-    features = texts_of(value, "columns")
+    features, index = texts_of(value, "columns"), texts_of(value, "index")
     if isinstance(value, Named):
         if value.distance:
             size = (1 + math.isqrt(1 + 8 * len(value.values))) // 2
@@ -114,8 +114,9 @@ def _in_memory(name: str, value: Nested, result: object, owner: str, label: str)
         lambda rows: tokens.of_rows(columns, rows) if columns else None,
         lambda rows: [files[row] for row in rows] if files and len(files) == len(value) else None,
         name in getattr(result, "own_tokens", ()),
-        result=result,
+        result=result if index is None else index,
         columns=features,
+        index=index,
     )
     if value.ndim == 2 and 2 < len(value) == value.shape[1]:
         _read_as_pairs(layer, value, getattr(result, "distance", "given"))

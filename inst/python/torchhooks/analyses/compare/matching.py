@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 import torch
@@ -19,6 +19,11 @@ def _are_row_numbers(names: list[str]) -> bool:
     return all(name == str(position(row)) for row, name in enumerate(names))
 
 
+def composed(names: Iterable[str]) -> list[str]:
+    """Spell accents in one way, as file systems and keyboards differ in that."""
+    return [unicodedata.normalize("NFC", name) for name in names]
+
+
 def _letters(text: str) -> str:
     """Keep of a text what tokenizers keep: no spaces, case or accents, and no marks of pieces."""
     return re.sub(r"[\s#\u0300-\u036f]", "", unicodedata.normalize("NFKD", text)).casefold()
@@ -27,7 +32,9 @@ def _letters(text: str) -> str:
 def _spellings(layer: Representation) -> Iterator[tuple[list[str], Callable[[str], str]]]:
     """Yield what unnamed rows may be called after, and how to spell a name for comparison."""
     rows = list(range(layer.size))
-    if files := layer.files(rows):
+    if layer.index:
+        yield layer.index, str
+    elif files := layer.files(rows):
         paths = [PurePath(file) for file in files]
         yield [str(path) for path in paths], lambda name: str(PurePath(os.path.expanduser(name)))
         yield [path.name for path in paths], lambda name: PurePath(name).name
@@ -45,15 +52,16 @@ def names_for(
 ) -> list[str] | None:
     """Return the names by which the layer's rows meet `others`, or None if they pair by order.
 
-    Rows without names go by their files or texts, if that is what `others` are.
+    Rows without names go by their files, texts or pandas index, if that is what `others` are.
     """
     if layer.names and not (is_index and set(others).isdisjoint(layer.names)):
         return layer.names
     if not layer.names and _are_row_numbers(others):
         return None
-    is_suspect = bool(layer.names or layer.files([0]))
+    is_suspect = bool(layer.names or layer.index or layer.files([0]))
     for own, spelled in () if layer.names else _spellings(layer):
-        theirs, known = list(map(spelled, others)), set(own)
+        own, theirs = composed(own), composed(map(spelled, others))
+        known = set(own)
         if theirs == own:
             return others
         name_of = dict(zip(theirs, others, strict=True))
@@ -74,6 +82,8 @@ def places_of(wanted: list[str], names: list[str], wanted_in: str, names_in: str
 
     `wanted_in` and `names_in` say whose names they are, for messages.
     """
+    if names != wanted:
+        names, wanted = composed(names), composed(wanted)
     if names == wanted:
         return torch.arange(len(names))
     problems = []
@@ -109,20 +119,21 @@ def _name_after_origins(layers: Sequence[Representation]) -> None:
         if len(set(origins)) > len(set(map(frozenset, origins))):
             warn(
                 "by_order",
-                "The rows are paired by their order, but they come from the same files or texts in "
-                "different orders. To match them, give them names.",
+                "The rows are paired by their order, but they come from the same files, texts or "
+                "index in different orders. To match them, give them names.",
             )
 
 
 def align(layers: Sequence[Representation], fewest: int, job: str) -> Representation:
     """Give all layers one `order`, without the unreadable rows, and return the one that leads.
 
-    The leader is the first layer with row names, which is one of `x` if that has any. Layers
-    without names are taken to be in its order.
+    The leader is the first layer with row names, which is one of `x` if that has any, or else the
+    first with files or texts. Layers without names are taken to be in its order.
     """
     _name_after_origins(layers)
     named = [layer for layer in layers if layer.names]
-    leader = (named or layers)[0]
+    with_origins = (own for own in layers if own.index or own.files([0]) or own.tokens([0]))
+    leader = named[0] if named else next(with_origins, layers[0])
     for layer in layers:
         if layer.names and leader.names:
             layer.order = places_of(leader.names, layer.names, str(leader), str(layer))
@@ -131,6 +142,14 @@ def align(layers: Sequence[Representation], fewest: int, job: str) -> Representa
                 f"They must have the same rows, but {leader} has {leader.size:,} and {layer} has "
                 f"{layer.size:,}."
             )
+    unnamed = [layer for layer in layers if not layer.names]
+    others = [layer for layer in named if (layer.order.diff() < 0).any()]
+    if unnamed and others:
+        warn(
+            "by_order",
+            f"{unnamed[0]} has no row names, so its rows are taken to be in the order of {leader}. "
+            f"That is a guess, as {others[0]} is in another order. Give it row names.",
+        )
     kept = torch.ones(leader.size, dtype=torch.bool)
     for layer in layers:
         kept &= ~torch.isin(layer.order, torch.tensor(list(layer.skipped), dtype=torch.int64))

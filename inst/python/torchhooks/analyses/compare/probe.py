@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...modules.layers import Layers
-from ...utils.errors import ArgumentError, SizeError, check_count, listing
+from ...utils.errors import ArgumentError, SizeError, check_count, listing, warn
 from ...utils.memory import check_fits
 from ...utils.packages import require
 from ...utils.types import ArrayLike
@@ -104,11 +104,17 @@ def _line(
     def by_column(values: Tensor) -> list[float] | None:
         return values.tolist() if is_matrix else None
 
-    real, null = own.real[0], own.null
+    real = own.real[0]
+    null = own.null.where(real.isfinite(), torch.nan)
     score, controls = float(real.nanmean()), null.nanmean(0)
     probe = Probe(
-        *(layer, metric, score, standard_error(own.real[1:]), float(controls.nanmean())),
-        *(by_column(real), by_column(controls)),
+        layer,
+        metric,
+        score,
+        se=standard_error(own.real[1:]),
+        control=float(controls.nanmean()),
+        columns=by_column(real),
+        column_controls=by_column(controls),
     )
     added: dict[str, Any] = {}
     if baseline is not None:
@@ -151,7 +157,8 @@ def _labels(design: Design, leader: Representation, keep: bool) -> dict[str, Any
     labels: dict[str, Any] = {"by": sample.cases.noun, "classes": sample.class_names}
     labels |= {"fold": _numbers(sample, design.folds.fold), "cases": len(sample)}
     labels["trials"] = len(sample.outcome.picks) if sample.outcome.has_trials else None
-    how = "all" if orders.groups is None else "groups" if orders.swap else "within groups"
+    ways = sorted({"groups" if swap else "within groups" for swap in design.swaps})
+    how = "all" if orders.groups is None else " or ".join(ways)
     labels["permuted"] = how if len(orders) > 1 else None
     if keep:
         classes = sample.classes
@@ -230,7 +237,7 @@ def probe_layers(
     require("sklearn.model_selection", "scikit-learn")
     chosen_layers = features_of(x, layers)
     leader = align(chosen_layers, 1, "A probe")
-    sample = Sample(leader, Variable.of(outcome), Variable.of_any(covariates))
+    sample = Sample(chosen_layers, leader, Variable.of(outcome), Variable.of_any(covariates))
     metric = _metric_for(metric, sample)
     _check_size(sample, chosen_layers, permutations, keep, max_bytes)
 
@@ -241,6 +248,12 @@ def probe_layers(
     design = Design(sample, Variable.of_any(groups), chosen_folds, permutations, equal)
     evaluate = (NumberValidation if sample.classes is None else ClassValidation)(design, metric)
     baseline = None if covariates is None else evaluate(sample.covariates[:, :0], False)
+    if baseline and metric == "r" and baseline.real[0].nanmean() < 0:
+        warn(
+            "baseline",
+            "The covariates predict nothing, so their held-out r is below zero and `gain` is too "
+            "high. Judge it by `p`, or score by R squared.",
+        )
 
     lines, fits = [], {}
     for layer in tracked(chosen_layers, progress):

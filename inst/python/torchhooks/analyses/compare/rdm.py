@@ -27,9 +27,7 @@ def _numbered(values: ArrayLike, argument: str, leader: Representation) -> tuple
     variable = Variable.of(values)
     labels = variable.values[variable.order_for(leader, argument)][leader.order.numpy()]
     distinct, numbers = coded(labels, argument)
-    names = [
-        str(label).removesuffix(".0" * isinstance(label, float)) for label in distinct.tolist()
-    ]
+    names = [f"{v:.15g}" if isinstance(v, float) else str(v) for v in distinct.tolist()]
     if len(names) < 2:
         raise InputError(f"`{argument}` must have at least two different values.")
     order = np.arange(len(names))

@@ -55,6 +55,7 @@ class Representation:
     is_stored: bool = False
     result: object = None  # what it came from, whose layers share their rows' labels
     columns: list[str] | None = None  # the names of its features
+    index: list[str] | None = None  # of a pandas table, which need not be meant as its rows' names
     order: Tensor = field(init=False)  # the rows that take part, in the order that all share
 
     def __post_init__(self) -> None:

@@ -55,9 +55,8 @@ def _without_missing_rows(subject: Representation, distance: str) -> Representat
 def _ceiling(ranks: Tensor) -> tuple[float, float]:
     """Return the subjects' mean correlation with the others' mean ranks, and with everyone's."""
     present = ranks != rsa.MISSING
-    shares = ranks.double() / (
-        2 * present.sum(1, keepdim=True)
-    )  # on one scale, whatever is missing
+    # Shares put the ranks on one scale, whatever is missing.
+    shares = ranks.double() / (2 * present.sum(1, keepdim=True))
     total, count = shares.sum(0), present.sum(0)
     ends = []
     for own_ranks, own, is_present in zip(ranks, shares, present, strict=True):
@@ -105,6 +104,17 @@ def _subjects_of(y: object) -> list[Representation]:
         )
     for subject, name in zip(subjects, y if isinstance(y, Mapping) else (), strict=False):
         subject.name = str(name)
+    names = [subject.names for subject in subjects if subject.names]
+    if any(len(set(own)) < len(own) and own != names[0] for own in names):
+        raise InputError(
+            "Some rows of a subject have the same name. If they are trials, average them first, "
+            "with rdm() and its `condition`."
+        )
+    if len({subject.size for subject in subjects}) > 1:
+        raise InputError(
+            "The subjects have different numbers of rows. Give each a row for every stimulus, "
+            "which is missing throughout if they did not see it."
+        )
     return subjects
 
 

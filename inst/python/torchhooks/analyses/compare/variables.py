@@ -35,6 +35,8 @@ class Variable:
         if isinstance(values, list | tuple) and values and all(np.ndim(row) for row in values):
             flat = [value for row in values for value in as_vector(row).tolist()]
             return cls(np.asarray(flat), lengths=[len(row) for row in values])
+        if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
+            return cls(np.array(values, dtype=object))  # or NaN would become a text
         names, columns = texts_of(values, "index"), texts_of(values, "columns")
         return cls(as_vector(values), names, columns=columns, is_indexed=True)
 
@@ -50,10 +52,11 @@ class Variable:
         """Return the place of the value for each of the layer's rows, by name or else by order."""
         if self.rows != layer.size:
             raise InputError(
-                f"`{argument}` has {counted(self.rows, 'row')}, but `x` has {layer.size:,}."
+                f"`{argument}` has {counted(self.rows, 'row')}, but `{layer.owner}` has "
+                f"{layer.size:,}."
             )
         if self.names and (names := names_for(layer, self.names, f"`{argument}`", self.is_indexed)):
-            return places_of(names, self.names, "`x`", f"`{argument}`").numpy()
+            return places_of(names, self.names, f"`{layer.owner}`", f"`{argument}`").numpy()
         return np.arange(layer.size)
 
 

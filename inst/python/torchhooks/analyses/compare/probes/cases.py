@@ -1,5 +1,6 @@
 """The cases of a probe: rows, tokens or words, and the user's values for each."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ....utils.errors import InputError, counted
 from ....values.tokens import rows_are_words
-from ..matching import names_for
+from ..matching import composed, names_for
 from ..representation import Representation
 from ..variables import Array, Variable
 from .outcomes import ByCase
@@ -70,11 +71,11 @@ def _places_within_rows(layer: Representation, count: int) -> Places:
 
 def _rows_of_trials(variable: Variable, layer: Representation, argument: str) -> Array | None:
     """Return the row that each value is named after, if some row has several."""
-    trials = variable.names or []
+    trials = composed(variable.names or ())
     if variable.lengths is not None or len(set(trials)) == len(trials):
         return None
     names = names_for(layer, trials, f"`{argument}`", variable.is_indexed) or []
-    row_of = {name: row for row, name in enumerate(names)}
+    row_of = {name: row for row, name in enumerate(composed(names))}
     if len(row_of) < layer.size or row_of.keys().isdisjoint(trials):
         return None
     if unknown := [name for name in trials if name not in row_of]:
@@ -92,15 +93,22 @@ class Cases:
         noun: What to call a case, as a row may itself be a word.
         texts: The number of each case's text, if the cases are tokens or words.
         trials: The row of each of the outcome's values, if a row may have several.
+        is_reordered: Whether names put the outcome into another order, so that it is unclear which
+            order a variable without names has.
     """
 
     def __init__(self, layer: Representation, places: Places, trials: Array | None = None) -> None:
         self._layer, self.places, self.trials = layer, places, trials
         self.rows = np.repeat(layer.order.numpy(), places.counts)
         self.kept = np.ones(len(self.rows), bool)
-        self.texts = _texts_of_words(layer) if places.by == "row" else self.rows
-        self.noun = "word" if places.by == "row" and self.texts is not None else places.by
-        self._is_order_in_doubt = False
+        self.texts, self.noun = None if places.by == "row" else self.rows, places.by
+        self.is_reordered = False
+
+    def find_texts(self, layers: Sequence[Representation]) -> None:
+        """Take the rows for words if any of the aligned `layers` says that they are."""
+        for layer in {id(layer.result): layer for layer in layers}.values():
+            if self.texts is None and (texts := _texts_of_words(layer)) is not None:
+                self.texts, self.noun = texts, "word"
 
     @classmethod
     def of_outcome(cls, layer: Representation, outcome: Variable) -> tuple["Cases", ByCase]:
@@ -111,7 +119,14 @@ class Cases:
         if trials is None and (outcome.lengths is not None or outcome.rows != layer.size):
             places = _places_within_rows(layer, len(outcome.values))
         cases = cls(layer, places, trials)
-        return cases, cases.by_case(outcome, "outcome")
+        if trials is not None:
+            cases.is_reordered = len(trials) == layer.size
+            return cases, cases._by_trial(outcome, trials, "outcome")
+        values = cases.by_case(outcome, "outcome")
+        cases.is_reordered = bool(
+            (np.diff(values.picks[cases.rows.argsort(kind="stable")]) < 0).any()
+        )
+        return cases, values
 
     def labels(self, variable: Variable, argument: str) -> Array:
         """Return the variable's value for each kept case."""
@@ -127,16 +142,23 @@ class Cases:
 
     def by_case(self, variable: Variable, argument: str) -> ByCase:
         """Pair the variable's values with all the cases."""
-        layer, count = self._layer, len(self.rows)
-        trials = self.trials if argument == "outcome" else self._trials_of(variable, argument)
-        if trials is None:
-            picks = self._picks(variable, argument)
-            return ByCase(variable.values, np.arange(count), picks, count, argument)
-        self._is_order_in_doubt |= argument == "outcome" and len(trials) == layer.size
-        case_of = np.full(layer.size, -1)
-        case_of[self.rows] = np.arange(count)
+        if (trials := self._trials_of(variable, argument)) is not None:
+            return self._by_trial(variable, trials, argument)
+        if self.is_reordered and not variable.names:
+            raise InputError(
+                f"`outcome` is in another order than `x`, so it is unclear which of them "
+                f"`{argument}` follows. Give `{argument}` the rows' names too."
+            )
+        count = len(self.rows)
+        return ByCase(
+            variable.values, np.arange(count), self._picks(variable, argument), count, argument
+        )
+
+    def _by_trial(self, variable: Variable, trials: Array, argument: str) -> ByCase:
+        case_of = np.full(self._layer.size, -1)
+        case_of[self.rows] = np.arange(len(self.rows))
         picks = np.flatnonzero(case_of[trials] >= 0)
-        return ByCase(variable.values, case_of[trials[picks]], picks, count, argument)
+        return ByCase(variable.values, case_of[trials[picks]], picks, len(self.rows), argument)
 
     def _trials_of(self, variable: Variable, argument: str) -> Array | None:
         """Return the row of each value, if the variable has one for each trial."""
@@ -152,12 +174,6 @@ class Cases:
         if variable.lengths is None and places.by != "row" and variable.rows == len(self.rows):
             return np.arange(len(self.rows))
         order = variable.order_for(layer, argument)
-        if self._is_order_in_doubt and not variable.names:
-            raise InputError(
-                f"`outcome` is in another order than `x`, so it is unclear which of them "
-                f"`{argument}` follows. Give `{argument}` the rows' names too."
-            )
-        self._is_order_in_doubt |= argument == "outcome" and bool((np.diff(order) < 0).any())
         if variable.lengths is None:
             return order[self.rows]
         pieces = np.split(np.arange(len(variable.values)), np.cumsum(variable.lengths)[:-1])

@@ -8,6 +8,7 @@ import torch
 from ....utils.errors import ArgumentError, InputError, counted, listing, warn
 from ..variables import Array, Variable, coded, is_missing
 from .folds import Folds
+from .outcomes import share_varying
 from .permutations import Permutations
 from .sample import FEWEST_CASES, Sample
 
@@ -30,10 +31,12 @@ def _fold_numbers(labels: Array) -> Array:
             "`folds` must have rows to test on, and at least 3 outside each fold to train on. For "
             "a fixed test set, give its rows one fold and leave the others' missing."
         )
-    if {str(name).lower() for name in names} in ({"true", "false"}, {"train", "test"}):
+    spelled = {str(name).lower().removesuffix(".0") for name in names}
+    is_flag = spelled == {"0", "1"} and abs(fold[is_tested].mean() - 0.5) > 0.1
+    if is_flag or spelled == {"true", "false"} or spelled & {"train", "-1"}:
         warn(
             "folds",
-            f"`folds` gives two folds, {listing(names)}, and each is held out in turn. For a fixed "
+            f"`folds` gives the folds {listing(names)}, and each is held out in turn. For a fixed "
             "test set, make the fold of the training rows missing.",
         )
     return fold
@@ -46,6 +49,7 @@ class Design:
         groups: The number of each case's group, or None.
         folds: The folds of the real outcome.
         permutations: The orders of the permuted outcomes.
+        swaps: For each column, whether whole groups exchange it.
         null_folds: The folds for each of those.
     """
 
@@ -58,18 +62,18 @@ class Design:
         equal_rows: Callable[[], Array | None],
     ) -> None:
         self.sample, cases = sample, sample.cases
-        self._count = folds if isinstance(folds, int) else 0
+        self._count = folds if isinstance(folds, int) else 0  # of the folds to draw
         self.groups = None if cases.texts is None else cases.texts[cases.kept]
         if groups is not None:
             self.groups = coded(cases.labels(groups, "groups"), "groups")[1]
         self._check_enough("text" if groups is None else "group")
+        equal = equal_rows() if self.groups is None else None
         if isinstance(folds, int):
-            self.groups = self._equal_groups(equal_rows()) if self.groups is None else self.groups
+            self.groups = self.groups if equal is None else self._equal_groups(equal)
             self.folds = self._learnable_folds()
         else:
             fold = _fold_numbers(cases.labels(folds, "folds"))
-            self._check_given(fold, groups is not None, equal_rows)
-            self.folds = Folds(fold, sample.classes, self.groups)
+            self.folds = self._given_folds(fold, groups is not None, equal)
         self._check_classes()
         self._permute(permutations, equal_rows)
 
@@ -89,8 +93,8 @@ class Design:
         if names and len(names) < 2:
             raise InputError(f"`outcome` has only one class, '{names[0]}'.")
 
-    def _equal_groups(self, equal: Array | None) -> Array | None:
-        if equal is None or equal.max() + 1 < _FEWEST_DISTINCT * self._count:
+    def _equal_groups(self, equal: Array) -> Array | None:
+        if equal.max() + 1 < _FEWEST_DISTINCT * self._count:
             return None
         classes = self.sample.classes
         if classes is not None and min(len(set(equal[classes == c])) for c in set(classes)) < 2:
@@ -103,18 +107,18 @@ class Design:
         )
         return equal
 
-    def _check_given(
-        self, fold: Array, has_groups: bool, equal: Callable[[], Array | None]
-    ) -> None:
+    def _given_folds(self, fold: Array, has_groups: bool, equal: Array | None) -> Folds:
         if has_groups and self.groups is not None and _splits_a_group(self.groups, fold):
             raise InputError("`folds` splits some of the `groups`, which must stay in one fold.")
-        rows = equal() if self.groups is None else None
-        if rows is not None and _splits_a_group(rows, fold):
+        if equal is not None and _splits_a_group(equal, fold):
             warn(
                 "equal_rows",
                 "`folds` separates rows of `x` that are equal, so the probe can score by learning "
                 "them by heart.",
             )
+        elif equal is not None:  # the inner folds and the permutations must keep them together too
+            self.groups = equal
+        return Folds(fold, self.sample.classes, self.groups)
 
     def _drawn(self, classes: Array | None) -> Folds:
         return Folds.drawn(len(self.sample), classes, self.groups, self._count)
@@ -142,30 +146,42 @@ class Design:
             absent = listing(names[c] for c in untested)
             warn("folds", f"No held-out {noun} is of the class {absent}, so the score omits it.")
 
+    def _swaps(self, groups: Array, equal_rows: Callable[[], Array | None]) -> Array:
+        """Return for each column whether it is constant within groups, which then swap it."""
+        sample = self.sample
+        if sample.classes is None:
+            shares = sample.outcome.share_varying(groups)
+        else:
+            shares = share_varying(torch.from_numpy(sample.classes).double()[:, None], groups)
+        equal = equal_rows() if shares.any() and sample.cases.places.by == "row" else None
+        if equal is not None and not _splits_a_group(groups, equal):
+            raise InputError(
+                "Outcomes would be permuted within groups whose rows of `x` are equal, which "
+                "changes nothing. Give `x` one row for each stimulus, and name the trials of "
+                "`outcome` after those rows."
+            )
+        if ((shares > 0) & (shares < 0.25)).any():
+            warn(
+                "permutations",
+                "`outcome` varies within only a few groups. It is permuted within groups, which "
+                "changes little, so `control` and `p` are high. If it is meant to be constant "
+                "within groups, correct it.",
+            )
+        return shares == 0
+
     def _permute(self, count: int, equal_rows: Callable[[], Array | None]) -> None:
         sample, classes = self.sample, self.sample.classes
-        groups = (
-            self.groups if count > 1 else None
-        )  # a lone control shows chance, and tests nothing
-        swap = groups is not None and (
-            sample.outcome.is_constant_within(groups)
-            if classes is None
-            else not _splits_a_group(groups, classes)
-        )
-        if groups is not None and not swap and sample.cases.places.by == "row":
-            equal = equal_rows()
-            if equal is not None and not _splits_a_group(groups, equal):
-                raise InputError(
-                    "Outcomes would be permuted within groups whose rows of `x` are equal, which "
-                    "changes nothing. Give `x` one row for each stimulus, and name the trials of "
-                    "`outcome` after those rows."
-                )
-        self.permutations = orders = Permutations(count, len(sample), groups, swap)
+        # A lone control shows chance and tests nothing, so it ignores the groups.
+        groups = self.groups if count > 1 else None
+        self.swaps = np.zeros(1 if classes is not None else sample.outcome.width, bool)
+        if groups is not None:
+            self.swaps = self._swaps(groups, equal_rows)
+        self.permutations = orders = Permutations(count, len(sample), groups)
         # Folds that were drawn to suit the classes must suit the permuted classes as well.
-        is_redrawn = self._count and (count == 1 or classes is not None)
+        is_redrawn = self._count > 0 and (count == 1 or classes is not None)
         self.null_folds = [self.folds] * count
         for number in range(count):
-            permuted = None if classes is None else classes[orders.order(number)]
+            permuted = None if classes is None else classes[orders.order(number, self.swaps[0])]
             if is_redrawn:
                 self.null_folds[number] = self._drawn(permuted)
             elif permuted is not None:

@@ -41,7 +41,8 @@ class ProbeFit:
         coef: The weights [feature, output] on the layer's own scale, fitted to all cases.
         intercept: The intercept of each output.
         covariate_coef: The weights [covariate, output].
-        limits: The features' means, and how far out a fitted value can be, as [2, feature, part].
+        limits: The features' means, how far out a fitted value can be, and how far out a new one
+            must be to count as only that far. It is [3, feature, part].
         parts: The part of each output. Outputs that have the same missing cases share one.
         by: Whether a case is a "row", or a "token" or "word" within a row.
         shape: The shape of one case's features.
@@ -111,8 +112,8 @@ class ProbeFit:
         features = _in_order(features, layer.columns, self.feature_names, "`new`")
         predicted = self.intercept + self._covariates(cases, covariates) @ self.covariate_coef
         is_far = torch.zeros(len(features), dtype=torch.bool, device="cpu")
-        for part, (mean, reach) in enumerate(self.limits.unbind(2)):
-            bounded, outputs = tamed(features, mean, reach), self.parts == part
+        for part, limits in enumerate(self.limits.unbind(2)):
+            bounded, outputs = tamed(features, *limits), self.parts == part
             predicted[:, outputs] += bounded @ self.coef[:, outputs]
             is_far |= (bounded != features).any(1)
         if is_far.any():

@@ -81,13 +81,33 @@ class ByCase:
         """Return a mask of the cases that have a number in some column."""
         return np.any([block.isfinite().any(1).numpy() for _, block in self.blocks()], 0)
 
-    def is_constant_within(self, groups: Array) -> bool:
-        return all(is_constant_within(block, groups) for _, block in self.blocks())
+    def share_varying(self, groups: Array) -> Array:
+        return np.concatenate([share_varying(block, groups) for _, block in self.blocks()])
+
+    def trials(self) -> "ByCase":
+        """Return the same values with each trial as a case of its own."""
+        count = len(self.picks)
+        return ByCase(self.values, np.arange(count), self.picks, count, self.argument)
+
+    def of_trials(self, used: Array) -> "ByCase":
+        return ByCase(self.values, self.cases[used], self.picks[used], self.count, self.argument)
+
+    def has_all(self) -> Array:
+        """Return a mask of the cases that have a number in every column that has any."""
+        masks = (block.isfinite() | block.isnan().all(0) for _, block in self.blocks())
+        return np.all([mask.all(1).numpy() for mask in masks], 0)
 
 
-def is_constant_within(values: Tensor, groups: Array) -> bool:
-    """Return whether no column of [case, column] varies within a group, missing values aside."""
+def share_varying(values: Tensor, groups: Array) -> Array:
+    """Return for each column of [case, column] the share of groups within which it varies.
+
+    Missing values, rounding and groups of one case do not count.
+    """
     index = torch.from_numpy(groups)[:, None].expand_as(values)
-    highest = values.new_full((int(groups.max()) + 1, values.shape[1]), -torch.inf)
-    highest.scatter_reduce_(0, index, values.nan_to_num(-torch.inf), "amax")
-    return not (values < highest[groups]).any()
+    lowest = values.new_full((int(groups.max()) + 1, values.shape[1]), -torch.inf)
+    ends = [
+        lowest.scatter_reduce(0, index, (sign * values).nan_to_num(-torch.inf), "amax")
+        for sign in (1, -1)
+    ]
+    varies = ends[0] + ends[1] > 1e-12 * values.nan_to_num(0).abs().amax(0)
+    return varies.sum(0).numpy() / max((np.bincount(groups) > 1).sum(), 1)

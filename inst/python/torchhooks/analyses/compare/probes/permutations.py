@@ -6,25 +6,25 @@ from ..variables import Array
 
 
 class Permutations:
-    """Some random orders of `size` cases, which respect `groups` if there are any.
+    """Some random orders of `size` cases, which respect `groups` if there are any."""
 
-    With `swap`, whole groups exchange their outcomes. Otherwise cases move within their groups.
-    """
-
-    def __init__(self, count: int, size: int, groups: Array | None, swap: bool) -> None:
+    def __init__(self, count: int, size: int, groups: Array | None) -> None:
         self._keys = [np.random.permutation(size).astype(np.int32) for _ in range(count)]
-        self.groups, self.swap = groups, swap
+        self.groups = groups
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def order(self, number: int, present: Array | slice = slice(None)) -> Array:
-        """Return whose outcome each of the `present` cases gets, counted among those alone."""
+    def order(self, number: int, swap: bool, present: Array | slice = slice(None)) -> Array:
+        """Return whose outcome each of the `present` cases gets, counted among those alone.
+
+        With `swap`, whole groups exchange their outcomes. Otherwise cases move within their groups.
+        """
         keys = self._keys[number][present]
         if self.groups is None:
             return keys.argsort().argsort()
         groups = self.groups[present]
-        if self.swap:
+        if swap:
             _, firsts, codes = np.unique(groups, return_index=True, return_inverse=True)
             return firsts[keys[firsts].argsort()][codes]
         order = np.empty(len(keys), np.int64)

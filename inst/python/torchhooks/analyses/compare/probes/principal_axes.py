@@ -13,7 +13,7 @@ from torch import Tensor
 from ....utils.interrupts import checkpoint
 from .folds import Split
 
-_WILD = 10
+_IF_DEAD, _IF_ALIVE = 10, 300
 _EPSILON = torch.finfo(torch.float64).eps
 
 
@@ -37,15 +37,20 @@ def _standardise(train: Tensor) -> tuple[Tensor, Tensor]:
     return mean, scale
 
 
-def tamed(features: Tensor, mean: Tensor, reach: Tensor) -> Tensor:
-    """Move the values that are far beyond a feature's `reach` from its mean back to that reach.
+def tamed(features: Tensor, mean: Tensor, reach: Tensor, most: Tensor) -> Tensor:
+    """Move the values that are further than `most` from their `mean` to a distance of `reach`.
 
     A unit that is nearly dead in training can be millions of sds out in a new case, and would
-    decide its prediction alone. Nearer values stay, as a feature may simply have a long tail.
+    decide its prediction alone.
     """
     offsets = features - mean
-    is_wild = offsets.abs() > _WILD * reach
-    return torch.where(is_wild, offsets.sign_().mul_(reach).add_(mean), features)
+    return torch.where(offsets.abs() > most, offsets.sign().mul_(reach).add_(mean), features)
+
+
+def _tolerances(standardised: Tensor) -> Tensor:
+    """Return how many times its reach each feature may be out, which is more for a long tail."""
+    deviations = (standardised - standardised.median(0).values).abs_()
+    return torch.where(deviations.median(0).values < 1e-3, _IF_DEAD, _IF_ALIVE)
 
 
 def _eigen(gram: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +87,13 @@ class PrincipalAxes:
         train, test = (features[cases] for cases in split)
         self._mean, self._scale = _standardise(train)
         self._reach = math.sqrt(count) * self._scale  # no training value is further from the mean
-        test = tamed(test, self._mean, self._reach).sub_(self._mean).div_(self._scale)
+        self._most = _IF_DEAD * self._reach
+        # Medians are slow, so they are taken only where they matter: here, or for later cases.
+        is_far = ((test - self._mean).abs_() > self._most).any(0) | (len(test) == 0)
+        if is_far.any():
+            self._most[is_far] = self._reach[is_far] * _tolerances(train[:, is_far])
+            test = tamed(test, *self.limits())
+        test.sub_(self._mean).div_(self._scale)
         self._loadings = known.T @ train / count
         if known.shape[1]:
             train.addmm_(known, self._loadings, alpha=-1)
@@ -103,8 +114,8 @@ class PrincipalAxes:
         self.penalised[: self._free] = 0
 
     def limits(self) -> Tensor:
-        """Return the mean and the reach of each feature, as [2, feature]."""
-        return torch.stack([self._mean, self._reach])
+        """Return the arguments of `tamed` for these features, as [3, feature]."""
+        return torch.stack([self._mean, self._reach, self._most])
 
     def weights(self, on_axes: Tensor) -> Weights:
         """Turn the weights [axis, output] of a fit to all cases back to the features' own scale."""

@@ -12,7 +12,7 @@ from ..variables import Array
 from . import logistic, ridge
 from .design import Design
 from .folds import Folds, Split
-from .outcomes import CELLS_AT_ONCE, is_constant_within
+from .outcomes import CELLS_AT_ONCE, share_varying
 from .principal_axes import PrincipalAxes, Weights
 from .sample import Part
 from .scores import scores
@@ -35,8 +35,11 @@ class Kept:
 
     @classmethod
     def empty(cls, features: Tensor, covariates: Tensor, outputs: int) -> "Kept":
-        tables = (_missing(known.shape[1], outputs) for known in (features, covariates))
-        weights = Weights(next(tables), next(tables), _missing(outputs))
+        weights = Weights(
+            features=_missing(features.shape[1], outputs),
+            covariates=_missing(covariates.shape[1], outputs),
+            intercept=_missing(outputs),
+        )
         return cls(_missing(len(features), outputs), weights, torch.full((outputs,), -1))
 
     def add(self, outputs: Array | slice, weights: Weights) -> None:
@@ -89,17 +92,14 @@ class NumberValidation:
     def __init__(self, design: Design, metric: str) -> None:
         self._design, self._metric, self._sample = design, metric, design.sample
         self._weights = design.weights()
-        self._parts = [
-            (part, design.folds.of(part.present)) for part in design.sample.parts(design.folds.fold)
-        ]
+        parts = design.sample.parts(design.folds.fold, design.swaps)
+        self._parts = [(part, design.folds.of(part.present)) for part in parts]
 
     def __call__(self, features: Tensor, keep: bool) -> Evaluation:
         sample, width = self._sample, self._sample.outcome.width
         kept = Kept.empty(features, sample.covariates, width) if keep else None
-        real, null = (
-            _missing(len(self._weights), width),
-            _missing(len(self._design.null_folds), width),
-        )
+        real = _missing(len(self._weights), width)
+        null = _missing(len(self._design.null_folds), width)
         result = Evaluation(real, null, kept)
         for part, folds in self._parts:
             own = features if part.present.all() else features[part.present]
@@ -129,25 +129,26 @@ class NumberValidation:
                 penalties = ridge.best_penalties(ridge.searchable(outcome), axes_of.each(inner))
                 kept.add(columns, all_axes.weights(ridge.fit(all_axes, outcome, penalties)))
             for numbers in slices(len(result.null), step // len(columns)):
-                permuted = self._permuted(outcome, present, numbers)
+                permuted = self._permuted(outcome, part, numbers)
                 predicted = _held_out_numbers(axes_of, null_folds, permuted)
                 null = scores(self._metric, permuted, predicted, weights[:1])
                 result.null[numbers, columns] = null.view(-1, len(columns))
 
-    def _permuted(self, outcome: Tensor, present: Array, numbers: slice) -> Tensor:
+    def _permuted(self, outcome: Tensor, part: Part, numbers: slice) -> Tensor:
         """Permute what the covariates leave of the outcome (Freedman and Lane 1983)."""
-        permutations, known = self._design.permutations, self._sample.covariates[present]
-        if permutations.swap and permutations.groups is not None:  # so that groups stay constant
+        permutations, present = self._design.permutations, part.present
+        known = self._sample.covariates[present]
+        if part.swap and permutations.groups is not None:  # so that groups stay constant
             groups = torch.from_numpy(permutations.groups[present])
-            sums = known.new_zeros(int(groups.max()) + 1, known.shape[1]).index_add_(
-                0, groups, known
-            )
-            known = (sums / groups.bincount()[:, None])[groups]
+            sums = known.new_zeros(int(groups.max()) + 1, known.shape[1])
+            known = (sums.index_add_(0, groups, known) / groups.bincount()[:, None])[groups]
         cases = np.arange(len(known))
         basis = PrincipalAxes(known[:, :0], known, (cases, cases[:0])).train[:, 1:]
         explained = basis @ (basis.T @ outcome) / len(basis)
         residuals = outcome - explained
-        orders = (permutations.order(n, present) for n in range(numbers.start, numbers.stop))
+        orders = (
+            permutations.order(n, part.swap, present) for n in range(numbers.start, numbers.stop)
+        )
         return torch.cat([residuals[order].add_(explained) for order in orders], 1)
 
 
@@ -175,21 +176,14 @@ class ClassValidation:
         return predicted, scores(self._metric, truth, predicted, self._weights)
 
     def __call__(self, features: Tensor, keep: bool) -> Evaluation:
-        design, covariates, orders = (
-            self._design,
-            self._design.sample.covariates,
-            self._design.permutations,
-        )
+        design, orders, swap = self._design, self._design.permutations, self._design.swaps[0]
+        covariates = design.sample.covariates
         axes_of = _Splitter(features, covariates)
         predicted, real = self._held_out(axes_of, design.folds)
         result = Evaluation(real, _missing(len(orders), 1), None)
-        moves = (
-            not orders.swap
-            or orders.groups is None
-            or is_constant_within(covariates, orders.groups)
-        )
+        stay = swap and orders.groups is not None and share_varying(covariates, orders.groups).any()
         for number, folds in enumerate(design.null_folds):
-            moved = covariates[orders.order(number)] if moves else covariates
+            moved = covariates if stay else covariates[orders.order(number, swap)]
             result.null[number] = self._held_out(_Splitter(features, moved), folds)[1][0]
         if keep:
             result.kept = kept = Kept.empty(features, covariates, self._count)
