@@ -17,7 +17,7 @@ reference:
   - title: Explain a prediction
     contents: [attribution, grad_cam, versus, layer_gradients, per_sample_grads]
   - title: Change what a layer does
-    contents: [hook_edit, patch_sweep]
+    contents: [hook_edit, patch_sweep, edge_attribution]
   - title: Study a language model
     contents: [surprisal, as_words, as_chat, score_rows, attention_maps, logit_lens, generate_text]
   - title: Train and fine-tune

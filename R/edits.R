@@ -1,7 +1,8 @@
 #' Change what layers give or take
 #'
-#' `hook_edit()` replaces a value by a function of it. `hook_ablate()` sets whole layers or some
-#' units to a constant or their mean. `hook_patch()` puts in values recorded on another input.
+#' `hook_edit()` replaces a value by a function of it. `hook_ablate()` sets whole layers, some
+#' units or some directions to a constant or their mean. `hook_patch()` puts in values recorded on
+#' another input.
 #'
 #' Edits apply before any hook that watches the same layer, in the order they were made, and last
 #' until they are removed. Gradients flow through what is not replaced by a constant. Your own
@@ -11,7 +12,7 @@
 #' The attention weights that a module returns are a by-product, and changing them changes nothing
 #' else. Edit `:pattern` or `:heads` instead (see [find_ops()]): in GPT-2, the second head is turned
 #' off by `hook_ablate(model, "transformer.h.0.attn:heads", units = 2)`. A head is one unit there,
-#' so `"mean"` gives it one number; to put in its mean vector, use `hook_edit()`.
+#' so `"mean"` gives it one number. For its mean vector, give a `reference` too.
 #'
 #' @inheritParams run_model
 #' @param layers Addresses of the layers to change, such as `"layer1.0.relu#2"` or `"fc:input"`,
@@ -33,8 +34,15 @@
 #'   vision transformer they count along all tokens, so 1 is the class token.
 #' @param value A number, one number per unit, or `"mean"` for each unit's mean over all real
 #'   positions of all rows in the batch, whichever `positions` are changed. A row's result then
-#'   depends on the other rows; for a data set's means, pass them as numbers. For a transformer's
-#'   features, set `dim = "feature"`.
+#'   depends on the other rows; a `reference` avoids that. For a transformer's features, set
+#'   `dim = "feature"`. Heads also take a matrix `[head, feature]`, with a row for each of `units`.
+#' @param direction A vector over the layer's features or channels, or a matrix with one in each
+#'   column, such as a probe's `coef()`. What they span is projected out, and the rest stays. With
+#'   a `reference`, that part is set to the mean's.
+#' @param reference An input, which is run when the edit is made. With `value = "mean"`, each
+#'   feature, channel or head then gets its mean over that input's rows and real positions, as in
+#'   `patch_sweep(ablate = "mean")`.
+#' @param batch_size,progress The rows in each pass of `reference`, and whether to show a bar.
 #' @param values An array for one layer, a list named by layer as from [activations()] or
 #'   [extract_activations()], or the hooks that hold them. With as many rows as the input, they
 #'   meet its rows by their place, however those are batched. A single row is used for every row,
@@ -73,14 +81,17 @@ hook_edit <- function(model, layers, fn, what = "output", element = NULL, positi
 #' @rdname hook_edit
 #' @export
 hook_ablate <- function(model, layers, units = NULL, dim = 2, value = 0, element = NULL,
-                        positions = NULL) {
+                        positions = NULL, direction = NULL, reference = NULL, batch_size = 32,
+                        progress = interactive()) {
   value <- if (is.character(value)) as_string(value) else as_targets(value)
   stated <- if (!missing(dim)) list(dim = as_dimension(dim))
   new_watcher(call_python(
     "hook_ablate",
     model = as_model(model), layers = as_strings(layers), units = as_indices(units), !!!stated,
     value = value, element = as_element(element), positions = as_token_positions(positions),
-    .live = TRUE
+    direction = as_targets(direction),
+    reference = if (!is.null(reference)) as_input(reference, model),
+    batch_size = as_count(batch_size), progress = as_progress(progress), .live = TRUE
   ))
 }
 

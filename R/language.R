@@ -32,7 +32,8 @@ table_by_row <- function(found, types) {
 #'   `given` at that position. Where the scores are not numbers, `rank` is `NA`.
 #'
 #'   The attribution has `layer`, `head` (`NA` but for heads), `contribution` and `part`. The part
-#'   `"rest"` holds the biases, so that each row's contributions add up to its score.
+#'   `"rest"` holds the biases, so that each row's contributions add up to its score. `label` names
+#'   heads and MLPs as papers do, from 0: `"L9H6"` and `"L9MLP"`.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("distilbert/distilgpt2")
 #' logit_lens(model, "The Eiffel Tower is in the city of", target = " Paris")
@@ -69,5 +70,9 @@ logit_attribution <- function(model, x, target, positions = NULL, batch_size = 3
     row_names = input_row_names(x)
   )
   types <- c(layer = "character", head = "integer", contribution = "double", part = "character")
-  new_result(table_by_row(found, types), "torchhooks_contributions")
+  table <- table_by_row(found, types)
+  block <- unname(unlist(found$blocks)[table$layer])
+  nodes <- paste0("L", block, ifelse(is.na(table$head), "MLP", paste0("H", table$head - 1)))
+  table$label <- replace(nodes, is.na(block), NA)
+  new_result(table, "torchhooks_contributions")
 }

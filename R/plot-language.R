@@ -84,8 +84,13 @@ autoplot.torchhooks_contributions <- function(object, row = NULL, ...) {
   data$column <- ifelse(data$part == "mlp", "MLP", data$head)
   data$value <- stats::ave(data$contribution, data$layer, data$column)
   data <- data[!duplicated(data[c("layer", "column")]), ]
-  data$column <- factor(data$column, c(sort(unique(data$head)), "MLP"))
+  heads <- sort(unique(data$head))
+  data$column <- factor(data$column, c(heads, "MLP"), c(paste0("H", heads - 1), "MLP"))
   data$layer <- in_order(sub("(\\.[0-9]+)[.:][^0-9]*$", "\\1", data$layer))
+  blocks <- sub("(H|MLP).*", "", data[["label"]] %||% NA)
+  if (!anyNA(blocks) && length(unique(blocks)) == nlevels(data$layer)) {
+    data$layer <- in_order(blocks)
+  }
   plot_around_zero(data, "layer", "Contribution") +
     ggplot2::labs(x = "Head") +
     scale_y_layers()
@@ -96,38 +101,4 @@ plot_around_zero <- function(data, y, title) {
     ggplot2::geom_tile() +
     scale_fill_signed(title, data$value) +
     theme_layers()
-}
-
-#' @rdname autoplot
-#' @exportS3Method ggplot2::autoplot
-autoplot.torchhooks_sweep <- function(object, ...) {
-  data <- as.data.frame(object)
-  by <- intersect(attr(object, "by"), names(data))
-  by <- union(intersect(c("token", "width"), by), by)
-  check_plottable(length(by) <= 2, "Only sweeps along up to two axes can be drawn.")
-  patched <- !all(is.na(data$recovered))
-  data$value <- if (patched) data$recovered else data$score - attr(object, "score")
-  title <- if (patched) "Recovered" else "Change\nin score"
-  data$layer <- in_order(data$layer)
-  scores <- ggplot2::labs(subtitle = reference_scores(object))
-  if (length(by) == 0) {
-    bars <- ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
-      ggplot2::geom_col(fill = ink) +
-      scores
-    return(bars + ggplot2::labs(x = sub("\n", " ", title)) + scale_y_layers() + theme_layers())
-  }
-  data$column <- factor(data[[by[[1]]]])
-  tokens <- if (by[[1]] == "token") attr(object, "tokens")
-  has_tokens <- length(tokens) >= max(data[[by[[1]]]])
-  across <- ggplot2::scale_x_discrete(
-    tools::toTitleCase(by[[1]]),
-    breaks = function(all) evenly(all, if (has_tokens) 40 else 16),
-    labels = if (has_tokens) function(at) token_labels(tokens[as.integer(at)]) else identity,
-    guide = ggplot2::guide_axis(angle = if (has_tokens) 90 else 0, check.overlap = TRUE)
-  )
-  if (length(by) == 1) {
-    return(plot_around_zero(data, "layer", title) + across + scores + scale_y_layers())
-  }
-  plot_around_zero(data, by[[2]], title) + across + scores + ggplot2::facet_wrap(~layer) +
-    ggplot2::scale_y_reverse(tools::toTitleCase(by[[2]]), breaks = evenly(unique(data[[by[2]]]), 4))
 }

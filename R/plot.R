@@ -14,7 +14,9 @@
 #' * A [model_input()] shows each picture's crop, each sound's wave, or each text's tokens.
 #' * [attention_maps()] show one layer's heads for one row, and a [model_graph()] the model's flow.
 #' * [surprisal()] is drawn along the text, a [logit_lens()] as a grid of layers by positions, and a
-#'   [patch_sweep()] or [logit_attribution()] as a heat map centred on zero.
+#'   [patch_sweep()] or [logit_attribution()] as a heat map centred on zero. A sweep of whole
+#'   layers, or any with `type = "bars"`, has bars with their standard errors.
+#' * [edge_attribution()] shows the strongest edges by depth, and [circuit_score()] what they keep.
 #' * A [grad_cam()] result shows the maps over their pictures, signals or slices of a volume.
 #' * An [attribution()] is drawn over the picture, as coloured text or along the sound, summed over
 #'   channels. For a table it shows a bar for each column of one row, or a swarm of many rows.
@@ -41,7 +43,9 @@
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
 #'   all units.
 #' @param input For [top_rows()], the pictures that were extracted: paths, a folder or pixels.
-#' @param type For statistics, `"lines"` or `"hist"`. For probes, `"scores"` or `"confusion"`.
+#' @param type For statistics, `"lines"` or `"hist"`. For probes, `"scores"` or `"confusion"`. For
+#'   a sweep, `"map"` or `"bars"`.
+#' @param n How many of the strongest edges to show, or of a sweep's cells as bars.
 #' @param ceiling For probes, the best possible score, or the two ends of a band. For R² that is
 #'   the mean of [noise_ceiling()], and for r the mean of its square roots.
 #' @param ... Not used.
@@ -99,6 +103,12 @@ plot.torchhooks_contributions <- plot_result
 
 #' @export
 plot.torchhooks_sweep <- plot_result
+
+#' @export
+plot.torchhooks_edges <- plot_result
+
+#' @export
+plot.torchhooks_circuit <- plot_result
 
 #' @export
 plot.torchhooks_attribution <- plot_result

@@ -15,7 +15,11 @@ hook_ablate(
   dim = 2,
   value = 0,
   element = NULL,
-  positions = NULL
+  positions = NULL,
+  direction = NULL,
+  reference = NULL,
+  batch_size = 32,
+  progress = interactive()
 )
 
 hook_patch(
@@ -59,8 +63,18 @@ unless you state \code{dim}.}
 
 \item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over all real
 positions of all rows in the batch, whichever \code{positions} are changed. A row's result then
-depends on the other rows; for a data set's means, pass them as numbers. For a transformer's
-features, set \code{dim = "feature"}.}
+depends on the other rows; a \code{reference} avoids that. For a transformer's features, set
+\code{dim = "feature"}. Heads also take a matrix \verb{[head, feature]}, with a row for each of \code{units}.}
+
+\item{direction}{A vector over the layer's features or channels, or a matrix with one in each
+column, such as a probe's \code{coef()}. What they span is projected out, and the rest stays. With
+a \code{reference}, that part is set to the mean's.}
+
+\item{reference}{An input, which is run when the edit is made. With \code{value = "mean"}, each
+feature, channel or head then gets its mean over that input's rows and real positions, as in
+\code{patch_sweep(ablate = "mean")}.}
+
+\item{batch_size, progress}{The rows in each pass of \code{reference}, and whether to show a bar.}
 
 \item{values}{An array for one layer, a list named by layer as from \code{\link[=activations]{activations()}} or
 \code{\link[=extract_activations]{extract_activations()}}, or the hooks that hold them. With as many rows as the input, they
@@ -73,8 +87,9 @@ give \code{positions}, which then count within each of the two. An array taken o
 A live hook, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives.
 }
 \description{
-\code{hook_edit()} replaces a value by a function of it. \code{hook_ablate()} sets whole layers or some
-units to a constant or their mean. \code{hook_patch()} puts in values recorded on another input.
+\code{hook_edit()} replaces a value by a function of it. \code{hook_ablate()} sets whole layers, some
+units or some directions to a constant or their mean. \code{hook_patch()} puts in values recorded on
+another input.
 }
 \details{
 Edits apply before any hook that watches the same layer, in the order they were made, and last
@@ -85,7 +100,7 @@ warning, at the end of a run or when it is removed.
 The attention weights that a module returns are a by-product, and changing them changes nothing
 else. Edit \verb{:pattern} or \verb{:heads} instead (see \code{\link[=find_ops]{find_ops()}}): in GPT-2, the second head is turned
 off by \code{hook_ablate(model, "transformer.h.0.attn:heads", units = 2)}. A head is one unit there,
-so \code{"mean"} gives it one number; to put in its mean vector, use \code{hook_edit()}.
+so \code{"mean"} gives it one number. For its mean vector, give a \code{reference} too.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -58,7 +58,8 @@ The lens has \code{layer}, \code{position}, \code{token}, its \code{probability}
 \code{given} at that position. Where the scores are not numbers, \code{rank} is \code{NA}.
 
 The attribution has \code{layer}, \code{head} (\code{NA} but for heads), \code{contribution} and \code{part}. The part
-\code{"rest"} holds the biases, so that each row's contributions add up to its score.
+\code{"rest"} holds the biases, so that each row's contributions add up to its score. \code{label} names
+heads and MLPs as papers do, from 0: \code{"L9H6"} and \code{"L9MLP"}.
 }
 \description{
 \code{logit_lens()} shows what each block would predict: its output goes through the model's own final

@@ -15,7 +15,11 @@ patch_sweep(
   positions = NULL,
   method = "exact",
   batch_size = 32,
-  progress = interactive()
+  progress = interactive(),
+  at = NULL,
+  to = NULL,
+  per_row = FALSE,
+  max_bytes = NULL
 )
 }
 \arguments{
@@ -45,19 +49,35 @@ and real positions of \code{x}.}
 \item{positions}{Where the \emph{score} is read, among each row's real tokens: from 1 or back from -1,
 as one vector or a list with one for each row. By default it is read at the mask of a masked
 model, and otherwise at the last token. Unlike the \code{positions} of \code{\link[=hook_patch]{hook_patch()}}, it does not
-limit what is patched; to patch one token at a time, use \code{by = "token"}.}
+limit what is patched; to patch one token at a time, use \code{by = "token"} or \code{at}.}
 
 \item{method}{\code{"exact"} or \code{"gradient"}.}
 
 \item{batch_size}{The most rows in a pass, counting each cell's copies of them.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
+
+\item{at}{The tokens to patch, as a list named by their roles, so that texts of unequal length
+line up: \code{list(subject = c(4, 5, 4), end = -1)}. Each role has one position for all rows or one
+for each, or for several tokens a list of vectors. The roles are patched in turn.}
+
+\item{to}{The receivers of a path, by name or address.}
+
+\item{per_row}{Whether to give a line for each row of \code{x}, rather than their mean.}
+
+\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
+memory of the machine or container, as R's doubles take twice as much again.}
 }
 \value{
 A tibble with \code{layer}, a column for each axis in \code{by}, the mean \code{score} over the rows,
 and \code{recovered}: how far the score moved from that of \code{x} (0) to that of \code{source} (1), or \code{NA}
 for an ablation or where those are equal. The attributes \code{score} and \code{source_score} are those
-two.
+two. \code{se} is the standard error of \code{score} over the rows. \code{change} is the score less that of
+\code{x}. \strong{Judge an effect by \code{change_se}}, which pairs each row with itself.
+
+With \code{at} there is a column of that name. Heads count from 1 in \code{head}, and have a \code{label} as
+in papers, which counts from 0. With \code{per_row}, the table begins with \code{row} and any \code{name}, has
+no standard errors, and \code{recovered} is of that row's own two scores.
 }
 \description{
 Runs \code{x} once for each cell, which is a layer or a place in it, with that cell's values taken
@@ -69,6 +89,19 @@ not see these passes; edits apply to them. \code{method = "gradient"} is attribu
 estimates all cells from one backward pass, and is rough where a patch is a large change, as at
 a block's whole output.
 }
+\section{Paths}{
+
+With \code{to}, what is patched reaches only those receivers, and only directly: every attention and
+MLP in between keeps its unpatched output. The receivers and all that follows them are computed
+afresh. That is path patching (Wang et al. 2022). A cell that comes after all the receivers
+changes nothing.
+
+A receiver is \code{"output"}, an MLP such as \code{"L9MLP"}, a head's queries, keys or values such as
+\code{"L9H6.q"}, or \code{"L9H6"} for all three. These count from 0, as in \code{\link[=edge_attribution]{edge_attribution()}}. It may
+also be the address of an MLP, of an attention, or of its \verb{:query}, \verb{:key} or \verb{:value} for all
+heads. The model must be a transformer whose blocks only add to their residual stream.
+}
+
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}
 model <- load_model("distilbert/distilgpt2")
@@ -78,4 +111,8 @@ found <- patch_sweep(
 )
 autoplot(found)
 \dontshow{\}) # examplesIf}
+}
+\references{
+Wang et al. (2022). Interpretability in the wild: a circuit for indirect object
+identification in GPT-2 small. arXiv:2211.00593.
 }

@@ -259,6 +259,35 @@ def _sweep(method, target=None):
     return analysis
 
 
+def _others(x):
+    return [text.replace("w1", "w2").replace("w4", "w5") for text in x]
+
+
+def _paths(subject, model, x, size):
+    options = {"by": "head", "to": ["L1H0.k", "L1MLP"], "at": {"end": -1}, "per_row": True}
+    layer = "model.layers.0.self_attn:heads"
+    found = th.patch_sweep(model, x, ANSWER, layer, _others(x), batch_size=size, **options)
+    return [
+        torch.tensor([cell["score"] for cell in found if cell["row"] == n]) for n in range(len(x))
+    ]
+
+
+def _edges(subject, model, x, size):
+    edges = th.edge_attribution(model, x, _others(x), ANSWER, batch_size=size)
+    return torch.tensor(
+        [edge["effect"] for edge in sorted(edges, key=lambda e: (e["from"], e["to"]))]
+    )
+
+
+def _circuit(subject, model, x, size):
+    edges = {
+        "from": ["input", "L0H1", "L0MLP", "L1H0"],
+        "to": ["L0H1", "L0MLP", "L1H0.v", "output"],
+    }
+    found = th.circuit_score(model, x, _others(x), ANSWER, edges, batch_size=size)
+    return torch.tensor([found[0].score, found.score, found.source_score])
+
+
 def _loss(output, target):
     return scores_in(output).square().mean()
 
@@ -356,6 +385,9 @@ ANALYSES = {
     "sweep of a function": Analysis(
         "patch_sweep", _sweep("exact", _function_target), ("squeezing", "causal"), "mean"
     ),
+    "paths": Analysis("patch_sweep", _paths, ("causal",), within=".mlp"),
+    "edges": Analysis("edge_attribution", _edges, ("causal",), "mean", ".mlp"),
+    "circuit": Analysis("circuit_score", _circuit, ("causal",), "mean", ".mlp"),
     "evaluation": Analysis("run_batches", _evaluated, ("cnn", "remembering", "rescaling"), None),
 }
 _DESCRIPTIONS = {

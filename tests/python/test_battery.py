@@ -51,7 +51,7 @@ EXEMPT = {
         Snapshot SnapshotRow StatsRow Token TotalParams Contribution Edit EventHook GraphNode Images
         ModelGraph Op Part Prediction Probe Sounds Statistics Surprisal Table Texts TopRow
         RowArray Versus Chats Words MarkedToken TextSurprisal Divergence LogProb
-        ProbeFit ProbeTest SubjectSimilarity LayerDifference""",
+        CircuitScore ProbeFit ProbeTest SubjectSimilarity LayerDifference GridPool RandomPool""",
 }
 
 

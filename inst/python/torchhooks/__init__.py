@@ -21,6 +21,10 @@ from .analyses.activations.recorder import Recorder, n_samples
 from .analyses.attention.maps import attention_maps
 from .analyses.attention.parts import Part, transformer_parts
 from .analyses.attention.rollout import attention_rollout
+from .analyses.circuits.ablate import hook_ablate
+from .analyses.circuits.circuit import CircuitScore, circuit_score
+from .analyses.circuits.edges import edge_attribution
+from .analyses.circuits.sweep import patch_sweep
 from .analyses.compare.ceiling import noise_ceiling
 from .analyses.compare.differences import LayerDifference, layer_differences
 from .analyses.compare.probe import Probe, ProbeTest, probe_layers
@@ -39,7 +43,6 @@ from .analyses.language.generate import generate_text
 from .analyses.language.lens import Prediction, logit_lens
 from .analyses.language.score_rows import score_rows
 from .analyses.language.surprisal import Surprisal, TextSurprisal, surprisal
-from .analyses.language.sweep import patch_sweep
 from .analyses.summary.find_layers import find_layers
 from .analyses.summary.graph import GraphNode, ModelGraph, model_graph
 from .analyses.summary.info import count_activations, count_macs, layer_info
@@ -51,7 +54,6 @@ from .analyses.summary.table import LayerRow, LayerTable
 from .analyses.training.diagnose import Finding, StatsRow
 from .analyses.training.runner import Runner, run_batches
 from .analyses.training.statistics import Statistics, hook_stats
-from .hooks.ablation import hook_ablate
 from .hooks.edits import Edit, hook_edit
 from .hooks.events import EventHook, register_hook
 from .hooks.hook import Hook, Hooks, hook_output, hook_outputs
@@ -77,7 +79,7 @@ from .inspection.facts import Fact
 from .modules.layers import ByLayer
 from .moved import register_old_paths
 from .run.output import run_model
-from .run.sized_pools import pool_grid, pool_random
+from .run.sized_pools import GridPool, RandomPool, pool_grid, pool_random
 from .run.targets import Divergence, LogProb, Versus, target_kl, target_log_prob, versus
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
@@ -124,6 +126,7 @@ __all__ = [
     "CaptureError",
     "Change",
     "Chats",
+    "CircuitScore",
     "Contribution",
     "Divergence",
     "Edit",
@@ -131,6 +134,7 @@ __all__ = [
     "Fact",
     "Finding",
     "GraphNode",
+    "GridPool",
     "Hook",
     "HookInfo",
     "Hooks",
@@ -151,6 +155,7 @@ __all__ = [
     "Probe",
     "ProbeFit",
     "ProbeTest",
+    "RandomPool",
     "Recorder",
     "RowArray",
     "Runner",
@@ -187,6 +192,7 @@ __all__ = [
     "attribution",
     "axes",
     "bias_parameters",
+    "circuit_score",
     "class_names",
     "compare_layers",
     "compare_subjects",
@@ -195,6 +201,7 @@ __all__ = [
     "count_params",
     "device",
     "dummy_eval",
+    "edge_attribution",
     "extract_activations",
     "find_layers",
     "find_ops",

@@ -10,6 +10,7 @@ _MOVED = {
     "attention.blocks": "analyses.attention.parts",
     "core.errors": "utils.errors",
     "core.layers": "modules.layers",
+    "language.sweep": "analyses.circuits.sweep",
     "language.direct": "analyses.language.direct_parts",
     "inputs.shown": "inputs.model_input",
     "record.diagnose": "analyses.training.diagnose",
@@ -31,7 +32,7 @@ _MOVED = {
         path: f"analyses.{path}"
         for path in (
             *("attention.maps", "compare.distances", "compare.probe", "compare.top"),
-            *("language.generate", "language.lens", "language.surprisal", "language.sweep"),
+            *("language.generate", "language.lens", "language.surprisal"),
             *("summary.drawing", "summary.graph", "summary.ops", "summary.params", "summary.table"),
         )
     },

@@ -1,21 +1,25 @@
-"""`hook_ablate`, which sets units to a constant or to their mean."""
+"""The ways to ablate: by the mean of the batch, by constants, or within some directions."""
 
+import torch
 from torch import Tensor
 
 from ..inspection.infer_axes import infer_axes
 from ..modules.call_stack import StopPass
 from ..modules.layers import Layers
-from ..utils.errors import ShapeError, check_choice
+from ..utils.errors import ArgumentError, ShapeError, counted, shape_text
 from ..utils.means import Mean
 from ..utils.rows import corner
+from ..utils.tensors import widened
 from ..utils.types import ArrayLike, Element, Model
 from ..values.address import Key
 from ..values.answers import without_answer
 from ..values.axes import TOKEN_AXES
-from ..values.value import LayerTensor
+from ..values.value import LayerTensor, Value
 from .conform import as_result
 from .edits import Edit
-from .region import DEFAULT_DIM, Region
+from .region import Region
+
+_DEPENDENT = 1e-5  # a direction this near to the span of the others adds only their rounding
 
 
 class MeanAblation(Edit):
@@ -74,51 +78,73 @@ class MeanAblation(Edit):
         self._means = self._totals = None
 
 
-def hook_ablate(
-    model: Model,
-    layers: Layers,
-    units: ArrayLike | None = None,
-    dim: int | str = DEFAULT_DIM,
-    value: ArrayLike | str = 0,
-    element: Element = None,
-    positions: ArrayLike | None = None,
-) -> Edit:
-    """Set whole layers, or some of their units, to constants or to their mean.
+def _feature_axis(value: Value, argument: str) -> int:
+    """Return the axis of the value by row that holds its features or channels."""
+    axes = value.by_row.axes
+    place = next((axes.index(name) for name in ("channel", "feature") if name in axes), -1)
+    if axes[place] in (*TOKEN_AXES, "row", "height", "width"):
+        raise ShapeError(f"Layer '{value.layer}' has no features for `{argument}`.", value.layer)
+    return place % len(axes)
 
-    Args:
-        model: A module or a fastai Learner.
-        layers: Addresses or globs of the layers to change, such as "layer1.0.relu#2" or "fc:input".
-        units: The indices to change along `dim`, from 0. By default, all.
-        dim: The axis that `units` counts along: a number, or a name such as "channel" or "feature".
-            In a transformer the default, 1, holds the tokens.
-        value: A number, one number for each unit, or "mean". That is each unit's mean over the real
-            positions of all rows in the batch, whichever `positions` are changed.
-        element: The name or position of the tensor to change in a nested value. By default, its
-            first.
-        positions: Where to edit: the tokens to change, counted among each row's real tokens from 0,
-            or back from -1. One list serves all rows, and a list of lists has one for each row. By
-            default, all tokens are changed.
 
-    Returns:
-        The edit, which lasts until it is removed or its `with` block ends.
+def constants_for(value: Value, region: Region, constants: Tensor) -> Tensor:
+    """Shape a number for each unit, or a vector for each head, to broadcast against the value."""
+    view, axis = region.axis(value)
+    size = view.tensor.shape[axis]
+    units = list(range(size)) if region.units is None else region.units
+    has_vectors = view.axes[axis] == "head" and view.axes[-1] == "feature"
+    if not has_vectors or constants.numel() == len(units):
+        return region.along(value, constants)
+    region.along(value, torch.tensor(True))  # which refuses units that are out of range
+    width = view.tensor.shape[-1]
+    if torch.atleast_2d(constants).shape != (len(units), width):
+        raise ShapeError(
+            f"`value` has shape {shape_text(constants.shape)}, but {counted(len(units), 'head')} "
+            f"of '{value.layer}' need a number each, or {len(units)}x{width} as [head, feature].",
+            value.layer,
+        )
+    vectors = constants.new_zeros(size, width)
+    vectors[units] = constants
+    return value.spread(vectors[None, :, None].to(value.tensor.dtype).to(value.tensor.device))
 
-    >>> with hook_ablate(model, "2", units=[0, 1]):
-    ...     run_model(model, x)[0, :2]
-    tensor([0., 0.])
-    """
-    if isinstance(value, str):
-        check_choice(value, "value", ("mean",))
-        return MeanAblation(model, layers, Region(units, dim, positions, by_unit=True), element)
-    constants = as_result(value).detach().clone()
-    region = Region(units, dim, positions, by_unit=constants.numel() > 1)
 
-    def change(layer_tensor: LayerTensor) -> Tensor:
-        if constants.numel() == 1:
-            return region.replace(layer_tensor, constants.reshape(()))
-        with_axes = infer_axes(layer_tensor)
-        return region.replace(with_axes, region.along(with_axes, constants))
+class Subspace:
+    """The space that some directions span, among a layer's features or channels."""
 
-    edit = Edit(model, layers, "ablate", change, "output", element)
-    edit._settings = region.settings, constants
-    edit._minds_batches = region.positions is not None and region.positions.per_row
-    return edit
+    def __init__(self, directions: ArrayLike, region: Region) -> None:
+        matrix = as_result(directions).detach().cpu().double()
+        matrix = matrix[:, None] if matrix.ndim == 1 else matrix
+        if (
+            matrix.ndim != 2
+            or not matrix.numel()
+            or not (matrix.isfinite().all() and matrix.any(0).all())
+        ):
+            raise ArgumentError(
+                "`direction` must be a vector, or a matrix with one in each column. None may be "
+                "zero or have missing values."
+            )
+        basis, sizes, _ = torch.linalg.svd(matrix / matrix.norm(dim=0), full_matrices=False)
+        self.basis, self._region = basis[:, sizes > _DEPENDENT * sizes[0]], region
+
+    def replaced(self, value: Value, mean: Tensor | None) -> Tensor:
+        """Return the value with its part in the subspace set to zero, or to that of `mean`."""
+        axis, by_row = _feature_axis(value, "direction"), value.by_row
+        if by_row.tensor.shape[axis] != len(self.basis):
+            raise ShapeError(
+                f"`direction` has {len(self.basis)} numbers in a column, but layer '{value.layer}' "
+                f"has {by_row.tensor.shape[axis]} features. Put several directions in columns.",
+                value.layer,
+            )
+        if self._region.units is not None:
+            view, place = self._region.axis(value)
+            if view.axes[place] == by_row.axes[axis]:
+                raise ArgumentError("Give `units` or a `direction` among the features, not both.")
+        centred = value.tensor if mean is None else value.tensor - mean
+        rows = (
+            centred.expand_as(by_row.tensor)
+            if value.is_shared
+            else value.arrange(centred, len(by_row.tensor))
+        )
+        rows = widened(rows).movedim(axis, -1)
+        basis = self.basis.to(rows.dtype).to(rows.device)
+        return value.from_rows(by_row.tensor - (rows @ basis @ basis.T).movedim(-1, axis))

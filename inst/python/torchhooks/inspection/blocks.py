@@ -98,7 +98,7 @@ def _size(operation: Operation | None) -> int:
     return math.prod(operation.shape or ()) if operation else -1
 
 
-def _branches(block: ModuleCall) -> list[_Branch]:
+def branches_of(block: ModuleCall) -> list[_Branch]:
     """Return what a block adds to its residual stream.
 
     The stream is what comes from the block's input without passing through a projection.
@@ -134,7 +134,7 @@ def _block_of(attention: ModuleCall) -> ModuleCall:
     """
     around = attention.lineage[::-1]
     same_shape = filter(_keeps_shape, around)
-    with_mlp = [call for call in same_shape if any(not b.attentions for b in _branches(call))]
+    with_mlp = [call for call in same_shape if any(not b.attentions for b in branches_of(call))]
     numbered = filter(_is_numbered, around)
     return next(iter([*with_mlp[:1], *numbered, *around[1:], attention]))
 
@@ -188,7 +188,7 @@ def _neurons(graph: Graph, block: ModuleCall, end: Operation) -> str | None:
 def _parts(
     graph: Graph, block: ModuleCall, attentions: dict[Operation, Address]
 ) -> Iterator[tuple[str, str | None]]:
-    branches = _branches(block)
+    branches = branches_of(block)
     yield "block_input", graph.address(block, "input")
     for operation, pattern in attentions.items():
         its_branch = next((branch for branch in branches if operation in branch.attentions), None)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..hooks.call import Call
 from ..hooks.gradient_hooks import with_attributes
 from ..inspection.infer_axes import infer_axes
-from ..modules.call_stack import StopPass
+from ..modules.call_stack import CallArguments, StopPass
 from ..utils.interrupts import interruptible
 from ..utils.nested import Path, get_at, set_at
 from ..utils.private import as_plain_tensors, base_of, in_backward
@@ -62,6 +62,7 @@ class Changes(JobWatcher):
         self.calls: list[Call] = []
         self.values: dict[Key, LayerTensor] = {}
         self.gradients: dict[Key, LayerTensor] = {}
+        self.arguments: dict[Key, CallArguments] = {}  # of the calls whose input is kept
         self.packings: dict[Key, PackedSequence] = {}  # of which a value is the data
         self._keep, self._stop = keep, stop
         self._grad_of_output = grad
@@ -92,6 +93,8 @@ class Changes(JobWatcher):
         self._paths[call.key] = value.path
         if self._keep:
             self.values[call.key] = value.with_tensor(dense(value.tensor).clone())
+        if self._keep and call.on_input:
+            self.arguments[call.key] = CallArguments(call.module, call.args, call.kwargs)
         if isinstance(holder, PackedSequence):
             self.packings[call.key] = holder
         if self._stop and len(self._paths) == len(self._selection):

@@ -30,7 +30,7 @@ from ..inspection.carried_state import is_read
 from ..inspection.facts import stated_fact
 from ..inspection.leaks import randomness
 from ..modules.blame import naming_the_layer
-from ..modules.call_stack import Pass, StopPass, announcing, next_step
+from ..modules.call_stack import CallArguments, Pass, StopPass, announcing, next_step
 from ..modules.guard import exclusive, in_mode, looking, one_pass
 from ..modules.models import type_name
 from ..operations.function_mode import drop_stale_scopes
@@ -46,8 +46,11 @@ from .batching import Batching, BatchNeeds
 
 
 @interruptible
-def forward(model: nn.Module, batch: Batch) -> Nested:
-    """Run one pass, and return the model's output, or None if a hook stopped the pass."""
+def forward(model: nn.Module, batch: Batch, part: CallArguments | None = None) -> Nested:
+    """Run one pass, and return the model's output, or None if a hook stopped the pass.
+
+    With `part`, the pass is only that call of one of the model's layers, for the batch's rows.
+    """
     try:
         run = Pass(model, batch.layout, batch.step)
         with (
@@ -55,6 +58,8 @@ def forward(model: nn.Module, batch: Batch) -> Nested:
             announcing(run),
             naming_the_layer(model),
         ):
+            if part is not None:
+                return part.module(*part.args, **part.kwargs)
             args, kwargs = batch.layout.in_models_order(batch.args, batch.kwargs)
             return model(*args, **kwargs)
     except StopPass:
@@ -96,9 +101,9 @@ class JobWatcher(Watcher):
 
     _job_pass: tuple[int, Layout] | None = None  # the id of its model, and the pass's layout
 
-    def forward(self, model: nn.Module, batch: Batch) -> Nested:
+    def forward(self, model: nn.Module, batch: Batch, part: CallArguments | None = None) -> Nested:
         self._job_pass = id(model), batch.layout
-        return forward(model, batch)
+        return forward(model, batch, part)
 
     def _hears(self, run: Pass) -> bool:
         if self._job_pass is None:

@@ -18,6 +18,7 @@ from ..values.layout import Layout
 from ..values.positions import Positions, Tokens
 from .answers import check_predicts_next_tokens, with_answer
 from .classes import answer_tokens, class_indices
+from .passes import Passes
 from .terms import ClassTerm, LogitTerm, ScoredClasses
 
 _NO_DISTRIBUTION = ("regression", "multi_label_classification")
@@ -166,7 +167,7 @@ class DivergenceTerm(_ProbabilityTerm):
 
     def begin(self, batch: Batch) -> Batch:
         with unobserved(batch.model, edits_too=True), torch.no_grad():
-            logits = self._logits_for(batch)[0]
+            logits = self._logits_for(Passes(batch))[0]
         self._check_distribution(logits)
         self._reference = self._log_probs(logits.to(widest_float(logits.device)))
         return batch

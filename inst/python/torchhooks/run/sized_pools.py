@@ -111,7 +111,7 @@ def pool_grid(n: int) -> GridPool:
         n: The number of cells along each side.
 
     >>> extract_activations(resnet, photos, "layer4", pool_grid(2))["layer4"].shape
-    torch.Size([3, 2048])
+    torch.Size([4, 2048])
     """
     if (n := check_count(n, "n")) ** 2 > _MOST_OUTPUTS:
         raise SizeError(f"`n` can be at most {math.isqrt(_MOST_OUTPUTS):,}.")
@@ -129,7 +129,7 @@ def pool_random(k: int, seed: int = 1) -> RandomPool:
         seed: What decides the projection. It is the same in every run, whatever `set_seed` says.
 
     >>> extract_activations(resnet, photos, "layer1", pool_random(100))["layer1"].shape
-    torch.Size([3, 100])
+    torch.Size([4, 100])
     """
     if (k := check_count(k, "k")) > _MOST_OUTPUTS:
         raise SizeError(f"`k` can be at most {_MOST_OUTPUTS:,}.")

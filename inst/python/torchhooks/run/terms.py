@@ -66,10 +66,9 @@ class Term:
         """Return the scores [copy, row] of an output that holds the batch `times` over."""
         raise NotImplementedError
 
-    def first_scores(self, batch: Batch) -> Tensor:
+    def first_scores(self, passes: Passes, **options: Any) -> Tensor:
         """Run a batch, and return what `per_row` would."""
-        passes = Passes(batch)
-        return self.per_row(passes.run(), passes.batch)
+        return self.per_row(passes.run(**options), passes.batch)
 
     def scores(self, passes: Passes, times: int = 1, **options: Any) -> Tensor:
         """Run `times` copies of a settled batch in one pass, and return scores as [copy, row]."""
@@ -153,17 +152,18 @@ class LogitTerm(Term):
             raise ArgumentError(f"The output has shape {shape}, with no tokens for `positions`.")
         return tensor.reshape(len(batch.rows), -1), list(range(len(batch.rows))), None
 
-    def _logits_for(self, batch: Batch) -> tuple[Tensor, list[int], list[int] | None]:
+    def _logits_for(
+        self, passes: Passes, **options: Any
+    ) -> tuple[Tensor, list[int], list[int] | None]:
         """Run a batch, and return what `_logits_in` would. A language model makes no others."""
-        passes = Passes(batch)
         layout = passes.batch.layout
         predicting = predicting_ids(layout) if passes.stack.head is not None else None
         if predicting is None or not scores_follow_ids(layout):
-            return self._logits_in(passes.run(), passes.batch)
+            return self._logits_in(passes.run(**options), passes.batch)
         real, appended = predicting[1], layout.answer.length if layout.answer else 0
         tokens = Tokens(real, real.shape[1], appended=appended)
         places = self._places(layout, tokens, passes.class_count)
-        return passes.run(places)[0], *places
+        return passes.run(places, **options)[0], *places
 
     def _settle(
         self, batch: Batch, logits: Tensor, places: list[int], columns: list[int] | None
@@ -183,8 +183,8 @@ class LogitTerm(Term):
     def per_row(self, output: Nested, batch: Batch) -> Tensor:
         return self._settle(batch, *self._logits_in(output, batch))
 
-    def first_scores(self, batch: Batch) -> Tensor:
-        return self._settle(batch, *self._logits_for(batch))
+    def first_scores(self, passes: Passes, **options: Any) -> Tensor:
+        return self._settle(passes.batch, *self._logits_for(passes, **options))
 
     def of_copies(self, output: Nested, batch: Batch, times: int) -> Tensor:
         scores = scores_by_row(output, batch) if times == 1 else scores_of(output)

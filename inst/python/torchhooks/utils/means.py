@@ -1,4 +1,4 @@
-"""The one accumulator of a layer's mean."""
+"""The one accumulator of a layer's mean, and the standard error of a mean."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,12 @@ def grown(tensor: Tensor, shape: Sequence[int], filling: float = 0) -> Tensor:
     missing = [max(size - current, 0) for size, current in zip(shape, tensor.shape, strict=True)]
     ends = [count for extra in reversed(missing) for count in (0, extra)]
     return torch.nn.functional.pad(tensor, ends, value=filling) if any(missing) else tensor
+
+
+def standard_errors(sums: Tensor, squares: Tensor, count: int) -> Tensor:
+    """Return the standard errors of means of `count` numbers, which are NaN for one number."""
+    spread = (squares - sums.square() / count).clamp(min=0)
+    return (spread / (count * (count - 1) or torch.nan)).sqrt()
 
 
 class Mean:

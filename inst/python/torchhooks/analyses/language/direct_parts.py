@@ -19,6 +19,7 @@ from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...inspection.blocks import blocks_of, parts_in, stack_of
 from ...inspection.graph import graph_of
+from ...inspection.wiring import block_number
 from ...modules.blame import hand_on
 from ...modules.models import type_name
 from ...operations.names import name_of
@@ -101,6 +102,7 @@ class _Attribution(Job):
         self._source, self._target, self._max_bytes = source, target, max_bytes
         self._parts: dict[str, str] = {}
         self.lines: dict[int, list[Contribution]] = {}
+        self.blocks: dict[str, int | None] = {}
 
     def _refusal(self, why: str) -> ModelError:
         return ModelError(
@@ -119,6 +121,7 @@ class _Attribution(Job):
         for block, part, layer in parts_in(graph):
             if part in ("heads", "mlp") and any(listed in block.lineage for listed in blocks):
                 self._parts[layer] = part.removesuffix("s")
+                self.blocks[layer] = block_number(batch.layout, block.key.site.path)
         self._end = stack.blocks[-1]
 
     def run(self, batch: Batch) -> None:
@@ -191,7 +194,7 @@ def logit_attribution(
 
     Returns:
         A table of `Contribution`. The part "rest" holds the biases, so that each row's
-        contributions add up to its score.
+        contributions add up to its score. Its attribute `blocks` has each layer's block, from 0.
 
     >>> parts = logit_attribution(gpt2, "Rome is the capital of", versus(" Italy", " Spain"))
     >>> sum(part.contribution for part in parts) > 0
@@ -204,4 +207,5 @@ def logit_attribution(
     job = _Attribution(source, term, max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
         loop.run(job, progress=progress)
-    return Table((line for row in sorted(job.lines) for line in job.lines[row]), Contribution)
+    lines = (line for row in sorted(job.lines) for line in job.lines[row])
+    return Table(lines, Contribution, blocks=job.blocks)

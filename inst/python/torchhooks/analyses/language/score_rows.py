@@ -8,6 +8,7 @@ from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...modules.layers import ROOT
 from ...run.loop import Loop
+from ...run.passes import Passes
 from ...run.score import Score, ScoringJob
 from ...run.targets import Target
 from ...utils.errors import InputError, check_count
@@ -29,7 +30,8 @@ class _Scoring(ScoringJob):
     def run(self, batch: Batch) -> None:
         total = torch.zeros((), device="cpu")
         for sign, term in self.score.terms:
-            total = total + sign * widened(dense(term.first_scores(term.begin(batch)))).cpu()
+            scores = term.first_scores(Passes(term.begin(batch)))
+            total = total + sign * widened(dense(scores)).cpu()
         self.table.write(batch.rows, {ROOT: total})
 
 

@@ -1,0 +1,78 @@
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_edges <- function(object, n = 30, ...) {
+  check_columns(object, c("from", "to", "effect"))
+  check_plottable(nrow(object) > 0, "There are no edges to draw.")
+  edges <- utils::head(as.data.frame(object)[order(-abs(object$effect)), ], as_count(n))
+  edges$into <- sub("[.][qkv]$", "", edges$to)
+  kinds <- c(q = "queries", k = "keys", v = "values", "MLP or output")
+  part <- match(sub(".*[.]", "", edges$to), c("q", "k", "v"), 4)
+  edges$kind <- factor(kinds[part], kinds)
+  nodes <- placed_nodes(edges)
+  edges[c("x", "y")] <- nodes[match(edges$from, nodes$name), c("x", "y")]
+  edges[c("xend", "yend")] <- nodes[match(edges$into, nodes$name), c("x", "y")]
+  edges$xend <- edges$xend + c(-0.02, 0, 0.02, 0)[part]
+  lines <- ggplot2::aes(
+    xend = .data$xend, yend = .data$yend, linetype = .data$kind, linewidth = abs(.data$effect),
+    colour = factor(.data$effect < 0, c(TRUE, FALSE), c("lowers the score", "raises the score"))
+  )
+  ggplot2::ggplot(nodes, ggplot2::aes(.data$x, .data$y)) +
+    ggplot2::geom_curve(lines, edges[rev(seq_len(nrow(edges))), ], curvature = 0.08, alpha = 0.75) +
+    ggplot2::geom_label(ggplot2::aes(label = .data$name), size = min(3, 48 / max(nodes$y))) +
+    ggplot2::scale_colour_manual(
+      "Patching the edge",
+      values = stats::setNames(signed_colours, c("lowers the score", "raises the score"))
+    ) +
+    ggplot2::scale_linetype_manual("Into", values = stats::setNames(c("42", "11", "solid", "solid"), kinds)) +
+    ggplot2::scale_linewidth("Size of effect", range = c(0.2, 1.8), limits = c(0, NA)) +
+    ggplot2::expand_limits(x = 0:1) +
+    ggplot2::labs(
+      title = paste("The", nrow(edges), "strongest edges"),
+      subtitle = "From the input at the bottom to the output at the top"
+    ) +
+    theme_pictures()
+}
+
+# Each attention and MLP that has a node gets a level. Nodes lie near those that they are joined to.
+placed_nodes <- function(edges) {
+  name <- unique(c(edges$from, edges$into))
+  block <- suppressWarnings(as.numeric(sub("^L([0-9]+).*", "\\1", name)))
+  depth <- ifelse(name == "input", -1, ifelse(name == "output", Inf, block + grepl("MLP", name) / 2))
+  y <- match(depth, sort(unique(depth)))
+  joined <- table(factor(edges$from, name), factor(edges$into, name))
+  joined <- joined + t(joined)
+  x <- seq_along(name)
+  # A level's lone node is set aside, lest edges that skip the level run through it.
+  aside <- ifelse(is.finite(block), 0.32 * sin(2.4 * y), 0)
+  for (round in 1:6) {
+    wanted <- as.vector(joined %*% x) / rowSums(joined)
+    sizes <- stats::ave(y, y, FUN = length)
+    x <- (stats::ave(wanted, y, FUN = \(own) rank(own, ties.method = "first")) - 0.5 + aside) / sizes
+  }
+  data.frame(name, x, y)
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_circuit <- function(object, ...) {
+  check_columns(object, c("n", "kept", "kept_se"))
+  data <- as.data.frame(object)
+  ends <- ggplot2::aes(ymin = .data$kept - .data$kept_se, ymax = .data$kept + .data$kept_se)
+  ggplot2::ggplot(data, ggplot2::aes(.data$n, .data$kept)) +
+    ggplot2::geom_hline(yintercept = 0:1, colour = "grey60") +
+    (if (nrow(data) > 1) ggplot2::geom_line(colour = ink, alpha = 0.5, na.rm = TRUE)) +
+    ggplot2::geom_linerange(ends, colour = ink, na.rm = TRUE) +
+    ggplot2::geom_point(colour = ink, size = 2, na.rm = TRUE) +
+    ggplot2::scale_x_continuous(
+      "Edges kept",
+      transform = "log1p", breaks = unique(data$n), labels = commas,
+      guide = ggplot2::guide_axis(check.overlap = TRUE)
+    ) +
+    ggplot2::labs(
+      y = "Share of the way from source's score to x's", title = "How much the circuit keeps",
+      subtitle = reference_scores(object),
+      caption = if (!all(is.na(data$kept_se))) "Bars: one standard error over rows."
+    ) +
+    ggplot2::theme_minimal() +
+    ggplot2::theme(panel.grid.minor = ggplot2::element_blank())
+}

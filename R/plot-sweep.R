@@ -1,0 +1,96 @@
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_sweep <- function(object, type = NULL, n = 20, ...) {
+  message <- "Only means are drawn. Sweep with `per_row = FALSE`."
+  check_plottable(!"row" %in% names(object), message)
+  data <- as.data.frame(object)
+  by <- intersect(attr(object, "by"), names(data))
+  by <- union(intersect(c("token", "width"), by), by)
+  type <- rlang::arg_match0(type %||% if (length(by) == 0) "bars" else "map", c("map", "bars"))
+  check_plottable(type == "bars" || length(by) %in% 1:2, "A map needs one or two axes in `by`.")
+  patched <- !all(is.na(data$recovered))
+  gap <- if (patched) attr(object, "source_score") - attr(object, "score") else 1
+  data$value <- if (patched) data$recovered else data$score - attr(object, "score")
+  data$error <- (data[["change_se"]] %||% NA) / abs(gap)
+  data$layer <- in_order(data$layer)
+  data$at <- if (!is.null(data[["at"]])) in_order(data$at)
+  legend <- if (patched) "Share of the way\nfrom x's score\nto source's" else "Change\nin score"
+  plot <- if (type == "bars") {
+    plot_sweep_bars(data, by, as_count(n), gsub("\n", " ", legend))
+  } else {
+    plot_sweep_map(data, by, attr(object, "tokens"), legend)
+  }
+  plot + ggplot2::labs(title = sweep_title(object), subtitle = reference_scores(object))
+}
+
+sweep_title <- function(x) {
+  about <- attributes(x)
+  cell <- paste("each", if (length(about[["by"]]) > 0) paste(about[["by"]], collapse = " and ") else "layer")
+  action <- if (!is.null(about[["source_score"]])) {
+    paste("Patching", cell, "from source")
+  } else {
+    switch(about[["ablate"]] %||% "unknown",
+      zero = paste("Setting", cell, "to zero"),
+      mean = paste("Setting", cell, "to its mean"),
+      paste("Ablating", cell)
+    )
+  }
+  words <- c(
+    action, if (!is.null(about[["to"]])) paste("on the direct path to", toString(about[["to"]], 80)),
+    if (identical(about[["method"]], "gradient")) "estimated by gradient"
+  )
+  paste(strwrap(toString(words), 60), collapse = "\n")
+}
+
+plot_sweep_bars <- function(data, by, n, title) {
+  is_cut <- length(by) > 0 && nrow(data) > n
+  if (length(by) > 0) {
+    data <- utils::head(data[order(-abs(data$value)), ], n)
+    has_labels <- !is.null(data[["label"]]) && !anyNA(data$label)
+    places <- lapply(setdiff(by, if (has_labels) "head"), function(axis) paste(axis, data[[axis]]))
+    first <- list(if (has_labels) data$label else shorten(as.character(data$layer), 28))
+    roles <- if (!is.null(data[["at"]])) list(paste("at", data$at))
+    data$layer <- in_order(make.unique(do.call(paste, c(first, places, roles, sep = ", ")), " "))
+  }
+  has_errors <- !all(is.na(data$error))
+  ends <- ggplot2::aes(xmin = .data$value - .data$error, xmax = .data$value + .data$error)
+  caption <- c(if (is_cut) paste("The", n, "largest."), if (has_errors) "Bars: one standard error over rows.")
+  ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
+    ggplot2::geom_col(fill = "#7FA6C2") +
+    (if (has_errors) ggplot2::geom_errorbar(ends, width = 0.35, na.rm = TRUE)) +
+    (if (length(by) == 0 && !is.null(data[["at"]])) ggplot2::facet_wrap(~at)) +
+    ggplot2::labs(x = title, caption = if (length(caption) > 0) paste(caption, collapse = " ")) +
+    scale_y_layers(most = 40, labels = \(cells) shorten(cells, 50)) +
+    theme_layers()
+}
+
+# As papers have them: blocks as "L9" and heads as "H6", both from 0.
+with_head_labels <- function(data) {
+  blocks <- sub("H.*", "", data[["label"]] %||% NA)
+  is_clear <- !anyNA(blocks) && length(unique(blocks)) == length(unique(data$layer))
+  if (is_clear) {
+    data$layer <- in_order(blocks)
+    data$head <- factor(data$head, labels = paste0("H", sort(unique(data$head)) - 1))
+  }
+  data
+}
+
+plot_sweep_map <- function(data, by, tokens, legend) {
+  data <- with_head_labels(data)
+  data$column <- factor(data[[by[[1]]]])
+  has_tokens <- by[[1]] == "token" && length(tokens) >= max(data$token)
+  across <- ggplot2::scale_x_discrete(
+    tools::toTitleCase(by[[1]]),
+    breaks = function(all) evenly(all, if (has_tokens) 40 else 16),
+    labels = if (has_tokens) function(at) token_labels(tokens[as.integer(at)]) else identity,
+    guide = ggplot2::guide_axis(angle = if (has_tokens) 90 else 0, check.overlap = TRUE)
+  )
+  panels <- c(if (length(by) == 2) "layer", intersect("at", names(data)))
+  panels <- if (length(panels) > 0) ggplot2::facet_wrap(panels)
+  if (length(by) == 1) {
+    return(plot_around_zero(data, "layer", legend) + across + panels + scale_y_layers())
+  }
+  data$down <- factor(data[[by[[2]]]])
+  plot_around_zero(data, "down", legend) + across + panels +
+    ggplot2::scale_y_discrete(tools::toTitleCase(by[[2]]), limits = rev, breaks = \(all) evenly(all, 4))
+}

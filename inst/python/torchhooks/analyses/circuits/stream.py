@@ -1,0 +1,125 @@
+"""`Stream`: the residual stream of one batch, recorded block by block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inspection.infer_axes import infer_axes
+from ...inspection.wiring import BlockParts, no_circuit, wiring_of
+from ...run.changes import Changes, Replacement
+from ...run.passes import Passes
+from ...run.terms import Term
+from ...utils.errors import ArgumentError, InputError, listing, position
+from ...utils.tensors import agree
+from ...values.address import Address
+from ...values.selection import Selection, select_layers
+from .block import Block
+from .nodes import QKV, Nodes
+
+_RECORDED = ("input", "heads", "attention", "mlp", "output")
+
+
+def _put(rows: Tensor) -> Replacement:
+    return lambda old: infer_axes(old).from_rows(rows.clone())
+
+
+def _layers_of(passes: Passes, wiring: list[BlockParts]) -> list[dict[str, Selection]]:
+    """Return each block's layers by part."""
+    parts = [*_RECORDED, *QKV]
+    by_block = [{p: own.address(p) for p in parts if p != "mlp" or own.mlp} for own in wiring]
+    chosen = select_layers(passes.batch.model, [at for own in by_block for at in own.values()])
+    by_name = {str(address): {address: module} for address, module in chosen.items()}
+    return [{part: by_name[address] for part, address in own.items()} for own in by_block]
+
+
+class Stream:
+    """The blocks of one pass, which making the stream runs.
+
+    `score` makes that pass and gives its `scores`. Without it, the pass ends after the last block.
+    With `start`, the first block gets that in place of the input's embeddings.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        score: Callable[..., Tensor] | None = None,
+        start: Tensor | None = None,
+    ) -> None:
+        self.passes, batch = passes, passes.batch
+        wiring = wiring_of(batch.layout)
+        layers = _layers_of(passes, wiring)
+        self.first, self._last = layers[0]["input"], layers[-1]["output"]
+        recorded = {
+            a: m for own in layers for p in own if p in _RECORDED for a, m in own[p].items()
+        }
+        replace = None if start is None else dict.fromkeys(self.first, _put(start))
+        with Changes(recorded, True, replace, stop=score is None) as changes:
+            self.scores: Any = (score or Passes.run)(passes, changes=changes)
+        keys = {call.layer: call.key for call in changes.calls}
+        if absent := [address for address in map(str, recorded) if address not in keys]:
+            raise no_circuit(batch.model, f"this batch did not go through {listing(absent)}")
+        values = {key: value.tensor for key, value in changes.by_row().items()}
+        self.blocks = []
+        for parts, own in zip(wiring, layers, strict=True):
+            kept = {part: values[keys[parts.address(part)]] for part in own if part in _RECORDED}
+            call = changes.arguments[keys[parts.input]]
+            self.blocks.append(Block(parts, own, kept, call, batch))
+        if start is not None:
+            self.blocks[0].values["input"] = start
+        self.start, self.end = self.blocks[0].values["input"], self.blocks[-1].values["output"]
+        self._skip = passes.pieces_before(keys[wiring[-1].output])
+
+    def nodes(self) -> Nodes:
+        wiring = [block.parts for block in self.blocks]
+        return Nodes(wiring, (block.values["heads"].shape[1] for block in self.blocks))
+
+    @property
+    def first_address(self) -> Address:
+        return next(iter(self.first))
+
+    def _sums(self) -> list[tuple[str, Tensor, Tensor]]:
+        """Return the stream at each block's ends, and what it would be if the blocks only added."""
+        sums, before = [], self.start
+        for block in self.blocks:
+            values = block.values
+            added = [values[part] for part in ("attention", "mlp") if part in values]
+            if any(
+                part.shape != before.shape for part in (*added, values["input"], values["output"])
+            ):
+                raise no_circuit(self.passes.batch.model, "its residual stream changes its shape")
+            sums.append((block.parts.input, values["input"], before))
+            sums.append(
+                (block.parts.output, before := values["output"], values["input"] + sum(added))
+            )
+        return sums
+
+    def check(self, other: "Stream | None") -> None:
+        """Refuse a stream that is no sum. It may have constants that an `other` has too."""
+        batch, sums = self.passes.batch, self._sums()
+        if other is not None and other.start.shape != self.start.shape:
+            rows = listing(map(position, batch.rows), quote="")
+            raise InputError(f"Rows {rows} of `x` and `source` differ in their number of tokens.")
+        for (layer, found, total), (_, theirs, their_total) in zip(
+            sums, other._sums() if other else sums, strict=True
+        ):
+            is_shared = other is not None and agree(found - theirs, total - their_total)
+            if not (is_shared or (agree(found, total) and agree(theirs, their_total))):
+                raise no_circuit(
+                    batch.model,
+                    f"its residual stream at '{layer}' is not the sum of what was added to it. A "
+                    "norm changes it, as in BERT, or an edit does",
+                )
+
+    def scores_at(self, term: Term, end: Tensor) -> Tensor:
+        """Return the rows' scores if the last block gave `end`."""
+        with Changes(self._last, replace=dict.fromkeys(self._last, _put(end))) as changes:
+            return term.scores(self.passes, skip=self._skip, changes=changes)[0]
+
+    def gradient_at(self, term: Term, end: Tensor) -> Tensor:
+        with torch.enable_grad():
+            total = self.scores_at(term, end := end.clone().requires_grad_()).sum()
+        if not total.requires_grad:
+            raise ArgumentError("`target` must compute a tensor from the output it is given.")
+        return torch.autograd.grad(total, end, materialize_grads=True)[0]
