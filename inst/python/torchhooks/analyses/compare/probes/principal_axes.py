@@ -31,7 +31,8 @@ def _standardise(train: Tensor) -> tuple[Tensor, Tensor]:
     A constant column has an infinite scale, so that it is zero wherever it is met.
     """
     mean = train.mean(0)
-    sd = torch.einsum("ij,ij->j", train.sub_(mean), train).div_(len(train)).sqrt_()
+    sd = sum((part.square().sum(0) for part in train.sub_(mean).split(64)), torch.zeros_like(mean))
+    sd.div_(len(train)).sqrt_()
     scale = sd.masked_fill_(sd <= len(train) * _EPSILON * mean.abs(), torch.inf)
     train.div_(scale)
     return mean, scale
