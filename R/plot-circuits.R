@@ -5,25 +5,27 @@ autoplot.torchhooks_edges <- function(object, n = 30, ...) {
   check_plottable(nrow(object) > 0, "There are no edges to draw.")
   edges <- utils::head(as.data.frame(object)[order(-abs(object$effect)), ], as_count(n))
   edges$into <- sub("[.][qkv]$", "", edges$to)
-  kinds <- c(q = "queries", k = "keys", v = "values", "MLP or output")
+  kinds <- c("queries", "keys", "values", "MLP or output")
+  strokes <- stats::setNames(c("42", "11", "6212", "solid"), kinds)
   part <- match(sub(".*[.]", "", edges$to), c("q", "k", "v"), 4)
   edges$kind <- factor(kinds[part], kinds)
   nodes <- placed_nodes(edges)
   edges[c("x", "y")] <- nodes[match(edges$from, nodes$name), c("x", "y")]
   edges[c("xend", "yend")] <- nodes[match(edges$into, nodes$name), c("x", "y")]
   edges$xend <- edges$xend + c(-0.02, 0, 0.02, 0)[part]
+  names <- ggplot2::aes(label = .data$name)
   lines <- ggplot2::aes(
     xend = .data$xend, yend = .data$yend, linetype = .data$kind, linewidth = abs(.data$effect),
     colour = factor(.data$effect < 0, c(TRUE, FALSE), c("lowers the score", "raises the score"))
   )
   ggplot2::ggplot(nodes, ggplot2::aes(.data$x, .data$y)) +
     ggplot2::geom_curve(lines, edges[rev(seq_len(nrow(edges))), ], curvature = 0.08, alpha = 0.75) +
-    ggplot2::geom_label(ggplot2::aes(label = .data$name), size = min(3, 48 / max(nodes$y))) +
+    ggplot2::geom_label(names, size = min(3, 48 / max(nodes$y)), fill = "white") +
     ggplot2::scale_colour_manual(
       "Patching the edge",
       values = stats::setNames(signed_colours, c("lowers the score", "raises the score"))
     ) +
-    ggplot2::scale_linetype_manual("Into", values = stats::setNames(c("42", "11", "solid", "solid"), kinds)) +
+    ggplot2::scale_linetype_manual("Into", values = strokes) +
     ggplot2::scale_linewidth("Size of effect", range = c(0.2, 1.8), limits = c(0, NA)) +
     ggplot2::expand_limits(x = 0:1) +
     ggplot2::labs(
@@ -37,7 +39,8 @@ autoplot.torchhooks_edges <- function(object, n = 30, ...) {
 placed_nodes <- function(edges) {
   name <- unique(c(edges$from, edges$into))
   block <- suppressWarnings(as.numeric(sub("^L([0-9]+).*", "\\1", name)))
-  depth <- ifelse(name == "input", -1, ifelse(name == "output", Inf, block + grepl("MLP", name) / 2))
+  depth <- block + grepl("MLP", name) / 2
+  depth[is.na(block)] <- ifelse(name[is.na(block)] == "input", -1, Inf)
   y <- match(depth, sort(unique(depth)))
   joined <- table(factor(edges$from, name), factor(edges$into, name))
   joined <- joined + t(joined)
@@ -47,7 +50,8 @@ placed_nodes <- function(edges) {
   for (round in 1:6) {
     wanted <- as.vector(joined %*% x) / rowSums(joined)
     sizes <- stats::ave(y, y, FUN = length)
-    x <- (stats::ave(wanted, y, FUN = \(own) rank(own, ties.method = "first")) - 0.5 + aside) / sizes
+    places <- stats::ave(wanted, y, FUN = \(own) rank(own, ties.method = "first"))
+    x <- (places - 0.5 + aside) / sizes
   }
   data.frame(name, x, y)
 }
@@ -69,7 +73,7 @@ autoplot.torchhooks_circuit <- function(object, ...) {
       guide = ggplot2::guide_axis(check.overlap = TRUE)
     ) +
     ggplot2::labs(
-      y = "Share of the way from source's score to x's", title = "How much the circuit keeps",
+      y = "Kept, from source (0) to x (1)", title = "How much the circuit keeps",
       subtitle = reference_scores(object),
       caption = if (!all(is.na(data$kept_se))) "Bars: one standard error over rows."
     ) +

@@ -25,7 +25,8 @@ autoplot.torchhooks_sweep <- function(object, type = NULL, n = 20, ...) {
 
 sweep_title <- function(x) {
   about <- attributes(x)
-  cell <- paste("each", if (length(about[["by"]]) > 0) paste(about[["by"]], collapse = " and ") else "layer")
+  by <- if (length(about[["by"]]) > 0) about[["by"]] else "layer"
+  cell <- paste("each", paste(by, collapse = " and "))
   action <- if (!is.null(about[["source_score"]])) {
     paste("Patching", cell, "from source")
   } else {
@@ -36,7 +37,8 @@ sweep_title <- function(x) {
     )
   }
   words <- c(
-    action, if (!is.null(about[["to"]])) paste("on the direct path to", toString(about[["to"]], 80)),
+    action,
+    if (!is.null(about[["to"]])) paste("on the direct path to", toString(about[["to"]], 80)),
     if (identical(about[["method"]], "gradient")) "estimated by gradient"
   )
   paste(strwrap(toString(words), 60), collapse = "\n")
@@ -54,7 +56,9 @@ plot_sweep_bars <- function(data, by, n, title) {
   }
   has_errors <- !all(is.na(data$error))
   ends <- ggplot2::aes(xmin = .data$value - .data$error, xmax = .data$value + .data$error)
-  caption <- c(if (is_cut) paste("The", n, "largest."), if (has_errors) "Bars: one standard error over rows.")
+  caption <- c(
+    if (is_cut) paste("The", n, "largest."), if (has_errors) "Bars: one standard error over rows."
+  )
   ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$layer)) +
     ggplot2::geom_col(fill = "#7FA6C2") +
     (if (has_errors) ggplot2::geom_errorbar(ends, width = 0.35, na.rm = TRUE)) +
@@ -91,6 +95,7 @@ plot_sweep_map <- function(data, by, tokens, legend) {
     return(plot_around_zero(data, "layer", legend) + across + panels + scale_y_layers())
   }
   data$down <- factor(data[[by[[2]]]])
+  few <- function(all) evenly(all, 4)
   plot_around_zero(data, "down", legend) + across + panels +
-    ggplot2::scale_y_discrete(tools::toTitleCase(by[[2]]), limits = rev, breaks = \(all) evenly(all, 4))
+    ggplot2::scale_y_discrete(tools::toTitleCase(by[[2]]), limits = rev, breaks = few)
 }

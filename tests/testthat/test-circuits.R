@@ -4,10 +4,12 @@ countries <- versus(c(" Italy", " France"), c(" France", " Italy"))
 
 test_that("sweeps line up by role, count rows and heads from 1, and label heads from 0", {
   sweep <- function(..., at = list(city = c(paris = 4, rome = 4), last = list(5:6, 6))) {
-    patch_sweep(gpt2(), cities, countries, "transformer.h.5.attn:heads", others, "head", at = at, ...)
+    layer <- "transformer.h.5.attn:heads"
+    patch_sweep(gpt2(), cities, countries, layer, others, "head", at = at, ...)
   }
   rows <- sweep(per_row = TRUE, to = "output")
-  expect_named(rows, c("row", "name", "layer", "head", "at", "score", "recovered", "change", "label"))
+  numbers <- c("score", "recovered", "change")
+  expect_named(rows, c("row", "name", "layer", "head", "at", numbers, "label"))
   expect_identical(as.list(rows[48, c("row", "name", "head", "label")]), list(
     row = 2L, name = "paris", head = 12L, label = "L5H11"
   ))
@@ -37,7 +39,8 @@ test_that("edges and circuits are plain tables that plot", {
 test_that("ablations take directions, references and the heads' vectors", {
   layer <- "transformer.h.0.attn:heads"
   heads <- function(...) {
-    with_hooks(hook_ablate(gpt2(), layer, ...), extract_activations(gpt2(), "Hi", layer)[[1]][1, , 1, ])
+    local_hooks(hook_ablate(gpt2(), layer, ...))
+    extract_activations(gpt2(), "Hi", layer)[[1]][1, , 1, ]
   }
   means <- unname(apply(extract_activations(gpt2(), cities, layer)[[1]], c(2, 4), mean))
   expect_equal(heads(2:3, value = means[2:3, ])[2:3, ], means[2:3, ], tolerance = 1e-5)

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from ...inputs.batch import Batch
 from ...inspection.infer_axes import infer_axes
-from ...inspection.wiring import BlockParts, no_circuit
+from ...inspection.wiring import BlockParts
 from ...modules.call_stack import CallArguments
 from ...run.changes import Changes, Replacement
 from ...utils.interrupts import checkpoint, interruptible
-from ...utils.tensors import agree
 from ...values.address import Address
 from ...values.selection import Selection
 from ...values.value import LayerTensor
@@ -125,31 +124,6 @@ class Block:
         frozen = {"attention": self.values["attention"]}
         return self.run(self.values["input"] + shift, ["mlp"], frozen)["mlp"]
 
-    def writer(self) -> Callable[[Tensor], Tensor]:
-        """Return the linear function from a change of the heads to that of the stream.
-
-        It is the derivative of the block's own steps, so no weight has to be found by its name.
-        """
-        heads, stream = -self.values["heads"], self.values["input"].clone()
-        with torch.enable_grad(), SparseProducts():
-            new = {"heads": heads.requires_grad_()}
-            opposite = self.run(stream.requires_grad_(), ["attention"], new)["attention"]
-        with torch.enable_grad():
-            probe = torch.ones_like(opposite, requires_grad=True)
-            transposed, bypass = pulled_back(opposite, [heads, stream], probe, create_graph=True)
-
-        def write(change: Tensor) -> Tensor:
-            return pulled_back(transposed, [probe], change)[0]
-
-        difference = self.values["attention"] - opposite.detach()
-        if bypass.any() or not agree(difference, 2 * write(self.values["heads"])):
-            raise no_circuit(
-                self._batch.model,
-                f"'{self.parts.attention}' is not the sum of its heads' parts. A norm, a gate or "
-                "an edit comes after them",
-            )
-        return write
-
     def gradients(self, at_output: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the gradients at what the receivers read, given that at the block's output.
 
@@ -164,12 +138,10 @@ class Block:
             read = stream if self.parts.is_parallel else seen["attention"]
             at_mlp = pulled_back(seen["mlp"], [read], at_output.reshape(seen["mlp"].shape))[0]
             at_attention = at_output if self.parts.is_parallel else at_output + at_mlp
-        parts = [seen[part] for part in QKV]
-        by_receiver = [
-            pulled_back(part, [stream], one_head(gradient, head))[0]
-            for part, gradient in zip(
-                parts, pulled_back(seen["attention"], parts, at_attention), strict=True
-            )
-            for head in range(part.shape[1])
-        ]
-        return torch.stack(by_receiver, 1), at_mlp
+        parts, count = [seen[part] for part in QKV], self.values["heads"].shape[1]
+        by_receiver = stream.new_empty(len(stream), len(QKV) * count, *stream.shape[1:])
+        for number, gradient in enumerate(pulled_back(seen["attention"], parts, at_attention)):
+            for head in range(count):
+                alone = pulled_back(parts[number], [stream], one_head(gradient, head))[0]
+                by_receiver[:, number * count + head] = alone
+        return by_receiver, at_mlp

@@ -20,7 +20,6 @@ from ...utils.memory import check_fits
 from ...utils.tensors import as_vector, widened
 from ...utils.types import ArrayLike, Input, Model
 from ...values.results import Table
-from .block import one_head
 from .donors import gap_between
 from .nodes import Nodes
 from .paired_job import PairedJob
@@ -81,7 +80,6 @@ class _Circuit:
 
     def __init__(self, own: Stream, source: Stream, nodes: Nodes) -> None:
         self._source, self._nodes = source, nodes
-        self._writers = [block.writer() for block in source.blocks]
         start = widened(own.start)
         self._moves = start.new_zeros(len(nodes.senders), *start.shape)  # from the source's values
         self._moves[0] = start - source.start
@@ -94,7 +92,7 @@ class _Circuit:
     def end(self, kept: np.ndarray) -> Tensor:
         """Return what the output reads, where the mask [receiver, sender] has the kept edges."""
         for block, nodes, write in zip(
-            self._source.blocks, self._nodes.blocks, self._writers, strict=True
+            self._source.blocks, self._nodes.blocks, self._source.writers, strict=True
         ):
             old = block.values
             if kept[nodes.qkv].any():
@@ -107,7 +105,7 @@ class _Circuit:
                 )
                 heads = block.attend(old["input"], streams, "heads") - old["heads"]
                 for head in np.flatnonzero(kept[:, nodes.heads].any(0)).tolist():
-                    self._moves[nodes.heads.start + head] = write(one_head(heads, head))
+                    self._moves[nodes.heads.start + head] = write(heads, head)
             if nodes.mlp is not None and kept[nodes.mlp_input].any():
                 self._moves[nodes.mlp] = block.mlp(self._shift(kept[nodes.mlp_input])) - old["mlp"]
         return self._source.end + self._shift(kept[-1])

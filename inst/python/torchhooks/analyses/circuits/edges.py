@@ -19,7 +19,6 @@ from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import widened
 from ...utils.types import ArrayLike, Input, Model
 from ...values.results import Table
-from .block import one_head
 from .nodes import Nodes
 from .paired_job import PairedJob
 from .stream import Stream
@@ -30,10 +29,11 @@ def _changes(own: Stream, source: Stream, nodes: Nodes) -> Tensor:
     start = widened(own.start)
     changes = start.new_empty(len(start), len(nodes.senders), *start.shape[1:])
     changes[:, 0] = source.start - start
-    for block, other, places in zip(own.blocks, source.blocks, nodes.blocks, strict=True):
-        write, heads = block.writer(), other.values["heads"] - block.values["heads"]
+    blocks = zip(own.blocks, source.blocks, source.writers, nodes.blocks, strict=True)
+    for block, other, write, places in blocks:
+        heads = other.values["heads"] - block.values["heads"]
         for head in range(places.head_count):
-            changes[:, places.heads.start + head] = write(one_head(heads, head))
+            changes[:, places.heads.start + head] = write(heads, head)
         if places.mlp is not None:
             changes[:, places.mlp] = other.values["mlp"] - block.values["mlp"]
     return changes.flatten(2)
@@ -73,9 +73,11 @@ class _Edges(PairedJob):
         check_fits(edges * BYTES_PER_LINE, self.max_bytes, "The model has too many edges.")
         check_fits(held + 24 * edges * len(own.start), self.max_bytes, "Lower `batch_size`.")
         changes = _changes(own, source, nodes)
+        start = source.start
+        del source  # whose values are no longer needed
         total = _effects(own, own.gradient_at(term, own.end), changes, nodes)
         for step in range(1, self.steps):
-            between = Stream(own.passes, start=source.start.lerp(own.start, step / self.steps))
+            between = Stream(own.passes, start=start.lerp(own.start, step / self.steps))
             total += _effects(between, own.gradient_at(term, between.end), changes, nodes)
         return total / self.steps
 

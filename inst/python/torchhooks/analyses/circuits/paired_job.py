@@ -42,8 +42,9 @@ class PairedJob(ScoringJob):
         passes = Passes(term.begin(batch))
         own = Stream(passes, partial(term.first_scores, keep=True))
         partner = partner_passes(self._donor, passes.batch, self.score, term)
-        source = Stream(partner, term.scores if score_source else None)
+        source = Stream(partner, term.scores if score_source else None, by_head=True)
         own.check(source)
+        source.check_heads(own)
         return own, source
 
     def run_all(self, batch_size: int, progress: bool) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...operations.names import ATTENTION_PARTS
 from ...run.changes import Changes
 from ...run.terms import Term
 from ...utils.errors import LayerError
@@ -34,6 +35,9 @@ def _sent(stream: Stream, value: Value, patch: Patch) -> Sent:
     if module is block.module and part in ("input", "output"):
         shift = value.arrange(patch[1](value) - value.tensor, len(stream.start))
         return [(2 * number + 2 * (part == "output"), shift)]
+    if part in ATTENTION_PARTS:  # then the block need not run to its end
+        attention = block.run(block.values["input"], ["attention"], None, patch)["attention"]
+        return [(2 * number + 1 + block.parts.is_parallel, attention - block.values["attention"])]
     held = {name: old for name, old in block.values.items() if name in ("attention", "mlp")}
     seen = block.run(block.values["input"], [*held, "output"], held, patch)
     unpatched = (

@@ -1,4 +1,4 @@
-"""Projections whose gradients skip the columns that are zero.
+"""Projections whose gradients skip the columns of zeros at either end.
 
 One head's gradient is zero outside that head's columns. So all heads' gradients, one at a time,
 cost no more than the whole layer's, whatever the model does between a projection and its heads.
@@ -21,10 +21,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, matrix: Tensor) -> Tensor:
         context.matrix = matrix
-        used = rows.reshape(-1, len(matrix)).abs().amax(0).nonzero()[:, 0]
-        if 2 * len(used) > len(matrix):
-            return rows @ matrix
-        return rows.index_select(-1, used) @ matrix.index_select(0, used)
+        is_set = rows.reshape(-1, len(matrix)).bool().view(torch.uint8)  # as any() is slower
+        used = is_set.amax(0).nonzero()[:, 0].tolist() or [0]
+        run = slice(used[0], used[-1] + 1)
+        return rows[..., run] @ matrix[run]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:

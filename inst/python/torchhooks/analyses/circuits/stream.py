@@ -1,6 +1,7 @@
 """`Stream`: the residual stream of one batch, recorded block by block."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from ...utils.tensors import agree
 from ...values.address import Address
 from ...values.selection import Selection, select_layers
 from .block import Block
+from .head_writer import HeadWriter
 from .nodes import QKV, Nodes
+from .sparse_products import SparseProducts
 
 _RECORDED = ("input", "heads", "attention", "mlp", "output")
 
@@ -38,7 +41,8 @@ class Stream:
     """The blocks of one pass, which making the stream runs.
 
     `score` makes that pass and gives its `scores`. Without it, the pass ends after the last block.
-    With `start`, the first block gets that in place of the input's embeddings.
+    With `start`, the first block gets that in place of the input's embeddings. With `by_head`, it
+    has `writers` for the blocks' heads.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Stream:
         passes: Passes,
         score: Callable[..., Tensor] | None = None,
         start: Tensor | None = None,
+        by_head: bool = False,
     ) -> None:
         self.passes, batch = passes, passes.batch
         wiring = wiring_of(batch.layout)
@@ -54,8 +59,16 @@ class Stream:
         recorded = {
             a: m for own in layers for p in own if p in _RECORDED for a, m in own[p].items()
         }
-        replace = None if start is None else dict.fromkeys(self.first, _put(start))
-        with Changes(recorded, True, replace, stop=score is None) as changes:
+        replace = {} if start is None else dict.fromkeys(self.first, _put(start))
+        self.writers = [HeadWriter() for _ in layers if by_head]
+        for writer, own in zip(self.writers, layers, strict=False):
+            replace |= dict.fromkeys(own["heads"], writer.begin)
+            replace |= dict.fromkeys(own["attention"], writer.end)
+        with (
+            Changes(recorded, True, replace, stop=score is None) as changes,
+            torch.no_grad(),
+            SparseProducts() if by_head else nullcontext(),
+        ):
             self.scores: Any = (score or Passes.run)(passes, changes=changes)
         keys = {call.layer: call.key for call in changes.calls}
         if absent := [address for address in map(str, recorded) if address not in keys]:
@@ -110,6 +123,17 @@ class Stream:
                     batch.model,
                     f"its residual stream at '{layer}' is not the sum of what was added to it. A "
                     "norm changes it, as in BERT, or an edit does",
+                )
+
+    def check_heads(self, other: "Stream") -> None:
+        """Refuse an attention whose change to the `other` stream is not that of its heads."""
+        for write, ours, theirs in zip(self.writers, self.blocks, other.blocks, strict=True):
+            old, new = ours.values["attention"], theirs.values["attention"]
+            if not agree(new, old + write(theirs.values["heads"] - ours.values["heads"])):
+                raise no_circuit(
+                    self.passes.batch.model,
+                    f"'{ours.parts.attention}' is not the sum of its heads' parts. A norm, a gate "
+                    "or an edit comes after them",
                 )
 
     def scores_at(self, term: Term, end: Tensor) -> Tensor:
