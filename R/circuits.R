@@ -33,7 +33,8 @@
 #' @param model A transformer, of texts or of pictures.
 #' @param x The input whose score is explained.
 #' @param source The input whose values the edges would carry: a row for each row of `x`, or a
-#'   single one. Each text must have as many tokens as its partner.
+#'   single one. Each text must have as many tokens as its partner. If it has the names of the rows,
+#'   it is matched to them by name, as are `target` and a list of `positions`.
 #' @param steps At how many points the gradient is taken.
 #' @param positions Where the score is read, as in [patch_sweep()]. Edges span all tokens.
 #' @param batch_size Rows per forward pass. Memory grows with it, and not with the rows of `x`.
@@ -65,8 +66,8 @@ edge_attribution <- function(model, x, source, target, steps = 1, positions = NU
   found <- call_python(
     "edge_attribution",
     model = as_model(model), x = as_input(x, model),
-    source = as_partner(source, x, model, "source"), target = as_target(target, x = x),
-    steps = as_count(steps), positions = as_token_positions(positions),
+    source = as_source(source, x, model), target = as_target(target, x = x, by_name = TRUE),
+    steps = as_count(steps), positions = as_row_positions(positions, x),
     batch_size = as_count(batch_size), progress = as_progress(progress),
     max_bytes = as_bytes(max_bytes)
   )
@@ -89,9 +90,9 @@ circuit_score <- function(model, x, source, target, edges, n = NULL, positions =
   found <- call_python(
     "circuit_score",
     model = as_model(model), x = as_input(x, model),
-    source = as_partner(source, x, model, "source"), target = as_target(target, x = x),
+    source = as_source(source, x, model), target = as_target(target, x = x, by_name = TRUE),
     edges = columns, n = if (!is.null(n)) as.list(as.integer(n)),
-    positions = as_token_positions(positions), batch_size = as_count(batch_size),
+    positions = as_row_positions(positions, x), batch_size = as_count(batch_size),
     progress = as_progress(progress), max_bytes = as_bytes(max_bytes)
   )
   types <- c(n = "integer", score = "double", kept = "double", kept_se = "double")
@@ -99,6 +100,29 @@ circuit_score <- function(model, x, source, target, edges, n = NULL, positions =
     as_table(lapply(found$values, nan_as_na), types), "torchhooks_circuit",
     score = found$score, source_score = found$source_score, rows = found$rows
   )
+}
+
+# Partners that have the names of the rows are matched to them by name.
+as_source <- function(source, x, model, call = rlang::caller_env()) {
+  check_that(!is_made_target(source), "an input; `target` comes after it", source, "source", call)
+  names <- result_row_names(source)
+  places <- stats::setNames(seq_along(names), names)
+  places <- in_order_of_rows(places, result_row_names(x), "source", call)
+  if (is.unsorted(places) || length(places) < length(names)) {
+    is_by_row <- !rlang::is_bare_list(source) && !inherits(source, "torchhooks_words")
+    check_that(is_by_row, "in the order of the rows of `x`", source, "source", call)
+    other_axes <- rep(list(TRUE), max(length(dim(source)) - 1, 0))
+    keep <- if (length(other_axes) > 0) list(drop = FALSE)
+    source <- do.call(`[`, c(list(source, unname(places)), other_axes, keep))
+  }
+  as_partner(source, x, model, "source", call)
+}
+
+as_row_positions <- function(positions, x, call = rlang::caller_env()) {
+  if (is.list(positions)) {
+    positions <- in_order_of_rows(positions, result_row_names(x), "positions", call)
+  }
+  as_token_positions(positions, "positions", call)
 }
 
 edge_method <- function(x) {

@@ -38,10 +38,11 @@
 #'   `dim = "feature"`. Heads also take a matrix `[head, feature]`, with a row for each of `units`.
 #' @param direction A vector over the layer's features or channels, or a matrix with one in each
 #'   column, such as a probe's `coef()`. What they span is projected out, and the rest stays. With
-#'   a `reference`, that part is set to the mean's.
+#'   a `reference` and `value = "mean"`, that part is set to the mean's.
 #' @param reference An input, which is run when the edit is made. With `value = "mean"`, each
 #'   feature, channel or head then gets its mean over that input's rows and real positions, as in
-#'   `patch_sweep(ablate = "mean")`.
+#'   `patch_sweep(ablate = "mean")`. That includes each text's first token, whose vector in a
+#'   language model is often huge, and shifts the mean of short texts.
 #' @param batch_size,progress The rows in each pass of `reference`, and whether to show a bar.
 #' @param values An array for one layer, a list named by layer as from [activations()] or
 #'   [extract_activations()], or the hooks that hold them. With as many rows as the input, they

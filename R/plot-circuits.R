@@ -4,6 +4,8 @@ autoplot.torchhooks_edges <- function(object, n = 30, ...) {
   check_columns(object, c("from", "to", "effect"))
   check_plottable(nrow(object) > 0, "There are no edges to draw.")
   edges <- utils::head(as.data.frame(object)[order(-abs(object$effect)), ], as_count(n))
+  edges[c("from", "to")] <- lapply(edges[c("from", "to")], as.character)
+  check_distinct(edges[c("from", "to")])
   edges$into <- sub("[.][qkv]$", "", edges$to)
   kinds <- c("queries", "keys", "values", "MLP or output")
   strokes <- stats::setNames(c("42", "11", "6212", "solid"), kinds)
@@ -61,6 +63,7 @@ placed_nodes <- function(edges) {
 autoplot.torchhooks_circuit <- function(object, ...) {
   check_columns(object, c("n", "kept", "kept_se"))
   data <- as.data.frame(object)
+  check_distinct(unique(data[c("n", "kept")])$n)
   ends <- ggplot2::aes(ymin = .data$kept - .data$kept_se, ymax = .data$kept + .data$kept_se)
   ggplot2::ggplot(data, ggplot2::aes(.data$n, .data$kept)) +
     ggplot2::geom_hline(yintercept = 0:1, colour = "grey60") +

@@ -3,17 +3,21 @@
 autoplot.torchhooks_sweep <- function(object, type = NULL, n = 20, ...) {
   message <- "Only means are drawn. Sweep with `per_row = FALSE`."
   check_plottable(!"row" %in% names(object), message)
+  check_columns(object, c("layer", attr(object, "by"), "score", "recovered"))
   data <- as.data.frame(object)
-  by <- intersect(attr(object, "by"), names(data))
+  by <- as.character(attr(object, "by"))
+  check_distinct(data[intersect(c("layer", by, "at"), names(data))])
   by <- union(intersect(c("token", "width"), by), by)
   type <- rlang::arg_match0(type %||% if (length(by) == 0) "bars" else "map", c("map", "bars"))
   check_plottable(type == "bars" || length(by) %in% 1:2, "A map needs one or two axes in `by`.")
   patched <- !all(is.na(data$recovered))
-  gap <- if (patched) attr(object, "source_score") - attr(object, "score") else 1
   data$value <- if (patched) data$recovered else data$score - attr(object, "score")
-  data$error <- (data[["change_se"]] %||% NA) / abs(gap)
-  data$layer <- in_order(data$layer)
-  data$at <- if (!is.null(data[["at"]])) in_order(data$at)
+  data$error <- data[[if (patched) "recovered_se" else "change_se"]] %||% NA
+  for (column in intersect(c("layer", "at"), names(data))) { # as swept, however they are sorted now
+    swept <- attr(object, "order", exact = TRUE)[[column]]
+    data[[column]] <- droplevels(factor(data[[column]], union(swept, as.character(data[[column]]))))
+  }
+  data <- data[order(data$layer), ]
   legend <- if (patched) "Share of the way\nfrom x's score\nto source's" else "Change\nin score"
   plot <- if (type == "bars") {
     plot_sweep_bars(data, by, as_count(n), gsub("\n", " ", legend))
@@ -87,7 +91,7 @@ plot_sweep_map <- function(data, by, tokens, legend) {
     tools::toTitleCase(by[[1]]),
     breaks = function(all) evenly(all, if (has_tokens) 40 else 16),
     labels = if (has_tokens) function(at) token_labels(tokens[as.integer(at)]) else identity,
-    guide = ggplot2::guide_axis(angle = if (has_tokens) 90 else 0, check.overlap = TRUE)
+    guide = ggplot2::guide_axis(angle = if (has_tokens || !is.null(data[["at"]])) 90 else 0, check.overlap = TRUE)
   )
   panels <- c(if (length(by) == 2) "layer", intersect("at", names(data)))
   panels <- if (length(panels) > 0) ggplot2::facet_wrap(panels)

@@ -213,6 +213,12 @@ check_columns <- function(x, columns, call = rlang::caller_env()) {
   check_plottable(all(columns %in% names(x)), message, call)
 }
 
+# Results that were joined would be drawn over each other, under the first one's title.
+check_distinct <- function(cells, call = rlang::caller_env()) {
+  message <- "Some lines repeat, as in results that were joined. Plot each result by itself."
+  check_plottable(!anyDuplicated(cells), message, call)
+}
+
 check_layers_known <- function(layer, known, call = rlang::caller_env()) {
   unknown <- setdiff(layer, known)
   if (length(unknown) > 0) {

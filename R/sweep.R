@@ -40,18 +40,20 @@
 #' @param method `"exact"` or `"gradient"`.
 #' @param at The tokens to patch, as a list named by their roles, so that texts of unequal length
 #'   line up: `list(subject = c(4, 5, 4), end = -1)`. Each role has one position for all rows or one
-#'   for each, or for several tokens a list of vectors. The roles are patched in turn.
+#'   for each, or for several tokens a list of vectors. The roles are patched in turn. They count
+#'   as in [token_table()], which includes any start token and a chat's template.
 #' @param to The receivers of a path, by name or address.
 #' @param per_row Whether to give a line for each row of `x`, rather than their mean.
 #' @returns A tibble with `layer`, a column for each axis in `by`, the mean `score` over the rows,
 #'   and `recovered`: how far the score moved from that of `x` (0) to that of `source` (1), or `NA`
 #'   for an ablation or where those are equal. The attributes `score` and `source_score` are those
 #'   two. `se` is the standard error of `score` over the rows. `change` is the score less that of
-#'   `x`. **Judge an effect by `change_se`**, which pairs each row with itself.
+#'   `x`. **Judge an effect by `change_se`**, which pairs each row with itself. `recovered_se` is
+#'   the standard error of `recovered`.
 #'
 #'   With `at` there is a column of that name. Heads count from 1 in `head`, and have a `label` as
 #'   in papers, which counts from 0. With `per_row`, the table begins with `row` and any `name`, has
-#'   no standard errors, and `recovered` is of that row's own two scores.
+#'   no standard errors, and `recovered` is of that row's own two scores. Only means can be plotted.
 #' @references Wang et al. (2022). Interpretability in the wild: a circuit for indirect object
 #'   identification in GPT-2 small. arXiv:2211.00593.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
@@ -66,6 +68,11 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
                         positions = NULL, method = "exact", batch_size = 32,
                         progress = interactive(), at = NULL, to = NULL, per_row = FALSE,
                         max_bytes = NULL) {
+  check_same_order(result_row_names(x), positions = names(positions))
+  if (!inherits(source, "torchhooks_input") || !inherits(x, "torchhooks_input")) {
+    check_same_order(result_row_names(x), source = result_row_names(source)) # or Python does
+  }
+  to <- if (is.factor(to)) as.character(to) else to
   found <- call_python(
     "patch_sweep",
     model = as_model(model), x = as_input(x, model), target = as_target(target, x = x),
@@ -89,7 +96,8 @@ patch_sweep <- function(model, x, target, layers, source = NULL, by = NULL, abla
   new_result(
     table, "torchhooks_sweep",
     score = found$score, source_score = found$source_score, tokens = found$tokens, by = by,
-    positions = positions, ablate = ablate, method = method, to = to
+    positions = positions, ablate = ablate, method = method, to = to,
+    order = list(layer = unique(table$layer), at = names(at))
   )
 }
 
@@ -97,8 +105,10 @@ as_roles <- function(at, x, call = rlang::caller_env()) {
   if (is.null(at)) {
     return(NULL)
   }
-  ok <- is.list(at) && length(at) > 0 && rlang::is_dictionaryish(at)
-  check_that(ok, "a list of positions with distinct names", at, "at", call)
+  if (length(at) == 0 || !rlang::is_dictionaryish(at)) {
+    message <- "Each role in `at` needs a name of its own, as in `list(subject = 2, end = -1)`."
+    abort_torchhooks("argument", message, call = call)
+  }
   lapply(as.list(at), function(role) {
     as_token_positions(as.list(in_order_of_rows(role, result_row_names(x), "at", call)), "at", call)
   })

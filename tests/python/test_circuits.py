@@ -215,9 +215,51 @@ def test_models_that_are_no_sums_are_refused_with_the_reason():
     model = by_edges("gpt2").model
     with (
         th.hook_ablate(model, "transformer.h.0", 3, "feature"),
-        pytest.raises(th.ModelError, match="an edit"),
+        pytest.raises(th.ModelError, match="there are edits of"),
     ):
         th.patch_sweep(model, TEXTS, TARGET, "transformer.h.0.mlp", OTHERS, to="output")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_hides_no_edit_and_no_norm(dtype):
+    model = tiny("llama", "AutoModelForCausalLM", hidden_size=512).to(dtype)
+    edges = th.edge_attribution(model, TEXTS, OTHERS, TARGET)
+    ablation = th.hook_ablate(model, "model.layers.0", direction=torch.randn(512))
+    with ablation, pytest.raises(th.ModelError, match="not the sum of what was added"):
+        th.circuit_score(model, TEXTS, OTHERS, TARGET, edges)
+    start = " ".join(f"w{number}" for number in range(30))
+    model = tiny("olmo2", "AutoModelForCausalLM", initializer_range=0.2).to(dtype)
+    with pytest.raises(th.ModelError, match="not the sum of its heads"):
+        th.edge_attribution(model, f"{start} w38", f"{start} w39", TARGET)
+
+
+class Gated(AttentionOnly):
+    def forward(self, x):
+        return x + self.attention(x, x, x, need_weights=False)[0] * x.sigmoid()
+
+
+def test_what_reaches_a_block_beside_the_stream_is_refused():
+    x = torch.randn(2, 5, 3)
+    with pytest.raises(th.ModelError, match="also for a gate"):
+        th.patch_sweep(Pooled([Gated(), Gated()]), x, 1, "blocks.0", -x, to="L1H0")
+    model, ids = by_edges("llama").model, torch.tensor([[1, 5, 6, 7], [1, 9, 10, 11]])
+    with pytest.raises(th.LayerError, match="argument `position_embeddings`"):
+        th.patch_sweep(model, TEXTS, TARGET, "model.rotary_emb", ablate="zero", to="L1H0")
+    places = torch.arange(4).repeat(2, 1)
+    x, source = ({"input_ids": ids + n, "position_ids": places * n} for n in (1, 3))
+    edges = {"from": ["input"], "to": ["output"]}
+    with pytest.raises(th.InputError, match="argument `position_"):
+        th.circuit_score(model, x, source, TARGET, edges)
+    with torch.inference_mode():
+        assert th.circuit_score(model, TEXTS, OTHERS, TARGET, edges)[0].n == 1
+
+
+def test_a_share_that_every_row_recovers_has_no_error():
+    layers = "transformer.h.*"
+    first, last = th.patch_sweep(
+        by_edges("gpt2").model, TEXTS, TARGET, layers, OTHERS, at={"end": -1}
+    )
+    assert last["recovered_se"] < 1e-4 < min(last["change_se"], first["recovered_se"])
 
 
 def test_wrong_edges_and_lengths_are_named():

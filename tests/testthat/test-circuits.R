@@ -19,7 +19,7 @@ test_that("sweeps line up by role, count rows and heads from 1, and label heads 
   expect_output(print(means), "directly to output")
   expect_match(autoplot(means)$labels$title, "Patching each head from source, on the direct path")
   expect_no_warning(ggplot2::ggplotGrob(autoplot(means, "bars")))
-  expect_error(sweep(at = list(4)), "distinct names")
+  expect_error(sweep(at = list(4)), "a name of its own")
   expect_error(sweep(at = list(city = c(4, 9))), "Row 2 has no position 9")
 })
 
@@ -34,6 +34,19 @@ test_that("edges and circuits are plain tables that plot", {
     expect_no_warning(ggplot2::ggplotGrob(autoplot(result)))
   }
   expect_error(circuit_score(gpt2(), cities, others, countries, own, 5), "needs an `effect`")
+})
+
+test_that("named partners are matched, and plots stand sorting and refuse joined results", {
+  named <- rev(stats::setNames(others, names(cities)))
+  own <- data.frame(from = "input", to = "output")
+  score <- function(source) circuit_score(gpt2(), cities, source, countries, own)
+  expect_equal(score(named), score(others))
+  expect_warning(
+    sweep <- patch_sweep(gpt2(), cities, countries, "transformer.h.*", named), "another order"
+  )
+  expect_equal(levels(autoplot(sweep[6:1, ])$data$layer), sweep$layer)
+  expect_error(autoplot(rbind(sweep, sweep)), "Some lines repeat")
+  expect_error(edge_attribution(gpt2(), cities, countries, others), "`target` comes after")
 })
 
 test_that("ablations take directions, references and the heads' vectors", {

@@ -137,7 +137,7 @@ class Subspace:
             )
         if self._region.units is not None:
             view, place = self._region.axis(value)
-            if view.axes[place] == by_row.axes[axis]:
+            if view.axes[place] == by_row.axes[axis] or self._region.takes_tokens_unasked(value):
                 raise ArgumentError("Give `units` or a `direction` among the features, not both.")
         centred = value.tensor if mean is None else value.tensor - mean
         rows = (

@@ -144,6 +144,10 @@ class Region:
         view, axis = self.axis(value)
         return view.axes[axis] in (*TOKEN_AXES, "row")
 
+    def takes_tokens_unasked(self, value: Value) -> bool:
+        """Return whether `units` picks rows or tokens only because `dim` was left as it is."""
+        return self._doubts_dim and self.picks_places(value)
+
     def _token_axis(self, value: Value) -> int:
         """Return the token axis of the value by row. In a pattern it is that of the queries."""
         if not (value.serves_rows and value.by_row.token_axes):

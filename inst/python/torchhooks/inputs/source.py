@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..hub.pictures import Pictures
 from ..modules.call_stack import Arguments
 from ..modules.models import Placement
-from ..utils.errors import InputError, listing, position
+from ..utils.errors import InputError, listing, position, warn
 from ..utils.rows import Rows
 from ..utils.tensors import dense, widened
 from ..values.layout import Labels, RowDims, Texts
@@ -149,6 +149,12 @@ class Source(ABC):
             raise InputError(f"Give both `x` and `{name}` through as_rows(), with the same `dim`.")
         if other.size not in (1, self.size):
             raise InputError(f"`x` has {self.size} rows, but `{name}` has {other.size}.")
+        if self.names and other.names != self.names and set(other.names or ()) == set(self.names):
+            warn(
+                "order",
+                f"`{name}` has the names of the rows of `x` in another order, but is paired with "
+                "them by order. Sort it first.",
+            )
         if self.text is None or other.text is None:
             return
         counts = (

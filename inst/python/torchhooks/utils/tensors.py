@@ -221,6 +221,15 @@ def agree(one: Tensor, other: Tensor) -> bool:
     return bool(torch.dist(one, other) <= tolerance * one.norm())
 
 
+def agree_by_vector(one: Tensor, other: Tensor) -> bool:
+    """Return whether each vector along the last axis is equal but for one product's rounding."""
+    epsilon = torch.finfo(one.dtype).eps
+    tolerance = 4 * epsilon if one.itemsize < 4 else max(epsilon**0.5, _matmul_rounding())
+    one, other = widened(one), widened(other)
+    sizes = one.norm(dim=-1)
+    return not ((one - other).norm(dim=-1) > tolerance * sizes.clamp(min=sizes.nanmedian())).any()
+
+
 def laid_out_like(old: Tensor, new: Tensor) -> Tensor:
     """Return `new` with the type and strides of `old`, on which a later `view()` may depend."""
     same = new.stride() == old.stride() or in_transform()

@@ -5,7 +5,7 @@ keys and the user's edits all apply as they do in the model.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ...inputs.batch import Batch
 from ...inspection.infer_axes import infer_axes
-from ...inspection.wiring import BlockParts
+from ...inspection.wiring import BlockParts, no_circuit
 from ...modules.call_stack import CallArguments
 from ...run.changes import Changes, Replacement
 from ...utils.interrupts import checkpoint, interruptible
+from ...utils.nested import tensor_paths
 from ...values.address import Address
 from ...values.selection import Selection
 from ...values.value import LayerTensor
@@ -45,6 +46,19 @@ def one_head(values: Tensor, head: int) -> Tensor:
     return alone
 
 
+def _is_reached(start: Tensor, end: Tensor, avoiding: list[Tensor]) -> bool:
+    """Return whether `end` was computed from the leaf `start` by a way that avoids some tensors."""
+    seen, waiting = {None, *(tensor.grad_fn for tensor in avoiding)}, [end.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) is None or step in seen:
+            continue
+        if getattr(step, "variable", None) is start:
+            return True
+        seen.add(step)
+        waiting += [earlier for earlier, _ in step.next_functions]
+    return False
+
+
 class Block:
     """A block and what it computed. All tensors have their rows first.
 
@@ -62,7 +76,32 @@ class Block:
         batch: Batch,
     ) -> None:
         self.parts, self.values, self.module = parts, values, call.module
-        self._layers, self._call, self._batch = layers, call, batch
+        self.layers, self.call, self._batch = layers, call, batch
+
+    def other_argument(self, call: CallArguments) -> str | None:
+        """Return the name of an argument beside the stream that is not the same in another call."""
+        ours, theirs = (dict([*tensor_paths(own.inputs)][1:]) for own in (self.call, call))
+        for path in ours | theirs:
+            if path not in ours or path not in theirs or not torch.equal(ours[path], theirs[path]):
+                return str(path[0])
+        return None
+
+    def _with_graph(self, wanted: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Run the block with gradients, and refuse an attention that has other receivers."""
+        with torch.enable_grad(), SparseProducts():
+            stream = self.values["input"].clone().requires_grad_()
+            seen = self.run(stream, [*QKV, "attention", *wanted])
+        if _is_reached(stream, seen["attention"], [seen[part] for part in QKV]):
+            raise no_circuit(
+                self._batch.model,
+                f"'{self.parts.attention}' reads the residual stream not only as queries, keys and "
+                "values, but also for a gate or a mask",
+            )
+        return stream, seen
+
+    @cached_property
+    def _checked_head_count(self) -> int:
+        return int(self._with_graph([])[1]["query"].shape[1])
 
     def run(
         self,
@@ -92,10 +131,10 @@ class Block:
 
         replace = dict(patching)
         for part in dict.fromkeys((*changed, *wanted)):
-            layers |= self._layers[part]
-            replace |= {address: partial(change, part, address) for address in self._layers[part]}
+            layers |= self.layers[part]
+            replace |= {address: partial(change, part, address) for address in self.layers[part]}
         with Changes(layers, replace=replace, stop=True) as changes:
-            changes.forward(self._batch.model, self._batch, self._call)
+            changes.forward(self._batch.model, self._batch, self.call)
         return seen
 
     def attend(
@@ -106,7 +145,7 @@ class Block:
         Each of the `others` comes with a mask [query, key or value; head] of those that read it.
         """
         read: dict[str, Tensor] = {}
-        readers = np.zeros((len(QKV), self.values["heads"].shape[1]), bool)
+        readers = np.zeros((len(QKV), self._checked_head_count), bool)
 
         def merged(mask: np.ndarray, new: Tensor, old: Tensor) -> Tensor:
             return new.where(torch.tensor(mask, device=new.device)[:, None, None], old)
@@ -129,10 +168,7 @@ class Block:
 
         They are [row, query, key or value of each head, token, feature], and that of any MLP.
         """
-        stream = self.values["input"].clone().requires_grad_()
-        wanted = [*QKV, "attention", *(["mlp"] if self.parts.mlp else [])]
-        with torch.enable_grad(), SparseProducts():
-            seen = self.run(stream, wanted)
+        stream, seen = self._with_graph(["mlp"] if self.parts.mlp else [])
         at_mlp, at_attention = None, at_output
         if self.parts.mlp:
             read = stream if self.parts.is_parallel else seen["attention"]

@@ -15,9 +15,9 @@ from torch import Tensor
 from ...inputs.batch import Batch
 from ...run.targets import Target
 from ...run.terms import Term
-from ...utils.errors import ArgumentError, check_count, counted
+from ...utils.errors import ArgumentError, InputError, check_count, counted
 from ...utils.memory import check_fits
-from ...utils.tensors import as_vector, widened
+from ...utils.tensors import agree, as_vector, widened
 from ...utils.types import ArrayLike, Input, Model
 from ...values.results import Table
 from .donors import gap_between
@@ -111,6 +111,19 @@ class _Circuit:
         return self._source.end + self._shift(kept[-1])
 
 
+def _check_only_streams_differ(own: Stream, source: Stream, term: Term) -> None:
+    """Refuse partners whose masks, positions or pooling differ, since no edge carries those."""
+    names = (a.other_argument(b.call) for a, b in zip(own.blocks, source.blocks, strict=True))
+    where = next((f"the blocks' argument `{name}`" for name in names if name), None)
+    if where is None and not agree(source.scores[0], own.scores_at(term, source.end)):
+        where = "what the model reads after its blocks"
+    if where is not None:
+        raise InputError(
+            f"`x` and `source` differ in {where}, which no edge carries. Give partners the same "
+            "padding and positions."
+        )
+
+
 class _Scores(PairedJob):
     """The job that scores each row on `x`, on `source`, and under each circuit."""
 
@@ -132,6 +145,7 @@ class _Scores(PairedJob):
 
     def _of_term(self, batch: Batch, term: Term) -> Tensor:
         own, source = self.streams(batch, term, score_source=True)
+        _check_only_streams_differ(own, source, term)
         masks = self._circuits(nodes := own.nodes())
         check_fits(
             len(nodes.senders) * widened(own.start).nbytes, self.max_bytes, "Lower `batch_size`."
@@ -141,16 +155,14 @@ class _Scores(PairedJob):
         return torch.stack([own.scores, source.scores[0], *scores]).cpu().double()
 
     def run(self, batch: Batch) -> None:
-        scores = sum(sign * self._of_term(batch, term) for sign, term in self.score.terms)
-        self.scores[:, list(batch.rows)] = scores
+        for sign, term in self.score.terms:
+            self.scores[:, list(batch.rows)] += sign * self._of_term(batch, term).numpy()
 
     def table(self, batch_size: int, progress: bool) -> Table[CircuitScore]:
         rows = self.inputs.size or 1
-        self.scores: Any = torch.zeros(
-            2 + len(self.counts), rows, dtype=torch.float64, device="cpu"
-        )
+        self.scores = np.zeros((2 + len(self.counts), rows))
         self.run_all(batch_size, progress)
-        own, source, *circuits = self.scores
+        own, source, *circuits = torch.from_numpy(self.scores)
         means = float(own.mean()), float(source.mean())
         gap = -gap_between(*means, float(own.abs().mean())) or math.nan
         lines = []

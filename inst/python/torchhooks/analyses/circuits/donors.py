@@ -63,7 +63,10 @@ class UnitMeans(Job):
 def paired_inputs(model: Model, x: Input, source: Input | None) -> tuple[Source, Source | None]:
     """Return the sources of `x` and of its partner, whose rows must be as long."""
     inputs = source_for(model, x)
-    donor = None if source is None else source_for(model, with_columns_of(x, source, "source"))
+    try:
+        donor = None if source is None else source_for(model, with_columns_of(x, source, "source"))
+    except InputError as error:
+        raise InputError(f"In `source`: {error}") from error
     if inputs.size is None:
         raise ArgumentError("`x` must have a known length.")
     if donor is not None:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...inspection.infer_axes import infer_axes
 from ...operations.names import ATTENTION_PARTS
 from ...run.changes import Changes
 from ...run.terms import Term
@@ -17,12 +18,21 @@ Sent = list[tuple[int, Tensor]]
 
 
 def _sent_before_blocks(stream: Stream, value: Value, patch: Patch) -> Sent:
-    with Changes(patch[0] | stream.first, True, dict.fromkeys(*patch), stop=True) as changes:
+    inputs = {at: m for block in stream.blocks for at, m in block.layers["input"].items()}
+    with Changes(patch[0] | inputs, True, dict.fromkeys(*patch), stop=True) as changes:
         stream.passes.run(changes=changes)
-    first = max(changes.calls, key=lambda call: call.order)
-    if first.layer != str(stream.first_address):
+    keys = {call.layer: call.key for call in changes.calls}
+    if changes.calls[0].key != value.key:
         raise LayerError(f"Layer '{value.layer}' comes after every receiver.", value.layer)
-    return [(0, changes.by_row()[first.key].tensor - stream.start)]
+    for block in stream.blocks:
+        if name := block.other_argument(changes.arguments[keys[block.parts.input]]):
+            raise LayerError(
+                f"With `to`, '{value.layer}' cannot be swept, as it reaches the blocks as their "
+                f"argument `{name}`, and not through the residual stream.",
+                value.layer,
+            )
+    start = infer_axes(changes.values[keys[stream.blocks[0].parts.input]]).by_row.tensor
+    return [(0, start - stream.start)]
 
 
 def _sent(stream: Stream, value: Value, patch: Patch) -> Sent:

@@ -1,20 +1,21 @@
 """`Stream`: the residual stream of one batch, recorded block by block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...hooks.lifetime import active_edits
 from ...inspection.infer_axes import infer_axes
 from ...inspection.wiring import BlockParts, no_circuit, wiring_of
 from ...run.changes import Changes, Replacement
 from ...run.passes import Passes
 from ...run.terms import Term
-from ...utils.errors import ArgumentError, InputError, listing, position
-from ...utils.tensors import agree
-from ...values.address import Address
+from ...utils.errors import ArgumentError, InputError, ModelError, listing, position
+from ...utils.tensors import agree_by_vector, widened
 from ...values.selection import Selection, select_layers
 from .block import Block
 from .head_writer import HeadWriter
@@ -26,6 +27,17 @@ _RECORDED = ("input", "heads", "attention", "mlp", "output")
 
 def _put(rows: Tensor) -> Replacement:
     return lambda old: infer_axes(old).from_rows(rows.clone())
+
+
+def _remainder(total: Tensor, terms: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return `total` less its terms, and how much of each element of that may be rounding.
+
+    One tolerance for the whole tensor would let an edit of one token pass in half precision.
+    """
+    epsilon = max(torch.finfo(term.dtype).eps for term in (total, *terms))
+    total, *terms = map(widened, (total, *terms))
+    smallest = torch.finfo(torch.float16).tiny
+    return total - sum(terms), 2 * epsilon * (total.abs() + sum(map(abs, terms)) + smallest)
 
 
 def _layers_of(passes: Passes, wiring: list[BlockParts]) -> list[dict[str, Selection]]:
@@ -55,11 +67,11 @@ class Stream:
         self.passes, batch = passes, passes.batch
         wiring = wiring_of(batch.layout)
         layers = _layers_of(passes, wiring)
-        self.first, self._last = layers[0]["input"], layers[-1]["output"]
+        first, self._last = layers[0]["input"], layers[-1]["output"]
         recorded = {
             a: m for own in layers for p in own if p in _RECORDED for a, m in own[p].items()
         }
-        replace = {} if start is None else dict.fromkeys(self.first, _put(start))
+        replace = {} if start is None else dict.fromkeys(first, _put(start))
         self.writers = [HeadWriter() for _ in layers if by_head]
         for writer, own in zip(self.writers, layers, strict=False):
             replace |= dict.fromkeys(own["heads"], writer.begin)
@@ -88,53 +100,47 @@ class Stream:
         wiring = [block.parts for block in self.blocks]
         return Nodes(wiring, (block.values["heads"].shape[1] for block in self.blocks))
 
-    @property
-    def first_address(self) -> Address:
-        return next(iter(self.first))
-
-    def _sums(self) -> list[tuple[str, Tensor, Tensor]]:
-        """Return the stream at each block's ends, and what it would be if the blocks only added."""
-        sums, before = [], self.start
+    def _remainders(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Yield what the stream at each block's ends has beyond a sum, and the most rounding."""
+        before = self.start
         for block in self.blocks:
             values = block.values
-            added = [values[part] for part in ("attention", "mlp") if part in values]
-            if any(
-                part.shape != before.shape for part in (*added, values["input"], values["output"])
-            ):
+            added = [values[part] for part in ("input", "attention", "mlp") if part in values]
+            if any(part.shape != before.shape for part in (*added, values["output"])):
                 raise no_circuit(self.passes.batch.model, "its residual stream changes its shape")
-            sums.append((block.parts.input, values["input"], before))
-            sums.append(
-                (block.parts.output, before := values["output"], values["input"] + sum(added))
-            )
-        return sums
+            yield block.parts.input, *_remainder(values["input"], [before])
+            yield block.parts.output, *_remainder(before := values["output"], added)
 
     def check(self, other: "Stream | None") -> None:
         """Refuse a stream that is no sum. It may have constants that an `other` has too."""
-        batch, sums = self.passes.batch, self._sums()
+        batch = self.passes.batch
         if other is not None and other.start.shape != self.start.shape:
             rows = listing(map(position, batch.rows), quote="")
             raise InputError(f"Rows {rows} of `x` and `source` differ in their number of tokens.")
-        for (layer, found, total), (_, theirs, their_total) in zip(
-            sums, other._sums() if other else sums, strict=True
-        ):
-            is_shared = other is not None and agree(found - theirs, total - their_total)
-            if not (is_shared or (agree(found, total) and agree(theirs, their_total))):
-                raise no_circuit(
-                    batch.model,
-                    f"its residual stream at '{layer}' is not the sum of what was added to it. A "
-                    "norm changes it, as in BERT, or an edit does",
+        theirs = other._remainders() if other else repeat(("", 0, 0))
+        for (layer, ours, slack), (_, their, their_slack) in zip(self._remainders(), theirs):  # noqa: B905
+            if ((ours - their).abs() > slack + their_slack).any():
+                raise self._refusal(
+                    f"its residual stream at '{layer}' is not the sum of what was added to it",
+                    "A norm changes it, as in BERT",
                 )
 
     def check_heads(self, other: "Stream") -> None:
         """Refuse an attention whose change to the `other` stream is not that of its heads."""
         for write, ours, theirs in zip(self.writers, self.blocks, other.blocks, strict=True):
             old, new = ours.values["attention"], theirs.values["attention"]
-            if not agree(new, old + write(theirs.values["heads"] - ours.values["heads"])):
-                raise no_circuit(
-                    self.passes.batch.model,
-                    f"'{ours.parts.attention}' is not the sum of its heads' parts. A norm, a gate "
-                    "or an edit comes after them",
+            written = write(theirs.values["heads"] - ours.values["heads"])
+            if not agree_by_vector(new, old + written):
+                raise self._refusal(
+                    f"'{ours.parts.attention}' is not the sum of its heads' parts",
+                    "A norm or a gate comes after them",
                 )
+
+    def _refusal(self, why: str, cause: str) -> ModelError:
+        model = self.passes.batch.model
+        if edited := [layer for edit in active_edits(model) for layer in edit.layers]:
+            cause = f"An edit may be the cause; there are edits of {listing(edited)}"
+        return no_circuit(model, f"{why}. {cause}")
 
     def scores_at(self, term: Term, end: Tensor) -> Tensor:
         """Return the rows' scores if the last block gave `end`."""

@@ -106,13 +106,13 @@ def patch_sweep(
         mean `score`, and `recovered`, which is how far that moved from the score of `x` (0) to that
         of `source` (1), or None for an ablation or where those are equal. `se` is the standard
         error of `score` over the rows. `change` is the score less that of `x`, and `change_se` its
-        standard error, which is the one to judge an effect by. Heads have a `label` such as "L9H6".
-        The table's attributes are `score` (that of `x`), `source_score` and the first text's
-        `tokens`.
+        standard error, which is the one to judge an effect by. `recovered_se` is that of
+        `recovered`. Heads have a `label` such as "L9H6". The table's attributes are `score` (that
+        of `x`), `source_score` and the first text's `tokens`.
 
     >>> cells = patch_sweep(model, x, versus(0, 1), "1", by="feature", ablate="mean")
     >>> len(cells), list(cells[0])
-    (8, ['layer', 'feature', 'score', 'recovered', 'se', 'change', 'change_se'])
+    (8, ['layer', 'feature', 'score', 'recovered', 'se', 'change', 'change_se', 'recovered_se'])
     """
     if (source is None) == (ablate is None):
         raise ArgumentError("Give either `source`, whose values are patched in, or `ablate`.")

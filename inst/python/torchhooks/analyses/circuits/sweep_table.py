@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 class SweepTable:
-    """An accumulator of a sweep. Unless `per_row`, it holds three sums for each cell.
+    """An accumulator of a sweep. Unless `per_row`, it holds four sums for each cell.
 
     Attributes:
         scores: The scores of `x` and of any source, as [2, row].
@@ -53,14 +53,15 @@ class SweepTable:
     def add(self, rows: Rows, changes: dict[Place, np.ndarray]) -> None:
         """File the changes of some rows, whose `scores` are known. Other cells do not change."""
         rows = list(rows)
-        scores, size = self.scores[0, rows], self.scores.shape[1] if self._per_row else 3
+        scores, size = self.scores[0, rows], self.scores.shape[1] if self._per_row else 4
+        gaps = self.scores[1, rows] - scores
         for place, change in changes.items():
             of_key = self._held.setdefault(place.key, {})
             held = of_key.setdefault(place, np.zeros(size))
             if self._per_row:
                 held[rows] = change
             else:
-                held += change.sum(), change @ change, change @ scores
+                held += change.sum(), change @ change, change @ scores, change @ gaps
 
     def _places(self, names: dict[Key, str]) -> Iterator[tuple[Line, Line, np.ndarray]]:
         """Yield each cell's first and last columns, with what is held of it."""
@@ -76,18 +77,27 @@ class SweepTable:
         own, rows = self.scores[0], self.scores.shape[1]
         gap = gap_between(own.mean(), self.scores[1].mean(), np.abs(own).mean()) if patched else 0
         places = list(self._places(names))
-        sums, squares, products = (
-            torch.tensor(np.array([held for *_, held in places])).reshape(-1, 3).T
+        sums, squares, products, with_gaps = (
+            torch.tensor(np.array([held for *_, held in places])).reshape(-1, 4).T
         )
         errors = standard_errors(own.sum() + sums, own @ own + 2 * products + squares, rows)
-        numbers = torch.stack([sums / rows, errors, standard_errors(sums, squares, rows)], 1)
-        for (first, last, _), (change, se, change_se) in zip(places, numbers.tolist(), strict=True):
+        # A ratio of two means has the error of what it leaves of each row's change.
+        shares, gaps = sums / rows / (gap or 1), self.scores[1] - own
+        left = squares - 2 * shares * with_gaps + shares**2 * (gaps @ gaps)
+        columns = (
+            errors,
+            standard_errors(sums, squares, rows),
+            standard_errors(0 * sums, left, rows),
+        )
+        numbers = torch.stack([sums / rows, *columns], 1).tolist()
+        for (first, last, _), (change, se, change_se, left_se) in zip(places, numbers, strict=True):
             yield first | {
                 "score": float(own.mean()) + change,
                 "recovered": change / float(gap) if gap else None,
                 "se": se,
                 "change": change,
                 "change_se": change_se,
+                "recovered_se": left_se / abs(float(gap)) if gap else None,
                 **last,
             }
 

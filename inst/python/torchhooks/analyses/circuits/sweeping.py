@@ -161,15 +161,17 @@ class Sweeping(ScoringJob):
         address, skip = Address(*value.key.site, value.key.call), passes.pieces_before(value.key)
         can_tile = not any(edit._minds_batches for edit in active_edits(passes.batch.model))
         can_tile &= not (is_said_to_mix_rows(passes.batch.model) or passes.batch.layout.row_dims)
-        changes: list[np.ndarray] = []
+        # A cell that has its new values already needs no pass, as most sparse features do.
+        moving = cells.sums((value.by_row.tensor != new).float()).any(1).nonzero()[:, 0].tolist()
+        changes = np.zeros((len(cells.all), len(scores)))
         copies = max(self.rows_at_once // len(scores), 1) if can_tile else 1
-        for group in split(range(len(cells.all)), copies):
+        for group in split(moving, copies):
             checkpoint()
             patch = {address: partial(_patched, new, [cells.mask(cells.all[n]) for n in group])}
             with Changes({address: value.origin.module}, replace=patch, as_edit=True) as patching:
                 patched_scores = term.scores(passes, len(group), skip=skip, changes=patching)
-            changes += list(_numbers(patched_scores - scores))
-        return changes
+            changes[list(group)] = _numbers(patched_scores - scores)
+        return list(changes)
 
 
 def _estimates(unpatched: Changes, value: Value, cells: Cells, new: Tensor) -> list[np.ndarray]:
