@@ -28,6 +28,7 @@ dependencies:
   - r-png
   - r-jpeg
   - r-igraph
+  - r-janeaustenr
   - r-roxygen2=8.1
   - r-lintr=3.3
   - r-pkgdown
@@ -57,6 +58,8 @@ dependencies:
       - rsatoolbox
       - himalaya
       - transformer_lens
+      - sae-lens
+      - eai-sparsify
       - opacus
       - torchinfo
       - torchlens

@@ -37,6 +37,8 @@ dependencies:
       - rsatoolbox
       - himalaya
       - transformer_lens
+      - sae-lens
+      - eai-sparsify
       - opacus
       - torchinfo
       - torchlens

@@ -296,3 +296,12 @@ def test_a_model_is_loaded_onto_the_device(device, tmp_path):
     assert th.device(th.load_model(tmp_path, device=device)) == device
     with pytest.raises(th.StateError, match="'gpu' is not available"):
         th.load_model(tmp_path, device="gpu")
+
+
+def test_a_dictionary_is_fitted_on_the_device_as_on_the_cpu(device):
+    def fitted(where):
+        th.set_seed(0)
+        return vars(th.fit_dictionary({"x": torch.randn(200, 6)}, "x", 12, 2, 8, where))
+
+    found, expected = (fitted(where) | {"layer": None} for where in (device, "cpu"))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 import torchhooks as th
+from conditions import width_of
 from tiny import IS_TRANSFORMERS_4, tiny
+from toys import exact_dictionary
 
 TEXTS = ["w1 w2", "w3 w4 w5 w6 w7 w8 w9", "w11 w12 w13 w14"]
 ANSWER = 7  # a token
@@ -174,6 +176,12 @@ def _outputs(subject, model, x, size):
 def _extracted(subject, model, x, size):
     found = th.extract_activations(model, x, subject.last, batch_size=size)
     return _without_padding(found[subject.last])
+
+
+def _features(subject, model, x, size):
+    address = f"{subject.last}:features"
+    with th.hook_dictionary(model, subject.last, exact_dictionary(width_of(subject))):
+        return _without_padding(th.extract_activations(model, x, address, None, size)[address])
 
 
 def _extracted_outputs(subject, model, x, size):
@@ -352,6 +360,7 @@ class Analysis(NamedTuple):
 ANALYSES = {
     "outputs": Analysis("run_model", _outputs, (*EVERY, "rescaling")),
     "extraction": Analysis("extract_activations", _extracted, (*EVERY, "rescaling")),
+    "a dictionary's features": Analysis("hook_dictionary", _features, ("cnn", "causal")),
     "extracted outputs": Analysis("extract_activations", _extracted_outputs, ("squeezing",)),
     "recording": Analysis("Recorder", _recorded, ("cnn", "squeezing", "causal")),
     "gradients": Analysis("layer_gradients", _gradients(None), (*EVERY, "rescaling")),

@@ -1,11 +1,11 @@
 """The edits and hooks under which the battery's analyses are run."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 import torchhooks as th
-from toys import on_output
+from toys import exact_dictionary, on_output
 
 
 def rows_of(x, rows):
@@ -17,8 +17,12 @@ def centred(value):
     return value - value.mean(1, keepdim=True) if value.ndim > 1 else value
 
 
+def width_of(subject):
+    return 32 if subject.has_tokens else 4 if subject.x.ndim == 4 else 6
+
+
 def per_row(subject, rows):
-    width = 32 if subject.has_tokens else 4 if subject.x.ndim == 4 else 6
+    width = width_of(subject)
     return torch.linspace(-1, 1, 3 * width).view(3, width).sin()[rows]
 
 
@@ -32,6 +36,16 @@ def with_a_row_ablated(subject, model, rows):
     if 1 not in rows:
         return nullcontext()
     return th.hook_ablate(model, subject.layer, units=rows.index(1), dim="row", value=0.5)
+
+
+@contextmanager
+def with_features_ablated(subject, model, rows):
+    dim = "feature" if subject.has_tokens else 1
+    with (
+        th.hook_dictionary(model, subject.layer, exact_dictionary(width_of(subject))),
+        th.hook_ablate(model, f"{subject.layer}:features", [0, 2, 5], dim),
+    ):
+        yield
 
 
 def plain_hook(subject, model, rows):
@@ -63,6 +77,7 @@ CONDITIONS = {
     "steering by row": lambda subject, model, rows: th.hook_steer(
         model, subject.layer, per_row(subject, rows), positions=-1 if subject.has_tokens else None
     ),
+    "ablation of features": with_features_ablated,
     "patch": patched,
     "function": lambda subject, model, rows: th.hook_edit(model, subject.layer, centred),
     "plain hook": plain_hook,

@@ -39,7 +39,8 @@ EXEMPT = {
         reset_hooks resume_hooks""",
     "takes results, and no model": """attention_rollout axes compare_layers probe_layers rdm
         read_activations token_table top_rows write_activations to_array to_tensor
-        compare_subjects layer_differences noise_ceiling""",
+        compare_subjects layer_differences noise_ceiling fit_dictionary read_dictionary
+        write_dictionary""",
     "describes an input or a job": """as_chat as_images as_rows as_sounds as_texts
         as_words target_kl target_log_prob versus Runner set_seed
         register_per_sample_rule set_model_facts pool_grid pool_random""",
@@ -51,7 +52,8 @@ EXEMPT = {
         Snapshot SnapshotRow StatsRow Token TotalParams Contribution Edit EventHook GraphNode Images
         ModelGraph Op Part Prediction Probe Sounds Statistics Surprisal Table Texts TopRow
         RowArray Versus Chats Words MarkedToken TextSurprisal Divergence LogProb
-        CircuitScore ProbeFit ProbeTest SubjectSimilarity LayerDifference GridPool RandomPool""",
+        CircuitScore ProbeFit ProbeTest SubjectSimilarity LayerDifference GridPool RandomPool
+        Dictionary""",
 }
 
 

@@ -13,7 +13,8 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
 import torchhooks as th
-from torchhooks.analyses.compare import bootstrap, cka, pairs, representation
+from torchhooks.analyses.compare import bootstrap, cka, pairs
+from torchhooks.representations import representation
 
 
 def layers(rows, *widths, seed=0):

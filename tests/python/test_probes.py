@@ -163,7 +163,7 @@ def test_top_rows_equal_a_stable_sort(tmp_path_factory, rows, n, seed):
 
 
 def test_top_rows_name_the_token_and_skip_padding(minilm, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchhooks.analyses.compare.representation.BLOCK_BYTES", 10**5)
+    monkeypatch.setattr("torchhooks.representations.representation.BLOCK_BYTES", 10**5)
     texts = TEXTS * 3
     store = th.extract_activations(minilm, texts, "encoder", path=tmp_path / "s")
     found = th.top_rows(store, "encoder", [5, 300], 36)

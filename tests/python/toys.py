@@ -94,3 +94,11 @@ def tiny_learner(model=None, path="."):
     learn.remove_cbs([cb for cb in learn.cbs if cb.name == "progress"])
     learn.logger = lambda *_: None
     return learn
+
+
+def exact_dictionary(width, k=None):
+    """Its features are the two signs of a rotation, so without `k` it rebuilds any vector."""
+    generator = torch.Generator().manual_seed(0)
+    rotation = torch.linalg.qr(torch.randn(width, width, generator=generator))[0]
+    decoder, shift = torch.cat([rotation, -rotation]), torch.full((width,), 0.01)
+    return th.Dictionary(decoder.T, decoder, -shift @ decoder.T, shift, k)

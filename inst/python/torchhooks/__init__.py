@@ -33,6 +33,8 @@ from .analyses.compare.rdm import rdm
 from .analyses.compare.similarity import compare_layers
 from .analyses.compare.subjects import SubjectSimilarity, compare_subjects
 from .analyses.compare.top import TopRow, top_rows
+from .analyses.dictionaries.files import read_dictionary, write_dictionary
+from .analyses.dictionaries.fit import fit_dictionary
 from .analyses.explain.attribution import attribution
 from .analyses.explain.class_maps import grad_cam
 from .analyses.gradients.layer import layer_gradients
@@ -54,6 +56,7 @@ from .analyses.summary.table import LayerRow, LayerTable
 from .analyses.training.diagnose import Finding, StatsRow
 from .analyses.training.runner import Runner, run_batches
 from .analyses.training.statistics import Statistics, hook_stats
+from .hooks.dictionary import hook_dictionary
 from .hooks.edits import Edit, hook_edit
 from .hooks.events import EventHook, register_hook
 from .hooks.hook import Hook, Hooks, hook_output, hook_outputs
@@ -112,6 +115,7 @@ from .utils.errors import (
 )
 from .utils.random_state import set_seed
 from .utils.tensors import to_array, to_tensor
+from .values.dictionary import Dictionary
 from .values.results import Activations, Table
 from .values.tokens import MarkedToken, Token
 
@@ -128,6 +132,7 @@ __all__ = [
     "Chats",
     "CircuitScore",
     "Contribution",
+    "Dictionary",
     "Divergence",
     "Edit",
     "EventHook",
@@ -205,11 +210,13 @@ __all__ = [
     "extract_activations",
     "find_layers",
     "find_ops",
+    "fit_dictionary",
     "freeze",
     "generate_text",
     "grad_cam",
     "has_params",
     "hook_ablate",
+    "hook_dictionary",
     "hook_edit",
     "hook_output",
     "hook_outputs",
@@ -240,6 +247,7 @@ __all__ = [
     "probe_layers",
     "rdm",
     "read_activations",
+    "read_dictionary",
     "register_hook",
     "register_per_sample_rule",
     "remove_hooks",
@@ -270,6 +278,7 @@ __all__ = [
     "versus",
     "weight_parameters",
     "write_activations",
+    "write_dictionary",
 ]
 
 

@@ -66,6 +66,7 @@ compare_layers, rdm, probe_layers = comparing.compare_layers, comparing.rdm, com
 compare_subjects, noise_ceiling = comparing.compare_subjects, comparing.noise_ceiling
 layer_differences, probe_predictions = comparing.layer_differences, comparing.probe_predictions
 top_rows, thumbnails = comparing.top_rows, comparing.thumbnails
+fit_dictionary = comparing.fit_dictionary
 tensor_function, operand = arithmetic.tensor_function, arithmetic.operand
 check_operands, shape = arithmetic.check_operands, arithmetic.shape
 

@@ -1,4 +1,4 @@
-"""The adapters of comparisons and probes, which take R's arrays and give R's shapes."""
+"""The adapters of comparisons, probes and dictionaries, which take and give R's arrays."""
 
 from typing import Any
 
@@ -6,14 +6,18 @@ import numpy as np
 
 from ..analyses.compare import ceiling, differences, probe, similarity, subjects, top
 from ..analyses.compare import rdm as distances
-from ..analyses.compare.inputs import Named
 from ..analyses.compare.pairs import above_diagonal
 from ..analyses.compare.probes.fits import ProbeFit
 from ..analyses.compare.variables import Variable
+from ..analyses.dictionaries import fit
+from ..hub.framing import WHOLE
+from ..inputs.choose import source_for
 from ..inputs.described import Images
 from ..inputs.model_input import thumbnail
 from ..inputs.read_image import read_image
+from ..representations.given import Named
 from ..utils.tensors import borrow
+from ..utils.types import Model
 from ..values.results import Activations, Table, with_labels
 from .arrays import with_padding
 from .results import from_r, with_its_labels
@@ -108,5 +112,18 @@ def top_rows(x: object, **options: Any) -> Fields:
     return with_its_labels(top.top_rows(_arrays(x), **options))
 
 
-def thumbnails(images: Images) -> list[np.ndarray]:
-    return [thumbnail(read_image(item)) for item in images.items]
+def fit_dictionary(x: object, **options: Any) -> Fields:
+    return vars(fit.fit_dictionary(_arrays(x), **options))
+
+
+def thumbnails(images: Images, model: Model | None) -> list[np.ndarray]:
+    """Return small pictures, which with a `model` are cut to the part that it sees."""
+    pictures = None if model is None else source_for(model, images).pictures
+    small = []
+    for image in map(read_image, images.items):
+        left, top, right, bottom = (pictures and pictures.box(image.size)) or WHOLE
+        width, height = image.size
+        small.append(
+            thumbnail(image.crop((left * width, top * height, right * width, bottom * height)))
+        )
+    return small

@@ -40,6 +40,11 @@ class Call:
         self.run: Pass | None = run
         self._origin: Origin | None = None
 
+    def encode(self, value: LayerTensor) -> None:
+        """Make this the call of a dictionary on `value`, whose rows and tokens it then has."""
+        described = value.origin, value.path
+        self._origin = value.origin._replace(key=self.key, on_input=False, encodes=described)
+
     @property
     def inputs(self) -> dict[Any, Any]:
         if self.key.site.is_inside:
@@ -74,6 +79,7 @@ class Listener:
     paused = False
     _part = "output"  # of an address that names none
     _edits = False  # runs before observers, and again when a checkpoint recomputes
+    _is_dictionary = False  # an edit that runs after all others, and feeds the taps on features
     _only_stores = False  # of no use once nobody can read it, so the model does not keep it alive
     _grad_of_output = False
     _grad_of_input = False

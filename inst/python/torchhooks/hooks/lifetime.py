@@ -25,7 +25,7 @@ class HookInfo(NamedTuple):
     Attributes:
         layer: The layer's address.
         kind: What the hook does: "output", "function", "recorder", "statistics", "edit", "ablate",
-            "patch", "steer" or "event".
+            "patch", "steer", "dictionary" or "event".
         direction: "backward" if it watches gradients, and otherwise "forward".
         paused: Whether it is paused.
     """

@@ -12,7 +12,7 @@ from ..operations.names import ATTENTION_PARTS
 from ..utils.errors import CaptureError, listing, warn
 from ..utils.private import COMPILED_CALL, COMPILED_CHILD, own_modules
 from ..utils.types import Model
-from ..values.address import Address, Key
+from ..values.address import FEATURES, Address, Key
 from ..values.selection import Selection
 
 NOT_RUN = "the model has not run since it was hooked or reset, or its forward pass skips this layer"
@@ -77,6 +77,8 @@ def or_too_rarely(address: Address, cause: str) -> str:
     """Add to a cause that the address may name a missing operation, or too late a call."""
     if address.site.is_inside and cause != NOT_TRAINING:
         cause += f", or {_NO_ATTENTION if address.part in ATTENTION_PARTS else _NO_OPERATION}"
+    if address.part == FEATURES:
+        cause += ", or its dictionary was removed or paused"
     return f"{cause}, or not {address.call + 1} times in a pass" if address.call else cause
 
 

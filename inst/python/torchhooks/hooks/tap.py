@@ -2,10 +2,12 @@
 
 Values are copied inside the hook, before any in-place layer can reach them. A checkpoint's
 recomputation is recognised, and is seen only by edits and by those who read gradients. An address
-that names an operation or attention is reached through a port into the module's `forward`.
+that names an operation or attention is reached through a port into the module's `forward`, and
+one that names features is fed by the layer's dictionary.
 """
 
 import itertools
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -26,8 +28,9 @@ from ..utils import private
 from ..utils.errors import CaptureError, index_origin, listing
 from ..utils.nested import first_tensor, map_tensors, set_at, tensor_paths
 from ..utils.types import Nested
-from ..values.address import Address, Key
+from ..values.address import FEATURES, Address, Key
 from ..values.layout import Layout
+from ..values.value import LayerTensor
 from .call import Call, Listener, current_layer
 from .gradient_hooks import CallProbe
 from .hook_tables import Entry, Tables
@@ -61,7 +64,7 @@ class Tap:
         self.address, self.layer, self._site = address, str(address), address.site
         self.watcher = weakref.ref(watcher)
         self.edits = watcher._edits
-        self.order = next(_tap_order)
+        self.order = sys.maxsize if watcher._is_dictionary else next(_tap_order)
         self._on_input = (address.part or watcher._part) == "input"
         self._inside = address.site.is_inside
         self._made_in = needed_hooks.get()
@@ -146,11 +149,37 @@ class Tap:
             run = self._inlined = Pass(None)
         if not watcher._hears(run):
             return None
+        if self.address.part == FEATURES:
+            return self._check_is_fed(module)
         if self._inside:
             return _enter(_Port(self, watcher, module, run), module, args, kwargs)
         call = self.begin(watcher, module, run, args, kwargs)
         self._begun = get_ident(), weakref.ref(run)
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
+
+    def _check_is_fed(self, module: nn.Module) -> None:
+        dictionary = dictionary_on(module)
+        if self.edits and (dictionary is None or dictionary.paused) and not private.in_backward():
+            raise CaptureError(
+                f"The edit of '{self.layer}' cannot apply, as that layer's dictionary has been "
+                "removed or paused. Do the same to the edit.",
+                self.layer,
+            )
+
+    @property
+    def reaches_model(self) -> bool:
+        """Return whether the model must go on with the very tensor that the tap gives back."""
+        watcher = self.watcher()
+        return self.edits or (watcher is not None and watcher._joins_graph)
+
+    def hand_features(self, features: Tensor, encoded: LayerTensor) -> Tensor:
+        """Make one call of the `features` of a layer's value, and return those to go on with."""
+        watcher, run = self._listener(), current_pass() or self._inlined
+        if watcher is None or run is None:
+            return features
+        self.begin(watcher, encoded.origin.module, run, (), {}, encoded)
+        changed = self.end(run, features)
+        return features if changed is None else changed
 
     def begin(
         self,
@@ -159,11 +188,14 @@ class Tap:
         run: Pass,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        encoded: LayerTensor | None = None,
     ) -> Call:
-        """Open a call of the site, which is the module or an operation in it."""
+        """Open a call of the site: the module, an operation in it, or the features of `encoded`."""
         replayed = private.in_backward()  # by a checkpoint
         call = self._call(module, run, replayed)
         call.args, call.kwargs = args, kwargs
+        if encoded is not None:
+            call.encode(encoded)
         told = call.wanted and (self.edits or not replayed)
         if told:
             self._tell(watcher, _begin, watcher, call)
@@ -327,3 +359,17 @@ def taps_in(table: Mapping[int, Any]) -> Iterator[tuple[int, Tap]]:
     for key, hook in list(table.items()):
         if isinstance(tap := getattr(hook, "__self__", None), Tap):
             yield key, tap
+
+
+def dictionary_on(module: nn.Module) -> Listener | None:
+    watchers = (tap.watcher() for _, tap in taps_in(private.forward_hooks(module)))
+    return next((watcher for watcher in watchers if watcher and watcher._is_dictionary), None)
+
+
+def feature_taps(module: nn.Module) -> list[Tap]:
+    """Return the taps that want a module's features in this pass, with the edits first."""
+    run = current_pass()
+    taps = (tap for _, tap in taps_in(private.forward_hooks(module)))
+    listeners = {tap: tap._listener() for tap in taps if tap.address.part == FEATURES}
+    heard = (tap for tap, own in listeners.items() if own and (run is None or own._hears(run)))
+    return sorted(heard, key=lambda tap: (not tap.edits, tap.order))

@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..utils.errors import CaptureError, index_origin, listing
+from ..utils.errors import CaptureError, LayerError, index_origin, listing
 from ..utils.private import forward_hooks
-from ..values.address import Address, Key, names_of
+from ..values.address import FEATURES, Address, Key, names_of
 from ..values.selection import Selection
 from . import silence
 from .call import Call, Listener
 from .hook_tables import Tables
-from .tap import Tap, taps_in
+from .tap import Tap, dictionary_on, taps_in
 
 W = TypeVar("W", bound="Watcher")
 
@@ -42,6 +42,12 @@ class Watcher(Listener):
     def _attach(self, selection: Selection) -> None:
         try:
             for address, module in selection.items():
+                if address.part == FEATURES and dictionary_on(module) is None:
+                    raise LayerError(
+                        f"Layer '{address.path}' has no part '{FEATURES}' until hook_dictionary() "
+                        "gives it a dictionary.",
+                        address.path,
+                    )
                 self._taps.append(Tap(self, address, Tables.of(module)))
                 self._selection[address] = module
         except BaseException:

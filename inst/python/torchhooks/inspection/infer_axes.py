@@ -20,6 +20,9 @@ def infer_axes(value: LayerTensor, row_axis: int | None = None) -> Value:
     A `row_axis` is the user's word, which overrides the evidence.
     """
     origin, site, rank = value.origin, value.key.site, value.tensor.ndim
+    if origin.encodes is not None:  # features have the axes of the value that they describe
+        own = infer_axes(LayerTensor(*origin.encodes, value.tensor), row_axis)
+        return Value(origin, value.path, value.tensor, own.form, own._expected_row_axis)
     axis = value.usual_row_axis if row_axis is None else row_axis
 
     def with_form(form: Form) -> Value:

@@ -99,7 +99,8 @@ class Score:
 
     def check_has_gradient(self) -> None:
         """Refuse a method that takes its only gradient at the unedited model."""
-        if self._has(DivergenceTerm) and not active_edits(self.module):
+        edits = active_edits(self.module)
+        if self._has(DivergenceTerm) and all(edit._is_dictionary for edit in edits):
             raise ArgumentError(
                 "target_kl() is at its lowest for the unedited model, so its gradient there is "
                 "zero. Use it under an edit, in an exact sweep, or with integrated gradients or "

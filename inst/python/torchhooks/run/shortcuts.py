@@ -25,6 +25,7 @@ from ..utils.errors import DryRunError
 from ..utils.nested import tensors
 from ..utils.tensors import dense
 from ..utils.types import Nested
+from ..values.address import FEATURES, Address
 from ..values.selection import Selection
 from .loop import JobWatcher
 
@@ -99,6 +100,11 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=layout)
 
 
+def _in_a_copy(address: Address) -> Address:
+    """Return the layer's output in place of its features, since a copy has no dictionary."""
+    return address._replace(part="output") if address.part == FEATURES else address
+
+
 def _find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
     text = source.text
     longest = source.readable([max(source.all_rows(), key=text.length)]) if text else None
@@ -110,7 +116,7 @@ def _find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
     batch = batch.mapped(_with_noise) if try_layout else batch
 
     def run(sample: Batch, copy: ModelCopy) -> _Counting:
-        copies = {address: copy.of(module) for address, module in layers.items()}
+        copies = {_in_a_copy(address): copy.of(module) for address, module in layers.items()}
         with reads:
             return _Counting(copy.model, copies, sample, keep=try_layout)
 
@@ -122,7 +128,7 @@ def _find_shortcuts(source: Source, layers: Selection) -> Shortcuts:
         again = attempt(source.model, partial(run, batch.mapped(_channels_last)), stand_in, tries=1)
         if again is not None and _agree(first.values, again.values):
             source.memory_format = torch.channels_last
-    counts = [first.counts[str(address)] for address in layers]
+    counts = [first.counts[str(_in_a_copy(address))] for address in layers]
     if min(counts) == 0 or (text and max(counts) > 1):
         return Shortcuts()
     return Shortcuts(sum(counts), None if text else _sample_shapes(batch))

@@ -12,6 +12,7 @@ from ..utils.errors import LayerError, listing
 T = TypeVar("T")
 
 PARTS = ("input", "output")
+FEATURES = "features"  # the part that a dictionary adds
 
 _CALL = re.compile(r"(.+)#(\d+)", re.DOTALL)
 _PART = re.compile(r"(.+):(\w+)", re.DOTALL)
@@ -26,7 +27,7 @@ class Site(NamedTuple):
     @property
     def is_inside(self) -> bool:
         """Return whether the part is an operation in the layer, or a part of its attention."""
-        return bool(self.part) and self.part not in PARTS
+        return self.part not in ("", *PARTS, FEATURES)
 
     def __str__(self) -> str:
         return f"{self.path}:{self.part}" if self.part else self.path
@@ -74,7 +75,7 @@ def check_address(address: Address) -> None:
     if address.call is not None and address.call < 0:
         raise LayerError(f"Calls are numbered from 1, so there is no '{address}'.", address.path)
     part = address.part
-    named_parts = (*PARTS, *ATTENTION_PARTS)
+    named_parts = (*PARTS, *ATTENTION_PARTS, FEATURES)
     if part and part not in named_parts and part not in known_names():
         near = difflib.get_close_matches(part, [*named_parts, *known_names()], 2)
         hint = f" Did you mean {listing(near)}?" if near else ""

@@ -6,6 +6,7 @@ from torch import nn
 
 from ..modules.call_stack import CallArguments
 from ..modules.models import unwrap
+from ..utils.nested import Path
 from .address import Key
 from .axes import says_batch_first
 from .layout import Layout
@@ -21,6 +22,7 @@ class Origin(NamedTuple):
     on_input: bool = False  # the value is what the layer took, not what it gave
     sequence_first: bool = False
     inner: tuple[Sequence, ...] | None = None  # of the nearest call inside the model that has any
+    encodes: tuple["Origin", Path] | None = None  # for features, the value that they describe
 
     def within(self, calls: list[CallArguments]) -> "Origin":
         """Return a copy with what the enclosing `calls`, innermost first, say of the value."""

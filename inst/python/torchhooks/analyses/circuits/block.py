@@ -18,6 +18,7 @@ from ...modules.call_stack import CallArguments
 from ...run.changes import Changes, Replacement
 from ...utils.interrupts import checkpoint, interruptible
 from ...utils.nested import tensor_paths
+from ...utils.tensors import agree
 from ...values.address import Address
 from ...values.selection import Selection
 from ...values.value import LayerTensor
@@ -59,6 +60,20 @@ def _is_reached(start: Tensor, end: Tensor, avoiding: list[Tensor]) -> bool:
     return False
 
 
+def _has_other_way(start: Tensor, end: Tensor, through: list[Tensor]) -> bool:
+    """Return whether `end` depends on `start` other than `through` some tensors.
+
+    A way in the graph may carry nothing, as that of the largest score which a softmax subtracts.
+    """
+    if not _is_reached(start, end, through):
+        return False
+    whole, *at_parts = pulled_back(end, [start, *through], end.detach().sin())
+    by_part = (
+        pulled_back(part, [start], at)[0] for part, at in zip(through, at_parts, strict=True)
+    )
+    return not agree(whole, sum(by_part, torch.zeros_like(whole)))
+
+
 class Block:
     """A block and what it computed. All tensors have their rows first.
 
@@ -91,7 +106,7 @@ class Block:
         with torch.enable_grad(), SparseProducts():
             stream = self.values["input"].clone().requires_grad_()
             seen = self.run(stream, [*QKV, "attention", *wanted])
-        if _is_reached(stream, seen["attention"], [seen[part] for part in QKV]):
+        if _has_other_way(stream, seen["attention"], [seen[part] for part in QKV]):
             raise no_circuit(
                 self._batch.model,
                 f"'{self.parts.attention}' reads the residual stream not only as queries, keys and "

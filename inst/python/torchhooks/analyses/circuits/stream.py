@@ -117,7 +117,7 @@ class Stream:
         if other is not None and other.start.shape != self.start.shape:
             rows = listing(map(position, batch.rows), quote="")
             raise InputError(f"Rows {rows} of `x` and `source` differ in their number of tokens.")
-        theirs = other._remainders() if other else repeat(("", 0, 0))
+        theirs = other._remainders() if other else repeat(("", *torch.zeros(2)))
         for (layer, ours, slack), (_, their, their_slack) in zip(self._remainders(), theirs):  # noqa: B905
             if ((ours - their).abs() > slack + their_slack).any():
                 raise self._refusal(

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...representations.representation import BLOCK_BYTES, Representation, slices, tracked
 from ...utils.errors import InputError, listing, warn
 from .pairs import Centred, Pair, normalised
-from .representation import BLOCK_BYTES, Representation, slices, tracked
 
 _SUMS_BYTES = 128_000_000
 _TILES_BYTES = 310_000_000  # each tile reads its rows anew, so larger ones save time

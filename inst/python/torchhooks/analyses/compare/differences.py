@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...representations.representation import slices, tracked
 from ...utils.errors import ArgumentError, InputError
 from ...values.results import Table
 from . import bootstrap as boot
 from .probes.outcomes import CELLS_AT_ONCE
 from .probes.scores import FOR_CLASSES, scores
-from .representation import slices, tracked
 
 
 class LayerDifference(NamedTuple):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ...representations.representation import Representation
 from ...utils.errors import warn
 from .pairs import Centred, paired
-from .representation import Representation
 
 DISTANCES = ("correlation", "cosine", "euclidean")
 

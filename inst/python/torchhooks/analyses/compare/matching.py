@@ -10,9 +10,9 @@ from pathlib import PurePath
 import torch
 from torch import Tensor
 
+from ...representations.representation import Representation
 from ...utils.errors import InputError, counted, listing, position, warn
 from ...values.tokens import rows_are_words
-from .representation import Representation
 
 
 def _are_row_numbers(names: list[str]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .representation import BLOCK_BYTES, Representation, slices
+from ...representations.representation import BLOCK_BYTES, Representation, slices
 
 Pair = tuple[int, int]  # of layers
 

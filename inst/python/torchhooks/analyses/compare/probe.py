@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ...modules.layers import Layers
+from ...representations.given import features_of
+from ...representations.representation import Representation, tracked
 from ...utils.errors import ArgumentError, SizeError, check_count, listing, warn
 from ...utils.memory import check_fits
 from ...utils.packages import require
 from ...utils.types import ArrayLike
 from ...values.results import Table
-from .inputs import features_of
 from .matching import align
 from .probes.design import Design
 from .probes.equal_rows import equal_rows
@@ -21,7 +22,6 @@ from .probes.fits import ProbeFit
 from .probes.sample import Sample
 from .probes.scores import FOR_CLASSES, FOR_NUMBERS, standard_error
 from .probes.validation import ClassValidation, Evaluation, Kept, NumberValidation
-from .representation import Representation, tracked
 from .variables import Array, Variable
 
 MOST_PERMUTATIONS = 100_000

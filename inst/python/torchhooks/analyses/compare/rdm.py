@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ...modules.layers import Layers
+from ...representations.given import features_of
+from ...representations.representation import Representation, tracked
 from ...utils.errors import ArgumentError, InputError, check_choice, counted, position, warn
 from ...utils.memory import check_fits
 from ...utils.types import ArrayLike
 from ...values.results import Activations, with_labels
 from .crossnobis import FEWEST_RUNS_TO_WHITEN, crossnobis
 from .distances import DISTANCES, distances_of
-from .inputs import features_of
 from .matching import align
-from .representation import Representation, tracked
 from .variables import Variable, coded
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ...representations.representation import Representation, tracked
 from ...utils.errors import warn
 from .distances import distances_of
 from .pairs import Pair, above_diagonal, normalised
-from .representation import Representation, tracked
 
 MISSING = 0  # the rank of a missing distance
 

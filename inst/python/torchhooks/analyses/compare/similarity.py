@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ...modules.layers import Layers
+from ...representations.given import representations
 from ...utils.errors import check_choice
 from ...values.results import with_labels
 from . import bootstrap as boot
 from . import rsa
 from .cka import cka
 from .distances import DISTANCES
-from .inputs import representations
 from .matching import align, follow_store
 
 

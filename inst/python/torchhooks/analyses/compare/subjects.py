@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ...modules.layers import Layers
+from ...representations.given import representations
+from ...representations.representation import Representation
 from ...utils.errors import InputError, check_choice, position
 from ...values.results import Table
 from . import bootstrap as boot
 from . import rsa
 from .distances import DISTANCES, distances_of
-from .inputs import representations
 from .matching import align, follow_store
-from .representation import Representation
 
 _FEWEST_ROWS = 4
 

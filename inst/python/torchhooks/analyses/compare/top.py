@@ -1,23 +1,28 @@
-"""`top_rows`: the rows in which each unit of a layer is largest."""
+"""`top_rows`: the rows or tokens in which each unit of a layer is largest."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...inputs.files import is_sound
-from ...utils.errors import ArgumentError, LayerError, check_count, listing, position, warn
+from ...representations.given import one_layer
+from ...representations.representation import Representation
+from ...utils.errors import ArgumentError, ShapeError, check_choice, check_count, position, warn
+from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import as_vector
-from ...values.results import Table
+from ...values.dictionary import Dictionary, as_dictionary, poor_fit
+from ...values.results import Table, with_labels
 from ...values.tokens import TokenColumns, rows_are_words
-from .inputs import features_of
 from .matching import align
-from .representation import Representation
+from .ranking import CONTEXT, Ranking, by_place
 
 _UNIT_AXES = ("channel", "head", "feature")
 _PLACE_AXES = ("token", "word")
+_FEATURES_AT_ONCE = 4_000_000
 
 
 class TopRow(NamedTuple):
@@ -28,9 +33,9 @@ class TopRow(NamedTuple):
         rank: The row's place in the unit's ranking, from 0.
         row: The row's index in the input, from 0.
         name: The row's name, or None.
-        value: The unit's largest value in that row.
+        value: The unit's largest value in that row, or its value at that token.
         position: Where on the axis of tokens or words that value is, or None if there is no such
-            axis.
+            axis. In a map that is ranked per token, it counts the pixels line by line.
         token: The text at that position, or the word if the rows are words. None if unknown.
     """
 
@@ -41,31 +46,6 @@ class TopRow(NamedTuple):
     value: float
     position: int | None
     token: str | None
-
-
-def _unit_axis(layer: Representation, dim: int | str | None) -> int:
-    rank = len(layer.shape) + 1
-    if isinstance(dim, str) and dim in layer.axes[1:]:
-        return layer.axes.index(dim)
-    if isinstance(dim, int) and 0 < abs(dim) < rank:
-        return dim % rank
-    if dim is not None:
-        names = [name for name in layer.axes[1:] if name]
-        numbers = f"a dimension from {position(1)} to {position(rank - 1)}"
-        or_names = f", or {listing(names)}" if names else ""
-        raise ArgumentError(f"`dim` must be {numbers}{or_names}.")
-    if named := [layer.axes.index(name) for name in _UNIT_AXES if name in layer.axes]:
-        return named[0]
-    unnamed = [i for i, name in enumerate(layer.axes) if name is None]
-    if len(unnamed) == 1 or rank == 2:
-        return unnamed[0] if rank > 2 else 1
-    guess = 2 if rank == 3 else 1
-    warn(
-        "axes",
-        f"No axis of {layer} is known to hold the units, so dimension {position(guess)} is taken. "
-        "`dim` settles it.",
-    )
-    return guess
 
 
 def _as_units(units: int | Sequence[int] | None, count: int) -> Tensor:
@@ -82,28 +62,60 @@ def _as_units(units: int | Sequence[int] | None, count: int) -> Tensor:
     return torch.tensor(list(dict.fromkeys(wanted.tolist())))
 
 
-def _peaks(block: Tensor, axis: int, along: int | None, units: Tensor) -> Tensor:
-    """Return [3, row, unit]: the largest value, its place `along` an axis, and that axis's length.
+def _place_axes(layer: Representation, axis: int, per_token: bool) -> list[int]:
+    """Return the axes that say where in a row a value is."""
+    others = {name: at for at, name in enumerate(layer.axes) if at != axis}
+    if along := [at for name, at in others.items() if name in _PLACE_AXES]:
+        return along[:1]
+    if "height" in others and "width" in others:
+        return [others["height"], others["width"]]
+    rest = [at for at in range(1, len(layer.shape) + 1) if at != axis]
+    if per_token and len(rest) > 1:
+        raise ArgumentError(f"No axis of {layer} is known to hold tokens. Rank it per 'row'.")
+    return rest if per_token else []
 
-    The length leaves out padding.
-    """
-    block = block[..., None].movedim((axis, along or block.ndim), (1, 2))[:, units]
-    block = block.reshape(*block.shape[:3], -1).double()
-    is_absent = block.isnan()
-    values, places = block.masked_fill_(is_absent, -torch.inf).amax(3).max(2)
-    lengths = (~is_absent).any(3).sum(2)
-    return torch.stack([values.masked_fill(lengths == 0, torch.nan), places, lengths])
+
+def _check_dictionary(dictionary: Dictionary, layer: Representation, axis: int) -> None:
+    if (width := layer.shape[axis - 1]) != dictionary.width:
+        raise ShapeError(
+            f"The dictionary is for vectors of width {dictionary.width}, but those of {layer} have "
+            f"width {width}.",
+            layer.name,
+        )
+    vectors = layer.vectors(next(layer.blocks())[1], axis)
+    if len(vectors) and (problem := poor_fit(dictionary, vectors, layer.name)):
+        warn("dictionary", problem)
 
 
-def _best(layer: Representation, axis: int, along: int | None, units: Tensor, n: int) -> Tensor:
-    """Return [4, rank, unit]: the `n` top `_peaks`, and their rows. Ties go to the earlier row."""
-    best = torch.empty(4, 0, len(units), dtype=torch.float64, device="cpu")
-    for rows, block in layer.blocks(copies=16):
-        row_numbers = layer.order[rows].view(1, -1, 1).expand(1, -1, len(units))
-        best = torch.cat([best, torch.cat([_peaks(block, axis, along, units), row_numbers])], 1)
-        order = best[0].neg().argsort(dim=0, stable=True)[:n]  # NaN comes last
-        best = best.gather(1, order.expand(4, -1, -1))
-    return best
+def _encoded(block: Tensor, axis: int, dictionary: Dictionary, units: Tensor) -> Tensor:
+    """Return some features of a block's vectors, of which only a few are ever all encoded."""
+    vectors = block.movedim(axis, -1)
+    pieces = vectors.flatten(0, -2).split(max(_FEATURES_AT_ONCE // dictionary.features, 1))
+    features = torch.cat([dictionary.encode(piece.nan_to_num())[:, units] for piece in pieces])
+    features = features.view(*vectors.shape[:-1], -1)
+    return features.masked_fill_(vectors.isnan().any(-1, keepdim=True), torch.nan).movedim(-1, axis)
+
+
+def _rank(
+    layer: Representation,
+    axes: tuple[int, list[int]],
+    units: Tensor,
+    dictionary: Dictionary | None,
+    skip_first: bool,
+    ranking: Ranking,
+) -> None:
+    axis, along = axes
+    growth = math.ceil(len(units) / layer.shape[axis - 1])
+    for rows, block in layer.blocks(copies=4 * growth):
+        block = block if block.is_floating_point() else block.double()
+        if dictionary is None:
+            listed = values = by_place(block.index_select(axis, units), axis, along)
+        else:
+            values = by_place(_encoded(block, axis, dictionary, units), axis, along)
+            listed = values.masked_fill(values == 0, torch.nan)
+        if skip_first:
+            listed = listed.index_fill(2, torch.tensor([0]), torch.nan)
+        ranking.add(values, listed, layer.order[rows])
 
 
 def _labels(columns: TokenColumns, by: str) -> dict[int, list[str]]:
@@ -122,64 +134,108 @@ def _labels(columns: TokenColumns, by: str) -> dict[int, list[str]]:
     return {row: list(texts.values()) for row, texts in by_row.items()}
 
 
+def _lines(
+    layer: Representation, best: Tensor, units: Tensor, by: str | None, has_places: bool
+) -> Table[TopRow]:
+    """Return the table of a ranking, with the tokens or the files of the rows that it lists."""
+    result = Table[TopRow]([], TopRow, layer=layer.name, rows=layer.size, by=by)
+    is_listed = ~best[..., 0].isnan()
+    listed = best[is_listed][:, 1].long().unique()
+    if len(listed) and (columns := layer.tokens(listed.tolist())):
+        result.token_columns = columns | {"row": listed[columns["row"]]}
+    if len(listed) and (files := layer.files(listed.tolist())) and not is_sound(files[0]):
+        result.files = dict(zip(listed.tolist(), files, strict=True))
+    labels, words = {}, {}
+    if by and result.token_columns and not layer.has_own_tokens:
+        labels = _labels(result.token_columns, by)
+    if by is None and result.token_columns and rows_are_words(result.token_columns):
+        words = {row: own[0].strip() for row, own in _labels(result.token_columns, "word").items()}
+    facts = zip(is_listed.nonzero().tolist(), best[is_listed][:, :4].tolist(), strict=True)
+    for (unit, rank), (value, *numbers) in facts:
+        row, place, length = map(int, numbers)
+        texts, name = labels.get(row, ()), layer.names[row] if layer.names else None
+        token = texts[place] if place < length == len(texts) else words.get(row)
+        where = place if has_places else None
+        result.append(TopRow(int(units[unit]), rank, row, name, value, where, token))
+    return result
+
+
+def _cells(layer: Representation, along: list[int], facts: Tensor) -> dict[str, Any]:
+    """Return the grid that the rows' pictures are on, if any, and each line's cell in it."""
+    grid = [*(layer.shape[at - 1] for at in along), 0] if len(along) == 2 else layer.patch_grid
+    if not (along and grid) or (facts[:, 3] < grid[0] * grid[1]).any():  # maps of several sizes
+        return {"grid": None, "cells": None}
+    places = facts[:, 2] - grid[2]
+    cells = torch.stack([places // grid[1], places % grid[1]], 1)
+    is_outside = (places < 0) | (places >= grid[0] * grid[1])
+    return {"grid": tuple(grid[:2]), "cells": cells.masked_fill(is_outside[:, None], torch.nan)}
+
+
 def top_rows(
     x: object,
     layer: str,
     units: int | Sequence[int] | None = None,
     n: int = 9,
     dim: int | str | None = None,
+    *,
+    per: str = "row",
+    dictionary: Dictionary | None = None,
+    skip_first: bool = False,
 ) -> Table[TopRow]:
-    """List the `n` rows that drive each unit of a layer most.
-
-    A row's value is the unit's largest over its tokens or pixels.
+    """List the `n` rows or tokens that drive each unit of a layer most.
 
     Args:
         x: Activations, hooks, a store's path, a mapping of arrays by name, or one array.
         layer: The address of one layer.
-        units: The units' indices, from 0. By default, all.
-        n: The number of rows for each unit.
+        units: The indices of the units, or of a dictionary's features, from 0. By default, all.
+        n: The number of lines for each unit.
         dim: The axis that holds the units, by name or number. By default the channels, heads or
             features.
+        per: With "row", a row counts once, by its largest value. With "token", each token, patch or
+            pixel counts by itself, so that one row may be listed several times.
+        dictionary: A sparse dictionary of this layer, whose features are then the units. They are
+            computed for a few rows at a time, and are listed only where they fire.
+        skip_first: Whether to leave out each row's first token, whose vector in a transformer is
+            unlike all others.
 
     Returns:
         A table of `TopRow`. Its attributes are `layer`, `rows` (how many there were to choose
         from), `by` (whether `position` counts a "token" or a "word"), and `files` (the listed rows'
-        pictures, by row).
+        pictures, by row). For pictures, `cells` has each line's place down and across a `grid`. For
+        texts that are ranked per token or by a dictionary, `context` has each line's values from
+        ten tokens before its own to ten after.
 
     >>> top_rows(extract_activations(resnet, photos, "fc"), "fc", units=285, n=1)[0].row  # a cat
     0
     """
-    n = check_count(n, "n")
-    matches = features_of(x, layer)
-    if len(matches) > 1:
-        names = listing(match.name for match in matches)
-        raise LayerError(f"`layer` must be one layer, but it matches {names}.", layer)
-    features = align(matches, 1, "A ranking")
-    axis = _unit_axis(features, dim)
-    by = next((a for i, a in enumerate(features.axes) if a in _PLACE_AXES and i != axis), None)
-    chosen_units = _as_units(units, features.shape[axis - 1])
-    best = _best(features, axis, features.axes.index(by) if by else None, chosen_units, n)
+    n, per_token = check_count(n, "n"), check_choice(per, "per", ("row", "token")) == "token"
+    dictionary = None if dictionary is None else as_dictionary(dictionary)
+    given = align([one_layer(x, layer)], 1, "A ranking")
+    axis = given.unit_axis(dim, _UNIT_AXES if dictionary is None else ("channel", "feature"))
+    along = _place_axes(given, axis, per_token)
+    by = next((name for at, name in enumerate(given.axes) if [at] == along), None)
+    by = by if by in _PLACE_AXES else None
+    if skip_first and by != "token":
+        raise ArgumentError(f"`skip_first` needs an axis of tokens, and {given} has none.")
+    count = given.shape[axis - 1]
+    if dictionary is not None:
+        _check_dictionary(dictionary, given, axis)
+    chosen = _as_units(units, count if dictionary is None else dictionary.features)
+    has_context = by is not None and (per_token or dictionary is not None)
+    lines = len(chosen) * min(n, len(given) * (given.width // count if per_token else 1))
+    check_fits(lines * BYTES_PER_LINE, None, "Lower `n`, or choose `units`.")
+    ranking = Ranking(len(chosen), n, per_token, has_context)
+    _rank(given, (axis, along), chosen, dictionary, skip_first, ranking)
 
-    result = Table[TopRow]([], TopRow, layer=features.name, rows=features.size, by=by)
-    listed = best[3][~best[0].isnan()].long().unique()
-    if len(listed) and (columns := features.tokens(listed.tolist())):
-        result.token_columns = columns | {"row": listed[columns["row"]]}
-    if len(listed) and (files := features.files(listed.tolist())) and not is_sound(files[0]):
-        result.files = dict(zip(listed.tolist(), files, strict=True))
-    labels = {}
-    if by and result.token_columns and not features.has_own_tokens:
-        labels = _labels(result.token_columns, by)
-    words = {}
-    if by is None and result.token_columns and rows_are_words(result.token_columns):
-        words = {
-            row: texts[0].strip() for row, texts in _labels(result.token_columns, "word").items()
-        }
-    for unit, ranking in zip(chosen_units.tolist(), best.permute(2, 1, 0).tolist(), strict=True):
-        for rank, (value, *numbers) in enumerate(ranking):
-            place, length, row = map(int, numbers)
-            if length:
-                texts = labels.get(row, ())
-                token = texts[place] if place < length == len(texts) else words.get(row)
-                name = features.names[row] if features.names else None
-                result.append(TopRow(unit, rank, row, name, value, place if by else None, token))
-    return result
+    facts = ranking.best[~ranking.best[..., 0].isnan()]
+    if dictionary is not None and by == "token" and (facts[:, 2] == 0).double().mean() > 0.5:
+        warn(
+            "first_tokens",
+            "Most of the listed tokens are the first of their row. Dictionaries are usually not "
+            "fitted to those, and `skip_first` leaves them out.",
+        )
+    result = _lines(given, ranking.best, chosen, by, by is not None or (per_token and bool(along)))
+    context = facts[:, 4:] if has_context else None
+    if context is not None and skip_first:
+        context[torch.arange(context.shape[1]) + facts[:, 2:3] == CONTEXT] = torch.nan
+    return with_labels(result, context=context, **_cells(given, along, facts))

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...representations.representation import Representation, texts_of
 from ...utils.errors import ArgumentError, InputError, counted
 from ...utils.tensors import as_vector
 from ...utils.types import ArrayLike
 from .matching import names_for, places_of
-from .representation import Representation, texts_of
 
 Array = np.ndarray
 

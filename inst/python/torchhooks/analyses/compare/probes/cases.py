@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....representations.representation import Representation
 from ....utils.errors import InputError, counted
 from ....values.tokens import rows_are_words
 from ..matching import composed, names_for
-from ..representation import Representation
 from ..variables import Array, Variable
 from .outcomes import ByCase
 from .places import Places, lengths_of

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..representation import Representation
+from ....representations.representation import Representation
 from ..variables import Array
 
 _WIDE = 32  # with fewer features, different stimuli may well be equal

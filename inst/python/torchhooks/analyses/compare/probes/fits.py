@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ....representations.given import features_of
+from ....representations.representation import Representation
 from ....utils.errors import ArgumentError, InputError, counted, listing, shape_text, warn
 from ....utils.types import ArrayLike
 from ....values.results import with_labels
-from ..inputs import features_of
 from ..matching import align
-from ..representation import Representation
 from ..variables import Variable
 from .cases import Cases
 from .places import Places

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....representations.representation import slices
 from ....utils.errors import ArgumentError, InputError
 from ....utils.interrupts import checkpoint
 from ....utils.tensors import borrow
-from ..representation import slices
 from ..variables import Array, is_missing
 
 CELLS_AT_ONCE = 4_000_000

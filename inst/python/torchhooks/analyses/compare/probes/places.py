@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....representations.representation import Representation
 from ....utils.errors import InputError
 from ....utils.memory import check_fits
 from ....utils.rows import is_padding
-from ..representation import Representation
 from ..variables import Array
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ....representations.representation import slices
 from ....utils.interrupts import checkpoint
-from ..representation import slices
 from .folds import Split
 from .principal_axes import PrincipalAxes
 

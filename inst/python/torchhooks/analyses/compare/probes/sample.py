@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ....representations.representation import Representation
 from ....utils.errors import ArgumentError, InputError, counted, listing, position, warn
-from ..representation import Representation
 from ..variables import Array, Variable, is_missing
 from .cases import Cases
 from .outcomes import ByCase

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..representation import slices
+from ....representations.representation import slices
 from ..variables import Array
 from . import logistic, ridge
 from .design import Design

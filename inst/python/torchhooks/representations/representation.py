@@ -9,11 +9,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...utils.errors import InputError, position
-from ...utils.interrupts import checkpoint
-from ...utils.rows import is_padding
-from ...values.axes import Names
-from ...values.tokens import TokenColumns
+from ..utils.errors import ArgumentError, InputError, listing, position, warn
+from ..utils.interrupts import checkpoint
+from ..utils.rows import is_padding
+from ..values.axes import Names
+from ..values.tokens import TokenColumns
 
 T = TypeVar("T")
 
@@ -52,10 +52,11 @@ class Representation:
     files: Callable[[list[int]], list[str] | None] = lambda rows: None
     has_own_tokens: bool = False  # if true, its token axis is not the text's
     distance: str | None = None  # for a [row, row] matrix of distances, their kind or "given"
-    is_stored: bool = False
+    rows_per_part: int | None = None  # of the store that it is in
     result: object = None  # what it came from, whose layers share their rows' labels
     columns: list[str] | None = None  # the names of its features
     index: list[str] | None = None  # of a pandas table, which need not be meant as its rows' names
+    patch_grid: list[int] | None = None  # its height and width, and the tokens before it
     order: Tensor = field(init=False)  # the rows that take part, in the order that all share
 
     def __post_init__(self) -> None:
@@ -76,6 +77,35 @@ class Representation:
     def width(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_stored(self) -> bool:
+        return self.rows_per_part is not None
+
+    def unit_axis(self, dim: int | str | None, likely: Sequence[str]) -> int:
+        """Return the axis that the user's `dim` names, or else the first of the `likely` ones."""
+        rank = len(self.shape) + 1
+        if isinstance(dim, str) and dim in self.axes[1:]:
+            return self.axes.index(dim)
+        if isinstance(dim, int) and 0 < abs(dim) < rank:
+            return dim % rank
+        if dim is not None:
+            names = [name for name in self.axes[1:] if name]
+            numbers = f"a dimension from {position(1)} to {position(rank - 1)}"
+            or_names = f", or {listing(names)}" if names else ""
+            raise ArgumentError(f"`dim` must be {numbers}{or_names}.")
+        if named := [self.axes.index(name) for name in likely if name in self.axes]:
+            return named[0]
+        unnamed = [axis for axis, name in enumerate(self.axes) if name is None]
+        if len(unnamed) == 1 or rank == 2:
+            return unnamed[0] if rank > 2 else 1
+        guess = 2 if rank == 3 else 1
+        warn(
+            "axes",
+            f"No axis of {self} is known to hold the units, so dimension {position(guess)} is "
+            "taken. `dim` settles it.",
+        )
+        return guess
+
     def row_text(self, place: int) -> str:
         """Name the row at a place in `order`, for a message."""
         row = int(self.order[place])
@@ -93,6 +123,21 @@ class Representation:
         for rows in slices(len(self), self.rows_in(BLOCK_BYTES // copies)):
             checkpoint()
             yield rows, self.fetch(self.order[rows])
+
+    def vectors(self, block: Tensor, axis: int) -> Tensor:
+        """Return a block's vectors along an axis, without padding and first tokens.
+
+        A transformer's first token is a start token, or else takes that role and has a huge vector.
+        """
+        if "token" in self.axes and (tokens := self.axes.index("token")) != axis:
+            block = block.narrow(tokens, 1, block.shape[tokens] - 1)
+        vectors = block.movedim(axis, -1).flatten(0, -2).float()
+        is_whole = vectors.sum(1).isfinite()
+        if is_whole.all():
+            return vectors
+        if not vectors[~is_whole].isnan().all():
+            raise InputError(f"Some vectors of {self} have missing or infinite values.")
+        return vectors[is_whole]
 
     def matrix(self, rows: slice) -> Tensor:
         """Return some rows as [row, feature] in doubles, which the caller may overwrite.

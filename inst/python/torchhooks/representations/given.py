@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...hooks.hook import Hooks
-from ...hooks.reading import result_of
-from ...hooks.watcher import Watcher
-from ...modules.layers import Layers
-from ...modules.models import is_model
-from ...store.io import StoredRows
-from ...utils import nested
-from ...utils.errors import ArgumentError, InputError, listing, warn
-from ...utils.tensors import borrow, dense, widened
-from ...utils.types import ArrayLike, Nested
-from ...values import tokens
-from ...values.address import parse
-from ...values.results import Activations
-from ...values.selection import as_patterns, pick
+from ..hooks.hook import Hooks
+from ..hooks.reading import result_of
+from ..hooks.watcher import Watcher
+from ..modules.layers import Layers
+from ..modules.models import is_model
+from ..store.io import StoredRows
+from ..utils import nested
+from ..utils.errors import ArgumentError, InputError, LayerError, listing, warn
+from ..utils.tensors import borrow, dense, widened
+from ..utils.types import ArrayLike, Nested
+from ..values import tokens
+from ..values.address import parse
+from ..values.results import Activations
+from ..values.selection import as_patterns, pick
 from .representation import Representation, texts_of
 
 Maker = Callable[[str], Representation]  # it takes the layer's full name
@@ -117,6 +117,7 @@ def _in_memory(name: str, value: Nested, result: object, owner: str, label: str)
         result=result if index is None else index,
         columns=features,
         index=index,
+        patch_grid=(getattr(result, "patch_grids", None) or {}).get(name),
     )
     if value.ndim == 2 and 2 < len(value) == value.shape[1]:
         _read_as_pairs(layer, value, getattr(result, "distance", "given"))
@@ -158,8 +159,9 @@ def _stored(stored: StoredRows, name: str, owner: str, label: str) -> Representa
         lambda rows: stored.labels(rows).token_columns,
         lambda rows: stored.labels(rows).files,
         name in stored.store.own_tokens,
-        is_stored=True,
+        rows_per_part=stored.store.rows_per_part,
         result=stored,
+        patch_grid=stored.store.patch_grids.get(name),
     )
 
 
@@ -219,3 +221,12 @@ def features_of(x: object, layers: Layers, owner: str = "x") -> list[Representat
                 f"This needs a row of features for each row, but {layer} has distances."
             )
     return chosen
+
+
+def one_layer(x: object, layer: str) -> Representation:
+    """Return the one layer of `x` that an address stands for."""
+    matches = features_of(x, layer)
+    if len(matches) > 1:
+        names = listing(match.name for match in matches)
+        raise LayerError(f"`layer` must be one layer, but it matches {names}.", layer)
+    return matches[0]

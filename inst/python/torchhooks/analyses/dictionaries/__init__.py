@@ -1,0 +1,1 @@
+"""Fitting sparse dictionaries, and reading and writing their folders."""
