@@ -18,6 +18,8 @@ reference:
     contents: [attribution, grad_cam, versus, layer_gradients, per_sample_grads]
   - title: Change what a layer does
     contents: [hook_edit, patch_sweep, edge_attribution]
+  - title: Read a layer through a sparse dictionary
+    contents: [fit_dictionary, hook_dictionary, read_dictionary]
   - title: Study a language model
     contents: [surprisal, as_words, as_chat, score_rows, attention_maps, logit_lens, generate_text]
   - title: Train and fine-tune

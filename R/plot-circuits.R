@@ -21,7 +21,7 @@ autoplot.torchhooks_edges <- function(object, n = 30, ...) {
     colour = factor(.data$effect < 0, c(TRUE, FALSE), c("lowers the score", "raises the score"))
   )
   ggplot2::ggplot(nodes, ggplot2::aes(.data$x, .data$y)) +
-    ggplot2::geom_curve(lines, edges[rev(seq_len(nrow(edges))), ], curvature = 0.08, alpha = 0.75) +
+    ggplot2::geom_segment(lines, edges[rev(seq_len(nrow(edges))), ], alpha = 0.75) +
     ggplot2::geom_label(names, size = min(3, 48 / max(nodes$y)), fill = "white") +
     ggplot2::scale_colour_manual(
       "Patching the edge",
@@ -55,7 +55,27 @@ placed_nodes <- function(edges) {
     places <- stats::ave(wanted, y, FUN = \(own) rank(own, ties.method = "first"))
     x <- (places - 0.5 + aside) / sizes
   }
-  data.frame(name, x, y)
+  ends <- cbind(match(edges$from, name), match(edges$into, name))
+  data.frame(name, x = if (length(x) <= 60) clear_of_edges(x, y, ends) else x, y)
+}
+
+# An edge that passes behind a node seems to end there, so each node in turn moves out of the way.
+clear_of_edges <- function(x, y, ends) {
+  share <- outer(-y[ends[, 1]], y, "+") / (y[ends[, 2]] - y[ends[, 1]]) # [edge, node]
+  is_passed <- share > 0 & share < 1
+  is_beside <- outer(y, y, "==") & upper.tri(diag(length(y)))
+  start <- x
+  cost <- function(x) {
+    passing <- x[ends[, 1]] + share * (x[ends[, 2]] - x[ends[, 1]])
+    hidden <- is_passed & abs(sweep(passing, 2, x)) < 0.08
+    sum(hidden / sqrt(seq_len(nrow(ends)))) + 9 * sum(abs(outer(x, x, "-"))[is_beside] < 0.14) +
+      0.1 * sum(abs(x - start))
+  }
+  for (node in rep(seq_along(x), 3)) {
+    places <- c(x[[node]], seq(0, 1, 0.04))
+    x[[node]] <- places[[which.min(vapply(places, \(at) cost(replace(x, node, at)), 1))]]
+  }
+  x
 }
 
 #' @rdname autoplot

@@ -26,7 +26,7 @@
 #'   ceiling. [layer_differences()] shows each difference with its interval.
 #' * [probe_layers()] shows the scores by layer, or with `type = "confusion"` which classes a layer
 #'   confuses. That needs `keep = TRUE`, and takes the best layer by default.
-#' * [top_rows()] shows the photos, or the sentences with the token marked.
+#' * [top_rows()] shows the photos with the unit's peak, or the passages around the listed tokens.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
 #' * The result of [run_batches()] shows the losses.
 #'
@@ -43,6 +43,7 @@
 #' @param units The channels or units to show. By default, the 16 feature maps that vary most, or
 #'   all units.
 #' @param input For [top_rows()], the pictures that were extracted: paths, a folder or pixels.
+#' @param model For [top_rows()] of pictures, the model, so that they are cropped as it saw them.
 #' @param type For statistics, `"lines"` or `"hist"`. For probes, `"scores"` or `"confusion"`. For
 #'   a sweep, `"map"` or `"bars"`.
 #' @param n How many of the strongest edges to show, or of a sweep's cells as bars.

@@ -16,6 +16,7 @@
 #'   `"layer1.0.relu:input#2"` combines the two.
 #' * `"layer1.0:add"` is an operation in the layer, and `"transformer.h.3.attn:pattern"` a part of
 #'   its attention; see [find_ops()].
+#' * `"transformer.h.3:features"` is what [hook_dictionary()] finds in the layer.
 #' * `"(blocks)"` is each of the blocks that the model repeats, such as a ResNet's residual blocks
 #'   or a transformer's layers. An address may go on from there, as in `"(blocks).mlp"`.
 #'

@@ -74,7 +74,7 @@
 
 \method{autoplot}{torchhooks_sweep}(object, type = NULL, n = 20, ...)
 
-\method{autoplot}{torchhooks_top_rows}(object, units = NULL, input = NULL, ...)
+\method{autoplot}{torchhooks_top_rows}(object, units = NULL, input = NULL, model = NULL, ...)
 }
 \arguments{
 \item{object}{The result to plot.}
@@ -105,6 +105,8 @@ a sweep, \code{"map"} or \code{"bars"}.}
 the mean of \code{\link[=noise_ceiling]{noise_ceiling()}}, and for r the mean of its square roots.}
 
 \item{input}{For \code{\link[=top_rows]{top_rows()}}, the pictures that were extracted: paths, a folder or pixels.}
+
+\item{model}{For \code{\link[=top_rows]{top_rows()}} of pictures, the model, so that they are cropped as it saw them.}
 }
 \value{
 A ggplot object.
@@ -138,7 +140,7 @@ intervals. An \code{\link[=rdm]{rdm()}} is a heat map for each layer. Each model
 ceiling. \code{\link[=layer_differences]{layer_differences()}} shows each difference with its interval.
 \item \code{\link[=probe_layers]{probe_layers()}} shows the scores by layer, or with \code{type = "confusion"} which classes a layer
 confuses. That needs \code{keep = TRUE}, and takes the best layer by default.
-\item \code{\link[=top_rows]{top_rows()}} shows the photos, or the sentences with the token marked.
+\item \code{\link[=top_rows]{top_rows()}} shows the photos with the unit's peak, or the passages around the listed tokens.
 \item A \code{\link[=snapshot_diff]{snapshot_diff()}} shows how far each layer moved, relative to its size.
 \item The result of \code{\link[=run_batches]{run_batches()}} shows the losses.
 }

@@ -36,7 +36,8 @@ circuit_score(
 \item{x}{The input whose score is explained.}
 
 \item{source}{The input whose values the edges would carry: a row for each row of \code{x}, or a
-single one. Each text must have as many tokens as its partner.}
+single one. Each text must have as many tokens as its partner. If it has the names of the rows,
+it is matched to them by name, as are \code{target} and a list of \code{positions}.}
 
 \item{target}{What is scored: a class or token for all rows or for each, one of the \link{targets},
 or a function of the output, as in \code{\link[=layer_gradients]{layer_gradients()}}. It has no default.}

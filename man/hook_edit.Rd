@@ -68,11 +68,12 @@ depends on the other rows; a \code{reference} avoids that. For a transformer's f
 
 \item{direction}{A vector over the layer's features or channels, or a matrix with one in each
 column, such as a probe's \code{coef()}. What they span is projected out, and the rest stays. With
-a \code{reference}, that part is set to the mean's.}
+a \code{reference} and \code{value = "mean"}, that part is set to the mean's.}
 
 \item{reference}{An input, which is run when the edit is made. With \code{value = "mean"}, each
 feature, channel or head then gets its mean over that input's rows and real positions, as in
-\code{patch_sweep(ablate = "mean")}.}
+\code{patch_sweep(ablate = "mean")}. That includes each text's first token, whose vector in a
+language model is often huge, and shifts the mean of short texts.}
 
 \item{batch_size, progress}{The rows in each pass of \code{reference}, and whether to show a bar.}
 

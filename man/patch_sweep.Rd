@@ -59,7 +59,8 @@ limit what is patched; to patch one token at a time, use \code{by = "token"} or 
 
 \item{at}{The tokens to patch, as a list named by their roles, so that texts of unequal length
 line up: \code{list(subject = c(4, 5, 4), end = -1)}. Each role has one position for all rows or one
-for each, or for several tokens a list of vectors. The roles are patched in turn.}
+for each, or for several tokens a list of vectors. The roles are patched in turn. They count
+as in \code{\link[=token_table]{token_table()}}, which includes any start token and a chat's template.}
 
 \item{to}{The receivers of a path, by name or address.}
 
@@ -73,11 +74,12 @@ A tibble with \code{layer}, a column for each axis in \code{by}, the mean \code{
 and \code{recovered}: how far the score moved from that of \code{x} (0) to that of \code{source} (1), or \code{NA}
 for an ablation or where those are equal. The attributes \code{score} and \code{source_score} are those
 two. \code{se} is the standard error of \code{score} over the rows. \code{change} is the score less that of
-\code{x}. \strong{Judge an effect by \code{change_se}}, which pairs each row with itself.
+\code{x}. \strong{Judge an effect by \code{change_se}}, which pairs each row with itself. \code{recovered_se} is
+the standard error of \code{recovered}.
 
 With \code{at} there is a column of that name. Heads count from 1 in \code{head}, and have a \code{label} as
 in papers, which counts from 0. With \code{per_row}, the table begins with \code{row} and any \code{name}, has
-no standard errors, and \code{recovered} is of that row's own two scores.
+no standard errors, and \code{recovered} is of that row's own two scores. Only means can be plotted.
 }
 \description{
 Runs \code{x} once for each cell, which is a layer or a place in it, with that cell's values taken

@@ -4,7 +4,16 @@
 \alias{top_rows}
 \title{What drives a unit most?}
 \usage{
-top_rows(x, layer, units = NULL, n = 9, dim = NULL)
+top_rows(
+  x,
+  layer,
+  units = NULL,
+  n = 9,
+  dim = NULL,
+  per = "row",
+  dictionary = NULL,
+  skip_first = FALSE
+)
 }
 \arguments{
 \item{x}{Activations, the path of a store, a named list of those or of matrices, or one matrix or
@@ -12,26 +21,39 @@ data frame.}
 
 \item{layer}{The address of one layer.}
 
-\item{units}{The units, from 1. By default, all.}
+\item{units}{The units, or a dictionary's features, from 1. By default, all.}
 
-\item{n}{The number of rows for each unit.}
+\item{n}{The number of lines for each unit.}
 
 \item{dim}{The axis that holds the units, by name or number. By default the channels, the heads
 or the features, as \code{\link[=axes]{axes()}} names them.}
+
+\item{per}{With \code{"row"}, a row counts once. With \code{"token"}, each token, patch or pixel counts by
+itself, so that one row may be listed several times.}
+
+\item{dictionary}{A sparse dictionary of this layer, as from \code{\link[=fit_dictionary]{fit_dictionary()}}. Its features are
+then the units. They are computed for a few rows at a time, so they need never be stored, and
+are listed only where they fire.}
+
+\item{skip_first}{Whether to leave out each row's first token. In a transformer its vector is
+unlike all others, and dictionaries are usually not fitted to it.}
 }
 \value{
 A tibble with \code{unit}, \code{rank}, \code{row}, \code{name} and \code{value}. A layer with tokens or words
 adds \code{position}, and \code{token} with the text there. If the rows are the words of \code{\link[=as_words]{as_words()}},
-\code{token} has the text of the word's tokens.
+\code{token} has the text of the word's tokens. Pictures that are ranked per token add \code{height} and
+\code{width}: the place in the map or on the grid of patches.
 
-\code{\link[=autoplot]{autoplot()}} shows the sentences with that token marked, or the photos. It reads those from
-where they were. If they have moved, or were pixels, give it the pictures as \code{input}.
+\code{\link[=autoplot]{autoplot()}} shows the sentences with that token marked. Per token or with a dictionary, it
+shows passages in which every token is coloured by the unit. Photos are read from where they
+were; if they have moved, or were pixels, give them as \code{input}. A ring marks where the unit
+peaks. Give the \code{model} too, so that each photo is cropped as it was for the model.
 }
 \description{
-Lists, for each unit of a layer, the rows in which it is largest. A store is read a part at a
-time. Where a row has many tokens or pixels, its value is the largest among them; to rank by the
-mean, extract with a \code{pool}. Padding and missing values never count, and of equal values the
-earlier row comes first.
+Lists, for each unit of a layer, the rows or the tokens in which it is largest. A store is read a
+part at a time. Where a row has many tokens or pixels, its value is the largest among them; to
+rank by the mean, extract with a \code{pool}. Padding and missing values never count, and of equal
+values the earlier comes first.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

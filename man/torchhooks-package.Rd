@@ -25,6 +25,7 @@ gives \code{name#1}, \code{name#2} and so on.
 \code{"layer1.0.relu:input#2"} combines the two.
 \item \code{"layer1.0:add"} is an operation in the layer, and \code{"transformer.h.3.attn:pattern"} a part of
 its attention; see \code{\link[=find_ops]{find_ops()}}.
+\item \code{"transformer.h.3:features"} is what \code{\link[=hook_dictionary]{hook_dictionary()}} finds in the layer.
 \item \code{"(blocks)"} is each of the blocks that the model repeats, such as a ResNet's residual blocks
 or a transformer's layers. An address may go on from there, as in \code{"(blocks).mlp"}.
 }

@@ -10,7 +10,7 @@ test_that("sweeps line up by role, count rows and heads from 1, and label heads 
   rows <- sweep(per_row = TRUE, to = "output")
   numbers <- c("score", "recovered", "change")
   expect_named(rows, c("row", "name", "layer", "head", "at", numbers, "label"))
-  expect_identical(as.list(rows[48, c("row", "name", "head", "label")]), list(
+  expect_identical(c(rows[48, c("row", "name", "head", "label")]), list(
     row = 2L, name = "paris", head = 12L, label = "L5H11"
   ))
   means <- sweep(to = "output")
