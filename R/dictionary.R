@@ -5,11 +5,13 @@
 #' units. This function fits the TopK kind, in which at most `k` features fire for one vector.
 #'
 #' Each token, patch or pixel of a map is one vector. Padding is left out, and so is each row's
-#' first token: it is a start token, or else takes that role and has a huge vector. A tenth of the
-#' rows is held out. A store is read part by part in random order, so it may be larger than memory.
+#' first token: it is a start token, or else takes that role and has a huge vector. (An array that
+#' was taken out of its result no longer says where its tokens are.) A tenth of the rows is held
+#' out. A store is read part by part in random order, so it may be larger than memory.
 #' Features that stop firing are started anew. [set_seed()] makes the result repeatable.
 #'
 #' @inheritParams top_rows
+#' @param layer The address of one layer. A lone array is called `"x"`.
 #' @param features The number of features, usually 4 to 32 times the layer's width.
 #' @param k How many features may fire for one vector.
 #' @param epochs The number of passes over the vectors.
@@ -58,8 +60,15 @@ fit_dictionary <- function(x, layer, features, k = 32, epochs = 10, device = "cp
 #'
 #' The model goes on with the layer's own value plus the decoded *change* in the features. So the
 #' dictionary alone changes nothing, and what it fails to rebuild stays as it is. It encodes the
-#' value after all edits of the layer itself. A gradient at the features is that of such a change,
-#' also for features that do not fire.
+#' value after this package's edits of the layer, but before any plain torch hook. A gradient at the
+#' features is that of such a change, also for features that do not fire. An [attribution()] there
+#' moves only the features to their baseline, so its `baseline_score` keeps the part of the row that
+#' they miss.
+#'
+#' To ablate features, give `dim = "feature"`; in a map they are on the axis `"channel"`. To steer
+#' one, give a vector that is zero elsewhere. **A text's first token has huge features that mean
+#' little**, and it swamps the pools `"token_mean"` and `"token_max"`. [as_words()] puts a start
+#' token there, which its pools by word leave out.
 #'
 #' The first pass refuses a dictionary of the wrong width. It warns of one that rebuilds the layer
 #' badly, which was probably fitted elsewhere.
@@ -77,6 +86,7 @@ fit_dictionary <- function(x, layer, features, k = 32, epochs = 10, device = "cp
 #' hook <- hook_dictionary(model, "1", dictionary)
 #' extract_activations(model, iris[c(1, 51, 101), 1:4], "1:features")[[1]]
 #' patch_sweep(model, iris[1:4], 1, "1:features", by = "feature", ablate = "zero")
+#' with_hooks(hook_ablate(model, "1:features", 1:2, "feature"), run_model(model, iris[1, 1:4]))
 #' remove_hooks(hook)
 #' @export
 hook_dictionary <- function(model, layer, dictionary, element = NULL) {
@@ -101,7 +111,8 @@ hook_dictionary <- function(model, layer, dictionary, element = NULL) {
 #' @inheritParams hook_dictionary
 #' @param path The folder that holds `cfg.json`. One on the hub is `"owner/repository/folder"`.
 #' @param center Whether the dictionary was fitted to vectors from which their own mean was taken,
-#'   as TransformerLens can do to a residual stream. By default, as its files say.
+#'   as TransformerLens can do to a residual stream. By default, as its files say. Give `FALSE` for
+#'   a model with RMS norms, such as Llama, in which TransformerLens ignores that setting.
 #' @param revision The branch, tag or commit on the hub.
 #' @param progress Whether to show the progress of a download.
 #' @param overwrite Whether to replace a dictionary that is there.

@@ -8,7 +8,8 @@ autoplot.torchhooks_sweep <- function(object, type = NULL, n = 20, ...) {
   by <- as.character(attr(object, "by"))
   check_distinct(data[intersect(c("layer", by, "at"), names(data))])
   by <- union(intersect(c("token", "width"), by), by)
-  type <- rlang::arg_match0(type %||% if (length(by) == 0) "bars" else "map", c("map", "bars"))
+  is_map <- length(by) > 0 && all(lengths(lapply(data[by], unique)) <= 600) # or cells vanish
+  type <- rlang::arg_match0(type %||% if (is_map) "map" else "bars", c("map", "bars"))
   check_plottable(type == "bars" || length(by) %in% 1:2, "A map needs one or two axes in `by`.")
   patched <- !all(is.na(data$recovered))
   data$value <- if (patched) data$recovered else data$score - attr(object, "score")

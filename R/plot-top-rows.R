@@ -2,10 +2,14 @@
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_top_rows <- function(object, units = NULL, input = NULL, model = NULL, ...) {
   check_columns(object, c("unit", "rank", "row", "name", "value"))
+  check_plottable(nrow(object) > 0, "Nothing is listed, so there is nothing to draw.")
+  known <- rownames(attr(object, "context", exact = TRUE) %||% attr(object, "peaks", exact = TRUE))
+  message <- "Some lines are from another result, or were changed. Plot each result by itself."
+  check_plottable(is.null(known) || all(line_names(object) %in% known), message)
   tokens <- attr(object, "token_table", exact = TRUE)
-  most <- if (is.null(tokens)) 4 else max(1, 27 %/% max(object$rank, 1))
+  most <- if (is.null(tokens)) 4 else min(max(1, 27 %/% max(object$rank, 1)), 6)
   units <- units %||% utils::head(unique(object$unit), most)
-  check_plottable(nrow(object) > 0 && all(units %in% object$unit), "No such `units` are listed.")
+  check_plottable(all(units %in% object$unit), "No such `units` are listed.")
   data <- as.data.frame(object)[object$unit %in% units, ]
   data$panel <- factor(data$unit, units, paste(attr(object, "unit", TRUE) %||% "unit", units))
   data$label <- ifelse(is.na(data$name) | data$name == "", paste("row", data$row), data$name)
@@ -88,6 +92,8 @@ plot_top_passages <- function(data, tokens, by, context, width = 72) {
   top <- stats::ave(abs(data$value), data$unit, FUN = max)
   passage <- function(i) {
     own <- tokens[tokens$row == data$row[[i]], ]
+    # Each token of a character that has several shows all of it.
+    own$token[c(FALSE, diff(own$end) %in% 0)] <- ""
     places <- if (by == "word") match(own$word, unique(stats::na.omit(own$word))) else own$position
     pieces <- split(own, factor(places, data$position[[i]] + offsets))
     label <- truncated(vapply(pieces, joined_tokens, ""), 20)
@@ -111,10 +117,11 @@ plot_top_passages <- function(data, tokens, by, context, width = 72) {
     ggplot2::scale_y_discrete(NULL, labels = \(i) plain_labels(data$label[as.integer(i)], 14)) +
     ggplot2::scale_fill_gradient2(
       "Share of the largest listed value",
-      low = "#6BAED6", high = "#FB8C3C", na.value = "grey90"
+      low = "#6BAED6", high = "#FB8C3C", na.value = "grey90", n.breaks = 3
     ) +
+    ggplot2::labs(caption = if (anyNA(shown$value)) "Grey: a first token, which is left out.") +
     theme_layers() +
-    ggplot2::theme(legend.position = "bottom")
+    ggplot2::theme(legend.position = "bottom", strip.text.y = ggplot2::element_text(angle = 0))
 }
 
 # `peaks` has each unit's place, as shares of the picture's height and width.
@@ -129,7 +136,7 @@ peak_rings <- function(data, pictures, peaks, is_cropped) {
     )
   }
   whole <- "\nThey are off if the model saw a crop; give `model` to show that."
-  caption <- paste0("Rings mark where the unit fires most.", if (!is_cropped) whole)
+  caption <- paste0("Rings mark where the listed value is.", if (!is_cropped) whole)
   list(ring("black", 1.6), ring("yellow", 0.8), ggplot2::labs(caption = caption))
 }
 

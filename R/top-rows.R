@@ -15,7 +15,8 @@
 #'   itself, so that one row may be listed several times.
 #' @param dictionary A sparse dictionary of this layer, as from [fit_dictionary()]. Its features are
 #'   then the units. They are computed for a few rows at a time, so they need never be stored, and
-#'   are listed only where they fire.
+#'   are listed only where they fire. Give vectors like those that it was fitted to, with their
+#'   columns in that order: the features of a mean are not the mean of the features.
 #' @param skip_first Whether to leave out each row's first token. In a transformer its vector is
 #'   unlike all others, and dictionaries are usually not fitted to it.
 #' @returns A tibble with `unit`, `rank`, `row`, `name` and `value`. A layer with tokens or words
@@ -70,4 +71,4 @@ top_rows <- function(x, layer, units = NULL, n = 9, dim = NULL, per = "row", dic
   )
 }
 
-line_names <- function(lines) paste(lines$unit, lines$rank)
+line_names <- function(lines) paste(lines$rank, lines$row, lines$value)

@@ -122,6 +122,24 @@ def test_features_keep_to_time_first_rows_half_precision_and_checkpoints():
     assert_close(*(torch.autograd.grad(output.sum(), rows) for output in outputs))
 
 
+def test_torchs_nested_tensors_keep_their_padding_and_autocast_rounds_no_feature():
+    class Encoder(nn.TransformerEncoder):
+        def forward(self, x, pad):
+            return super().forward(x, src_key_padding_mask=pad)
+
+    model = Encoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    x = {"x": torch.randn(2, 6, 8), "pad": torch.arange(6) >= torch.tensor([[5], [2]])}
+    dictionary, both = exact_dictionary(8, 6), ["layers.0", "layers.0:features"]
+    with th.hook_dictionary(model, "layers.0", dictionary):
+        own, features = th.extract_activations(model, x, both).values()
+    assert_close(features, encoded(dictionary, own), equal_nan=True)
+    with th.hook_ablate(model, "layers.0", positions=-1):
+        assert not th.extract_activations(model, x, "layers.0")["layers.0"][1, 1].any()
+    with torch.autocast("cpu"):
+        found = dictionary.encode(x["x"] + 50)
+    assert_close(found, encoded(dictionary, x["x"] + 50))
+
+
 def test_a_wrong_or_missing_dictionary_is_named(model, tmp_path):
     with pytest.raises(th.LayerError, match="until hook_dictionary"):
         th.hook_ablate(model, FEATURES)
@@ -139,6 +157,8 @@ def test_a_wrong_or_missing_dictionary_is_named(model, tmp_path):
             th.hook_dictionary(model, LAYER, exact_dictionary(32))
         with pytest.raises(th.ArgumentError, match="gradient there is zero"):
             th.layer_gradients(model, TEXTS, FEATURES, th.target_kl())
+        with pytest.raises(th.LayerError, match="features of a whole block"):
+            th.patch_sweep(model, TEXTS, ANSWER, FEATURES, ablate="zero", to="output")
         assert not th.list_hooks(copy.deepcopy(model))
         th.extract_activations(model, TEXTS, FEATURES, path=tmp_path)
         hook.pause()
@@ -196,6 +216,17 @@ def test_fitting_repeats_and_ignores_padding_and_first_tokens(model, tmp_path):
         fitted(spoilt)
     with pytest.raises(th.InputError, match="nothing to fit"):
         fitted({LAYER: torch.ones(50, 8)})
+
+
+def test_first_tokens_and_padding_are_known_in_hooks_and_after_left_padding(model):
+    with th.hook_outputs(model, layers=LAYER) as hooks:
+        th.run_model(model, TEXTS)
+    ids = th.model_input(model, TEXTS)
+    left = th.extract_activations(model, {n: v.flip(1) for n, v in ids.items()}, LAYER)
+    count = int(ids["attention_mask"].sum()) - len(TEXTS)
+    for x in (hooks, left):
+        assert len(one_layer(x, LAYER).vectors(torch.arange(3), 2)) == count
+        assert len(th.top_rows(x, LAYER, 0, 99, per="token", skip_first=True)) == count
 
 
 def test_a_store_is_shuffled_across_its_parts_and_each_vector_comes_once(tmp_path, monkeypatch):

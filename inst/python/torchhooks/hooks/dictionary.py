@@ -13,10 +13,10 @@ from ..modules.layers import Layers, walk
 from ..modules.models import as_module
 from ..utils import private
 from ..utils.errors import ArgumentError, LayerError, ShapeError, listing, shape_text, warn
-from ..utils.tensors import laid_out_like, widened
+from ..utils.tensors import at_full_precision, laid_out_like, widened
 from ..utils.types import Element, Model
-from ..values.address import FEATURES, PARTS, Site
-from ..values.dictionary import Dictionary, as_dictionary, poor_fit
+from ..values.address import FEATURES, PARTS, Site, parse
+from ..values.dictionary import Dictionary, as_dictionary, poor_fit, wrong_place
 from ..values.selection import select_layers
 from ..values.value import LayerTensor, Value
 from .edits import Edit
@@ -100,7 +100,8 @@ class DictionaryHook(Edit):
             features = tap.hand_features(features, layer_tensor)
         if not reaches_model:
             return old
-        change = (features - encoded).movedim(axis, -1) @ dictionary.decoder
+        with at_full_precision(old):
+            change = (features - encoded).movedim(axis, -1) @ dictionary.decoder
         return laid_out_like(old, old + change.movedim(-1, axis))
 
     def report_unfired(self, cause: str) -> None:
@@ -115,7 +116,7 @@ def hook_dictionary(
     Any function can read or edit that address, or take gradients there. It has the layer's axes,
     with the features in place of its own features or channels. The model goes on with the layer's
     value plus the decoded change of the features, so the dictionary alone changes nothing. It
-    encodes the value after all edits of the layer itself.
+    encodes the value after this package's edits of the layer, but before any plain torch hook.
 
     The first pass refuses a dictionary of the wrong width, and warns of one that fits badly.
 
@@ -149,10 +150,7 @@ def hook_dictionary(
         raise LayerError(
             f"'{features}' already comes from a dictionary. Remove that first.", address.path
         )
-    # Neighbouring blocks are so alike that the fit alone would not tell them apart.
-    fitted = dict(walk(as_module(model))).get(dictionary.layer or "", module)
-    if fitted is not module and address.part != "input":
-        warn(
-            "dictionary", f"The dictionary was fitted to '{dictionary.layer}', not to '{address}'."
-        )
+    paths = dict(walk(as_module(model)))
+    if parse(dictionary.layer or "").path in paths and (other := wrong_place(dictionary, address)):
+        warn("dictionary", other)
     return DictionaryHook(model, str(address), dictionary, element)

@@ -18,6 +18,7 @@ from ..utils.tensors import tensor_bytes
 from ..utils.types import ArrayLike, Element, Model, Nested
 from ..values.address import PARTS, Key
 from ..values.selection import select_layers
+from ..values.sequences import Sequence
 from ..values.value import LayerTensor
 from . import silence
 from .call import Call, current_layer, takes_layer
@@ -123,9 +124,12 @@ def _change_nested_tensor(change: Change, value: LayerTensor) -> Tensor:
     torch's encoder makes such tensors when it drops its padding in eval mode.
     """
     rows = value.tensor.unbind()
-    new = change(value.with_tensor(pad_sequence(list(rows), batch_first=True)))
+    padded = pad_sequence(list(rows), batch_first=True)
+    real = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], True)
+    origin = value.origin._replace(inner=(Sequence(real, real.shape[1], (), None, True),))
+    new = change(LayerTensor(origin, value.path, padded))
     return torch.nested.as_nested_tensor(
-        [padded[: len(row)] for padded, row in zip(new, rows, strict=True)]
+        [longer[: len(row)] for longer, row in zip(new, rows, strict=True)]
     )
 
 

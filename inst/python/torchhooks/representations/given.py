@@ -119,6 +119,8 @@ def _in_memory(name: str, value: Nested, result: object, owner: str, label: str)
         index=index,
         patch_grid=(getattr(result, "patch_grids", None) or {}).get(name),
     )
+    if columns and not layer.has_own_tokens and len(counts := tokens.counts(columns)) == len(value):
+        layer.token_counts = counts
     if value.ndim == 2 and 2 < len(value) == value.shape[1]:
         _read_as_pairs(layer, value, getattr(result, "distance", "given"))
     return layer

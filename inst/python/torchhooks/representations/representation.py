@@ -57,6 +57,7 @@ class Representation:
     columns: list[str] | None = None  # the names of its features
     index: list[str] | None = None  # of a pandas table, which need not be meant as its rows' names
     patch_grid: list[int] | None = None  # its height and width, and the tokens before it
+    token_counts: Tensor | None = None  # of each text, if its padding may not be marked
     order: Tensor = field(init=False)  # the rows that take part, in the order that all share
 
     def __post_init__(self) -> None:
@@ -124,20 +125,33 @@ class Representation:
             checkpoint()
             yield rows, self.fetch(self.order[rows])
 
-    def vectors(self, block: Tensor, axis: int) -> Tensor:
-        """Return a block's vectors along an axis, without padding and first tokens.
+    def marked(self, rows: Tensor) -> Tensor:
+        """Fetch some rows with NaN at their padding, which the values of hooks do not have."""
+        block, counts = self.fetch(rows), self.token_counts
+        if counts is None or "token" not in self.axes or not block.is_floating_point():
+            return block
+        by_token = block.movedim(place := self.axes.index("token"), 1)
+        if by_token.shape[1] != counts.max():  # the model has tokens of its own
+            return block
+        is_padding = torch.arange(by_token.shape[1]) >= counts[rows, None]
+        is_padding = is_padding.view(*is_padding.shape, *[1] * (block.ndim - 2))
+        return by_token.masked_fill(is_padding, torch.nan).movedim(1, place)
+
+    def vectors(self, rows: Tensor, axis: int) -> Tensor:
+        """Return some rows' vectors along an axis, without padding and first tokens.
 
         A transformer's first token is a start token, or else takes that role and has a huge vector.
         """
+        vectors = self.marked(rows).movedim(axis, -1).float()
+        kept = vectors.sum(-1).isfinite()
+        for place in (~kept).nonzero()[~vectors[~kept].isnan().all(1)][:1]:
+            raise InputError(
+                f"There are missing or infinite values in {self}, in row "
+                f"{position(int(rows[place[0]]))}. Leave out such rows."
+            )
         if "token" in self.axes and (tokens := self.axes.index("token")) != axis:
-            block = block.narrow(tokens, 1, block.shape[tokens] - 1)
-        vectors = block.movedim(axis, -1).flatten(0, -2).float()
-        is_whole = vectors.sum(1).isfinite()
-        if is_whole.all():
-            return vectors
-        if not vectors[~is_whole].isnan().all():
-            raise InputError(f"Some vectors of {self} have missing or infinite values.")
-        return vectors[is_whole]
+            kept &= kept.cumsum(tokens - (tokens > axis)) > 1
+        return vectors[kept]
 
     def matrix(self, rows: slice) -> Tensor:
         """Return some rows as [row, feature] in doubles, which the caller may overwrite.

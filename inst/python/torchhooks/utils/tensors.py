@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -205,6 +207,13 @@ def _matmul_rounding() -> float:
     if settings == {None}:  # before torch 2.9
         settings = {torch.get_float32_matmul_precision()}
     return max(_ROUNDING_BY_SETTING.get(setting or "", 0.0) for setting in settings)
+
+
+def at_full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    """Return a block in which the user's autocast does not round products on this device."""
+    kind = like.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
 def agree(one: Tensor, other: Tensor) -> bool:

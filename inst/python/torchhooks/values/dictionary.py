@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import ArgumentError, ShapeError, check_count, shape_text
-from ..utils.tensors import to_tensor, widened
+from ..utils.tensors import at_full_precision, to_tensor, widened
+from .address import Address, parse
 
 _WEIGHTS = ("encoder", "decoder", "encoder_bias", "decoder_bias", "threshold")
 
@@ -96,7 +97,8 @@ class Dictionary:
                 f"`x` does not have that many: its shape is {shape_text(x.shape)}."
             )
         x = widened(x)
-        scores = torch.nn.functional.linear(x, self.encoder.to(x).T, self.encoder_bias.to(x))
+        with at_full_precision(x):
+            scores = torch.nn.functional.linear(x, self.encoder.to(x).T, self.encoder_bias.to(x))
         if self.threshold is not None:
             scores = scores * (scores > self.threshold.to(x))
         if self.k is None:
@@ -131,6 +133,17 @@ def as_dictionary(dictionary: object) -> Dictionary:
     return replace(dictionary)
 
 
+def wrong_place(dictionary: Dictionary, address: Address) -> str | None:
+    """Return a warning if the dictionary names another place, which its fit may not betray.
+
+    One layer's input may well be another's output.
+    """
+    places = {(at.path, at.part or "output") for at in (parse(dictionary.layer or ""), address)}
+    if len(places) == 1 or all(len(set(side)) == 2 for side in zip(*places, strict=True)):
+        return None
+    return f"The dictionary was fitted to '{dictionary.layer}', not to '{address}'."
+
+
 def poor_fit(dictionary: Dictionary, vectors: Tensor, layer: str) -> str | None:
     """Return a warning if the dictionary rebuilds some `vectors` of a layer badly.
 
@@ -139,8 +152,11 @@ def poor_fit(dictionary: Dictionary, vectors: Tensor, layer: str) -> str | None:
     """
     sample = widened(vectors[:: -(-len(vectors) // 256)])
     errors = (dictionary.decode(dictionary.encode(sample)) - sample).square().sum(1)
-    shares = 1 - errors / (sample - dictionary.decoder_bias.to(sample)).square().sum(1)
-    share, usual = float(shares.nanmedian()), dictionary.explained or 0.8
+    sizes = (sample - dictionary.decoder_bias.to(sample)).square().sum(1)
+    share, usual = float((1 - errors / sizes).nanmedian()), dictionary.explained or 0.8
+    spread = (sample - sample.median(0).values).square().sum(1).median()
+    if len(sample) >= 16 and 0.01 * sizes.median() < spread < errors.median():
+        share = 0  # their own centre rebuilds them better
     if not share < usual - max(0.3, 0.4 * usual):
         return None
     known = "" if dictionary.explained is None else f", against {usual:.0%} when it was fitted"

@@ -9,6 +9,7 @@ from ...operations.names import ATTENTION_PARTS
 from ...run.changes import Changes
 from ...run.terms import Term
 from ...utils.errors import LayerError
+from ...values.address import FEATURES
 from ...values.value import Value
 from .block import Patch
 from .stream import Stream
@@ -45,6 +46,12 @@ def _sent(stream: Stream, value: Value, patch: Patch) -> Sent:
     if module is block.module and part in ("input", "output"):
         shift = value.arrange(patch[1](value) - value.tensor, len(stream.start))
         return [(2 * number + 2 * (part == "output"), shift)]
+    if module is block.module and part == FEATURES:
+        raise LayerError(
+            f"With `to`, the features of a whole block cannot be swept. Sweep '{value.layer}' "
+            "without `to`, or put the dictionary on an attention or an MLP.",
+            value.layer,
+        )
     if part in ATTENTION_PARTS:  # then the block need not run to its end
         attention = block.run(block.values["input"], ["attention"], None, patch)["attention"]
         return [(2 * number + 1 + block.parts.is_parallel, attention - block.values["attention"])]

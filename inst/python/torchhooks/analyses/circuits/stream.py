@@ -117,7 +117,7 @@ class Stream:
         if other is not None and other.start.shape != self.start.shape:
             rows = listing(map(position, batch.rows), quote="")
             raise InputError(f"Rows {rows} of `x` and `source` differ in their number of tokens.")
-        theirs = other._remainders() if other else repeat(("", *torch.zeros(2)))
+        theirs = other._remainders() if other else repeat(("", torch.zeros(()), torch.zeros(())))
         for (layer, ours, slack), (_, their, their_slack) in zip(self._remainders(), theirs):  # noqa: B905
             if ((ours - their).abs() > slack + their_slack).any():
                 raise self._refusal(
@@ -144,6 +144,13 @@ class Stream:
 
     def scores_at(self, term: Term, end: Tensor) -> Tensor:
         """Return the rows' scores if the last block gave `end`."""
+        for address, module in term.layers.items():
+            is_end = module is self.blocks[-1].module and address.part in ("", "output")
+            if not is_end and any(module in set(block.module.modules()) for block in self.blocks):
+                raise ArgumentError(
+                    f"Paths and edges end at the last block's output, and the unit of '{address}' "
+                    "comes before that. patch_sweep() without `to` takes it."
+                )
         with Changes(self._last, replace=dict.fromkeys(self._last, _put(end))) as changes:
             return term.scores(self.passes, skip=self._skip, changes=changes)[0]
 

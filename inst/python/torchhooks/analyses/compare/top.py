@@ -10,15 +10,17 @@ from torch import Tensor
 
 from ...inputs.files import is_sound
 from ...representations.given import one_layer
-from ...representations.representation import Representation
+from ...representations.representation import BLOCK_BYTES, Representation, slices
 from ...utils.errors import ArgumentError, ShapeError, check_choice, check_count, position, warn
+from ...utils.interrupts import checkpoint
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import as_vector
-from ...values.dictionary import Dictionary, as_dictionary, poor_fit
+from ...values.address import parse
+from ...values.dictionary import Dictionary, as_dictionary, poor_fit, wrong_place
 from ...values.results import Table, with_labels
 from ...values.tokens import TokenColumns, rows_are_words
 from .matching import align
-from .ranking import CONTEXT, Ranking, by_place
+from .ranking import Ranking, by_place
 
 _UNIT_AXES = ("channel", "head", "feature")
 _PLACE_AXES = ("token", "word")
@@ -64,14 +66,17 @@ def _as_units(units: int | Sequence[int] | None, count: int) -> Tensor:
 
 def _place_axes(layer: Representation, axis: int, per_token: bool) -> list[int]:
     """Return the axes that say where in a row a value is."""
-    others = {name: at for at, name in enumerate(layer.axes) if at != axis}
+    others = {name: at for at, name in reversed([*enumerate(layer.axes)]) if at != axis}
     if along := [at for name, at in others.items() if name in _PLACE_AXES]:
-        return along[:1]
+        return [min(along)]
     if "height" in others and "width" in others:
         return [others["height"], others["width"]]
     rest = [at for at in range(1, len(layer.shape) + 1) if at != axis]
     if per_token and len(rest) > 1:
-        raise ArgumentError(f"No axis of {layer} is known to hold tokens. Rank it per 'row'.")
+        raise ArgumentError(
+            f"No axis of {layer} is known to hold tokens or pixels. Give the whole result, "
+            "rather than an array taken out of it."
+        )
     return rest if per_token else []
 
 
@@ -82,8 +87,13 @@ def _check_dictionary(dictionary: Dictionary, layer: Representation, axis: int) 
             f"width {width}.",
             layer.name,
         )
-    vectors = layer.vectors(next(layer.blocks())[1], axis)
-    if len(vectors) and (problem := poor_fit(dictionary, vectors, layer.name)):
+    # There is no model to look the names up in, so they count if they begin alike.
+    is_kin = (dictionary.layer or "").partition(".")[0] == layer.name.partition(".")[0]
+    problem = wrong_place(dictionary, parse(layer.name)) if is_kin else None
+    vectors = layer.vectors(layer.order[: layer.rows_in(BLOCK_BYTES)], axis)
+    if problem is None and len(vectors):
+        problem = poor_fit(dictionary, vectors, layer.name)
+    if problem is not None:
         warn("dictionary", problem)
 
 
@@ -106,7 +116,9 @@ def _rank(
 ) -> None:
     axis, along = axes
     growth = math.ceil(len(units) / layer.shape[axis - 1])
-    for rows, block in layer.blocks(copies=4 * growth):
+    for rows in slices(len(layer), layer.rows_in(BLOCK_BYTES // (4 * growth))):
+        checkpoint()
+        block = layer.marked(layer.order[rows])
         block = block if block.is_floating_point() else block.double()
         if dictionary is None:
             listed = values = by_place(block.index_select(axis, units), axis, along)
@@ -114,7 +126,8 @@ def _rank(
             values = by_place(_encoded(block, axis, dictionary, units), axis, along)
             listed = values.masked_fill(values == 0, torch.nan)
         if skip_first:
-            listed = listed.index_fill(2, torch.tensor([0]), torch.nan)
+            is_first = (~values.isnan()).cumsum(2) == 1
+            values, listed = (own.masked_fill(is_first, torch.nan) for own in (values, listed))
         ranking.add(values, listed, layer.order[rows])
 
 
@@ -135,7 +148,12 @@ def _labels(columns: TokenColumns, by: str) -> dict[int, list[str]]:
 
 
 def _lines(
-    layer: Representation, best: Tensor, units: Tensor, by: str | None, has_places: bool
+    layer: Representation,
+    best: Tensor,
+    units: Tensor,
+    by: str | None,
+    has_places: bool,
+    skipped: int,
 ) -> Table[TopRow]:
     """Return the table of a ranking, with the tokens or the files of the rows that it lists."""
     result = Table[TopRow]([], TopRow, layer=layer.name, rows=layer.size, by=by)
@@ -154,7 +172,7 @@ def _lines(
     for (unit, rank), (value, *numbers) in facts:
         row, place, length = map(int, numbers)
         texts, name = labels.get(row, ()), layer.names[row] if layer.names else None
-        token = texts[place] if place < length == len(texts) else words.get(row)
+        token = texts[place] if place < length + skipped == len(texts) else words.get(row)
         where = place if has_places else None
         result.append(TopRow(int(units[unit]), rank, row, name, value, where, token))
     return result
@@ -216,7 +234,10 @@ def top_rows(
     by = next((name for at, name in enumerate(given.axes) if [at] == along), None)
     by = by if by in _PLACE_AXES else None
     if skip_first and by != "token":
-        raise ArgumentError(f"`skip_first` needs an axis of tokens, and {given} has none.")
+        raise ArgumentError(
+            f"`skip_first` needs tokens, and no axis of {given} is known to hold them. Give the "
+            "whole result, rather than an array taken out of it."
+        )
     count = given.shape[axis - 1]
     if dictionary is not None:
         _check_dictionary(dictionary, given, axis)
@@ -234,8 +255,8 @@ def top_rows(
             "Most of the listed tokens are the first of their row. Dictionaries are usually not "
             "fitted to those, and `skip_first` leaves them out.",
         )
-    result = _lines(given, ranking.best, chosen, by, by is not None or (per_token and bool(along)))
+    result = _lines(
+        given, ranking.best, chosen, by, by is not None or (per_token and bool(along)), skip_first
+    )
     context = facts[:, 4:] if has_context else None
-    if context is not None and skip_first:
-        context[torch.arange(context.shape[1]) + facts[:, 2:3] == CONTEXT] = torch.nan
     return with_labels(result, context=context, **_cells(given, along, facts))

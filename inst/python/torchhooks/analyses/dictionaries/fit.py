@@ -159,5 +159,9 @@ def fit_dictionary(
     biases = scale * encoder_bias - encoder @ mean, scale * decoder_bias + mean
     dictionary = Dictionary(encoder.T, decoder, *biases, k, layer=given.name)
     dictionary.explained = _explained(dictionary, held_out, mean)
+    if (dictionary.explained or 0) < 0:
+        warn(
+            "dictionary", "The fit is worse than none. Give more rows, or a lower `learning_rate`."
+        )
     dictionary.dead = _dead_share(dictionary, held_out, fitted)
     return dictionary._like(torch.zeros((), dtype=torch.float32, device="cpu"))

@@ -20,7 +20,7 @@ class Vectors:
 
     def _of(self, rows: Tensor) -> Tensor:
         checkpoint()
-        return self._layer.vectors(self._layer.fetch(rows), self._axis)
+        return self._layer.vectors(rows, self._axis)
 
     def _groups(self, generator: torch.Generator | None = None) -> list[Tensor]:
         """Return the rows that are read together: a store's parts, or else any few.
