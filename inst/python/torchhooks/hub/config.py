@@ -52,10 +52,11 @@ def configured_image_size(model: nn.Module, fixed_only: bool) -> tuple[int, ...]
 
 
 def class_names(model: Model) -> list[str] | None:
-    """Return the names of a classifier's classes in output order, or None if it has none.
+    """Return the names of a model's classes in output order, or None if it has none.
 
     Args:
         model: A timm, transformers or torchvision model from `load_model`, or a fastai Learner.
+            It may be a classifier, a detector or a segmenter.
 
     >>> class_names(resnet)[285]
     'Egyptian cat'
@@ -66,7 +67,8 @@ def class_names(model: Model) -> list[str] | None:
         return [str(label) for label in (vocab[-1] if has_several else vocab)]
     module = unwrap(given_module(model))
     if config := transformers_config(module):
-        classifies = "Classification" in type(module).__name__
+        tasks = ("Classification", "ObjectDetection", "Segmentation")
+        classifies = any(task in type(module).__name__ for task in tasks)
         return [config.id2label[i] for i in sorted(config.id2label)] if classifies else None
     if (names := categories(module)) is not None:
         return names

@@ -34,6 +34,8 @@ class Batch:
     among: Rows | None = None  # the user's batch, if this is a part of it
     step: int | None = None  # a number that the parts of one batch share
     answer: Answer | None = None
+    # Given the batch and what runs it, this returns what stands for the model's output.
+    reader: Callable[["Batch", Callable[[], Any]], Any] | None = None
 
     @classmethod
     def of(

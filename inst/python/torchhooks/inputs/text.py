@@ -40,6 +40,10 @@ class _Tokens:
     def token_columns(self, rows: Rows) -> TokenColumns:
         return token_columns(self._tokenizer, rows, self._encoded)
 
+    def text_of(self, row: int) -> str:
+        pair = self._texts.pair
+        return f"{self._texts.items[row]} {pair[row]}" if pair else str(self._texts.items[row])
+
 
 def is_encoder_decoder(model: nn.Module) -> bool:
     return bool(getattr(transformers_config(model), "is_encoder_decoder", False))

@@ -32,6 +32,9 @@ class EncodedTexts:
     def token_columns(self, rows: Rows) -> TokenColumns:
         return token_columns(self._tokenizer, rows, lambda some: [self._rows[n] for n in some])
 
+    def text_of(self, row: int) -> str:
+        return self._rows[row].text
+
 
 class _EncodedSource(IdSource):
     """A source of such texts. `how` says in words how they were made."""

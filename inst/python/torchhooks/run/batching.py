@@ -25,6 +25,7 @@ from ..operations.names import ATTENTION_PARTS
 from ..utils.errors import warn
 from ..utils.rows import Rows
 from ..values.address import Address
+from ..values.selection import Selection
 
 
 def _ids(layers: Iterable[nn.Module]) -> set[int]:
@@ -40,6 +41,10 @@ class BatchNeeds:
     addresses: Iterable[Address] = ()  # those of them that it taps
     takes_rows_apart = False  # it runs some of a batch's rows alone, or several times over
     reads_elements = False  # it reads other tensors of their values than the first
+
+    def scored_layers(self) -> Selection:
+        """Return the layers that its target reads, beside those in `reads`."""
+        return {}
 
     def kind_of(self, row: int) -> Hashable:
         """Return something that rows must have in common in order to share a pass."""
@@ -79,6 +84,7 @@ class Batching:
         job, layers = self._job, set[int]()
         if job.reads_elements or not for_elements:
             layers = _ids([self._source.model] if job.reads is None else job.reads)
+            layers |= _ids(job.scored_layers().values())
         for watcher in self._watchers():
             if watcher._reads_padding and (watcher._reads_elements or not for_elements):
                 layers |= _ids(watcher._selection.values())
@@ -90,7 +96,8 @@ class Batching:
         The dry run for leaks does not show whether the padding of those can be located.
         """
         watched = (a for w in self._watchers() if w._reads_padding for a in w._selection)
-        sites = [address.site for address in (*self._job.addresses, *watched)]
+        scored = self._job.scored_layers()
+        sites = [address.site for address in (*self._job.addresses, *scored, *watched)]
         return any(site.is_inside and site.part not in ATTENTION_PARTS for site in sites)
 
     def _spoilt(self, leaks: Leaks) -> set[int]:

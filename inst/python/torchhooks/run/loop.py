@@ -51,6 +51,12 @@ def forward(model: nn.Module, batch: Batch, part: CallArguments | None = None) -
 
     With `part`, the pass is only that call of one of the model's layers, for the batch's rows.
     """
+    if batch.reader is not None and part is None:
+        return batch.reader(batch, partial(_forward, model, batch, None))
+    return _forward(model, batch, part)
+
+
+def _forward(model: nn.Module, batch: Batch, part: CallArguments | None) -> Nested:
     try:
         run = Pass(model, batch.layout, batch.step)
         with (
@@ -174,6 +180,13 @@ class Loop:
         with torch.hub.tqdm(total=total, unit="row", disable=not show, leave=False) as self._bar:
             yield
         self._bar = None
+
+    def say(self, text: str) -> None:
+        """Show beside any progress bar why a batch takes long."""
+        if self._bar is not None and hasattr(
+            self._bar, "set_postfix_str"
+        ):  # torch's stand-in lacks it
+            self._bar.set_postfix_str(text)
 
     def run(
         self,

@@ -95,6 +95,7 @@ class Passes:
         self._head = None if self.stack.head is None else unwrap(modules[self.stack.head])
         allowed = (True, True) if stack else _shortcuts(batch.layout)
         self._skips, self._trims = allowed or (False, False)
+        self._skips &= batch.reader is None  # which may read a layer inside a piece
         self._outputs: list[Nested] = []  # of each piece, in the pass that kept them
         self._done = 0  # pieces so far, in the pass that is under way
         self._is_inside = False  # a piece is running, so those within it do not count

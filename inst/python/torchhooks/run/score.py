@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from ..hooks.lifetime import active_edits
 from ..hub.tokenizer import tokenizer_if_any
 from ..inputs.batch import Batch
@@ -12,13 +14,16 @@ from ..modules.models import as_module
 from ..utils.errors import ArgumentError
 from ..utils.types import ArrayLike, Model
 from ..values.positions import Positions
+from ..values.selection import Selection
 from .answers import with_decoder_prompt
 from .classes import class_indices
 from .function_terms import FunctionTerm
 from .loop import Job
+from .picture_terms import BoxTerm, RegionTerm, is_detector
 from .probabilities import AnswerLogProb, DivergenceTerm, log_prob_term
-from .targets import Divergence, LogProb, TargetObject, Versus
+from .targets import Box, Divergence, LogProb, Region, TargetObject, Unit, Versus
 from .terms import ClassTerm, ScoredClasses, Term
+from .unit_terms import UnitTerm
 
 
 def _is_classes(target: object) -> bool:
@@ -41,7 +46,7 @@ class Score:
     def __init__(
         self, target: Any, model: Model, source: Source, positions: ArrayLike | None = None
     ) -> None:
-        self.model, self.module, self._rows = model, as_module(model), source.size
+        self.model, self.module, self._source = model, as_module(model), source
         has_decoder = is_encoder_decoder(self.module) and tokenizer_if_any(model) is not None
         self._prompts_decoder = has_decoder and _has_probabilities(target)
         self._opens_a_text = self._prompts_decoder and not self.adapt(source)
@@ -49,14 +54,19 @@ class Score:
         self.terms = list(self._terms(target, 1))
         if positions is not None and all(isinstance(t, FunctionTerm) for _, t in self.terms):
             raise ArgumentError("A `target` that is a function picks its own `positions`.")
+        if positions is not None and self._has(BoxTerm, RegionTerm):
+            raise ArgumentError("A box or a region has no `positions`.")
 
     def _terms(self, target: Any, sign: int) -> Iterator[tuple[int, Term]]:
-        model, rows, positions = self.model, self._rows, self._positions
+        model, rows, positions = self.model, self._source.size, self._positions
         places = max(map(len, positions.lists)) if positions else 1
         sides = [target.a, target.b] if isinstance(target, Versus) else [target]
         if all(map(_is_classes, sides)):  # two classes need only one pass
             classes = (class_indices(s, model, rows, places) for s in sides if s is not None)
-            yield sign, ClassTerm(model, positions, *classes)
+            if positions is None and is_detector(model):
+                yield sign, BoxTerm(model, 1, *classes)
+            else:
+                yield sign, ClassTerm(model, positions, *classes)
         elif isinstance(target, Versus):
             yield from self._terms(target.a, sign)
             yield from self._terms(target.b, -sign)
@@ -67,6 +77,12 @@ class Score:
             )
         elif isinstance(target, Divergence):
             yield sign, DivergenceTerm(model, positions)
+        elif isinstance(target, Unit):
+            yield sign, UnitTerm(model, target, rows, positions)
+        elif isinstance(target, Box):
+            yield sign, BoxTerm(model, target.n)
+        elif isinstance(target, Region):
+            yield sign, RegionTerm(model, target, self._source)
         else:
             yield sign, FunctionTerm(model, target)
 
@@ -107,9 +123,18 @@ class Score:
                 "occlusion."
             )
 
+    @property
+    def layers(self) -> Selection:
+        """Return the layers inside the model that it reads."""
+        return {at: module for _, term in self.terms for at, module in term.layers.items()}
+
+    def marks(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the first term's "box", "region" or "read_at" for a settled batch."""
+        return self.terms[0][1].marks(batch)
+
     def described(self, rows: int) -> ScoredClasses:
         """Return what was scored in each of that many rows."""
-        if len(self.terms) == 1 and not self._has(AnswerLogProb, DivergenceTerm):
+        if len(self.terms) == 1 and self._has(ClassTerm, BoxTerm, FunctionTerm):
             return self.terms[0][1].described()
 
         def label(row: int) -> str:
@@ -123,6 +148,9 @@ class ScoringJob(Job):
     """The base of jobs that have a `score`."""
 
     score: Score
+
+    def scored_layers(self) -> Selection:
+        return self.score.layers
 
     def kind_of(self, row: int) -> Hashable:
         return self.score.kind_of(row)

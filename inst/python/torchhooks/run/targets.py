@@ -1,9 +1,10 @@
-"""The targets that users make: `versus`, `target_log_prob` and `target_kl`."""
+"""The targets that users make, as plain descriptions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..utils.errors import ArgumentError
+from ..utils.errors import ArgumentError, check_count
+from ..utils.types import ArrayLike
 from .classes import Classes
 
 
@@ -43,7 +44,51 @@ class Divergence:
         return "target_kl()"
 
 
-TargetObject = Versus | LogProb | Divergence
+class Unit:
+    """A target that is a unit of a layer, as `target_unit` makes it.
+
+    Attributes:
+        layer: The layer's address.
+        unit: The unit's index: one for all rows, or one for each.
+    """
+
+    def __init__(self, layer: str, unit: int | Sequence[int]) -> None:
+        self.layer, self.unit = layer, unit
+
+    def __repr__(self) -> str:
+        return f"target_unit({self.layer!r}, {self.unit!r})"
+
+
+class Box:
+    """A target that is one of a detector's boxes, as `target_box` makes it.
+
+    Attributes:
+        n: The box's rank by confidence, from 1.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    def __repr__(self) -> str:
+        return f"target_box({self.n})"
+
+
+class Region:
+    """A target that is a class within a part of a picture, as `target_region` makes it.
+
+    Attributes:
+        mask: The pixels that count.
+        label: The class: one for all rows, or one for each.
+    """
+
+    def __init__(self, mask: ArrayLike, label: Classes) -> None:
+        self.mask, self.label = mask, label
+
+    def __repr__(self) -> str:
+        return f"target_region(mask, {self.label!r})"
+
+
+TargetObject = Versus | LogProb | Divergence | Unit | Box | Region
 Target = Classes | TargetObject | Callable[..., Any]
 
 
@@ -99,3 +144,52 @@ def target_kl() -> Divergence:
     True
     """
     return Divergence()
+
+
+def target_unit(layer: str, unit: int | Sequence[int]) -> Unit:
+    """Return a `target` that is one unit of a layer inside the model.
+
+    It is the unit's mean over its map or over the row's real tokens. With `positions`, it is its
+    value there. The units are the layer's channels, heads or features.
+
+    Args:
+        layer: The address of one layer.
+        unit: The unit's index, from 0: one for all rows, or one for each.
+
+    >>> torch.allclose(score_rows(model, x, target_unit("0", 2)), model[0](x)[:, 2])
+    True
+    """
+    if not isinstance(layer, str):
+        raise ArgumentError("`layer` must be the address of one layer.")
+    return Unit(layer, unit)
+
+
+def target_box(n: int = 1) -> Box:
+    """Return a `target` that is the class logit of a detector's `n`-th most confident box.
+
+    The box is chosen by the unedited model on the unaltered input, and then stays that box. That
+    needs a detector with fixed queries, such as DETR. For such a model, a class as `target` stands
+    for the box that is most confident of that class.
+
+    Args:
+        n: The box's rank by confidence, from 1.
+
+    >>> target_box(2)
+    target_box(2)
+    """
+    return Box(check_count(n, "n"))
+
+
+def target_region(mask: ArrayLike, label: Classes) -> Region:
+    """Return a `target` that is a segmenter's mean logit for a class within a mask.
+
+    Args:
+        mask: True or false for each pixel, as [height, width] or with one of those for each row.
+            Its size is that of the model's output, of its input, or of the photo.
+        label: The class, by its label or its index from 0: one for all rows, or one for each.
+
+    >>> top = torch.tensor([[True, True], [False, False]])
+    >>> score_rows(nn.Identity(), torch.arange(4.0).view(1, 1, 2, 2), target_region(top, 0))
+    tensor([0.5000])
+    """
+    return Region(mask, label)

@@ -2,12 +2,12 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..hub.config import class_names
 from ..inputs.batch import Batch
@@ -16,6 +16,7 @@ from ..inspection.infer_axes import infer_axes
 from ..modules.outputs import scores_of
 from ..utils.errors import ArgumentError, position, shape_text, warn
 from ..utils.types import Model, Nested
+from ..values.address import Address
 from ..values.layout import Layout
 from ..values.positions import Positions, Tokens
 from ..values.value import Value
@@ -36,6 +37,7 @@ class Term:
     """The base of terms. A "place" is where a score is read: a row, or one of its tokens."""
 
     class_count: int | None = None  # once an output has been read
+    layers: Mapping[Address, nn.Module] = {}  # that it reads in place of the output
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -86,6 +88,10 @@ class Term:
     def total(self, output: Nested, batch: Batch) -> Tensor:
         """Return the sum over rows, whose gradient at each row is that row's own."""
         return self.per_row(output, batch).sum()
+
+    def marks(self, batch: Batch) -> dict[str, Tensor]:
+        """Return what a plot can mark in each row of a settled batch: where its score is read."""
+        return {}
 
     def described(self) -> ScoredClasses:
         return ScoredClasses(None, None)
@@ -146,7 +152,8 @@ class LogitTerm(Term):
         if tensor.ndim not in (1, 2) or len(tensor) != len(batch.rows):
             raise ArgumentError(
                 f"The output has shape {shape}, not one score per row and class. "
-                "Give `target` as a function that returns one number per row."
+                "Give `target` as a function that returns one number per row"
+                + (", or for a segmenter as target_region()." if tensor.ndim == 4 else ".")
             )
         if self._positions is not None:
             raise ArgumentError(f"The output has shape {shape}, with no tokens for `positions`.")
@@ -203,6 +210,14 @@ class LogitTerm(Term):
     def places(self) -> Places | None:
         settled = self._settled
         return None if settled is None or settled[1] is None else (settled[0], settled[1])
+
+    def marks(self, batch: Batch) -> dict[str, Tensor]:
+        predicting = predicting_ids(batch.layout) if self.places else None
+        if self.places is None or predicting is None or "decoder" in str(predicting[0]):
+            return {}
+        read = torch.zeros(predicting[1].shape[0], max(self.places[1]) + 1, device="cpu")
+        read[self.places] = 1
+        return {"read_at": read[:, : predicting[1].shape[1]]}
 
     def repeated(self, picks: list[int]) -> Term:
         other = copy.copy(self)
@@ -275,7 +290,7 @@ class ClassTerm(LogitTerm):
         """Return the function from a class to its label, if the classes have any."""
         if (names := class_names(self.model)) is not None:
             is_one_logit = len(names) == 2 and self.class_count == 1  # which is the second class's
-            return names[is_one_logit:].__getitem__
+            return [*names[is_one_logit:], "no object"].__getitem__  # a detector's last class
         label = token_labeller(self.model)
         return None if self.places is None or label is str else label
 
