@@ -1,9 +1,10 @@
-"""Integrated gradients at equal steps."""
+"""Integrated gradients at equal steps, and Shapley values at equally many orders."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from captum.attr import IntegratedGradients, LayerIntegratedGradients
+from captum.attr import IntegratedGradients, LayerIntegratedGradients, ShapleyValueSampling
 
 import torchhooks as th
 from measure import compare_slow
@@ -43,5 +44,36 @@ def texts() -> None:
     compare_slow("Integrated gradients of 2 sentences", jobs, check, 7)
 
 
+def close_on_average(expected: torch.Tensor, found: torch.Tensor, _: torch.Tensor) -> None:
+    assert torch.dist(expected, found) < 0.35 * expected.norm()  # both are samples
+
+
+def shapley(
+    title: str, model: Any, x: torch.Tensor, ours: Any, orders: int, **options: Any
+) -> None:
+    peer = partial(ShapleyValueSampling(model).attribute, x, target=1, n_samples=orders, **options)
+    jobs = {"captum": peer, "torchhooks": ours}
+    jobs["captum, 16 removals a pass"] = partial(peer, perturbations_per_eval=16)
+    compare_slow(title, jobs, close_on_average)
+
+
+def shapley_values() -> None:
+    nn = torch.nn
+    table = torch.randn(8, 16)
+    model = nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 128), nn.Linear(128, 2))
+    ours = partial(th.attribution, model, table, 1, "shapley", baseline=0, steps=64)
+    shapley("Shapley values of 8 rows of 16 columns, 64 orders", model, table, ours, 64)
+
+    bert = th.load_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    text = "The plot is thin, but the acting is superb."
+    ids = th.model_input(bert, text)["input_ids"]
+    padding, places = ids.clone(), torch.arange(ids.shape[1])[None]
+    padding[:, 1:-1] = places[:, -1] = 0  # the two special tokens are one group
+    ours = partial(th.attribution, bert, text, 1, "shapley", steps=64)
+    title = "Shapley values of 11 tokens, 64 orders"
+    shapley(title, lambda x: bert(x).logits, ids, ours, 64, baselines=padding, feature_mask=places)
+
+
 pictures()
 texts()
+shapley_values()

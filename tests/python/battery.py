@@ -220,6 +220,21 @@ def _attribution(method, at_layer=False):
     return analysis
 
 
+@torch.random.fork_rng()  # as these two draw a seed
+def _shapley(subject, model, x, size):
+    options = {"by": "word", "positions": 1} if subject.has_tokens else {"by": "channel"}
+    found = th.attribution(model, x, subject.target, "shapley", batch_size=8 * size, **options)
+    return _without_padding(found)
+
+
+@torch.random.fork_rng()
+def _deletion(subject, model, x, size):
+    options = {"target": subject.target, "positions": 1 if subject.has_tokens else None}
+    maps = {"ours": th.attribution(model, x, method="gradient_x_input", **options)}
+    found = th.check_attribution(model, x, maps, steps=2, batch_size=size, **options)
+    return _by_row([line for line in found if line.map == "ours"], "score")
+
+
 def _answers(subject):
     return th.versus(th.target_log_prob("w20 w21 w22"), th.target_log_prob("w23"))
 
@@ -380,6 +395,11 @@ ANALYSES = {
     "gradient times input": Analysis("attribution", _attribution("gradient_x_input"), EVERY),
     "integrated gradients": Analysis("attribution", _attribution("integrated_gradients"), ("mlp",)),
     "occlusion": Analysis("attribution", _attribution("occlusion"), ("squeezing", "causal")),
+    "Shapley values": Analysis("attribution", _shapley, ("cnn", "causal")),
+    "deletion": Analysis("check_attribution", _deletion, ("cnn", "causal")),
+    "a unit's score": Analysis(
+        "score_rows", _scores(lambda subject: th.target_unit(subject.last, 2)), ("cnn", "causal")
+    ),
     "a layer's attribution": Analysis("attribution", _attribution("gradient", True), ("cnn",)),
     "per-sample gradients": Analysis("per_sample_grads", _per_sample(th.per_sample_grads), EVERY),
     "per-sample norms": Analysis("per_sample_norms", _per_sample(th.per_sample_norms), ("mlp",)),

@@ -43,7 +43,8 @@ EXEMPT = {
         write_dictionary""",
     "describes an input or a job": """as_chat as_images as_rows as_sounds as_texts
         as_words target_kl target_log_prob versus Runner set_seed
-        register_per_sample_rule set_model_facts pool_grid pool_random""",
+        register_per_sample_rule set_model_facts pool_grid pool_random target_box target_region
+        target_unit""",
     "reads or sets a model's state without running it": """bias_parameters class_names
         count_params device find_layers freeze has_params load_model named_parameters snapshot_add
         snapshot_diff snapshot_load snapshot_pop snapshot_restore snapshot_save switch_device
@@ -53,7 +54,7 @@ EXEMPT = {
         ModelGraph Op Part Prediction Probe Sounds Statistics Surprisal Table Texts TopRow
         RowArray Versus Chats Words MarkedToken TextSurprisal Divergence LogProb
         CircuitScore ProbeFit ProbeTest SubjectSimilarity LayerDifference GridPool RandomPool
-        Dictionary""",
+        Dictionary Box Deletion Region Unit""",
 }
 
 

@@ -37,6 +37,7 @@ from .analyses.dictionaries.files import read_dictionary, write_dictionary
 from .analyses.dictionaries.fit import fit_dictionary
 from .analyses.explain.attribution import attribution
 from .analyses.explain.class_maps import grad_cam
+from .analyses.explain.deletion import Deletion, check_attribution
 from .analyses.gradients.layer import layer_gradients
 from .analyses.gradients.per_sample import per_sample_grads, per_sample_norms
 from .analyses.gradients.rules import register_per_sample_rule
@@ -83,7 +84,20 @@ from .modules.layers import ByLayer
 from .moved import register_old_paths
 from .run.output import run_model
 from .run.sized_pools import GridPool, RandomPool, pool_grid, pool_random
-from .run.targets import Divergence, LogProb, Versus, target_kl, target_log_prob, versus
+from .run.targets import (
+    Box,
+    Divergence,
+    LogProb,
+    Region,
+    Unit,
+    Versus,
+    target_box,
+    target_kl,
+    target_log_prob,
+    target_region,
+    target_unit,
+    versus,
+)
 from .state.devices import device, switch_device
 from .state.freezing import freeze, unfreeze
 from .state.parameters import bias_parameters, named_parameters, weight_parameters
@@ -126,12 +140,14 @@ register_old_paths()
 __all__ = [
     "Activations",
     "ArgumentError",
+    "Box",
     "ByLayer",
     "CaptureError",
     "Change",
     "Chats",
     "CircuitScore",
     "Contribution",
+    "Deletion",
     "Dictionary",
     "Divergence",
     "Edit",
@@ -162,6 +178,7 @@ __all__ = [
     "ProbeTest",
     "RandomPool",
     "Recorder",
+    "Region",
     "RowArray",
     "Runner",
     "ShapeError",
@@ -183,6 +200,7 @@ __all__ = [
     "TorchhooksError",
     "TorchhooksWarning",
     "TotalParams",
+    "Unit",
     "Versus",
     "Words",
     "activations",
@@ -197,6 +215,7 @@ __all__ = [
     "attribution",
     "axes",
     "bias_parameters",
+    "check_attribution",
     "circuit_score",
     "class_names",
     "compare_layers",
@@ -266,8 +285,11 @@ __all__ = [
     "snapshot_save",
     "surprisal",
     "switch_device",
+    "target_box",
     "target_kl",
     "target_log_prob",
+    "target_region",
+    "target_unit",
     "to_array",
     "to_tensor",
     "token_table",

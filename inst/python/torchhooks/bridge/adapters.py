@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..analyses.activations import labels
 from ..analyses.activations import provenance as origins
+from ..analyses.explain import deletion
 from ..analyses.summary import info, params
 from ..analyses.training import runner
 from ..hooks import lifetime, reading
@@ -25,9 +26,10 @@ from ..run import output
 from ..utils.errors import ArgumentError
 from ..utils.nested import children, map_leaves, tensor_paths
 from ..utils.packages import require
-from ..utils.tensors import shape_of
+from ..utils.tensors import shape_of, to_tensor
 from ..utils.types import Input, Model
 from ..values.address import parse
+from ..values.results import with_labels
 from . import arithmetic, comparing, factors
 from .encode import Column
 from .functions import RFunction
@@ -91,6 +93,20 @@ def model_input(**options: Any) -> dict[str, Any]:
     usual = map_leaves(labels.rows_first_in, dict(arguments))
     arguments.axis_names = usual | (arguments.axis_names or {})
     return with_its_labels(arguments)
+
+
+def _as_map(given: dict[str, Any]) -> Any:
+    if "members" in given:
+        return {name: _as_map(member) for name, member in given["members"].items()}
+    labels = {
+        n: to_tensor(v) if isinstance(v, np.ndarray) else v for n, v in given["labels"].items()
+    }
+    return with_labels(to_tensor(given["values"]), **labels)
+
+
+def check_attribution(maps: dict[str, Any], **options: Any) -> dict[str, Any]:
+    curves = deletion.check_attribution(maps={n: _as_map(m) for n, m in maps.items()}, **options)
+    return with_its_labels(with_labels(curves, areas=None))  # which R works out from the table
 
 
 def status(hook: Watcher | Hooks) -> dict[str, Any]:

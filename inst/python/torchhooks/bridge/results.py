@@ -66,6 +66,8 @@ def with_its_labels(result: Activations | Table[Any] | Tensor) -> dict[str, Any]
     """Return the result's `values`, which for a table are its columns, beside all its labels."""
     labels = labels_of(result)
     axes = axes_for_r(labels.pop("axis_names", None))
+    labels["cell_axes"] = axes_for_r(labels.get("cell_axes"))
+    labels.pop("given", None)  # R keeps its own form of a baseline
     if isinstance(result, Activations):  # R makes its own lists of tokens from their table
         labels["tokens"] = labels["tokens"] is not None
     values: object = result

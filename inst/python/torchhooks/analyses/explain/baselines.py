@@ -18,9 +18,12 @@ from ...inputs.row_array import RowArray
 from ...inputs.source import Source
 from ...run.changes import Changes
 from ...run.loop import Job, Loop
-from ...utils.errors import ArgumentError, InputError, shape_text, warn
+from ...utils.errors import ArgumentError, InputError, counted, shape_text, warn
 from ...utils.means import Mean
 from ...utils.nested import Path, tensor_paths
+from ...utils.packages import require
+from ...utils.rows import Rows
+from ...utils.tensors import to_tensor
 from ...utils.types import Input, Model
 from ...values.address import Address
 from ...values.selection import Selection
@@ -29,22 +32,48 @@ from .lookups import Lookup, embeddings_of
 from .subject import held_by
 
 _FEWEST_FOR_MEANS = 10
+_SCALARS = (bool, int, float, str, type(None))
 
 
 class Baseline:
     """The user's `baseline`, or the default for each kind of data.
 
-    Once it has been applied to a batch, `words` describes it for each argument.
+    Attributes:
+        words: Its description for each argument, once it has been applied to a batch.
+        background: Any rows that serve as the baseline in turn, and `count` is how many.
+        draws: With a background, which of its rows each row of the next batch gets.
     """
 
-    def __init__(self, baseline: Input, model: Model, x: Input, loop: Loop) -> None:
+    def __init__(
+        self, baseline: Input, model: Model, x: Input, loop: Loop, background: Input = None
+    ) -> None:
+        if baseline is not None and background is not None:
+            raise ArgumentError("Give a `baseline` or a `background`, not both.")
         self.words: dict[Path, str] = {}
+        self._given = {"baseline": baseline, "background": background}
         self._baseline, self._model, self._x = baseline, model, x
         self._loop, self._source = loop, loop.source
         self._means: dict[Path | Address, Tensor] = {}
         self._other: Source | None = None
         if isinstance(baseline, Real) and not np.isfinite(float(baseline)):
             raise ArgumentError(f"`baseline` must be finite, not {baseline}.")
+        self.background = None if background is None else self._like_x(background, "background")
+        self.count = 1 if self.background is None else self._checked_size(self.background)
+        self.draws: list[int] | None = None
+
+    def _checked_size(self, background: Source) -> int:
+        if background.size is None or not background.can_be_split:
+            raise InputError("The rows of `background` must be known, as those of a table are.")
+        sides = [side for side in (self._source, background) if side.text is not None]
+        lengths = {side.text.length(row) for side in sides if side.text for row in side.all_rows()}
+        if len(lengths) > 1:
+            raise InputError("Texts and their `background` must all have equally many tokens.")
+        return background.size
+
+    def plain(self) -> dict[str, Any] | None:
+        """Return what the user gave as plain data, for a result to keep, or None if it is none."""
+        given = {name: _as_plain(own) for name, own in self._given.items() if own is not None}
+        return None if any(own is None for own in given.values()) else given
 
     def of(
         self, batch: Batch, kinds: dict[Path, str], lookups: dict[Path, list[Lookup]]
@@ -57,7 +86,10 @@ class Baseline:
         vectors: dict[Address, Tensor] = {}
         for path, kind in kinds.items():
             argument = batch.argument(path)
-            if self._baseline is not None:
+            if self.background is not None:
+                new = self._rows_of(self.background, self.draws or [], batch, path, "background")
+                words = f"each of the background's {counted(self.count, 'row')}"
+            elif self._baseline is not None:
                 new, words = self._from_user(batch, path, kind)
             elif kind == "table" and _padding_id(lookups[path], argument) is None:
                 new = self._column_means(batch, path, lookups)
@@ -100,14 +132,14 @@ class Baseline:
             warn(
                 "baseline",
                 f"The baseline is the column means of these {size} rows alone, so what they share "
-                "gets no credit. Give a `baseline`, or explain all the rows and pick from those.",
+                "gets no credit. Give the training table as `background`, or a `baseline`.",
             )
         if size != 1:
             return self._source
         if not getattr(train, "n", None):
             raise InputError(
                 "A table's baseline is its column means, and `x` has only one row. Give "
-                "`baseline`, such as the column means of the training data, or more rows."
+                "the training table as `background`, its column means as `baseline`, or more rows."
             )
         return source_for(self._model, train)
 
@@ -144,15 +176,27 @@ class Baseline:
             return torch.full_like(argument, float(baseline)), f"{float(baseline):g} in every cell"
         self._other = self._other or self._other_source(batch, path)
         other = self._other
-        baseline_batch = other.take([0] if other.size == 1 else batch.rows)
-        values = dict(tensor_paths(baseline_batch.layout.inputs)).get(path)
+        values = self._rows_of(
+            other, [0] if other.size == 1 else batch.rows, batch, path, "baseline"
+        )
+        return values, "the given row" if other.size == 1 else "the given rows"
+
+    def _rows_of(self, other: Source, rows: Rows, batch: Batch, path: Path, name: str) -> Tensor:
+        """Return one argument for some rows of another input, which may repeat."""
+        distinct, argument = (
+            {row: place for place, row in enumerate(dict.fromkeys(rows))},
+            batch.argument(path),
+        )
+        values = dict(tensor_paths(other.take(list(distinct)).layout.inputs)).get(path)
         if values is None or values.shape[1:] != argument.shape[1:]:
             has = "nothing" if values is None else f"rows of {shape_text(values.shape[1:])}"
             raise InputError(
                 f"For argument '{path[-1]}', `x` has rows of {shape_text(argument.shape[1:])}, but "
-                f"`baseline` has {has}."
+                f"`{name}` has {has}."
             )
-        return values, "the given row" if other.size == 1 else "the given rows"
+        if values.is_floating_point() and not argument.is_floating_point() and values.frac().any():
+            raise InputError(f"Argument '{path[-1]}' holds ids, but `{name}` has fractions.")
+        return values if len(distinct) == len(rows) else values[[distinct[row] for row in rows]]
 
     def _token(self, batch: Batch) -> int | None:
         """Return the id of the one token that the baseline names by id or by text, or else None."""
@@ -166,19 +210,40 @@ class Baseline:
         return int(ids[0]) if len(ids) == 1 else None
 
     def _other_source(self, batch: Batch, path: Path) -> Source:
-        """Read a baseline that is an input of its own, prepared in the same way as `x`."""
+        """Read a baseline that is an input of its own, or one row of an array."""
         baseline = self._baseline
-        if isinstance(self._x, Images) and as_strings(baseline, "baseline"):
-            baseline = as_images(baseline, *self._x.settings)
-        elif hasattr(baseline, "columns") and hasattr(self._x, "columns"):
-            baseline = with_columns_of(self._x, baseline, "baseline")
-        elif getattr(as_array(baseline), "shape", None) == batch.argument(path).shape[1:]:
+        shape = None if hasattr(baseline, "columns") else getattr(as_array(baseline), "shape", None)
+        if shape == batch.argument(path).shape[1:]:
             baseline = as_array(baseline)[None]
             if path in self._source.row_dims:
                 baseline = RowArray(baseline, self._source.row_dims[path])
-        other = source_for(self._model, baseline)
+        other = self._like_x(baseline, "baseline")
         self._source.check_partner(other, "baseline")
         return other
+
+    def _like_x(self, other: Input, name: str) -> Source:
+        """Return the source of another input, prepared in the same way as `x`."""
+        if isinstance(self._x, Images) and as_strings(other, name):
+            other = as_images(other, *self._x.settings)
+        elif hasattr(other, "columns") and hasattr(self._x, "columns"):
+            other = with_columns_of(self._x, other, name)
+        return source_for(self._model, other)
+
+
+def _as_plain(given: Input) -> Any:
+    """Return an input as data that torch.load() opens untrusted, or None if it cannot be."""
+    if hasattr(given, "columns"):
+        columns = {name: given[name].tolist() for name in given.columns}
+        is_plain = all(type(cell) in _SCALARS for own in columns.values() for cell in own)
+        return {"columns": columns} if is_plain else None
+    if isinstance(given, Tensor) or (isinstance(given, np.ndarray) and given.dtype.kind in "biuf"):
+        return to_tensor(given).cpu()
+    items = given if isinstance(given, list) else [given]
+    return given if all(type(item) in _SCALARS for item in items) else None
+
+
+def from_plain(plain: Any) -> Input:
+    return require("pandas").DataFrame(plain["columns"]) if isinstance(plain, dict) else plain
 
 
 def _padding_id(lookups: list[Lookup], ids: Tensor) -> int | None:

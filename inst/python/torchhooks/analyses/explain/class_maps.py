@@ -17,6 +17,7 @@ from ...modules.layers import ROOT
 from ...modules.models import as_module, is_learner
 from ...modules.outputs import scores_of
 from ...run.loop import Loop
+from ...run.picture_terms import is_detector
 from ...run.score import Score
 from ...run.target_gradients import TargetGradients
 from ...run.targets import Target
@@ -219,7 +220,9 @@ class _Maps(TargetGradients):
         path = _explained_argument(self._source, batch)
         if not self.layers:
             as_maps = _OntoInput(batch.copy(0, 1), path).certain_maps
-            self.chosen_layer, self.layers = default_layer(batch, as_maps)
+            self.chosen_layer, self.layers = default_layer(
+                self.score.terms[0][1].continued(batch), as_maps
+            )
         explained = list(self.explain(batch.copy()))
         if len(explained) > 1:
             names = self.names()
@@ -238,7 +241,8 @@ class _Maps(TargetGradients):
         heat = _heat(maps, self._weights(gradients), arranged.shape[2:])
         if heat.ndim == 2 and (real := real_places(batch.layout, path)) is not None:
             heat = heat.where(real.flatten(1).cpu(), torch.nan)
-        self.table.write(batch.rows, {"maps": heat, "image": self._source.viewable(arranged)}, True)
+        results = {"maps": heat, "image": self._source.viewable(arranged)}
+        self.table.write(batch.rows, results | self.score.marks(batch), True)
 
 
 def grad_cam(
@@ -276,7 +280,8 @@ def grad_cam(
         A tensor shaped as the input without its channels. Its attributes are `image` (what the
         model saw, from 0 to 1), `row_names`, `layer`, `method`, and for class targets `target` and
         `label`. For a single logit, `negative` says for each row whether the negative class is
-        explained.
+        explained. For a detector, `box` has each row's left, top, right and bottom as shares of the
+        picture, and for a segmenter, `region` has its mask.
 
     >>> maps = grad_cam(resnet, photos[:1])
     >>> maps.shape, maps.layer, maps.label
@@ -287,7 +292,7 @@ def grad_cam(
     selected = {} if layer is None else select_layers(as_module(model), layer)
     source = source_for(model, x, row_names)
     score, predicted = Score(target, model, source), _Predicted(model)
-    if target is None:
+    if target is None and not is_detector(model):
         score.terms = [(1, predicted)]
     job = _Maps(selected, score, source, check_choice(method, "method", _WEIGHTS), max_bytes)
     with Loop(source, check_count(batch_size, "batch_size"), grad=True) as loop:
@@ -318,4 +323,6 @@ def grad_cam(
         target=classes,
         label=labels,
         negative=predicted.negative_rows(),
+        box=results.get("box"),
+        region=results.get("region"),
     )

@@ -17,7 +17,7 @@ from ...utils.errors import ArgumentError, check_count, counted, shape_text
 from ...utils.tensors import as_vector, moved, widened
 from ...utils.types import ArrayLike
 from .arguments import channel_axis
-from .subject import Part, Scorer, Subject, as_scores
+from .subject import Part, Scorer, Subject
 
 TOLERANCE = 0.01  # as a share of a row's change in score
 STEPS = (32, 64, 128, 256, 512)
@@ -117,15 +117,19 @@ def _integral(scorer: Scorer, rows: Tensor, steps: int) -> list[Tensor]:
 
 
 def integrated_gradients(
-    scorer: Scorer, steps: int | None, scores: Tensor, baseline_scores: Tensor
-) -> tuple[list[Tensor], Tensor, dict[int, float]]:
+    scorer: Scorer,
+    steps: int | None,
+    scores: Tensor,
+    baseline_scores: Tensor,
+    say: Callable[[str], None],
+) -> tuple[list[Tensor], Tensor, Tensor]:
     """Integrate the gradients along the straight line from the baseline to the value.
 
     Without `steps`, their number is doubled for the rows whose sum misses their change in score.
 
     Returns:
-        A tensor for each part, the number of steps for each row, and for the input's rows that did
-        not converge, the gap over the change in score.
+        A tensor for each part, the number of steps for each row, and by how much each row's sum
+        misses its change in score, or 0 if it has converged.
     """
     rows = scorer.rows
     change = scores - baseline_scores
@@ -133,17 +137,21 @@ def integrated_gradients(
     used = torch.zeros_like(rows)
     for count in [steps] if steps else STEPS:
         used[rows] = count
+        if not steps and count > STEPS[0]:
+            missing = f"{counted(len(rows), 'sum')} off by over {TOLERANCE:.0%}"
+            say(f"{missing}: doubling to {count} steps; set `steps` to fix their number")
         for total, integral in zip(totals, _integral(scorer, rows, count), strict=True):
             total[rows] = integral[rows]
         flat = torch.cat([total.reshape(len(total), -1) for total in totals], 1)
-        gap = (flat.sum(1).cpu() - change).abs()
+        gap = flat.sum(1).cpu() - change
         rounding = _ROUNDING * (scores.abs() + baseline_scores.abs() + flat.abs().sum(1).cpu())
-        missed = ~(gap <= TOLERANCE * change.abs() + rounding)
+        missed = ~(gap.abs() <= TOLERANCE * change.abs() + rounding)
         rows = (missed & gap.isfinite()).nonzero()[:, 0]
         if not len(rows):
             break
-    by_row = zip(scorer.batch.rows, (gap / change.abs()).tolist(), strict=True)
-    return totals, used, dict(itertools.compress(by_row, missed.tolist()))
+    if used.max() > STEPS[0]:
+        say("")
+    return totals, used, gap.where(missed, 0)
 
 
 def as_sides(sides: ArrayLike, name: str) -> Sides | None:
@@ -198,7 +206,7 @@ def occlusion(
     `scorer` must have the subject's parts. Windows in which a row equals its baseline are not run.
     """
     windows = _windows(subject, window, stride)
-    differs = subject.cells([(part.value != part.baseline).float() for part in subject.parts]) > 0
+    differs = subject.differs()
     covers = torch.zeros(subject.shape, device=scorer.device)
     pairs = []  # of a row and a window's number
     for number, cells in enumerate(windows):
@@ -214,7 +222,6 @@ def occlusion(
         for mask, number in zip(masks, numbers.tolist(), strict=True):
             mask[windows[number]] = True
         masks = masks[places]
-        points = [p.baseline[picks].where(p.elements(masks), p.value[picks]) for p in subject.parts]
-        lost = scores[picks.cpu()] - as_scores(scorer.scores(picks, points))
+        lost = scores[picks.cpu()] - scorer.without([subject], picks, [masks])
         total.index_add_(0, picks, masks * _by_row(lost.to(total), total))
     return total / covers

@@ -3,7 +3,7 @@
 A `Scorer` runs copies of a batch's rows with other values for those tensors.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from functools import partial
 
@@ -98,6 +98,10 @@ class Subject:
         first, *others = (p.cells(t, self.shape) for p, t in zip(self.parts, by_part, strict=True))
         return sum(others, first)
 
+    def differs(self) -> Tensor:
+        """Return a mask of the cells in which the rows differ from their baseline."""
+        return self.cells([(part.value != part.baseline).float() for part in self.parts]) > 0
+
     def marked(self, cells: Tensor) -> Tensor:
         """Put NaN into the cells that have no result."""
         return cells if self.has_result is None else cells.where(self.has_result, torch.nan)
@@ -179,6 +183,17 @@ class Scorer:
                     of_term = term.scores(Passes(own), changes=changes)
             scores.append(of_term[0] if sign > 0 else -of_term[0])
         return sum(scores[1:], scores[0])
+
+    def without(self, subjects: list[Subject], picks: Tensor, cells: Sequence[Tensor]) -> Tensor:
+        """Score the rows at `picks`, with each subject at its baseline within a mask of `cells`."""
+        points = [
+            part.baseline[picks].where(
+                part.elements(mask.reshape(-1, *subject.shape)), part.value[picks]
+            )
+            for subject, mask in zip(subjects, cells, strict=True)
+            for part in subject.parts
+        ]
+        return as_scores(self.scores(picks, points))
 
     def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
         """Return the gradient of the scores at each of `points`, or zeros where there is none."""
