@@ -15,7 +15,7 @@ reference:
     contents:
       [compare_layers, compare_subjects, rdm, probe_layers, fitted.torchhooks_probes, noise_ceiling, layer_differences, top_rows]
   - title: Explain a prediction
-    contents: [attribution, grad_cam, versus, layer_gradients, per_sample_grads]
+    contents: [attribution, grad_cam, check_attribution, versus, target_unit, layer_gradients, per_sample_grads]
   - title: Change what a layer does
     contents: [hook_edit, patch_sweep, edge_attribution]
   - title: Read a layer through a sparse dictionary

@@ -28,6 +28,7 @@ dependencies:
   - r-png
   - r-jpeg
   - r-igraph
+  - r-dalex
   - r-janeaustenr
   - r-roxygen2=8.1
   - r-lintr=3.3

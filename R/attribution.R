@@ -1,4 +1,4 @@
-#' Explain a prediction by its pixels, words or columns
+#' Explain a prediction by its pixels, words, columns or groups
 #'
 #' Says how much each cell of the input, or each unit of a layer, does for each row's score.
 #' Positive numbers speak for the `target`, and negative ones against it.
@@ -14,14 +14,32 @@
 #' | `"gradient_x_input"` | the slope times the value, less `baseline` if one is given | 1 |
 #' | `"smoothgrad"` | the mean slope over noisy copies of the row | 32 |
 #' | `"occlusion"` | what the score loses when its window is set to the baseline | 1 per window |
+#' | `"shapley"` | its mean loss over all orders of removal | up to 1,024, or 64 per group |
 #'
 #' Integrated gradients check themselves: a row's numbers must add up to its change in score, within
-#' 1%. A warning names the rows that do not. Occlusion alone needs no gradients.
+#' 1%. A warning names the rows that do not. Occlusion and Shapley values need no gradients.
+#' [check_attribution()] tests which method to trust.
+#'
+#' Shapley values add up to the change in score. They are exact for up to ten groups that differ
+#' from the baseline. Beyond that, orders are sampled in opposite pairs, and the attribute `se` has
+#' each value's standard error. A row may have 1,000 groups, and take 2,000,000 passes.
 #'
 #' Tokens and categories have no slope, so they are explained at their embeddings, and the features
 #' are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; `"gradient"` and
-#' `"smoothgrad"` then warn. Masks and a decoder's text are held fixed. Edits such as
-#' [hook_ablate()] apply, and hooks that only watch see nothing.
+#' `"smoothgrad"` then warn, and `norm = TRUE` gives their size instead. Masks and a decoder's text
+#' are held fixed. Edits such as [hook_ablate()] apply, and hooks that only watch see nothing.
+#'
+#' @section Groups:
+#' With `by`, gradient methods add up over each group, and the others remove it whole. It may be:
+#' * `"word"`, for the words of texts, which are split at spaces or given by [as_words()]. Special
+#'   tokens belong to no word.
+#' * The name of an axis, as [axes()] or the names of the `dimnames` have it, such as `"channel"`.
+#' * A vector with a group for each column, such as the factor that each dummy column comes from, or
+#'   for each place on one axis. If it has names, it is matched by those.
+#' * An array with a group for each element of a row. For pictures it may be `[height, width]`, at
+#'   the size of the photo or of [model_input()].
+#'
+#' An element whose group is `NA` is never removed.
 #'
 #' @section Baselines:
 #' | Input | Default baseline |
@@ -32,21 +50,22 @@
 #' | sounds | silence |
 #' | other arrays | zero |
 #'
-#' Column means depend on all the rows of `x`. To explain a few rows, give the means of the training
-#' data as `baseline`. One row without a baseline is an error, unless the model is a Learner that
-#' still has its training data.
+#' Column means depend on all the rows of `x`. With the training table as `background`, a row's
+#' result depends on no other row of `x`. One row without either is an error, unless the model is a
+#' Learner that still has its training data.
 #'
 #' @inheritParams layer_gradients
 #' @inheritParams extract_activations
-#' @param method One of the five below.
+#' @param method One of the six below.
 #' @param layer The address of one layer, whose units are explained instead of the input. Their
 #'   baseline is what the layer gives for the input's baseline.
 #' @param baseline What the rows are compared with: a number for every cell, on the scale of
 #'   [model_input()]; a token such as `"[MASK]"`; or an input like `x`, with one row or as many as
 #'   `x`. A vector is one row, and named columns are matched by name.
 #' @param steps For integrated gradients, the number of Gauss-Legendre points on the way. By default
-#'   32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies. At
-#'   most 4,096.
+#'   32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies.
+#'   For sampled Shapley values, the number of orders: by default 64, or with a `background` as few
+#'   as 4 for each of its rows. At most 4,096.
 #' @param window,stride For occlusion: the window's side, and how far it moves, as one number or one
 #'   for each axis. Channels and features are taken whole. The default window is one token, column
 #'   or unit, a 14th of a picture's side, a 50th of a signal or a 6th of a volume's side. The
@@ -55,13 +74,21 @@
 #'   row's values. [set_seed()] makes it repeatable.
 #' @param batch_size Rows per pass, which are mostly altered copies of a few rows. By default as
 #'   many as have about a million numbers between them.
+#' @param by The groups to explain by; see below.
+#' @param background An input like `x`, such as the training table, whose rows each serve as the
+#'   baseline in turn. The result is their mean. Time grows with their number, so a random sample of
+#'   about 100 is usual.
+#' @param norm For `"gradient"` and `"smoothgrad"`: whether to give the norm of the slopes within a
+#'   token or a group, rather than their sum.
 #' @returns An array shaped and named as the input or the layer: `[row, column]` for a table,
 #'   `[row, channel, height, width]` for pictures, and `[row, token]` for texts, with `NA` at
 #'   padding. [token_table()] has the tokens and their words. A model with several inputs gives a
-#'   named list of such arrays.
+#'   named list of such arrays. With `by` it is `[row, group]`, named by the groups. The words of
+#'   several texts are in the attribute `words`.
 #'
 #'   The attributes are `method`, `baseline` (in words), and for each row `score`, `target` and
-#'   `label`; for integrated gradients also `baseline_score` and `steps`. [autoplot()] draws it.
+#'   `label`; for integrated gradients and Shapley values also `baseline_score` and `steps`.
+#'   [autoplot()] draws it.
 #' @references Sundararajan, Taly and Yan (2017). Axiomatic attribution for deep networks. *ICML*.
 #'
 #'   Smilkov et al. (2017). SmoothGrad: removing noise by adding noise. *arXiv:1706.03825*.
@@ -71,16 +98,17 @@
 #' nn <- reticulate::import("torch.nn")
 #' model <- nn$Sequential(nn$Linear(4L, 8L), nn$Tanh(), nn$Linear(8L, 3L))
 #' autoplot(attribution(model, iris[1:4], target = 1))
+#' parts <- c("sepal", "sepal", "petal", "petal")
+#' attribution(model, iris[1:2, 1:4], 1, "shapley", by = parts, background = iris[1:4])
 #'
 #' gpt <- load_model("distilbert/distilgpt2")
-#' found <- attribution(gpt, "Rome is the capital of", versus(" Italy", " Spain"))
-#' tokens <- token_table(found)
-#' tapply(found[cbind(tokens$row, tokens$position)], tokens$word, sum)
+#' attribution(gpt, "Rome is the capital of", versus(" Italy", " Spain"), by = "word")
 #' @export
 attribution <- function(model, x, target = NULL, method = "integrated_gradients", layer = NULL,
                         baseline = NULL, steps = NULL, window = NULL, positions = NULL,
                         stride = NULL, noise = 0.15, batch_size = NULL, progress = interactive(),
-                        max_bytes = NULL) {
+                        max_bytes = NULL, by = NULL, background = NULL, norm = FALSE) {
+  groups <- as_groups(by, x, model)
   check_same_order(input_row_names(x), baseline = if (NROW(baseline) > 1) rownames(baseline))
   found <- call_python(
     "attribution",
@@ -90,13 +118,15 @@ attribution <- function(model, x, target = NULL, method = "integrated_gradients"
     window = if (!is.null(window)) as_counts(window), positions = as_token_positions(positions),
     stride = if (!is.null(stride)) as_counts(stride), noise = as_number(noise),
     batch_size = as_count(batch_size, null = TRUE), progress = as_progress(progress),
-    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x)
+    max_bytes = as_bytes(max_bytes), row_names = input_row_names(x), by = groups$by,
+    background = as_background(background, x, model), norm = as_flag(norm)
   )
   if ("axis_names" %in% names(found)) {
     found <- list(x = found) # one result, rather than one for each of the model's arguments
   }
+  given <- plain_arguments(target, positions, baseline, background)
   inputs <- if (rlang::is_bare_list(x)) x[names(found)] else list(x)
-  results <- Map(as_attribution, found, inputs)
+  results <- Map(as_attribution, found, inputs, list(groups), list(given))
   if (length(results) == 1) results[[1]] else results
 }
 
@@ -111,18 +141,42 @@ as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
   as_partner(baseline, x, model, "baseline", call)
 }
 
-as_attribution <- function(found, x) {
+as_background <- function(background, x, model, call = rlang::caller_env()) {
+  if (!is.null(background)) as_partner(background, x, model, "background", call)
+}
+
+# What a later check of the result repeats, as far as it is plain data.
+plain_arguments <- function(target, positions = NULL, baseline = NULL, background = NULL) {
+  is_plain <- function(x) is.null(x) || is.atomic(x) || is.list(x) && all(vapply(x, is_plain, TRUE))
+  c(
+    if (is_plain(target)) list(target = target, positions = positions),
+    if (is_plain(list(baseline, background))) {
+      list(has_baseline = TRUE, baseline = baseline, background = background)
+    }
+  )
+}
+
+as_attribution <- function(found, x, groups, given) {
   values <- found$values
+  is_grouped <- !is.null(found$groups)
   tokens <- if (!is.null(found$token_columns)) as_token_table(found$token_columns, found$row_names)
-  is_table <- found$kind == "table" && !is_python(x) && length(dim(x)) == 2
-  dimnames(values) <- cell_names(found, if (!is_python(x)) x, tokens)
+  is_table <- found$kind == "table" && !is_python(x) && length(dim(x)) == 2 && !is_grouped
+  x <- if (!is_python(x)) x
+  by_group <- if (is_grouped) list(found$row_names, group_names(found, x, groups))
+  names <- by_group %||% cell_names(found, x, tokens)
+  dimnames(values) <- if (any(lengths(names) > 0)) names
+  axes <- as_axes(found$axis_names)
+  axes[[1]][[2]] <- groups$axis %||% axes[[1]][[2]]
   new_result(
     values, c("torchhooks_attribution", class(values)),
     method = found$method, baseline = found$baseline, kind = found$kind, layer = found$layer,
     score = as.vector(found$score), baseline_score = as.vector(found$baseline_score),
     steps = as.vector(found$steps), target = classes_from_one(found$target),
-    label = found$label, axes = as_axes(found$axis_names), token_table = tokens,
-    image = found$image, rate = found$rate,
+    label = found$label, axes = axes, token_table = tokens,
+    image = found$image, rate = found$rate, box = found$box, region = found$region,
+    read_at = found$read_at, given = given, norm = if (found$norm) TRUE, words = found$words,
+    se = if (!is.null(found$se)) array(found$se, dim(values), dimnames(values)),
+    groups = if (is_grouped) found$groups + 1, cell_axes = if (is_grouped) as_axes(found$cell_axes),
     input = if (is_table) as.data.frame(x)[found$columns %||% TRUE]
   )
 }
@@ -132,6 +186,7 @@ cell_names <- function(found, x, tokens) {
   names <- vector("list", length(shape))
   if (found$kind != "layer" && identical(dim(x), shape)) {
     names[-1] <- dimnames(x)[-1] %||% list(NULL)
+    names(names) <- names(dimnames(x))
   }
   one_text <- found$kind == "text" && shape[[1]] == 1 && identical(nrow(tokens), shape[[2]])
   names[1:2] <- list(found$row_names, if (one_text) tokens$token else found$columns %||% names[[2]])
@@ -141,10 +196,14 @@ cell_names <- function(found, x, tokens) {
 method_titles <- c(
   integrated_gradients = "Integrated gradients", gradient = "Gradient",
   gradient_x_input = "Gradient x input", smoothgrad = "SmoothGrad", occlusion = "Occlusion",
+  shapley = "Shapley values",
   gradcam = "Grad-CAM", hirescam = "HiResCAM", layercam = "LayerCAM"
 )
 
-method_title <- function(x) method_titles[[attr(x, "method") %||% "gradcam"]]
+method_title <- function(x) {
+  title <- method_titles[[attr(x, "method") %||% "gradcam"]]
+  if (isTRUE(attr(x, "norm", exact = TRUE))) paste(title, "norm") else title
+}
 
 # Each row's name, and the class that is explained.
 explained_titles <- function(x) {
@@ -162,10 +221,15 @@ explained_heading <- function(x) {
 # The names of one row's cells, if it has a single axis of them.
 cell_labels <- function(x, row) {
   tokens <- attr(x, "token_table", exact = TRUE)
-  if (attr(x, "kind") == "text" && !is.null(tokens)) {
+  group <- if (!is.null(attr(x, "groups"))) axes(x)[[1]][[2]]
+  if (identical(group, "word")) {
+    return(attr(x, "words")[[row]])
+  }
+  if (!is.null(tokens) && identical(axes(x)[[1]][[2]], "token")) {
     return(tokens$token[tokens$row == row])
   }
-  colnames(x) %||% paste(if (attr(x, "kind") == "layer") "unit" else "column", seq_len(ncol(x)))
+  noun <- group %||% if (attr(x, "kind") == "layer") "unit" else "column"
+  colnames(x) %||% paste(noun, seq_len(ncol(x)))
 }
 
 row_summary <- function(row, x) {
@@ -173,12 +237,17 @@ row_summary <- function(row, x) {
   start <- attr(x, "baseline_score")[row]
   score <- paste("score", number(attr(x, "score")[[row]]))
   score <- if (is.null(start)) score else paste(score, "from", number(start))
-  if (!is.matrix(x) || attr(x, "kind") == "sound") {
+  if (!is.matrix(x) || attr(x, "kind") == "sound" && is.null(attr(x, "groups"))) {
     return(score)
   }
   top <- utils::head(order(-abs(x[row, ]), na.last = NA), 3)
   cells <- encodeString(trimws(cell_labels(x, row)[top]))
   paste0(score, "; ", toString(paste(shorten(cells, 16), number(x[row, top], "%+.2g"))))
+}
+
+sampling_line <- function(errors, orders) {
+  largest <- signif(max(errors, 0, na.rm = TRUE), 2)
+  if (any(orders > 0)) paste0('Sampled. The standard errors, attr(x, "se"), reach ', largest, ".")
 }
 
 #' @export
@@ -189,6 +258,7 @@ print.torchhooks_attribution <- function(x, ...) {
       collapse = " "
     ),
     paste("Baseline:", attr(x, "baseline", exact = TRUE) %||% "none"),
+    if (!is.null(attr(x, "se", exact = TRUE))) sampling_line(attr(x, "se"), attr(x, "steps")),
     listing_lines(explained_titles(x), vapply(shown, row_summary, "", x = x), 10)
   ))
   invisible(x)

@@ -18,7 +18,7 @@
 #'   `[row, height, width]`. Each map is zero where nothing supports the target, and 1 at its peak.
 #'   The attributes are `image`, the input as the model saw it (`[row, channel, ...]`, from 0 to 1),
 #'   `layer`, `method`, and for each row `target`, `label` and, for a single logit, `negative`.
-#'   [autoplot()] draws the maps over the input.
+#'   [autoplot()] draws the maps over the input, with any [target_box()] or [target_region()].
 #' @references Selvaraju et al. (2017). Grad-CAM: Visual explanations from deep networks via
 #'   gradient-based localization. *ICCV*.
 #'
@@ -43,10 +43,14 @@ grad_cam <- function(model, x, layer = NULL, target = NULL, batch_size = 32, max
     progress = as_progress(progress)
   )
   rownames(found$values) <- found$row_names
+  if (!is_python(x) && identical(dim(x), dim(found$image))) {
+    dimnames(found$image) <- dimnames(x)
+  }
   new_result(
     found$values, c("torchhooks_cam", class(found$values)),
     image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label,
-    method = method, negative = found$negative, layer = found$layer
+    method = method, negative = found$negative, layer = found$layer, box = found$box,
+    region = found$region, given = plain_arguments(target)
   )
 }
 

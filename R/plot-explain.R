@@ -1,23 +1,21 @@
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_attribution <- function(object, row = NULL, ...) {
-  kind <- attr(object, "kind")
-  values <- over_channels(object)
-  tokens <- attr(object, "token_table", exact = TRUE)
-  has_text <- !is.null(tokens) && identical(dim(values)[-1], max(tokens$position)) &&
-    "token" %in% axes(object)[[1]]
-  by_column <- is.matrix(object) && !has_text && kind != "sound"
-  most <- if (by_column) nrow(object) else if (is.matrix(values) && !has_text) 4 else 12
+  values <- on_input(object)
+  tokens <- text_tiles(object, values)
+  is_along <- attr(object, "kind") == "sound" && is.null(attr(object, "groups"))
+  by_column <- is.matrix(object) && is.matrix(values) && is.null(tokens) && !is_along
+  most <- if (by_column) nrow(object) else if (is.matrix(values) && is.null(tokens)) 4 else 12
   rows <- shown_rows(object, row, most)
   titles <- in_order(make.unique(shorten(explained_titles(object)[rows], 44)))
-  plot <- if (has_text) {
+  plot <- if (!is.null(tokens)) {
     plot_coloured_text(values, tokens[tokens$row %in% rows, ], rows, titles)
   } else if (by_column) {
     plot_columns(object, rows)
   } else if (is.matrix(values)) {
-    plot_along_signal(values[rows, , drop = FALSE], titles, attr(object, "rate"))
+    plot_signal(object, values, rows, titles)
   } else {
-    plot_maps(values, attr(object, "image"), rows, titles, signed = TRUE)
+    plot_maps(values, attr(object, "image"), rows, titles, signed = TRUE, object)
   }
   baseline <- attr(object, "baseline", exact = TRUE)
   plot + ggplot2::labs(
@@ -31,7 +29,7 @@ autoplot.torchhooks_attribution <- function(object, row = NULL, ...) {
 autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
   rows <- shown_rows(object, row, if (is.matrix(object)) 4 else 12)
   titles <- in_order(make.unique(explained_titles(object)[rows]))
-  plot <- if (is.matrix(object)) plot_signal_map else plot_maps
+  plot <- if (is.matrix(object)) plot_signal_map else \(...) plot_maps(..., marked = object)
   layer <- attr(object, "layer")
   plot(unclass(object), attr(object, "image"), rows, titles) +
     ggplot2::scale_fill_viridis_c(method_title(object), option = "inferno", limits = c(0, 1)) +
@@ -42,23 +40,98 @@ shown_rows <- function(x, row, most, call = rlang::caller_env()) {
   chosen_rows(row %||% utils::head(seq_len(nrow(x)), most), x, call)
 }
 
-# Summed. An occluded window gives each of its channels the whole change, so there it is the mean.
-over_channels <- function(x) {
-  names <- axes(x)[[1]]
+channel_axis <- function(names, shape) {
   unnamed <- which(is.na(names))
-  channel <- c(
-    which(names %in% c("channel", "feature")), unnamed[dim(x)[unnamed] == 1],
+  c(
+    which(names %in% c("channel", "feature")), unnamed[shape[unnamed] == 1],
     if (length(names) > 3) intersect(2, unnamed)
   )[1]
-  if (is.matrix(x) || is.na(channel)) {
-    return(array(x, dim(x)))
+}
+
+# Summed over the channels. An occluded window gives each of them the whole change, so there it is
+# the mean. The regions of a picture are painted with their groups' values.
+on_input <- function(x) {
+  groups <- attr(x, "groups", exact = TRUE)
+  if (attr(x, "kind") == "picture" && length(dim(groups)) == 4) {
+    pixels <- asplit(groups, channel_axis(attr(x, "cell_axes"), dim(groups)))
+    if (all(vapply(pixels, identical, TRUE, pixels[[1]]))) {
+      return(array(x[cbind(c(slice.index(pixels[[1]], 1)), c(pixels[[1]]))], dim(pixels[[1]])))
+    }
   }
-  last <- aperm(array(x, dim(x)), c(seq_along(names)[-channel], channel))
-  (if (attr(x, "method") == "occlusion") rowMeans else rowSums)(last, dims = length(names) - 1)
+  channel <- channel_axis(axes(x)[[1]], dim(x))
+  values <- array(x, dim(x), dimnames(x))
+  if (is.matrix(x) || is.na(channel)) {
+    return(values)
+  }
+  last <- aperm(values, c(seq_along(dim(x))[-channel], channel))
+  (if (attr(x, "method") == "occlusion") rowMeans else rowSums)(last, dims = length(dim(x)) - 1)
+}
+
+# The tokens or words that the values lie along, if any, with those at which the score is read.
+text_tiles <- function(x, values) {
+  tokens <- attr(x, "token_table", exact = TRUE)
+  read <- which(attr(x, "read_at", exact = TRUE) == 1, arr.ind = TRUE)
+  read <- if (length(read) > 0) paste(read[, 1], read[, 2])
+  if (!is.null(attr(x, "words", exact = TRUE))) {
+    number <- function(word) match(word, unique(word[!is.na(word)]))
+    places <- paste(tokens$row, stats::ave(tokens$word, tokens$row, FUN = number))
+    read <- places[paste(tokens$row, tokens$position) %in% read]
+    tokens <- word_lines(x)
+  } else if (is.null(tokens) || !"token" %in% axes(x)[[1]]) {
+    return(NULL)
+  }
+  tokens$is_read <- paste(tokens$row, tokens$position) %in% read
+  if (identical(dim(values)[-1], max(tokens$position))) tokens
+}
+
+# Channels that were occluded together have the same numbers, and get one line.
+plot_signal <- function(object, sums, rows, titles) {
+  channel <- channel_axis(axes(object)[[1]], dim(object))
+  if (!is.matrix(object) && attr(object, "kind") == "array" && dim(object)[[channel]] > 1) {
+    values <- aperm(unclass(object), c(1, channel, 5 - channel))[rows, , , drop = FALSE]
+    differ <- any(apply(values, c(1, 3), stats::sd) > 0, na.rm = TRUE)
+    if (attr(object, "method") != "occlusion" || differ) {
+      return(plot_channels(values, titles))
+    }
+  }
+  plot_along_signal(sums[rows, , drop = FALSE], titles, attr(object, "rate"))
+}
+
+# The outline of the box or the region that is explained in one row, on a picture of this size.
+outline <- function(marked, row, size, title) {
+  box <- attr(marked, "box", exact = TRUE)[row, ]
+  region <- attr(marked, "region", exact = TRUE)
+  if (is.null(box) && is.null(region)) {
+    return(NULL)
+  }
+  sides <- if (is.null(box)) {
+    region_borders(plane(region, row) >= max(region[row, , ], na.rm = TRUE) / 2)
+  } else {
+    box <- pmin(pmax(box, 0), 1)
+    corners <- data.frame(x = box[c(1, 3, 3, 1)], y = box[c(2, 2, 4, 4)])
+    cbind(corners, xend = corners$x[c(2:4, 1)], yend = corners$y[c(2:4, 1)])
+  }
+  sides[] <- Map(`*`, sides, c(size[[2]], -size[[1]]))
+  ends <- ggplot2::aes(.data$x, .data$y, xend = .data$xend, yend = .data$yend)
+  ggplot2::geom_segment(
+    ends, cbind(sides, panel = title),
+    colour = "#00B050", linewidth = 0.7, lineend = "square", inherit.aes = FALSE
+  )
+}
+
+# Where a mask changes from one cell to the next, in shares of its width and height.
+region_borders <- function(mask) {
+  across <- which(diff(rbind(FALSE, mask, FALSE)) != 0, arr.ind = TRUE) - 1
+  down <- which(diff(rbind(FALSE, t(mask), FALSE)) != 0, arr.ind = TRUE) - 1
+  data.frame(
+    x = c(across[, 2], down[, 1]) / ncol(mask), y = c(across[, 1], down[, 2]) / nrow(mask),
+    xend = c(across[, 2] + 1, down[, 1]) / ncol(mask),
+    yend = c(across[, 1], down[, 2] + 1) / nrow(mask)
+  )
 }
 
 # `values` is [row, height, width] or [row, slice, height, width]; `image` has channels second.
-plot_maps <- function(values, image, rows, titles, signed = FALSE) {
+plot_maps <- function(values, image, rows, titles, signed = FALSE, marked = NULL) {
   rank <- length(dim(values))
   check_plottable(rank %in% 3:4, "Only signals, pictures and volumes can be drawn.")
   slices <- if (rank == 4) evenly(seq_len(ncol(values)), max(12 %/% length(rows), 3))
@@ -69,15 +142,18 @@ plot_maps <- function(values, image, rows, titles, signed = FALSE) {
   one <- function(slice, number, title) {
     map <- plane(values, rows[[number]], slice)
     picture <- if (length(dim(image)) == rank + 1) backdrop(image, rows[[number]], slice, signed)
-    overlay(map, picture, title)
+    size <- dim(picture %||% map)
+    c(overlay(map, picture, title), list(mark = outline(marked, rows[[number]], size, title)))
   }
   each <- Map(one, panels$slice, panels$number, panels$title)
+  opacity <- if (is.null(attr(marked, "groups"))) "" else "B0" # lest a region hide its picture
   data <- do.call(rbind, lapply(each, `[[`, "data"))
   ggplot2::ggplot(data, ggplot2::aes(.data$x, .data$y, fill = .data$value)) +
     lapply(each, `[[`, "layer") +
     ggplot2::geom_raster(alpha = if (signed) NA else 0.55) +
+    lapply(each, `[[`, "mark") +
     ggplot2::facet_wrap(~panel) +
-    (if (signed) scale_fill_signed("Attribution", data$value, clip = TRUE, clear = TRUE)) +
+    (if (signed) scale_fill_signed("Attribution", data$value, TRUE, TRUE, opacity)) +
     ggplot2::coord_equal(expand = FALSE) +
     theme_pictures()
 }
@@ -110,47 +186,14 @@ plot_coloured_text <- function(values, tokens, rows, titles) {
   tokens$value <- values[cbind(tokens$row, tokens$position)]
   is_dark <- abs(tokens$value) > 0.7 * max(abs(tokens$value), na.rm = TRUE)
   tokens$ink <- ifelse(is_dark %in% TRUE, "white", "black")
+  frame <- ggplot2::geom_tile(
+    ggplot2::aes(width = .data$size - 0.3), function(tiles) tiles[tiles$is_read, ],
+    height = 0.85, fill = NA, colour = "black", linewidth = 0.5
+  )
+  note <- ggplot2::labs(subtitle = "The score is read at the framed token.")
   plot_text(tokens, titles[match(tokens$row, rows)]) +
+    (if (any(tokens$is_read)) list(frame, note)) +
     scale_fill_signed("Attribution", tokens$value)
-}
-
-# At most `most` runs of places for each row, with `fn` of the values in each.
-in_bins <- function(values, titles, fn, most = 400) {
-  width <- ceiling(ncol(values) / most)
-  bin <- (seq_len(ncol(values)) - 1) %/% width
-  data <- expand.grid(place = (unique(bin) + 0.5) * width + 0.5, panel = titles)
-  data$value <- as.double(apply(values, 1, function(own) tapply(own, bin, fn)))
-  cbind(data, width = width)
-}
-
-plot_along_signal <- function(values, titles, rate) {
-  data <- in_bins(values, titles, function(own) if (all(is.na(own))) NA else sum(own, na.rm = TRUE))
-  unit <- 1 / (rate %||% 1)
-  summed <- if (data$width[[1]] > 1) paste0(", summed over runs of ", data$width[[1]])
-  ggplot2::ggplot(data, ggplot2::aes(.data$place * unit, .data$value)) +
-    signed_bars(data$value, width = data$width[[1]] * unit) +
-    ggplot2::facet_wrap(~panel, ncol = 1) +
-    ggplot2::labs(
-      x = if (is.null(rate)) "Position" else "Seconds", y = paste0("Attribution", summed)
-    ) +
-    theme_layers()
-}
-
-plot_signal_map <- function(values, image, rows, titles) {
-  data <- in_bins(values[rows, , drop = FALSE], titles, mean)
-  signal <- rowMeans(aperm(image[rows, , , drop = FALSE], c(1, 3, 2)), dims = 2)
-  data[c("low", "high")] <- lapply(c(min, max), function(fn) in_bins(signal, titles, fn)$value)
-  ggplot2::ggplot(data[!is.na(data$value), ], ggplot2::aes(.data$place)) +
-    ggplot2::geom_raster(ggplot2::aes(y = 0.5, fill = .data$value), alpha = 0.8) +
-    ggplot2::geom_ribbon(
-      ggplot2::aes(ymin = .data$low, ymax = .data$high),
-      fill = "#BFE3EF", colour = "#BFE3EF", linewidth = 0.4
-    ) +
-    ggplot2::facet_wrap(~panel, ncol = 1) +
-    ggplot2::scale_y_continuous("Signal", breaks = NULL) +
-    ggplot2::coord_cartesian(expand = FALSE) +
-    ggplot2::labs(x = "Position") +
-    theme_layers()
 }
 
 signed_bars <- function(values, ...) {
@@ -168,17 +211,22 @@ plot_columns <- function(object, rows, most = 20) {
   }
   data <- expand.grid(row = rows, column = in_order(make.unique(shorten(labels))))
   data$value <- as.double(values[, columns])
+  data$se <- as.double(attr(object, "se", exact = TRUE)[rows, columns] %||% 0)
+  has_errors <- length(rows) == 1 && any(data$se > 0, na.rm = TRUE)
+  ends <- ggplot2::aes(xmin = .data$value - .data$se, xmax = .data$value + .data$se)
   titles <- explained_titles(object)[rows]
   classes <- unique(attr(object, "target")[rows])
   subtitle <- c(
     if (length(rows) == 1) titles,
     if (length(rows) > 1 && length(classes) == 1) paste("For", sub("^.*: ", "", titles[[1]])),
     if (length(classes) > 1) "Rows are explained for different classes; `target` sets one",
+    if (has_errors) "Bars are one standard error",
     if (ncol(object) > most) paste("The", most, "largest of", ncol(object))
   )
   ggplot2::ggplot(data, ggplot2::aes(.data$value, .data$column)) +
     ggplot2::geom_vline(xintercept = 0, colour = "grey60") +
     (if (length(rows) == 1) signed_bars(data$value, width = 0.7) else swarm(data, input)) +
+    (if (has_errors) ggplot2::geom_errorbar(ends, width = 0.3, na.rm = TRUE)) +
     ggplot2::scale_y_discrete(NULL, limits = rev(levels(data$column))) +
     ggplot2::labs(x = "Attribution", subtitle = paste(subtitle, collapse = ". ")) +
     theme_layers()

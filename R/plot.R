@@ -18,8 +18,10 @@
 #'   layers, or any with `type = "bars"`, has bars with their standard errors.
 #' * [edge_attribution()] shows the strongest edges by depth, and [circuit_score()] what they keep.
 #' * A [grad_cam()] result shows the maps over their pictures, signals or slices of a volume.
-#' * An [attribution()] is drawn over the picture, as coloured text or along the sound, summed over
-#'   channels. For a table it shows a bar for each column of one row, or a swarm of many rows.
+#' * An [attribution()] is drawn over the picture, as coloured text, or along the signal with a line
+#'   for each channel. For a table or for groups it shows a bar for each column of one row, or a
+#'   swarm of many rows. A box or a region that is explained has a green outline.
+#' * [check_attribution()] shows each map's deletion curve.
 #' * [compare_layers()] gives a heat map of layer by layer, or against one target a profile with its
 #'   intervals. An [rdm()] is a heat map for each layer. Each model of a nested list gets a panel.
 #' * [compare_subjects()] shows the layers with their intervals, the subjects, and the noise
@@ -115,6 +117,9 @@ plot.torchhooks_circuit <- plot_result
 plot.torchhooks_attribution <- plot_result
 
 #' @export
+plot.torchhooks_deletion <- plot_result
+
+#' @export
 plot.torchhooks_similarity <- plot_result
 
 #' @export
@@ -136,6 +141,12 @@ plot.torchhooks_top_rows <- plot_result
 plot.torchhooks_overview <- plot_result
 
 ink <- "#31688E"
+
+# Okabe and Ito's colours, which colour-blind readers tell apart, for as long as they last.
+distinct_colours <- function(count) {
+  few <- c("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+  if (count <= length(few)) few[seq_len(count)] else grDevices::hcl.colors(count, "Dark 3")
+}
 
 evenly <- function(x, most) x[unique(round(seq(1, length(x), length.out = min(length(x), most))))]
 
@@ -172,7 +183,7 @@ signed_colours <- c(low = "#2166AC", high = "#B2182B")
 
 # Centred on zero. With `clip`, the largest 1% share the end colours, and the legend says so. A
 # `clear` scale fades to nothing, for drawing over a picture.
-scale_fill_signed <- function(title, values, clip = FALSE, clear = FALSE) {
+scale_fill_signed <- function(title, values, clip = FALSE, clear = FALSE, opacity = "") {
   sizes <- c(abs(values[is.finite(values)]), .Machine$double.xmin)
   end <- if (clip) stats::quantile(sizes, 0.99, names = FALSE, type = 1) else max(sizes)
   end <- if (end > min(sizes)) end else max(sizes, 1e-12)
@@ -180,7 +191,8 @@ scale_fill_signed <- function(title, values, clip = FALSE, clear = FALSE) {
   middle <- if (clear) paste0(ends, "00") else "#F7F7F7"
   ggplot2::scale_fill_gradientn(
     paste0(title, if (end < max(sizes)) "\n(the largest 1%\nare clipped)"),
-    colours = c(ends[[1]], middle, ends[[2]]), values = c(0, 0.5, if (clear) 0.5 + 1e-9, 1),
+    colours = c(paste0(ends[[1]], opacity), middle, paste0(ends[[2]], opacity)),
+    values = c(0, 0.5, if (clear) 0.5 + 1e-9, 1),
     limits = c(-end, end), oob = squished, na.value = "grey80"
   )
 }

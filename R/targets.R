@@ -101,6 +101,7 @@ compare_proxy.torchhooks_scores <- function(x, path) list(object = plain_scores(
 #' versus(" Mary", " John")
 #' versus(target_log_prob(" New York"), target_log_prob(" Los Angeles"))
 #' target_kl()
+#' @seealso [target_unit()], [target_box()] and [target_region()]
 #' @aliases targets
 #' @export
 versus <- function(a, b) {
@@ -124,6 +125,50 @@ target_log_prob <- function(answer) {
 #' @export
 target_kl <- function() new_result(list(), "torchhooks_kl")
 
+#' Units, boxes and regions as targets
+#'
+#' These make a `target` for [score_rows()], [patch_sweep()], [layer_gradients()], [attribution()]
+#' and [grad_cam()], also within [versus()].
+#'
+#' * `target_unit()` is a unit inside the model: its mean over its map or over a row's real tokens,
+#'   or its value at `positions`. The units are a layer's channels, heads or features.
+#' * `target_box()` is the class logit of a detector's `n`-th most confident box.
+#' * `target_region()` is a segmenter's mean logit for a class, within a mask.
+#'
+#' A box is chosen by the unedited model on the unaltered input, and then stays that box. That needs
+#' a detector with fixed queries, such as DETR or YOLOS. For these, a class as `target` stands for
+#' the box that is most confident of that class, and no `target` for `target_box(1)`.
+#'
+#' @param layer The address of one layer.
+#' @param unit The unit, from 1: one for all rows, or one for each.
+#' @param n The box's rank by confidence.
+#' @param mask A logical matrix `[height, width]`, or an array `[row, height, width]`. Its size is
+#'   that of the photo, of [model_input()], or of the model's output.
+#' @param label The class, by its label or its index from 1: one for all rows, or one for each.
+#' @returns A plain list that can be saved.
+#' @examples
+#' target_unit("layer3", 12)
+#' target_box(2)
+#' target_region(diag(8) == 1, "sky")
+#' @export
+target_unit <- function(layer, unit) {
+  check_that(is_whole(unit, 1), "whole numbers of at least 1", unit, "unit", environment())
+  new_result(list(layer = as_string(layer), unit = unit), "torchhooks_unit")
+}
+
+#' @rdname target_unit
+#' @export
+target_box <- function(n = 1) new_result(list(n = as_count(n)), "torchhooks_box")
+
+#' @rdname target_unit
+#' @export
+target_region <- function(mask, label) {
+  ok <- length(dim(mask)) %in% 2:3 && is.atomic(mask) && all(mask %in% 0:1)
+  check_that(ok, "a logical matrix or array", mask, "mask", environment())
+  check_that(is_classes(label), "a class", label, "label", environment())
+  new_result(list(mask = mask, label = label), "torchhooks_region")
+}
+
 is_classes <- function(x) {
   if (rlang::is_bare_list(x)) {
     return(length(x) > 0 && all(vapply(x, function(own) is.atomic(own) && is_classes(own), TRUE)))
@@ -132,22 +177,21 @@ is_classes <- function(x) {
 }
 
 is_made_target <- function(x) {
-  inherits(x, c("torchhooks_versus", "torchhooks_log_prob", "torchhooks_kl"))
+  inherits(x, paste0("torchhooks_", c("versus", "log_prob", "kl", "unit", "box", "region")))
 }
 
 target_text <- function(x) {
-  if (is.function(x)) {
-    "a function"
-  } else if (inherits(x, "torchhooks_versus")) {
-    against <- if (inherits(x$b, "torchhooks_versus")) "(%s)" else "%s"
-    paste(target_text(x$a), "versus", sprintf(against, target_text(x$b)))
-  } else if (inherits(x, "torchhooks_log_prob")) {
-    paste0("log p(", target_text(x$answer), ")")
-  } else if (inherits(x, "torchhooks_kl")) {
-    "KL divergence from the unedited model"
-  } else {
+  against <- if (is.list(x) && inherits(x[["b"]], "torchhooks_versus")) "(%s)" else "%s"
+  switch(class(x)[[1]],
+    `function` = "a function",
+    torchhooks_versus = paste(target_text(x$a), "versus", sprintf(against, target_text(x$b))),
+    torchhooks_log_prob = paste0("log p(", target_text(x$answer), ")"),
+    torchhooks_kl = "KL divergence from the unedited model",
+    torchhooks_unit = paste("unit", toString(x$unit, width = 35), "of", x$layer),
+    torchhooks_box = paste("box", x$n, "by confidence"),
+    torchhooks_region = paste(target_text(x$label), "in a region"),
     toString(encodeString(as.character(x), quote = "'"), width = 35)
-  }
+  )
 }
 
 print_target <- function(x, ...) {
@@ -164,21 +208,22 @@ print.torchhooks_log_prob <- print_target
 #' @export
 print.torchhooks_kl <- print_target
 
+#' @export
+print.torchhooks_unit <- print_target
+
+#' @export
+print.torchhooks_box <- print_target
+
+#' @export
+print.torchhooks_region <- print_target
+
 # Python's form of a target. Without `by_name`, classes are paired with the rows by their order.
 as_target <- function(target, call = rlang::caller_env(), x = NULL, by_name = FALSE) {
   if (is.function(target)) {
     return(as_callback(target, "value", call = call, takes = "output"))
   }
-  if (inherits(target, "torchhooks_versus")) {
-    sides <- lapply(unclass(target)[c("a", "b")], as_target, call, x, by_name)
-    return(call_python("versus", a = sides$a, b = sides$b, .live = TRUE, .call = call))
-  }
-  if (inherits(target, "torchhooks_log_prob")) {
-    answer <- as_target(target$answer, call, x, by_name = TRUE)
-    return(call_python("target_log_prob", answer = answer, .live = TRUE, .call = call))
-  }
-  if (inherits(target, "torchhooks_kl")) {
-    return(call_python("target_kl", .live = TRUE, .call = call))
+  if (is_made_target(target)) {
+    return(as_made_target(target, call, x, by_name))
   }
   if (by_name) {
     target <- in_order_of_rows(target, result_row_names(x), "target", call)
@@ -192,6 +237,19 @@ as_target <- function(target, call = rlang::caller_env(), x = NULL, by_name = FA
   } else {
     as_indices(target, call = call)
   }
+}
+
+as_made_target <- function(target, call, x, by_name) {
+  make <- function(.name, ...) call_python(.name, ..., .live = TRUE, .call = call)
+  of_rows <- function(own) as_target(own, call, x, by_name = TRUE)
+  switch(class(target)[[1]],
+    torchhooks_versus = make("versus", !!!lapply(target[c("a", "b")], as_target, call, x, by_name)),
+    torchhooks_log_prob = make("target_log_prob", answer = of_rows(target$answer)),
+    torchhooks_kl = make("target_kl"),
+    torchhooks_unit = make("target_unit", layer = target$layer, unit = of_rows(target$unit)),
+    torchhooks_box = make("target_box", n = target$n),
+    torchhooks_region = make("target_region", mask = target$mask + 0, label = of_rows(target$label))
+  )
 }
 
 result_row_names <- function(x) {

@@ -2,7 +2,7 @@
 % Please edit documentation in R/attribution.R
 \name{attribution}
 \alias{attribution}
-\title{Explain a prediction by its pixels, words or columns}
+\title{Explain a prediction by its pixels, words, columns or groups}
 \usage{
 attribution(
   model,
@@ -18,7 +18,10 @@ attribution(
   noise = 0.15,
   batch_size = NULL,
   progress = interactive(),
-  max_bytes = NULL
+  max_bytes = NULL,
+  by = NULL,
+  background = NULL,
+  norm = FALSE
 )
 }
 \arguments{
@@ -36,7 +39,7 @@ language model the classes are tokens, given by their text, such as \code{" Pari
 or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other targets.
 With several \code{positions}, a list may give each row a class for each.}
 
-\item{method}{One of the five below.}
+\item{method}{One of the six below.}
 
 \item{layer}{The address of one layer, whose units are explained instead of the input. Their
 baseline is what the layer gives for the input's baseline.}
@@ -46,8 +49,9 @@ baseline is what the layer gives for the input's baseline.}
 \code{x}. A vector is one row, and named columns are matched by name.}
 
 \item{steps}{For integrated gradients, the number of Gauss-Legendre points on the way. By default
-32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies. At
-most 4,096.}
+32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies.
+For sampled Shapley values, the number of orders: by default 64, or with a \code{background} as few
+as 4 for each of its rows. At most 4,096.}
 
 \item{window, stride}{For occlusion: the window's side, and how far it moves, as one number or one
 for each axis. Channels and features are taken whole. The default window is one token, column
@@ -70,15 +74,26 @@ many as have about a million numbers between them.}
 
 \item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
 memory of the machine or container, as R's doubles take twice as much again.}
+
+\item{by}{The groups to explain by; see below.}
+
+\item{background}{An input like \code{x}, such as the training table, whose rows each serve as the
+baseline in turn. The result is their mean. Time grows with their number, so a random sample of
+about 100 is usual.}
+
+\item{norm}{For \code{"gradient"} and \code{"smoothgrad"}: whether to give the norm of the slopes within a
+token or a group, rather than their sum.}
 }
 \value{
 An array shaped and named as the input or the layer: \verb{[row, column]} for a table,
 \verb{[row, channel, height, width]} for pictures, and \verb{[row, token]} for texts, with \code{NA} at
 padding. \code{\link[=token_table]{token_table()}} has the tokens and their words. A model with several inputs gives a
-named list of such arrays.
+named list of such arrays. With \code{by} it is \verb{[row, group]}, named by the groups. The words of
+several texts are in the attribute \code{words}.
 
 The attributes are \code{method}, \code{baseline} (in words), and for each row \code{score}, \code{target} and
-\code{label}; for integrated gradients also \code{baseline_score} and \code{steps}. \code{\link[=autoplot]{autoplot()}} draws it.
+\code{label}; for integrated gradients and Shapley values also \code{baseline_score} and \code{steps}.
+\code{\link[=autoplot]{autoplot()}} draws it.
 }
 \description{
 Says how much each cell of the input, or each unit of a layer, does for each row's score.
@@ -96,16 +111,38 @@ compare two tokens with \code{\link[=versus]{versus()}}.
    \code{"gradient_x_input"} \tab the slope times the value, less \code{baseline} if one is given \tab 1 \cr
    \code{"smoothgrad"} \tab the mean slope over noisy copies of the row \tab 32 \cr
    \code{"occlusion"} \tab what the score loses when its window is set to the baseline \tab 1 per window \cr
+   \code{"shapley"} \tab its mean loss over all orders of removal \tab up to 1,024, or 64 per group \cr
 }
 
 
 Integrated gradients check themselves: a row's numbers must add up to its change in score, within
-1\%. A warning names the rows that do not. Occlusion alone needs no gradients.
+1\%. A warning names the rows that do not. Occlusion and Shapley values need no gradients.
+\code{\link[=check_attribution]{check_attribution()}} tests which method to trust.
+
+Shapley values add up to the change in score. They are exact for up to ten groups that differ
+from the baseline. Beyond that, orders are sampled in opposite pairs, and the attribute \code{se} has
+each value's standard error. A row may have 1,000 groups, and take 2,000,000 passes.
 
 Tokens and categories have no slope, so they are explained at their embeddings, and the features
 are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; \code{"gradient"} and
-\code{"smoothgrad"} then warn. Masks and a decoder's text are held fixed. Edits such as
-\code{\link[=hook_ablate]{hook_ablate()}} apply, and hooks that only watch see nothing.
+\code{"smoothgrad"} then warn, and \code{norm = TRUE} gives their size instead. Masks and a decoder's text
+are held fixed. Edits such as \code{\link[=hook_ablate]{hook_ablate()}} apply, and hooks that only watch see nothing.
+}
+
+\section{Groups}{
+
+With \code{by}, gradient methods add up over each group, and the others remove it whole. It may be:
+\itemize{
+\item \code{"word"}, for the words of texts, which are split at spaces or given by \code{\link[=as_words]{as_words()}}. Special
+tokens belong to no word.
+\item The name of an axis, as \code{\link[=axes]{axes()}} or the names of the \code{dimnames} have it, such as \code{"channel"}.
+\item A vector with a group for each column, such as the factor that each dummy column comes from, or
+for each place on one axis. If it has names, it is matched by those.
+\item An array with a group for each element of a row. For pictures it may be \verb{[height, width]}, at
+the size of the photo or of \code{\link[=model_input]{model_input()}}.
+}
+
+An element whose group is \code{NA} is never removed.
 }
 
 \section{Baselines}{
@@ -119,9 +156,9 @@ are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero;
 }
 
 
-Column means depend on all the rows of \code{x}. To explain a few rows, give the means of the training
-data as \code{baseline}. One row without a baseline is an error, unless the model is a Learner that
-still has its training data.
+Column means depend on all the rows of \code{x}. With the training table as \code{background}, a row's
+result depends on no other row of \code{x}. One row without either is an error, unless the model is a
+Learner that still has its training data.
 }
 
 \examples{
@@ -129,11 +166,11 @@ still has its training data.
 nn <- reticulate::import("torch.nn")
 model <- nn$Sequential(nn$Linear(4L, 8L), nn$Tanh(), nn$Linear(8L, 3L))
 autoplot(attribution(model, iris[1:4], target = 1))
+parts <- c("sepal", "sepal", "petal", "petal")
+attribution(model, iris[1:2, 1:4], 1, "shapley", by = parts, background = iris[1:4])
 
 gpt <- load_model("distilbert/distilgpt2")
-found <- attribution(gpt, "Rome is the capital of", versus(" Italy", " Spain"))
-tokens <- token_table(found)
-tapply(found[cbind(tokens$row, tokens$position)], tokens$word, sum)
+attribution(gpt, "Rome is the capital of", versus(" Italy", " Spain"), by = "word")
 \dontshow{\}) # examplesIf}
 }
 \references{

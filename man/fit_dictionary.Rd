@@ -21,7 +21,7 @@ fit_dictionary(
 \item{x}{Activations, the path of a store, a named list of those or of matrices, or one matrix or
 data frame.}
 
-\item{layer}{The address of one layer.}
+\item{layer}{The address of one layer. A lone array is called \code{"x"}.}
 
 \item{features}{The number of features, usually 4 to 32 times the layer's width.}
 
@@ -62,8 +62,9 @@ units. This function fits the TopK kind, in which at most \code{k} features fire
 }
 \details{
 Each token, patch or pixel of a map is one vector. Padding is left out, and so is each row's
-first token: it is a start token, or else takes that role and has a huge vector. A tenth of the
-rows is held out. A store is read part by part in random order, so it may be larger than memory.
+first token: it is a start token, or else takes that role and has a huge vector. (An array that
+was taken out of its result no longer says where its tokens are.) A tenth of the rows is held
+out. A store is read part by part in random order, so it may be larger than memory.
 Features that stop firing are started anew. \code{\link[=set_seed]{set_seed()}} makes the result repeatable.
 }
 \examples{

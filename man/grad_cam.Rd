@@ -50,7 +50,7 @@ An array shaped as the model's input without its channels, such as
 \verb{[row, height, width]}. Each map is zero where nothing supports the target, and 1 at its peak.
 The attributes are \code{image}, the input as the model saw it (\verb{[row, channel, ...]}, from 0 to 1),
 \code{layer}, \code{method}, and for each row \code{target}, \code{label} and, for a single logit, \code{negative}.
-\code{\link[=autoplot]{autoplot()}} draws the maps over the input.
+\code{\link[=autoplot]{autoplot()}} draws the maps over the input, with any \code{\link[=target_box]{target_box()}} or \code{\link[=target_region]{target_region()}}.
 }
 \description{
 Class activation maps weigh a layer's feature maps by the gradient of the target's score. They

@@ -28,8 +28,15 @@ axes, with the dictionary's features in place of the layer's own features or cha
 \details{
 The model goes on with the layer's own value plus the decoded \emph{change} in the features. So the
 dictionary alone changes nothing, and what it fails to rebuild stays as it is. It encodes the
-value after all edits of the layer itself. A gradient at the features is that of such a change,
-also for features that do not fire.
+value after this package's edits of the layer, but before any plain torch hook. A gradient at the
+features is that of such a change, also for features that do not fire. An \code{\link[=attribution]{attribution()}} there
+moves only the features to their baseline, so its \code{baseline_score} keeps the part of the row that
+they miss.
+
+To ablate features, give \code{dim = "feature"}; in a map they are on the axis \code{"channel"}. To steer
+one, give a vector that is zero elsewhere. \strong{A text's first token has huge features that mean
+little}, and it swamps the pools \code{"token_mean"} and \code{"token_max"}. \code{\link[=as_words]{as_words()}} puts a start
+token there, which its pools by word leave out.
 
 The first pass refuses a dictionary of the wrong width. It warns of one that rebuilds the layer
 badly, which was probably fitted elsewhere.
@@ -43,6 +50,7 @@ dictionary <- fit_dictionary(extract_activations(model, iris[1:4], "1"), "1", 6,
 hook <- hook_dictionary(model, "1", dictionary)
 extract_activations(model, iris[c(1, 51, 101), 1:4], "1:features")[[1]]
 patch_sweep(model, iris[1:4], 1, "1:features", by = "feature", ablate = "zero")
+with_hooks(hook_ablate(model, "1:features", 1:2, "feature"), run_model(model, iris[1, 1:4]))
 remove_hooks(hook)
 \dontshow{\}) # examplesIf}
 }

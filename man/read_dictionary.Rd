@@ -13,7 +13,8 @@ write_dictionary(dictionary, path, overwrite = FALSE)
 \item{path}{The folder that holds \code{cfg.json}. One on the hub is \code{"owner/repository/folder"}.}
 
 \item{center}{Whether the dictionary was fitted to vectors from which their own mean was taken,
-as TransformerLens can do to a residual stream. By default, as its files say.}
+as TransformerLens can do to a residual stream. By default, as its files say. Give \code{FALSE} for
+a model with RMS norms, such as Llama, in which TransformerLens ignores that setting.}
 
 \item{revision}{The branch, tag or commit on the hub.}
 

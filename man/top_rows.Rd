@@ -33,7 +33,8 @@ itself, so that one row may be listed several times.}
 
 \item{dictionary}{A sparse dictionary of this layer, as from \code{\link[=fit_dictionary]{fit_dictionary()}}. Its features are
 then the units. They are computed for a few rows at a time, so they need never be stored, and
-are listed only where they fire.}
+are listed only where they fire. Give vectors like those that it was fitted to, with their
+columns in that order: the features of a mean are not the mean of the features.}
 
 \item{skip_first}{Whether to leave out each row's first token. In a transformer its vector is
 unlike all others, and dictionaries are usually not fitted to it.}

@@ -65,3 +65,6 @@ versus(" Mary", " John")
 versus(target_log_prob(" New York"), target_log_prob(" Los Angeles"))
 target_kl()
 }
+\seealso{
+\code{\link[=target_unit]{target_unit()}}, \code{\link[=target_box]{target_box()}} and \code{\link[=target_region]{target_region()}}
+}

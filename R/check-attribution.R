@@ -1,0 +1,162 @@
+#' Check which explanation to trust
+#'
+#' Deletes more and more of each row, in the order of each map, and follows the score. A map that
+#' has found what the score rests on makes it fall faster than a random order does, so **a smaller
+#' area under its curve is better**.
+#'
+#' To delete a part is to replace it by the baseline, which is the same for all maps. The largest
+#' signed values go first, and a pixel's channels go together. Equal values go in a mixed order. A
+#' text's special tokens stay. [set_seed()] repeats the random order.
+#'
+#' The check favours methods that delete as it does, such as occlusion. Scattered pixels also make
+#' a picture unnatural, which lowers its score whichever pixels they are, so that the random order
+#' beats any smooth map. **For pictures, give tiles as `by`.**
+#'
+#' @inheritParams attribution
+#' @param x The input that the maps explain.
+#' @param maps A named list of results of [attribution()] or [grad_cam()], or of arrays with such
+#'   shapes. Rows and columns that have names are matched to those of `x`.
+#' @param target,positions What is scored, and where. By default, what the first map explains. A
+#'   function must be given again.
+#' @param steps The number of steps from the whole row to none of it.
+#' @param baseline,background What replaces the deleted parts, as in [attribution()]. By default,
+#'   that of the first map that has one. With a `background`, the scores are means over its rows.
+#' @param by Groups to delete whole, as in [attribution()]. They are ranked by their mean value. By
+#'   default, any groups that all maps have.
+#' @param object The result.
+#' @param ... Not used.
+#' @returns A tibble with `map`, `row`, `fraction`, `score` and any `name`. The maps include
+#'   `"random"`. [autoplot()] draws their mean curves.
+#'
+#'   `summary()` gives each map's mean `area`, and its `gain`: by how much that is below the random
+#'   order's. `se` and `gain_se` are their standard errors over the rows.
+#' @references Petsiuk, Das and Saenko (2018). RISE: Randomized input sampling for explanation of
+#'   black-box models. *BMVC*.
+#' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
+#' nn <- reticulate::import("torch.nn")
+#' model <- nn$Sequential(nn$Linear(4L, 8L), nn$Tanh(), nn$Linear(8L, 3L))
+#' methods <- c(Shapley = "shapley", gradient = "gradient")
+#' maps <- lapply(methods, \(method) attribution(model, iris[1:4], 1, method))
+#' curves <- check_attribution(model, iris[1:4], maps, steps = 4)
+#' summary(curves)
+#' autoplot(curves)
+#' @export
+check_attribution <- function(model, x, maps, target = NULL, steps = 10, baseline = NULL,
+                              background = NULL, positions = NULL, by = NULL, batch_size = NULL,
+                              progress = interactive()) {
+  ok <- rlang::is_bare_list(maps) && length(maps) > 0 && rlang::is_dictionaryish(maps)
+  check_that(ok, "a list of maps, each with a name of its own", maps, "maps", environment())
+  firsts <- lapply(maps, first_member)
+  if (is.null(baseline) && is.null(background)) {
+    given <- baseline_of(firsts)
+    baseline <- given$baseline
+    background <- given$background
+  }
+  if (is.null(target) && is.null(positions)) {
+    given <- attr(firsts[[1]], "given", exact = TRUE)
+    target <- given$target
+    positions <- given$positions
+  }
+  found <- call_python(
+    "check_attribution",
+    model = as_model(model), x = as_input(x, model),
+    maps = lapply(maps, as_map, x, is_learner(model), environment()),
+    target = as_target(target, x = x, by_name = TRUE), steps = as_count(steps),
+    baseline = as_baseline(baseline, x, model), background = as_background(background, x, model),
+    positions = as_row_positions(positions, x), batch_size = as_count(batch_size, null = TRUE),
+    by = as_groups(by, x, model)$by, progress = as_progress(progress), row_names = input_row_names(x)
+  )
+  types <- c(map = "character", row = "integer", fraction = "double", score = "double")
+  table <- as_table(found$values, c(types, if (!anyNA(found$values$name)) c(name = "character")))
+  table$row <- table$row + 1L
+  new_result(table, "torchhooks_deletion", baseline = found$baseline, label = found$label)
+}
+
+baseline_of <- function(maps, call = rlang::caller_env()) {
+  first <- Position(function(map) !is.null(attr(map, "baseline", exact = TRUE)), maps)
+  given <- if (!is.na(first)) attr(maps[[first]], "given", exact = TRUE)
+  if (!is.na(first) && !isTRUE(given$has_baseline)) {
+    message <- paste0("Map '", names(maps)[[first]], "' does not hold its baseline. Give `baseline`.")
+    abort_torchhooks("argument", message, call = call)
+  }
+  given
+}
+
+# A map's numbers, with the labels that Python's own result would have.
+as_map <- function(map, x, is_for_learner, call) {
+  if (rlang::is_bare_list(map)) {
+    return(list(members = lapply(map, as_map, NULL, is_for_learner, call)))
+  }
+  about <- attributes(map)
+  values <- as_doubles(map, "maps", call)
+  columns <- if (is.matrix(values) && is.null(about[["groups"]])) colnames(values)
+  wanted <- if (!is_for_learner && !is_python(x) && length(dim(x)) == 2) colnames(x)
+  if (!is.null(columns) && !is.null(wanted) && !identical(columns, wanted)) {
+    check_that(setequal(columns, wanted), "about the columns of `x`", map, "maps", call)
+    values <- values[, wanted, drop = FALSE]
+  }
+  from_zero <- function(own) if (is.list(own)) lapply(own, from_zero) else as.list(as.integer(own - 1))
+  list(values = array(values, dim(values)), labels = list(
+    kind = about[["kind"]], row_names = if (!is.null(rownames(map))) as.list(rownames(map)),
+    columns = if (is_for_learner && !is.null(columns)) as.list(columns),
+    groups = if (!is.null(about[["groups"]])) about[["groups"]] - 1,
+    score = if (!is.null(about[["score"]])) array(about[["score"]]),
+    target = if (!is.null(about[["target"]])) from_zero(about[["target"]])
+  ))
+}
+
+standard_error <- function(x) stats::sd(x) / sqrt(length(x))
+
+#' @rdname check_attribution
+#' @export
+summary.torchhooks_deletion <- function(object, ...) {
+  check_columns(object, c("map", "row", "fraction", "score"))
+  check_distinct(object[c("map", "row", "fraction")])
+  area <- function(lines) {
+    curve <- object[lines[order(object$fraction[lines])], ]
+    sum(diff(curve$fraction) * (curve$score[-1] + curve$score[-nrow(curve)]) / 2)
+  }
+  areas <- tapply(seq_len(nrow(object)), list(object$row, in_order(object$map)), area)
+  gains <- (if ("random" %in% colnames(areas)) areas[, "random"] else NA) - areas
+  by_map <- function(values, fn) unname(apply(values, 2, fn))
+  tibble::tibble(
+    map = colnames(areas), area = by_map(areas, mean), se = by_map(areas, standard_error),
+    gain = by_map(gains, mean), gain_se = by_map(gains, standard_error)
+  )
+}
+
+#' @exportS3Method pillar::tbl_sum
+tbl_sum.torchhooks_deletion <- function(x, ...) {
+  labels <- unique(sub(", .*", "", attr(x, "label", exact = TRUE)))
+  c(
+    NextMethod(),
+    Baseline = attr(x, "baseline", exact = TRUE),
+    Score = if (length(labels) > 0) toString(labels, width = 60)
+  )
+}
+
+#' @rdname autoplot
+#' @exportS3Method ggplot2::autoplot
+autoplot.torchhooks_deletion <- function(object, ...) {
+  check_columns(object, c("map", "row", "fraction", "score"))
+  check_distinct(object[c("map", "row", "fraction")])
+  lines <- data.frame(map = in_order(object$map), fraction = object$fraction, score = object$score)
+  data <- stats::aggregate(score ~ map + fraction, lines, mean)
+  data$se <- stats::aggregate(score ~ map + fraction, lines, standard_error)$score
+  maps <- setdiff(levels(data$map), "random")
+  colours <- c(stats::setNames(distinct_colours(length(maps)), maps), random = "grey45")
+  band <- ggplot2::aes(ymin = .data$score - .data$se, ymax = .data$score + .data$se)
+  has_errors <- !anyNA(data$se)
+  baseline <- gsub("`", "", attr(object, "baseline", exact = TRUE))
+  ggplot2::ggplot(data, ggplot2::aes(.data$fraction, .data$score, fill = .data$map)) +
+    (if (has_errors) ggplot2::geom_ribbon(band, alpha = 0.15)) +
+    ggplot2::geom_line(ggplot2::aes(colour = .data$map), linewidth = 0.7) +
+    ggplot2::scale_colour_manual("Order", values = colours, aesthetics = c("colour", "fill")) +
+    ggplot2::labs(
+      x = "Share deleted", y = "Mean score", title = "The faster the score falls, the better the map",
+      caption = paste(c(
+        if (has_errors) "Bands: one standard error over rows.", sprintf("Baseline: %s", baseline)
+      ), collapse = "\n")
+    ) +
+    ggplot2::theme_minimal()
+}
