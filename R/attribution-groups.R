@@ -13,6 +13,9 @@ as_groups <- function(by, x, model, call = rlang::caller_env()) {
   check_that(is.atomic(by) && !all(is.na(by)), expected, by, "by", call)
   names <- if (is.character(by)) unique(by[!is.na(by)]) else levels(factor(by))
   numbers <- array(as.double(match(as.character(by), names)), dim(by) %||% length(by))
+  if (length(dim(by)) > 1 && length(dim(by)) == length(shape) - 1) {
+    numbers <- in_order_of_axes(`dimnames<-`(numbers, dimnames(by)), dimnames(x)[-1], "by", call)
+  }
   own <- if (length(dim(by)) < 2) names(by)
   list(by = by_column(numbers, own, x, is_learner(model), call), names = names)
 }
@@ -33,6 +36,30 @@ by_column <- function(numbers, own, x, is_for_learner, call) {
     abort_torchhooks("argument", message, call = call)
   }
   array(numbers[match(wanted, own)])
+}
+
+# Sorts each axis of an array that has names as those in `wanted`, where that has any.
+in_order_of_axes <- function(values, wanted, arg, call) {
+  places <- function(axis) {
+    own <- dimnames(values)[[axis]]
+    names <- if (axis <= length(wanted)) wanted[[axis]]
+    if (is.null(own) || is.null(names) || identical(own, names)) {
+      return(TRUE)
+    }
+    if (!setequal(own, names) || anyDuplicated(own)) {
+      name <- c(setdiff(names, own), setdiff(own, names), own[duplicated(own)])[[1]]
+      message <- paste0("`", arg, "` and `x` differ in their names, such as '", name, "'.")
+      abort_torchhooks("argument", message, call = call)
+    }
+    match(names, own)
+  }
+  at <- lapply(seq_along(dim(values)), places)
+  if (all(vapply(at, isTRUE, TRUE))) values else do.call(`[`, c(list(values), at, drop = FALSE))
+}
+
+# The names of the cells of `x`, for an array that has rows of its own and the same other axes.
+cell_dimnames <- function(x, like) {
+  if (!is_python(x) && length(dim(x)) == length(dim(like))) c(list(NULL), dimnames(x)[-1])
 }
 
 group_names <- function(found, x, groups) {

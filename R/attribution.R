@@ -39,7 +39,8 @@
 #' * An array with a group for each element of a row. For pictures it may be `[height, width]`, at
 #'   the size of the photo or of [model_input()].
 #'
-#' An element whose group is `NA` is never removed.
+#' An element whose group is `NA` is never removed. A group with no element in a row, such as a
+#' region that the crop cuts off, gets `NA`.
 #'
 #' @section Baselines:
 #' | Input | Default baseline |
@@ -77,7 +78,7 @@
 #' @param by The groups to explain by; see below.
 #' @param background An input like `x`, such as the training table, whose rows each serve as the
 #'   baseline in turn. The result is their mean. Time grows with their number, so a random sample of
-#'   about 100 is usual.
+#'   about 100 is usual. Texts must all have as many tokens as those of `x`.
 #' @param norm For `"gradient"` and `"smoothgrad"`: whether to give the norm of the slopes within a
 #'   token or a group, rather than their sum.
 #' @returns An array shaped and named as the input or the layer: `[row, column]` for a table,
@@ -138,10 +139,20 @@ as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
   if (is.numeric(baseline) && is.null(dim(baseline)) && length(dim(x)) == 2) {
     baseline <- if (is_learner(model)) as.data.frame(t(baseline)) else t(baseline)
   }
+  if (is.array(baseline) && length(dim(baseline)) > 2) {
+    sorted <- try(in_order_of_axes(baseline, cell_dimnames(x, baseline), "", call), silent = TRUE)
+    if (!identical(sorted, baseline)) {
+      message <- "`baseline` has other names along an axis than `x`, but is paired with it by order."
+      warning(torchhooks_warning("order", message))
+    }
+  }
   as_partner(baseline, x, model, "baseline", call)
 }
 
 as_background <- function(background, x, model, call = rlang::caller_env()) {
+  if (is.array(background) && length(dim(background)) > 2) {
+    background <- in_order_of_axes(background, cell_dimnames(x, background), "background", call)
+  }
   if (!is.null(background)) as_partner(background, x, model, "background", call)
 }
 
@@ -165,6 +176,11 @@ as_attribution <- function(found, x, groups, given) {
   by_group <- if (is_grouped) list(found$row_names, group_names(found, x, groups))
   names <- by_group %||% cell_names(found, x, tokens)
   dimnames(values) <- if (any(lengths(names) > 0)) names
+  if (is_grouped) {
+    cells <- if (identical(dim(x), dim(found$groups))) cell_dimnames(x, found$groups)
+    cells <- if (is.null(found$cell_columns)) cells else list(NULL, found$cell_columns)
+    found$groups <- array(found$groups + 1, dim(found$groups), if (found$kind != "layer") cells)
+  }
   axes <- as_axes(found$axis_names)
   axes[[1]][[2]] <- groups$axis %||% axes[[1]][[2]]
   new_result(
@@ -176,7 +192,7 @@ as_attribution <- function(found, x, groups, given) {
     image = found$image, rate = found$rate, box = found$box, region = found$region,
     read_at = found$read_at, given = given, norm = if (found$norm) TRUE, words = found$words,
     se = if (!is.null(found$se)) array(found$se, dim(values), dimnames(values)),
-    groups = if (is_grouped) found$groups + 1, cell_axes = if (is_grouped) as_axes(found$cell_axes),
+    groups = found$groups, cell_axes = if (is_grouped) as_axes(found$cell_axes),
     input = if (is_table) as.data.frame(x)[found$columns %||% TRUE]
   )
 }

@@ -6,7 +6,8 @@
 #'
 #' To delete a part is to replace it by the baseline, which is the same for all maps. The largest
 #' signed values go first, and a pixel's channels go together. Equal values go in a mixed order. A
-#' text's special tokens stay. [set_seed()] repeats the random order.
+#' text's special tokens stay. [set_seed()] repeats the random order. That is one draw for each row,
+#' so `gain` is noisy on few rows.
 #'
 #' The check favours methods that delete as it does, such as occlusion. Scattered pixels also make
 #' a picture unnatural, which lowers its score whichever pixels they are, so that the random order
@@ -15,12 +16,13 @@
 #' @inheritParams attribution
 #' @param x The input that the maps explain.
 #' @param maps A named list of results of [attribution()] or [grad_cam()], or of arrays with such
-#'   shapes. Rows and columns that have names are matched to those of `x`.
+#'   shapes. Rows and other axes that have names are matched to those of `x`.
 #' @param target,positions What is scored, and where. By default, what the first map explains. A
 #'   function must be given again.
 #' @param steps The number of steps from the whole row to none of it.
 #' @param baseline,background What replaces the deleted parts, as in [attribution()]. By default,
-#'   that of the first map that has one. With a `background`, the scores are means over its rows.
+#'   that of the first map that has one. Column means are then those of this `x`. With a
+#'   `background`, the scores are means over its rows.
 #' @param by Groups to delete whole, as in [attribution()]. They are ranked by their mean value. By
 #'   default, any groups that all maps have.
 #' @param object The result.
@@ -47,8 +49,9 @@ check_attribution <- function(model, x, maps, target = NULL, steps = 10, baselin
   ok <- rlang::is_bare_list(maps) && length(maps) > 0 && rlang::is_dictionaryish(maps)
   check_that(ok, "a list of maps, each with a name of its own", maps, "maps", environment())
   firsts <- lapply(maps, first_member)
+  check_same_order(input_row_names(x), baseline = if (NROW(baseline) > 1) rownames(baseline))
   if (is.null(baseline) && is.null(background)) {
-    given <- baseline_of(firsts)
+    given <- baseline_of(firsts, x)
     baseline <- given$baseline
     background <- given$background
   }
@@ -56,6 +59,11 @@ check_attribution <- function(model, x, maps, target = NULL, steps = 10, baselin
     given <- attr(firsts[[1]], "given", exact = TRUE)
     target <- given$target
     positions <- given$positions
+    if (is_moved(firsts[[1]], x)) {
+      rows <- rownames(firsts[[1]])
+      target <- named_by_row(target, rows)
+      positions <- if (is.list(positions)) named_by_row(positions, rows) else positions
+    }
   }
   found <- call_python(
     "check_attribution",
@@ -72,11 +80,33 @@ check_attribution <- function(model, x, maps, target = NULL, steps = 10, baselin
   new_result(table, "torchhooks_deletion", baseline = found$baseline, label = found$label)
 }
 
-baseline_of <- function(maps, call = rlang::caller_env()) {
+is_moved <- function(map, x) {
+  names <- result_row_names(x)
+  nrow(map) > 1 && !is.null(rownames(map)) && !is.null(names) && !identical(rownames(map), names)
+}
+
+# Names what a target has for each row after the rows of its map, so that it is matched by name.
+named_by_row <- function(target, names) {
+  if (inherits(target, "torchhooks_region") && length(dim(target$mask)) == 3) {
+    rownames(target$mask) <- names
+  }
+  if (is_made_target(target)) {
+    fields <- setdiff(names(target), c("mask", "layer"))
+    target[fields] <- lapply(target[fields], named_by_row, names)
+  } else if (length(target) == length(names)) {
+    names(target) <- names
+  }
+  target
+}
+
+baseline_of <- function(maps, x, call = rlang::caller_env()) {
   first <- Position(function(map) !is.null(attr(map, "baseline", exact = TRUE)), maps)
   given <- if (!is.na(first)) attr(maps[[first]], "given", exact = TRUE)
-  if (!is.na(first) && !isTRUE(given$has_baseline)) {
-    message <- paste0("Map '", names(maps)[[first]], "' does not hold its baseline. Give `baseline`.")
+  is_by_row <- !is.na(first) && NROW(given$baseline) == nrow(maps[[first]]) &&
+    (is.character(given$baseline) || !is.null(dim(given$baseline)))
+  if (!is.na(first) && (!isTRUE(given$has_baseline) || is_by_row && is_moved(maps[[first]], x))) {
+    name <- names(maps)[[first]]
+    message <- paste0("Map '", name, "' holds no baseline for these rows. Give `baseline`.")
     abort_torchhooks("argument", message, call = call)
   }
   given
@@ -89,19 +119,21 @@ as_map <- function(map, x, is_for_learner, call) {
   }
   about <- attributes(map)
   values <- as_doubles(map, "maps", call)
-  columns <- if (is.matrix(values) && is.null(about[["groups"]])) colnames(values)
-  wanted <- if (!is_for_learner && !is_python(x) && length(dim(x)) == 2) colnames(x)
-  if (!is.null(columns) && !is.null(wanted) && !identical(columns, wanted)) {
-    check_that(setequal(columns, wanted), "about the columns of `x`", map, "maps", call)
-    values <- values[, wanted, drop = FALSE]
+  # A Learner's columns are matched in Python, which knows those that it uses.
+  sorted <- function(cells) {
+    in_order_of_axes(cells, if (!is_for_learner) cell_dimnames(x, cells), "maps", call)
   }
-  from_zero <- function(own) if (is.list(own)) lapply(own, from_zero) else as.list(as.integer(own - 1))
+  groups <- about[["groups"]]
+  values <- if (is.null(groups)) sorted(values) else values
+  listed <- function(own) if (!is.null(own)) as.list(own)
+  classes <- about[["target"]]
   list(values = array(values, dim(values)), labels = list(
-    kind = about[["kind"]], row_names = if (!is.null(rownames(map))) as.list(rownames(map)),
-    columns = if (is_for_learner && !is.null(columns)) as.list(columns),
-    groups = if (!is.null(about[["groups"]])) about[["groups"]] - 1,
+    kind = about[["kind"]], method = about[["method"]], row_names = listed(rownames(map)),
+    columns = if (is_for_learner) listed(colnames(map)), label = listed(about[["label"]]),
+    cell_columns = if (is_for_learner) listed(colnames(groups)),
+    groups = if (!is.null(groups)) sorted(groups) - 1, negative = listed(about[["negative"]]),
     score = if (!is.null(about[["score"]])) array(about[["score"]]),
-    target = if (!is.null(about[["target"]])) from_zero(about[["target"]])
+    target = if (!is.null(classes)) lapply(classes, \(own) as.integer(own - 1))
   ))
 }
 

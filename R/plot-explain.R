@@ -3,7 +3,11 @@
 autoplot.torchhooks_attribution <- function(object, row = NULL, ...) {
   values <- on_input(object)
   tokens <- text_tiles(object, values)
-  is_along <- attr(object, "kind") == "sound" && is.null(attr(object, "groups"))
+  is_along <- if (is.null(attr(object, "groups"))) {
+    attr(object, "kind") == "sound"
+  } else { # by the many places of one axis, such as times
+    attr(object, "kind") %in% c("array", "sound") && ncol(object) > 20 && is_numbered(object)
+  }
   by_column <- is.matrix(object) && is.matrix(values) && is.null(tokens) && !is_along
   most <- if (by_column) nrow(object) else if (is.matrix(values) && is.null(tokens)) 4 else 12
   rows <- shown_rows(object, row, most)
@@ -18,6 +22,10 @@ autoplot.torchhooks_attribution <- function(object, row = NULL, ...) {
     plot_maps(values, attr(object, "image"), rows, titles, signed = TRUE, object)
   }
   baseline <- attr(object, "baseline", exact = TRUE)
+  if (isTRUE(attr(object, "norm", exact = TRUE)) && !is.null(plot$scales$get_scales("fill"))) {
+    sizes <- ggplot2::scale_fill_gradient("Size of slopes", low = "#6A51A300", high = "#6A51A3")
+    plot <- suppressMessages(plot + sizes) # which speak neither for nor against the target
+  }
   plot + ggplot2::labs(
     title = paste(c(method_title(object), attr(object, "layer")), collapse = " at "),
     caption = if (!is.null(baseline)) paste("Baseline:", gsub("`", "", baseline))
@@ -35,6 +43,8 @@ autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
     ggplot2::scale_fill_viridis_c(method_title(object), option = "inferno", limits = c(0, 1)) +
     if (!is.null(layer)) ggplot2::labs(caption = paste("Layer:", layer))
 }
+
+is_numbered <- function(x) !anyNA(suppressWarnings(as.numeric(colnames(x))))
 
 shown_rows <- function(x, row, most, call = rlang::caller_env()) {
   chosen_rows(row %||% utils::head(seq_len(nrow(x)), most), x, call)
@@ -260,9 +270,9 @@ swarm <- function(data, input) {
     ),
     if (!all(is.na(data$level))) {
       ggplot2::geom_text(
-        ggplot2::aes(label = token_labels(.data$level)),
+        ggplot2::aes(label = token_labels(.data$level), group = .data$level),
         stats::aggregate(value ~ column + level, data, stats::median),
-        size = 2.8, fontface = "bold", check_overlap = TRUE
+        size = 2.8, fontface = "bold", position = ggplot2::position_dodge(0.8, orientation = "y")
       )
     },
     ggplot2::scale_colour_viridis_c(

@@ -143,7 +143,7 @@ target_kl <- function() new_result(list(), "torchhooks_kl")
 #' @param unit The unit, from 1: one for all rows, or one for each.
 #' @param n The box's rank by confidence.
 #' @param mask A logical matrix `[height, width]`, or an array `[row, height, width]`. Its size is
-#'   that of the photo, of [model_input()], or of the model's output.
+#'   that of the photo, of [model_input()], or of the model's output. The photo comes first.
 #' @param label The class, by its label or its index from 1: one for all rows, or one for each.
 #' @returns A plain list that can be saved.
 #' @examples
@@ -242,13 +242,20 @@ as_target <- function(target, call = rlang::caller_env(), x = NULL, by_name = FA
 as_made_target <- function(target, call, x, by_name) {
   make <- function(.name, ...) call_python(.name, ..., .live = TRUE, .call = call)
   of_rows <- function(own) as_target(own, call, x, by_name = TRUE)
+  masks <- function() {
+    if (is.matrix(target$mask)) {
+      return(target$mask)
+    }
+    rows <- stats::setNames(seq_len(nrow(target$mask)), rownames(target$mask))
+    target$mask[in_order_of_rows(rows, result_row_names(x), "mask", call), , , drop = FALSE]
+  }
   switch(class(target)[[1]],
     torchhooks_versus = make("versus", !!!lapply(target[c("a", "b")], as_target, call, x, by_name)),
     torchhooks_log_prob = make("target_log_prob", answer = of_rows(target$answer)),
     torchhooks_kl = make("target_kl"),
     torchhooks_unit = make("target_unit", layer = target$layer, unit = of_rows(target$unit)),
     torchhooks_box = make("target_box", n = target$n),
-    torchhooks_region = make("target_region", mask = target$mask + 0, label = of_rows(target$label))
+    torchhooks_region = make("target_region", mask = masks() + 0, label = of_rows(target$label))
   )
 }
 

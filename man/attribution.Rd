@@ -79,7 +79,7 @@ memory of the machine or container, as R's doubles take twice as much again.}
 
 \item{background}{An input like \code{x}, such as the training table, whose rows each serve as the
 baseline in turn. The result is their mean. Time grows with their number, so a random sample of
-about 100 is usual.}
+about 100 is usual. Texts must all have as many tokens as those of \code{x}.}
 
 \item{norm}{For \code{"gradient"} and \code{"smoothgrad"}: whether to give the norm of the slopes within a
 token or a group, rather than their sum.}
@@ -142,7 +142,8 @@ for each place on one axis. If it has names, it is matched by those.
 the size of the photo or of \code{\link[=model_input]{model_input()}}.
 }
 
-An element whose group is \code{NA} is never removed.
+An element whose group is \code{NA} is never removed. A group with no element in a row, such as a
+region that the crop cuts off, gets \code{NA}.
 }
 
 \section{Baselines}{

@@ -27,7 +27,7 @@ check_attribution(
 \item{x}{The input that the maps explain.}
 
 \item{maps}{A named list of results of \code{\link[=attribution]{attribution()}} or \code{\link[=grad_cam]{grad_cam()}}, or of arrays with such
-shapes. Rows and columns that have names are matched to those of \code{x}.}
+shapes. Rows and other axes that have names are matched to those of \code{x}.}
 
 \item{target, positions}{What is scored, and where. By default, what the first map explains. A
 function must be given again.}
@@ -35,7 +35,8 @@ function must be given again.}
 \item{steps}{The number of steps from the whole row to none of it.}
 
 \item{baseline, background}{What replaces the deleted parts, as in \code{\link[=attribution]{attribution()}}. By default,
-that of the first map that has one. With a \code{background}, the scores are means over its rows.}
+that of the first map that has one. Column means are then those of this \code{x}. With a
+\code{background}, the scores are means over its rows.}
 
 \item{by}{Groups to delete whole, as in \code{\link[=attribution]{attribution()}}. They are ranked by their mean value. By
 default, any groups that all maps have.}
@@ -64,7 +65,8 @@ area under its curve is better}.
 \details{
 To delete a part is to replace it by the baseline, which is the same for all maps. The largest
 signed values go first, and a pixel's channels go together. Equal values go in a mixed order. A
-text's special tokens stay. \code{\link[=set_seed]{set_seed()}} repeats the random order.
+text's special tokens stay. \code{\link[=set_seed]{set_seed()}} repeats the random order. That is one draw for each row,
+so \code{gain} is noisy on few rows.
 
 The check favours methods that delete as it does, such as occlusion. Scattered pixels also make
 a picture unnatural, which lowers its score whichever pixels they are, so that the random order

@@ -20,7 +20,7 @@ target_region(mask, label)
 \item{n}{The box's rank by confidence.}
 
 \item{mask}{A logical matrix \verb{[height, width]}, or an array \verb{[row, height, width]}. Its size is
-that of the photo, of \code{\link[=model_input]{model_input()}}, or of the model's output.}
+that of the photo, of \code{\link[=model_input]{model_input()}}, or of the model's output. The photo comes first.}
 
 \item{label}{The class, by its label or its index from 1: one for all rows, or one for each.}
 }

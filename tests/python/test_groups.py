@@ -96,6 +96,14 @@ def test_only_the_channel_with_the_signal_counts():
         th.attribution(model, x, 0, by="time")
 
 
+@pytest.mark.parametrize("method", ["integrated_gradients", "shapley", "occlusion"])
+def test_an_element_without_a_group_stays_as_it_is(method):
+    options = {"by": ["a", None], "baseline": 0}
+    x = torch.tensor([[2.0, 3.0]])
+    found = th.attribution(nn.Identity(), x, lambda x: x.prod(1), method, **options)
+    assert_close(found, torch.tensor([[6.0]]))
+
+
 def test_words_are_summed_or_removed_whole(narrow_gpt2):
     model, texts = narrow_gpt2, ["An unwatchable Señor film", "Fine"]
     ids = th.model_input(model, texts[0])["input_ids"]
@@ -188,6 +196,20 @@ def test_deletion_follows_each_map_with_a_pixels_channels_together():
     assert min(abs(found[-8].score - score) for score in either) < 1e-6  # of the random order
 
 
+def test_deletion_follows_what_a_class_map_explains_or_says_that_it_does_not():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model[0].weight.data.fill_(-1), model[0].bias.data.zero_()
+    x = torch.rand(2, 1, 4, 4)
+    found = th.check_attribution(model, x, {"map": th.grad_cam(model, x, "0")})
+    assert found.areas[0]["gain"] > 0 < found[0].score  # the negative class is followed
+    model, x = SUBJECTS["cnn"].make(), SUBJECTS["cnn"].x
+    with pytest.warns(th.TorchhooksWarning, match="another score"):
+        th.check_attribution(model, x, {"map": th.grad_cam(model, x, "3", th.versus(0, 1))})
+    ours = th.attribution(model, x, 1, baseline=x / 2, row_names=[*"abc"])
+    with pytest.raises(th.ArgumentError, match="rows in another order"):
+        th.check_attribution(model, x.flip(0), {"ours": ours}, row_names=[*"cba"])
+
+
 def test_deletion_keeps_special_tokens_and_matches_rows_by_name():
     model, texts = SUBJECTS["masked"].make(), dict(zip("abc", TEXTS, strict=True))
     options = {"target": ANSWER, "positions": 1}
@@ -196,5 +218,7 @@ def test_deletion_keeps_special_tokens_and_matches_rows_by_name():
     found = th.check_attribution(model, reordered, {"ours": ours}, steps=4, **options)
     first = next(line for line in found if (line.name, line.fraction) == ("c", 0.25))
     assert first.score == pytest.approx(float(ours.score[2] - ours[2, 1:5].max()), abs=1e-5)
+    empty = th.attribution(model, ["", "w1"], method="shapley", by="word", **options)
+    assert empty.isnan().tolist() == [[True], [False]]
     with pytest.raises(th.InputError, match="has rows of"):
         th.check_attribution(model, [f"{text} w1" for text in TEXTS], {"ours": ours}, **options)

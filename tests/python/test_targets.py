@@ -101,5 +101,7 @@ def test_a_region_is_given_at_the_size_of_the_output_the_input_or_the_photo():
         found = th.attribution(model, x, th.target_region(mask.bool(), 1), "gradient")
         assert_close(found.score, logits[:, 1, :2, 1:].mean((1, 2)))
         assert_close(found.region[0], of_output)
+    with pytest.raises(th.ArgumentError, match="may cover only a part"):
+        th.score_rows(nn.Conv2d(3, 2, 3), x, th.target_region(torch.ones(8, 8), 1))
     with pytest.raises(th.ArgumentError, match=r"must be 8x8 as the model's input is, or 8x16"):
         th.score_rows(model, x, th.target_region(torch.ones(5, 5), 1))

@@ -21,6 +21,11 @@ test_that("signals keep their dimnames, in groups and in plots", {
     found <- attribution(model, x, 1, "occlusion", by = by)
     expect_equal(found[1, ] != 0, c(Fz = FALSE, Cz = TRUE, Pz = FALSE))
   }
+  turned <- x[, 3:1, , drop = FALSE] * 1:2
+  expect_equal(max(abs(attribution(model, x, 1, by = "channel", background = x[, c(2, 1, 3), ]))), 0)
+  map <- attribution(model, turned, 1, "occlusion", by = "channel")
+  expect_warning(attribution(model, x, 1, baseline = turned), "paired with it by order")
+  expect_error(check_attribution(model, `colnames<-`(x, 1:3), list(map = map)), "differ in their names")
   plot <- autoplot(attribution(model, x, 1))
   expect_equal(levels(plot$data$channel), names$electrode)
   expect_no_warning(ggplot2::ggplotGrob(plot))
@@ -38,6 +43,10 @@ test_that("a check repeats its first map's target and baseline, and sums up", {
   curves <- check_attribution(summing(), x[2:1, ], list(ours = unserialize(serialize(map, NULL))), steps = 4)
   expect_equal(curves$score[1:5], c(1.5, -3, -4, -3, 0), tolerance = 1e-5)
   expect_equal(curves$name[[1]], "b")
+  by_row <- attribution(summing(), x, 1:2, baseline = x / 2)
+  expect_error(check_attribution(summing(), x[2:1, ], list(ours = by_row)), "Give `baseline`")
+  moved <- check_attribution(summing(), x["b", , drop = FALSE], list(ours = by_row), baseline = 0)
+  expect_equal(moved$score[[1]], attr(by_row, "score")[[2]])
   areas <- c(-9.25, -46.25) / 4
   expect_equal(unlist(summary(curves)[1, 2:3]), c(area = mean(areas), se = sd(areas) / sqrt(2)), tolerance = 1e-5)
   expect_no_warning(ggplot2::ggplotGrob(autoplot(curves)))

@@ -10,14 +10,16 @@ from ..hub.config import class_names, transformers_config
 from ..inputs.batch import Batch
 from ..inputs.regions import on_models_grid
 from ..inputs.source import Source
+from ..inspection.infer_axes import infer_axes
 from ..modules.models import as_module, type_name
 from ..utils.errors import ArgumentError, ModelError, position, shape_text
+from ..utils.nested import tensors
 from ..utils.tensors import to_tensor, widened
 from ..utils.types import Model, Nested
 from ..values.axes import detector_transform
 from .classes import class_indices
 from .loop import forward
-from .output import scores_by_row
+from .output import raw_scores, scores_by_row
 from .targets import Region
 from .terms import ScoredClasses, Term, classes_at
 
@@ -70,17 +72,22 @@ class BoxTerm(Term):
             raise _no_fixed_queries(self.model, "chooses its queries by the picture")
         return logits, boxes
 
-    def _confidences(self, logits: Tensor) -> Tensor:
+    def _confidences(self, logits: Tensor, has_texts: bool) -> Tensor:
         """Return each real class's probability. DETR has a last class that stands for no object."""
         names = class_names(self.model)
-        if names is None and transformers_config(as_module(self.model)) is None:
+        has_none = transformers_config(as_module(self.model)) is None
+        if has_none:
             self._warn_once("box", "The last class is taken to mean no object, as in DETR.")
-        has_none = names is None or logits.shape[2] == len(names) + 1
+        elif names is not None and not has_texts:  # which would be the classes
+            has_none = logits.shape[2] == len(names) + 1
         return logits.softmax(2)[..., :-1] if has_none else logits.sigmoid()
 
     def _settle(self, output: Nested, batch: Batch) -> None:
         logits, boxes = (widened(tensor.detach()).cpu() for tensor in self._detections(output))
-        confidences, rows = self._confidences(logits), list(batch.rows)
+        confidences, rows = (
+            self._confidences(logits, bool(batch.layout.sequences)),
+            list(batch.rows),
+        )
         if self._n > logits.shape[1]:
             raise ArgumentError(f"The model has {logits.shape[1]} boxes, and `n` is {self._n}.")
         given = (side for side in (self._classes, self._against) if side is not None)
@@ -134,6 +141,12 @@ class BoxTerm(Term):
         )
 
 
+def _is_strided(side: int, output: int) -> bool:
+    """Return whether a stride or an upsampling alone can have made an output of this side."""
+    small, large = sorted((side, output))
+    return abs(large / round(large / small) - small) < 1
+
+
 class RegionTerm(Term):
     """A segmenter's mean logit for a class, within a mask."""
 
@@ -158,14 +171,21 @@ class RegionTerm(Term):
                 f"{type_name(batch.model)} gives shape {shape_text(logits.shape)}, and a region "
                 "needs a segmenter's [row, class, height, width]."
             )
-        return logits
+        axes = infer_axes(raw_scores(output, batch)).axes
+        return logits.movedim(3, 1) if axes[1:3] == ("height", "width") else logits
 
     def per_row(self, output: Nested, batch: Batch) -> Tensor:
         size, self._weights = self._logits(output, batch).shape[2:], {}
+        pictures = (t.shape[1:] for t in tensors(batch.layout.inputs) if t.ndim == 4)
+        given = next((shape[1:] if shape[0] <= shape[2] else shape[:2] for shape in pictures), size)
         for row in dict.fromkeys(batch.rows):
             mask = self._masks[row % len(self._masks)]
-            if mask.shape != size:
-                mask = on_models_grid(mask, self._source, batch, row, "mask")
+            mask = on_models_grid(mask, self._source, row, [given, size], "mask")
+            if not all(map(_is_strided, mask.shape, size)):
+                raise ArgumentError(
+                    f"The output of {shape_text(size)} may cover only a part of the input of "
+                    f"{shape_text(given)}. Give `mask` at the size of the output."
+                )
             # A logit counts by the share of its pixels that are in the mask.
             weights = torch.nn.functional.adaptive_avg_pool2d(mask[None], (size[0], size[1]))[0]
             if not weights.any():

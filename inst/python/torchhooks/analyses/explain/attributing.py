@@ -136,6 +136,8 @@ class Attributing(Explaining):
     def _by_gradients(self, batch: Batch, subjects: list[Subject], scores: Tensor) -> Numbers:
         scorer, norm = self.scorer(batch, subjects), self._settings.norm
         groups = self._groups(batch, subjects) if self._grouping else []
+        for subject, own in zip(subjects, groups, strict=False):
+            subject.hold((own.of_cell < 0).view(-1, *subject.shape))
         by_part, numbers = self._by_part(scorer, scores)
         owners = [subject.name for subject in subjects for _ in subject.parts]
         self._reached |= {owners[number] for number in scorer.reached}
@@ -211,6 +213,7 @@ class Attributing(Explaining):
             label=labels,
             columns=by.labels if by and by.name != "feature" else columns,
             groups=results.get((subject.name, "groups")),
+            cell_columns=columns if by else None,
             cell_axes=subject.axes if by else None,
             words=[list(own.values()) for own in words] or None,
             axis_names={layer or ROOT: ("row", by.name) if by else subject.axes},

@@ -64,6 +64,8 @@ class Baseline:
     def _checked_size(self, background: Source) -> int:
         if background.size is None or not background.can_be_split:
             raise InputError("The rows of `background` must be known, as those of a table are.")
+        if set(background.row_dims.values()) != set(self._source.row_dims.values()):
+            raise InputError("Give both `x` and `background` through as_rows(), with one `dim`.")
         sides = [side for side in (self._source, background) if side.text is not None]
         lengths = {side.text.length(row) for side in sides if side.text for row in side.all_rows()}
         if len(lengths) > 1:
@@ -227,7 +229,10 @@ class Baseline:
             other = as_images(other, *self._x.settings)
         elif hasattr(other, "columns") and hasattr(self._x, "columns"):
             other = with_columns_of(self._x, other, name)
-        return source_for(self._model, other)
+        try:
+            return source_for(self._model, other)
+        except InputError as error:
+            raise InputError(f"In `{name}`: {error}") from error
 
 
 def _as_plain(given: Input) -> Any:

@@ -1,6 +1,6 @@
 """`check_attribution`: how fast a score falls as what each map ranks highest is deleted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,7 +83,11 @@ def _baseline_of(maps: dict[str, RankedMap]) -> tuple[Input | None, Input | None
         if own.label("baseline") is not None:
             if (given := own.label("given")) is None:
                 raise ArgumentError(f"Map '{name}' does not hold its baseline. Give `baseline`.")
-            return from_plain(given.get("baseline")), from_plain(given.get("background"))
+            baseline = from_plain(given.get("baseline"))
+            is_by_row = isinstance(baseline, Sized) and len(baseline) == own.size > 1
+            if is_by_row and own.rows != list(range(own.size)):
+                raise ArgumentError(f"Map '{name}' has its rows in another order. Give `baseline`.")
+            return baseline, from_plain(given.get("background"))
     return None, None
 
 
@@ -158,7 +162,7 @@ def check_attribution(
     if baseline is None and background is None:
         baseline, background = _baseline_of(ranked)
     if target is None:
-        target = next(filter(None, (own.classes() for own in ranked.values())), None)
+        target = next(filter(None, (own.by_row("target") for own in ranked.values())), None)
     loop = Loop(source, None)
     reference = Baseline(baseline, model, x, loop, background)
     score = Score(target, model, source, positions)
@@ -170,8 +174,19 @@ def check_attribution(
 
     curves = job.curves.result()
     scores = curves[RANDOM][:, 0]
-    classes, labels = score.described(len(scores))
-    if others := [name for name, own in ranked.items() if not own.explains(scores, classes)]:
+    scored, dtype = score.described(len(scores)), source.placement.dtype
+    tolerance = 2e-2 if dtype and dtype.itemsize < 4 else 1e-3
+    # A class map of a single logit explains the class that is predicted.
+    negatives = {
+        name: own.by_row("negative") or [False] * len(scores) for name, own in ranked.items()
+    }
+    negative = next(iter(negatives.values()))
+    curves = {n: own.where(~torch.tensor(negative)[:, None], -own) for n, own in curves.items()}
+    if others := [
+        name
+        for name, own in ranked.items()
+        if negatives[name] != negative or not own.explains(scores, scored, tolerance)
+    ]:
         warn(
             "target",
             f"Map {listing(others)} explains another score than the one that is followed here. "
@@ -184,4 +199,4 @@ def check_attribution(
         for fraction, value in zip(np.linspace(0, 1, steps + 1).tolist(), values, strict=True)
     )
     words = "; ".join(dict.fromkeys(reference.words.values()))
-    return Table(lines, Deletion, baseline=words, label=labels, areas=_areas(curves))
+    return Table(lines, Deletion, baseline=words, label=scored.labels, areas=_areas(curves))

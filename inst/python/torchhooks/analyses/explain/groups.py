@@ -113,7 +113,7 @@ class Grouping:
         size = subject.shape[place]
         numbers = self._words(batch, size) if self.name == "word" else torch.arange(size)[None]
         shape = [size if at == place else 1 for at in range(len(subject.shape))]
-        return Groups.within(subject, numbers.view(-1, *shape), int(numbers.max()) + 1)
+        return Groups.within(subject, numbers.view(-1, *shape), max(int(numbers.max()), 0) + 1)
 
     def _words(self, batch: Batch, size: int) -> Tensor:
         """Return each token's word within its text, as [row, token]."""
@@ -141,7 +141,8 @@ class Grouping:
             return numbers
         channel = channel_axis(subject.axes, (0, *shape)) if len(shape) > 1 else None
         if channel is not None and subject.kind == "picture" and numbers.ndim == 2:
-            rows = (on_models_grid(numbers, self._source, batch, row, "by") for row in batch.rows)
+            size = shape[: channel - 1] + shape[channel:]
+            rows = (on_models_grid(numbers, self._source, row, [size], "by") for row in batch.rows)
             return torch.stack(list(rows)).unsqueeze(channel)
         if numbers.ndim == 1 and shape.count(len(numbers)) == 1:
             return numbers.view([-1 if size == len(numbers) else 1 for size in shape])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.source import Source
+from ...run.terms import ScoredClasses
 from ...utils.errors import ArgumentError, InputError, listing, shape_text
 from ...utils.rows import corner
 from ...utils.tensors import to_tensor
@@ -23,10 +24,10 @@ def _channel(subject: Subject) -> int | None:
     return channel_axis(subject.axes, (0, *subject.shape)) if len(subject.shape) > 1 else None
 
 
-def _places(wanted: list[str] | None, names: list[str] | None, what: str) -> list[int] | slice:
+def _places(wanted: list[str] | None, names: list[str] | None, what: str) -> list[int] | None:
     """Return the places of a map's rows or columns, which are matched if both sides have names."""
     if not wanted or not names or wanted == names:
-        return slice(None)
+        return None
     if len(set(names)) < len(names) or not set(wanted) <= set(names):
         raise InputError(f"{what} are {listing(names)}, but those of `x` are {listing(wanted)}.")
     places = {name: place for place, name in enumerate(names)}
@@ -55,41 +56,45 @@ def random_ranks(units: Tensor, rows: list[int], seed: int) -> Tensor:
 
 
 class RankedMap:
-    """One of the user's maps, with its rows in the order of the input's."""
+    """One of the user's maps, with its rows in the order of the input's.
+
+    Attributes:
+        rows: For each row of the input, its place in the map.
+    """
 
     def __init__(self, name: str, given: Any, source: Source, columns: list[str] | None) -> None:
         self._name, self._members = name, given if isinstance(given, Mapping) else {None: given}
         if self.label("kind") == "layer":
             raise ArgumentError(f"Map '{name}' is of a layer, and only the input can be deleted.")
-        self._rows = _places(source.names, self.label("row_names"), f"The rows of map '{name}'")
-        is_by_column = self.label("kind") == "table" and self.label("groups") is None
-        named = self.label("columns") if is_by_column else None
-        self._columns = _places(columns, named, f"The columns of map '{name}'")
-        self._values = {key: self._in_order(own) for key, own in self._members.items()}
-        if any(len(own) != (source.size or len(own)) for own in self._values.values()):
+        self._values = {
+            key: torch.atleast_1d(to_tensor(own, torch.float32)).cpu()
+            for key, own in self._members.items()
+        }
+        self.size = len(next(iter(self._values.values())))
+        places = _places(source.names, self.label("row_names"), f"The rows of map '{name}'")
+        self.rows = places or list(range(self.size))
+        if len(self.rows) != (source.size or len(self.rows)):
             raise InputError(f"Map '{name}' must have a row for each of the {source.size} of `x`.")
+        named = self.label("columns" if self.label("groups") is None else "cell_columns")
+        self._columns = _places(columns, named, f"The columns of map '{name}'") or slice(None)
 
     def label(self, name: str) -> Any:
         first = next(iter(self._members.values()))
         return vars(first).get(name) if isinstance(first, Tensor) else None
 
-    def _in_order(self, values: Any) -> Tensor:
-        return torch.atleast_1d(to_tensor(values, torch.float32)).cpu()[self._rows]
+    def by_row(self, name: str) -> list[Any] | None:
+        """Return a label that has an item for each row."""
+        items = self.label(name)
+        return None if items is None else [items[row] for row in self.rows]
 
-    def classes(self) -> list[Any] | None:
-        classes = self.label("target")
-        return (
-            classes
-            if classes is None or isinstance(self._rows, slice)
-            else [classes[r] for r in self._rows]
-        )
-
-    def explains(self, scores: Tensor, classes: list[Any] | None) -> bool:
+    def explains(self, scores: Tensor, scored: ScoredClasses, tolerance: float) -> bool:
         """Return whether it is of these scores, as far as it says."""
-        if (own := self.label("score")) is not None:
-            slack = 0.02 * float(scores.abs().mean())
-            return torch.allclose(self._in_order(own), scores.float(), 0.02, slack)
-        return None in (classes, self.classes()) or classes == self.classes()
+        if (own := self.by_row("score")) is not None:
+            slack = tolerance * float(scores.abs().mean())
+            return torch.allclose(torch.stack(own).float(), scores.float(), tolerance, slack)
+        if self.label("method") is None or self.label("negative") is not None:
+            return True
+        return (self.by_row("target"), self.by_row("label")) == scored
 
     def _member(self, subject: Subject) -> Any:
         key = None if None in self._members else subject.name
@@ -115,22 +120,22 @@ class RankedMap:
         groups = getattr(self._members[self._member(subject)], "__dict__", {}).get("groups")
         if groups is None:
             return None
-        return self._fitted(self._in_order_of(groups, rows), subject).nan_to_num(-1).long()
-
-    def _in_order_of(self, values: Tensor, rows: list[int]) -> Tensor:
-        return values[rows if isinstance(self._rows, slice) else [self._rows[r] for r in rows]]
+        groups = groups[[self.rows[row] for row in rows]][:, self._columns]
+        return self._fitted(groups, subject).nan_to_num(-1).long()
 
     def _cells(self, subject: Subject, rows: list[int]) -> Tensor:
-        values = self._values[self._member(subject)][rows]
+        values = self._values[self._member(subject)][[self.rows[row] for row in rows]]
         if (groups := self.groups(subject, rows)) is None:
-            return self._fitted(
-                values[:, self._columns] if values.ndim > 1 else values[:, None], subject
-            ).flatten(1)
+            values = values[:, self._columns] if values.ndim > 1 else values[:, None]
+            return self._fitted(values, subject).flatten(1)
         groups = groups.flatten(1)
         return values.gather(1, groups.clamp(min=0)).where(groups >= 0, torch.nan)
 
     def ranks(self, subjects: list[Subject], rows: list[int], units: Tensor) -> Tensor:
         """Rank the units by the mean of their cells. Missing values go last."""
+        if len(subjects) > 1 and None in self._members:
+            names = listing(subject.name for subject in subjects)
+            raise ArgumentError(f"Map '{self._name}' must have an array for each of {names}.")
         values = torch.cat([self._cells(subject, rows) for subject in subjects], 1).double()
         ties = _shuffles(units, [[0]] * len(rows))  # or else the top of a picture would go first
         means = ties.new_zeros(len(rows), ties.shape[1] + 1)

@@ -98,6 +98,11 @@ class Subject:
         first, *others = (p.cells(t, self.shape) for p, t in zip(self.parts, by_part, strict=True))
         return sum(others, first)
 
+    def hold(self, cells: Tensor) -> None:
+        """Make some `cells` their own baseline, so that they are never removed."""
+        for part in self.parts:
+            part.baseline = part.value.where(part.elements(cells), part.baseline)
+
     def differs(self) -> Tensor:
         """Return a mask of the cells in which the rows differ from their baseline."""
         return self.cells([(part.value != part.baseline).float() for part in self.parts]) > 0
