@@ -28,6 +28,12 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def trimming(monkeypatch):
+    """Tiny models take the way of large ones, in which the head gets only what is read."""
+    monkeypatch.setattr("torchhooks.run.passes._FEW_LOGITS", 0)
+
+
+@pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
 

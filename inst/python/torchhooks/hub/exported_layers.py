@@ -90,6 +90,8 @@ class Program:
 
 
 def _is_same(one: Tensor, other: Any) -> bool:
+    if other is None:  # the pass skipped the layer, and reused its output
+        return True
     return one is other or not is_followable(one) or one.is_meta or torch.equal(one, other)
 
 

@@ -85,6 +85,14 @@ class Batch:
         return replace(self, args=args, kwargs=kwargs)
 
 
+def without_cache(batch: Batch) -> Batch:
+    """Turn the model's key-value cache off for a batch, as skipped layers would not write to it."""
+    takes = "use_cache" in forward_parameters(unwrap(batch.model))
+    if not takes or batch.kwargs.get("use_cache") is False:
+        return batch
+    return replace(batch, kwargs=batch.kwargs | {"use_cache": False})
+
+
 @remembered()
 def _fails_without_start(layout: Layout) -> bool | None:
     """Return whether a dry run needs a start token, or None if it fails even with one."""

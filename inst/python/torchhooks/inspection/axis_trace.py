@@ -6,7 +6,7 @@ filling up to a block size.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -20,8 +20,8 @@ from ..values.axes import Axis, Form, Names, names_by_type
 from ..values.layout import Layout
 from ..values.sequences import is_waveform
 from .axis_tracer import Axes, AxisTracer, input_axis, name_dimensions
-from .dry_run import attempt
-from .facts import remembered
+from .dry_run import attempt_narrow
+from .facts import known_in_call, remembered
 from .memory_labels import Geometry, Memory, Parts, as_one, is_lost, names_in
 from .watching import watch
 
@@ -253,7 +253,7 @@ def _confirmed(axis: Axis, longer: Axis) -> Axis:
 
 @remembered()
 def _one_token_longer(layout: Layout, inside: bool) -> AxisTrace | None:
-    return attempt(layout.model, partial(AxisTrace, _short_sample(layout, 1), inside, True))
+    return attempt_narrow(layout.model, partial(AxisTrace, _short_sample(layout, 1), inside, True))
 
 
 @remembered()
@@ -262,6 +262,8 @@ def axis_trace_of(layout: Layout, inside: bool, *sizes: torch.Size) -> AxisTrace
 
     With `sizes`, the trace serves inputs of those sizes alone.
     """
+    if not inside and (fuller := known_in_call(axis_trace_of, layout, True, *sizes)):
+        return cast(AxisTrace, fuller)
     few = layout.few_rows()
     samples = [(few, False)]
     if few.size != layout.size:
@@ -270,7 +272,7 @@ def axis_trace_of(layout: Layout, inside: bool, *sizes: torch.Size) -> AxisTrace
     if layout.can_be_cut and layout.sequences and has_values:
         samples.insert(0, (_short_sample(layout, 0), True))
     for sample, is_short in samples:
-        if trace := attempt(layout.model, partial(AxisTrace, sample, inside, is_short)):
+        if trace := attempt_narrow(layout.model, partial(AxisTrace, sample, inside, is_short)):
             return trace
     layout.cache.assume("The model refused a dry run, so its rows are taken to come first.")
     return None

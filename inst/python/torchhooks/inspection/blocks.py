@@ -13,8 +13,9 @@ from typing import NamedTuple
 from ..operations.names import CASTS, PRODUCTS, RESHAPES, TURNS
 from ..values.address import Address
 from ..values.layout import Layout
+from .causality import predicting_ids
 from .facts import remembered
-from .graph import Graph, ModuleCall, Operation, graph_of
+from .graph import Graph, ModuleCall, Operation, outline_if_any, outline_of
 
 _PROJECTIONS = PRODUCTS | {"linear", "addmm", "mm", "conv1d", "conv2d", "grouped_mm"}
 _UNCHANGING = CASTS | RESHAPES | TURNS | {"dropout", ""}
@@ -28,6 +29,7 @@ class BlockStack(NamedTuple):
     blocks: list[str]  # those that carry the residual stream to the output
     head: str | None  # it gives a score for each token of the vocabulary
     after_blocks: set[str]  # the names of the operations from there on
+    is_by_id: bool = False  # the output has scores for each id that it predicts from, and no others
 
 
 def _is_numbered(call: ModuleCall) -> bool:
@@ -69,22 +71,28 @@ def _head(graph: Graph, pieces: list[ModuleCall]) -> ModuleCall | None:
 
 
 @remembered()
-def _stack(layout: Layout) -> BlockStack:
-    graph = graph_of(layout.few_rows())
+def _stack(layout: Layout, is_needed: bool) -> BlockStack | None:
+    if (graph := (outline_of if is_needed else outline_if_any)(layout)) is None:
+        return None
     pieces, blocks = _pieces(graph.calls[0]), blocks_of(graph)
     head = _head(graph, pieces)
     end = graph.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
+    predicting = None if layout.row_dims else predicting_ids(layout.few_rows())
     return BlockStack(
         list(dict.fromkeys(piece.key.site.path for piece in pieces if piece is not head)),
         [graph.names[block.key] for block in blocks],
         head.key.site.path if head else None,
         {operation.name for operation in graph.operations[end:]},
+        predicting is not None and (graph.calls[0].shape or ())[:2] == predicting[1].shape,
     )
 
 
-def stack_of(layout: Layout) -> BlockStack:
-    """Return the model's `BlockStack`, which is empty if no dry run can be made."""
-    return _stack(layout) or BlockStack([], [], None, set())
+def stack_of(layout: Layout, is_needed: bool = True) -> BlockStack:
+    """Return the model's `BlockStack`, which is empty if no dry run can be made.
+
+    If the model fails in that dry run, its error is raised only where the stack `is_needed`.
+    """
+    return _stack(layout, is_needed) or BlockStack([], [], None, set())
 
 
 class _Branch(NamedTuple):

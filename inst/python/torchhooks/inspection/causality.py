@@ -16,7 +16,7 @@ from ..values.layout import Layout
 from ..values.origin import Origin
 from ..values.value import LayerTensor
 from .axis_trace import axis_trace_of
-from .dry_run import attempt
+from .dry_run import attempt_narrow
 from .facts import Fact, remembered, stated_fact
 from .infer_axes import infer_axes
 from .watching import watch
@@ -75,7 +75,7 @@ def _causality(layout: Layout) -> Fact | None:
     axis_trace_of(sample, False)  # now, rather than in the middle of another dry run
     for everywhere in (False, True):
         one, other = (
-            attempt(layout.model, partial(_at_first_token, variant, row, column, everywhere))
+            attempt_narrow(layout.model, partial(_at_first_token, variant, row, column, everywhere))
             for variant in variants
         )
         if one is None or other is None:

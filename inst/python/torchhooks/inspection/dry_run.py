@@ -11,14 +11,16 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import nn
 
 from ..modules.blame import is_models_fault, is_out_of_memory
 from ..modules.call_stack import announcing, current_pass
-from ..modules.copies import Itself, ModelCopy, bare_copy
+from ..modules.copies import Itself, ModelCopy, bare_copy, narrow_copy
 from ..modules.guard import exclusive
+from ..modules.heads import vocabulary_heads
 from ..modules.models import held_objects
 from ..utils import private
 from ..utils.errors import DryRunError, ModelError
@@ -110,3 +112,20 @@ def attempt(
                 raise
             log.debug("The model refused a dry run: %r", error)
     return None
+
+
+_needs_whole_head: WeakSet[nn.Module] = WeakSet()  # which only spares a run that would fail
+
+
+def attempt_narrow(model: nn.Module, run: Callable[[ModelCopy], T]) -> T | None:
+    """Make an `attempt` for which it does not matter how many logits there are.
+
+    Those take much of a language model's time, and most of its memory.
+    """
+    if model in _needs_whole_head or not vocabulary_heads(model):
+        return attempt(model, run)
+    if (result := attempt(model, run, narrow_copy, tries=1)) is not None:
+        return result
+    if (result := attempt(model, run)) is not None:
+        _needs_whole_head.add(model)
+    return result

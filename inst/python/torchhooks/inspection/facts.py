@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from functools import wraps
+from inspect import unwrap as unwrapped
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -89,6 +90,11 @@ def _recall(
     if len(findings) > _MOST_FINDINGS:
         del findings[next(iter(findings))]
     return finding.answer
+
+
+def known_in_call(recall: Callable[..., Any], layout: Layout, *details: Hashable) -> Any:
+    """Return what a `remembered` function has already answered in this call, or else None."""
+    return layout.cache.answers.get((layout.model, (unwrapped(recall), layout.kind, details), 0))
 
 
 def remembered(by_weights: bool = False, by_width: bool = False) -> Callable[[Finder], Finder]:

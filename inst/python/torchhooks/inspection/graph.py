@@ -23,7 +23,7 @@ from ..utils.tensors import is_followable, is_weight, shape_of
 from ..utils.types import Nested
 from ..values.address import Address, Key, Site, names_of
 from ..values.layout import Layout
-from .dry_run import attempt, dry_run
+from .dry_run import attempt, attempt_narrow, dry_run
 
 Shape = tuple[int, ...] | None
 
@@ -202,3 +202,21 @@ def graph_of(layout: Layout) -> Graph:
     is_meta = Placement(model).device.type == "meta"
     graph = attempt(model, run, on_meta, tries=1) if is_meta else None
     return graph or dry_run(model, run)
+
+
+def outline_if_any(layout: Layout) -> Graph | None:
+    """Return the graph of a pass over a few rows, or None if the model refuses that.
+
+    Its logits may be too few. It is made once in a call, however many facts are read from it.
+    """
+    key, answers = (outline_if_any, layout.model, layout.kind), layout.cache.answers
+    if key not in answers:
+        few, is_meta = layout.few_rows(), Placement(layout.model).device.type == "meta"
+        answers[key] = graph_of(few) if is_meta else attempt_narrow(few.model, partial(Graph, few))
+    outline: Graph | None = answers[key]
+    return outline
+
+
+def outline_of(layout: Layout) -> Graph:
+    """Return the `outline_if_any`, or raise the model's own error."""
+    return outline_if_any(layout) or graph_of(layout.few_rows())

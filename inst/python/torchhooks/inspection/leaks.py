@@ -22,7 +22,7 @@ from ..values.layout import Layout
 from ..values.origin import Origin
 from ..values.value import LayerTensor, Value
 from .axis_trace import axis_trace_of
-from .dry_run import attempt
+from .dry_run import attempt_narrow
 from .facts import Fact, found_fact, remembered, stated_fact
 from .infer_axes import infer_axes
 from .watching import runs, watch
@@ -170,7 +170,7 @@ def _outputs(samples: list[Layout], copy: ModelCopy) -> list[list[LayerTensor]]:
 
 @remembered(by_weights=True)
 def _draws_differ(layout: Layout) -> bool | None:
-    draws = attempt(layout.model, partial(_outputs, [layout.few_rows()] * _DRAWS))
+    draws = attempt_narrow(layout.model, partial(_outputs, [layout.few_rows()] * _DRAWS))
     if draws is None:
         return None
     pairs = (pair for draw in draws[1:] for pair in zip(draws[0], draw, strict=False))
@@ -179,7 +179,7 @@ def _draws_differ(layout: Layout) -> bool | None:
 
 def gives_only_nan(layout: Layout) -> bool:
     """Return whether the prediction has no finite value. Such outputs agree whatever is done."""
-    output = attempt(layout.model, partial(watch, layout.few_rows()))
+    output = attempt_narrow(layout.model, partial(watch, layout.few_rows()))
     if not any(is_followable(tensor) for _, tensor in tensor_paths(output)):
         return False
     return not dense(scores_of(output)).isfinite().any()
@@ -198,7 +198,9 @@ def row_mixing(layout: Layout) -> Fact:
     pairs: Iterable[tuple[Value, Value]] = ()
     if layout.can_be_cut and (layout.size or 0) > 1:
         samples = (layout.sample([0, neighbour]) for neighbour in (0, 1))
-        one, other = (attempt(layout.model, partial(_outputs, [sample])) for sample in samples)
+        one, other = (
+            attempt_narrow(layout.model, partial(_outputs, [sample])) for sample in samples
+        )
         if one and other:
             pairs = zip(map(infer_axes, one[0]), map(infer_axes, other[0]), strict=True)
     first_rows = [(a.by_row.of_rows([0]), b.by_row.of_rows([0])) for a, b in pairs if a.has_rows]

@@ -18,7 +18,7 @@ from ..operations.function_mode import observed_by
 from ..utils.nested import map_tensors
 from ..utils.types import Nested
 from ..values.layout import Layout
-from .dry_run import attempt
+from .dry_run import attempt_narrow
 
 # A module, the part of it, the number of the call, and the value.
 InnerListener = Callable[[nn.Module, str, int, Any], None]
@@ -105,4 +105,4 @@ def watch(
 
 def runs(sample: Layout, listener: Listener | None = None) -> bool:
     """Return whether the model gets through a dry run on the sample."""
-    return attempt(sample.model, lambda copy: [watch(sample, copy, listener)]) is not None
+    return attempt_narrow(sample.model, lambda copy: [watch(sample, copy, listener)]) is not None

@@ -9,7 +9,7 @@ from ..utils.errors import ModelError
 from ..values.layout import Layout
 from .blocks import blocks_of, branches_of, parts_in
 from .facts import remembered
-from .graph import Graph, ModuleCall, Operation, graph_of
+from .graph import Graph, ModuleCall, Operation, outline_of
 
 
 class BlockParts(NamedTuple):
@@ -66,7 +66,7 @@ def _is_parallel(block: ModuleCall) -> bool:
 
 @remembered()
 def _wiring(layout: Layout) -> list[BlockParts]:
-    graph, model = graph_of(layout.few_rows()), layout.model
+    graph, model = outline_of(layout), layout.model
     blocks, parts = blocks_of(graph), parts_in(graph)
     if not blocks or not parts:
         raise no_circuit(model, "it has no list of blocks with attention")
@@ -99,7 +99,7 @@ def wiring_of(layout: Layout) -> list[BlockParts]:
 
 @remembered()
 def _block_numbers(layout: Layout) -> dict[str, int]:
-    blocks = dict.fromkeys(block for block, *_ in parts_in(graph_of(layout.few_rows())))
+    blocks = dict.fromkeys(block for block, *_ in parts_in(outline_of(layout)))
     paths = dict.fromkeys(block.key.site.path for block in blocks)
     ends = {path: path.rpartition(".")[2] for path in paths}
     return {p: int(end) if end.isdigit() else n for n, (p, end) in enumerate(ends.items())}

@@ -27,9 +27,11 @@ from ..utils.types import Nested
 from . import offload
 from .blame import hand_on
 from .guard import looking, one_pass
+from .heads import vocabulary_heads
 from .models import Placement, unwrap
 
 _ATOMS = (type(None), bool, int, float, str)
+_NARROW = 251  # a prime, so that no reshaping that expects the whole vocabulary works by chance
 _DROPPED = (COMPILED_CALL, CAPTURING_FLAG)
 
 
@@ -205,6 +207,16 @@ def stand_in(model: nn.Module, foreign_hooks: bool = True) -> ModelCopy:
 def bare_copy(model: nn.Module) -> ModelCopy:
     """Return a copy for a dry run that nobody's hooks see, even if the model has no weights."""
     return OnFakes(model) if Placement(model).device.type == "meta" else stand_in(model, False)
+
+
+def narrow_copy(model: nn.Module) -> ModelCopy:
+    """Return a `bare_copy` that scores only the first few tokens of a large vocabulary."""
+    copy = bare_copy(model)
+    for head in vocabulary_heads(copy.model) if type(copy) is ModelCopy else ():
+        head.out_features = _NARROW
+        for name, parameter in list(head.named_parameters(recurse=False)):
+            setattr(head, name, nn.Parameter(parameter.detach()[:_NARROW], parameter.requires_grad))
+    return copy
 
 
 def _has_storage(tensor: Tensor) -> bool:

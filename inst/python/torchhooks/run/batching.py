@@ -16,8 +16,9 @@ from typing import Literal
 from torch import nn
 
 from ..hooks.watcher import Watcher
-from ..inputs.batch import Batch
+from ..inputs.batch import Batch, without_cache
 from ..inputs.source import Source
+from ..inspection.axis_trace import axis_trace_of
 from ..inspection.facts import stated_fact
 from ..inspection.leaks import Leaks, leaks_of
 from ..modules.models import type_name, unwrap
@@ -27,19 +28,25 @@ from ..utils.rows import Rows
 from ..values.address import Address
 from ..values.selection import Selection
 
+_FEW_TOKENS = 256
+
 
 def _ids(layers: Iterable[nn.Module]) -> set[int]:
     return {id(unwrap(layer)) for layer in layers}
+
+
+Padding = Literal["fine", "slower", "never"]
 
 
 class BatchNeeds:
     """What a job says about how its rows may be batched."""
 
     any_order = False  # it files its results by row, so rows may be batched for speed
-    padding: Literal["fine", "slower", "never"] = "fine"
+    padding: Padding = "fine"
     reads: Iterable[nn.Module] | None = None  # the layers that it needs; None for the output
     addresses: Iterable[Address] = ()  # those of them that it taps
     takes_rows_apart = False  # it runs some of a batch's rows alone, or several times over
+    uses_cache = True  # false if all its passes are `without_cache`, which the dry runs then share
     reads_elements = False  # it reads other tensors of their values than the first
 
     def scored_layers(self) -> Selection:
@@ -68,7 +75,10 @@ class Batching:
         self._must_check_leaks = self._pads and not source.pads_itself
         if self._texts is not None:
             extremes = Batch.of(source.model, *source.extremes(), range(2))
-            leaks = leaks_of(extremes.layout) or Leaks(refuses=True)
+            layout = (extremes if job.uses_cache else without_cache(extremes)).layout
+            if any(address.site.is_inside for address in job.addresses):
+                axis_trace_of(layout, True)  # first, as it then serves the test for leaks too
+            leaks = leaks_of(layout) or Leaks(refuses=True)
             self._pads &= not (leaks.changed or leaks.refuses or self._spoilt(leaks))
             self._pads &= self._texts.takes_mask and not self._reads_operations()
             self._most_rows = 1 if leaks.needs_single_rows else None
@@ -109,8 +119,13 @@ class Batching:
         texts = self._texts
         if not (texts and self._job.any_order) or any(w._minds_batches for w in self._watchers()):
             return None
-        padded = self._pads and self._job.padding == "fine"
         rows = self._source.all_rows() if rows is None else rows
+        # For a few short texts, a further pass costs more than any padding.
+        is_small = (
+            len(rows) <= _FEW_TOKENS
+            and len(rows) * max(map(texts.length, rows), default=0) <= _FEW_TOKENS
+        )
+        padded = self._pads and (self._job.padding == "fine" or is_small)
         size = self._most_rows or batch_size
         return [
             part for same in self._by_kind(rows) for part in texts.by_length(same, size, padded)

@@ -1,6 +1,7 @@
 """The job that reads layers for each row, for extraction and for attention maps."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..hooks import silence
 from ..hooks.call import Call
 from ..hooks.edits import Edit
-from ..inputs.batch import Batch
+from ..inputs.batch import Batch, without_cache
 from ..inputs.source import Source
 from ..modules.call_stack import StopPass
 from ..utils.rows import Rows
@@ -18,17 +19,17 @@ from ..values.address import Key
 from ..values.by_row import RowValue
 from ..values.selection import Selection
 from .loop import Job, JobWatcher, Loop
+from .passes import without_logits
 from .results import Results
 from .row_reader import Read, RowReader
 from .shortcuts import Shortcuts
-
-_WAY_OUT = "Shrink each row with `pool`, or write to disk with `path`."
 
 
 class Extraction(JobWatcher, Job):
     """A job that files each wanted call's rows under their place in the input."""
 
     any_order = True
+    way_out = "Shrink each row with `pool`, or write to disk with `path`."  # of too large a result
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class Extraction(JobWatcher, Job):
         self.loop, self.reader, self._part = loop, reader, what
         self.reads, self.addresses = list(layers.values()), list(layers)
         self.reads_elements = any(element is not None for element in reader.elements.values())
+        self.uses_cache = self.reads_elements or bool(loop.watchers)  # who may read it
         self.padding = "fine" if reader.ignores_padding else "slower"
         self._shortcuts, self._max_bytes = shortcuts, max_bytes
         self._causes = silence.structural_causes(None, layers)
@@ -73,11 +75,15 @@ class Extraction(JobWatcher, Job):
         """
         return all(isinstance(w, Edit) and not w.unfired() for w in self.loop.watchers)
 
+    def prepared(self, batch: Batch) -> Batch:
+        return batch if self.uses_cache else without_cache(batch)
+
     def run(self, batch: Batch) -> None:
         self._read, self._rows = {}, batch.rows
         expected = self._shortcuts.calls_for(batch)
         self._expected = expected if expected and self._may_stop_early() else None
-        self.forward(batch.model, batch)
+        with nullcontext() if self._expected else without_logits(batch, self):
+            self.forward(batch.model, batch)
         in_order = sorted(self._read.items(), key=lambda item: item[1][0])
         self._read = {}
         places = batch.rows if self._places is None else [self._places[r] for r in batch.rows]
@@ -98,7 +104,7 @@ class Extraction(JobWatcher, Job):
         """Run some rows, or all, and return their values."""
         self._places = None if rows is None else {row: place for place, row in enumerate(rows)}
         size = self.loop.source.size if rows is None else len(rows)
-        results = Results(size, self._max_bytes, _WAY_OUT)
+        results = Results(size, self._max_bytes, self.way_out)
         self._fill(results, rows, self.loop.source)
         return results
 

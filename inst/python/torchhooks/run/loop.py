@@ -56,6 +56,7 @@ def forward(model: nn.Module, batch: Batch, part: CallArguments | None = None) -
     return _forward(model, batch, part)
 
 
+@interruptible
 def _forward(model: nn.Module, batch: Batch, part: CallArguments | None) -> Nested:
     try:
         run = Pass(model, batch.layout, batch.step)
@@ -183,9 +184,7 @@ class Loop:
 
     def say(self, text: str) -> None:
         """Show beside any progress bar why a batch takes long."""
-        if self._bar is not None and hasattr(
-            self._bar, "set_postfix_str"
-        ):  # torch's stand-in lacks it
+        if hasattr(self._bar, "set_postfix_str"):  # torch's stand-in for tqdm lacks it
             self._bar.set_postfix_str(text)
 
     def run(

@@ -7,9 +7,8 @@ nothing.
 import copy
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property, partial
 from operator import getitem
 from typing import Any
 
@@ -18,14 +17,16 @@ from torch import Tensor, nn
 
 from ..hooks.lifetime import active_watchers
 from ..hooks.plain_hooks import may_be_users
-from ..inputs.batch import Batch
+from ..hooks.watcher import Watcher
+from ..inputs.batch import Batch, without_cache
 from ..inspection.blocks import BlockStack, stack_of
 from ..inspection.causality import predicting_ids
-from ..inspection.dry_run import attempt
+from ..inspection.dry_run import attempt_narrow
 from ..inspection.facts import remembered
-from ..inspection.watching import runs, watch
+from ..inspection.watching import runs
 from ..modules.blame import hand_on
-from ..modules.call_stack import forward_parameters
+from ..modules.copies import ModelCopy
+from ..modules.heads import vocabulary_heads
 from ..modules.layers import walk
 from ..modules.models import unwrap
 from ..modules.outputs import scores_of
@@ -42,10 +43,14 @@ from .output import scores_by_row
 Places = tuple[list[int], list[int]]  # rows of the pass, and a column in each
 
 
-def without_cache(batch: Batch) -> Batch:
-    """Turn the model's key-value cache off for a batch, as skipped layers would not write to it."""
-    takes = "use_cache" in forward_parameters(unwrap(batch.model))
-    return replace(batch, kwargs=batch.kwargs | {"use_cache": False}) if takes else batch
+_FEW_LOGITS = 1 << 22  # so many are made sooner than the dry runs that would spare them
+
+
+def has_many_logits(batch: Batch) -> bool:
+    if (predicting := predicting_ids(batch.layout)) is None:
+        return False
+    widths = (head.out_features for head in vocabulary_heads(batch.model))
+    return predicting[1].numel() * max(widths, default=0) >= _FEW_LOGITS
 
 
 class _Wrapped:
@@ -87,19 +92,44 @@ class Passes:
     """
 
     def __init__(self, batch: Batch, stack: BlockStack | None = None) -> None:
-        """Find which shortcuts work. With a `stack`, this is that dry run, and takes them all."""
-        self.batch = batch = without_cache(batch)
-        self.stack = stack or stack_of(batch.layout)
-        modules = dict(walk(batch.model))
-        self._pieces = list(dict.fromkeys(unwrap(modules[path]) for path in self.stack.pieces))
-        self._head = None if self.stack.head is None else unwrap(modules[self.stack.head])
-        allowed = (True, True) if stack else _shortcuts(batch.layout)
-        self._skips, self._trims = allowed or (False, False)
-        self._skips &= batch.reader is None  # which may read a layer inside a piece
+        """With a `stack`, this is the dry run that tests the shortcuts, and takes them all."""
+        self.batch = without_cache(batch)
+        self._given = stack
         self._outputs: list[Nested] = []  # of each piece, in the pass that kept them
         self._done = 0  # pieces so far, in the pass that is under way
         self._is_inside = False  # a piece is running, so those within it do not count
         self._before: dict[Key, int] = {}  # how many pieces were done before each kept value
+
+    @cached_property
+    def stack(self) -> BlockStack:
+        return self._given or stack_of(self.batch.layout, is_needed=False)
+
+    @cached_property
+    def _modules(self) -> dict[str, nn.Module]:
+        return dict(walk(self.batch.model))
+
+    @cached_property
+    def _head(self) -> nn.Module | None:
+        return None if self.stack.head is None else unwrap(self._modules[self.stack.head])
+
+    @cached_property
+    def _allowed(self) -> tuple[bool, bool]:
+        """Return whether skipping and trimming each work."""
+        return (True, True) if self._given else _shortcuts(self.batch.layout) or (False, False)
+
+    def _skippable(self) -> list[nn.Module]:
+        if self.batch.reader is not None or not self._allowed[0]:  # a reader may look into a piece
+            return []
+        return list(dict.fromkeys(unwrap(self._modules[path]) for path in self.stack.pieces))
+
+    def trims(self, changes: Watcher | None = None, repeats: bool = False) -> bool:
+        """Return whether the head is to get only the tokens that are read.
+
+        For one pass that is worth its dry runs only if it would make many logits.
+        """
+        if not (repeats or self._given or has_many_logits(self.batch)) or self._head is None:
+            return False
+        return not is_watched(self.batch.model, self._head, changes) and self._allowed[1]
 
     @property
     def class_count(self) -> int | None:
@@ -109,18 +139,6 @@ class Passes:
     def pieces_before(self, key: Key) -> int:
         """Return how many pieces can be skipped on the way to a value that was kept with them."""
         return self._before.get(key, len(self._outputs)) if key.call == 0 else 0
-
-    def _head_is_watched(self, changes: Changes | None) -> bool:
-        """Return whether a hook watches the head or a module around it.
-
-        The head must then have every token, as whoever watches it counts them.
-        """
-        watchers = [*active_watchers(self.batch.model), *filter(None, [changes])]
-        watched = {module for watcher in watchers for module in watcher._selection.values()}
-        for module in self.batch.model.modules():
-            if any(map(may_be_users, forward_hooks(module).values())):
-                watched.add(module)
-        return any(self._head in set(module.modules()) for module in watched)
 
     def _piece(
         self,
@@ -153,6 +171,9 @@ class Passes:
             torch.cat([tensor] * times) if tensor.shape[:1] == (len(self.batch.rows),) else tensor
         )
 
+    def _forward(self, batch: Batch, changes: Changes | None) -> Nested:
+        return (changes.forward if changes else forward)(batch.model, batch)
+
     def run(
         self,
         places: Places | None = None,
@@ -172,14 +193,14 @@ class Passes:
         if keep:
             self._outputs, self._before = [], {}
             kept = changes.values if changes else {}
-        head = self._head if places and self._trims and not self._head_is_watched(changes) else None
+        head = self._head if places and self.trims(changes, keep or skip > 0) else None
         with ExitStack() as stack:
-            for module in self._pieces if self._skips and (keep or skip) else ():
+            for module in self._skippable() if keep or skip else ():
                 stack.enter_context(_Wrapped(module, partial(self._piece, kept, skip, times)))
             if places and head is not None:
                 stack.enter_context(_Wrapped(head, partial(_at_places, places)))
             batch = batch.repeated([*range(len(batch.rows))] * times) if times > 1 else batch.copy()
-            output = (changes.forward if changes else forward)(batch.model, batch)
+            output = self._forward(batch, changes)
         if places is None:
             return output
         tensor = scores_by_row(output, batch)
@@ -196,29 +217,38 @@ def _at_places(
     return hand_on(head, [hidden_states[None]], kwargs)
 
 
-def _skipping_works(passes: Passes) -> bool:
-    plain = scores_of(passes.run(keep=True))
-    count = len(passes._outputs)
-    twice = torch.cat([torch.atleast_1d(plain)] * 2)
-    return all(agree(twice, scores_of(passes.run(times=2, skip=n))) for n in {count // 2, count})
+def is_watched(model: nn.Module, head: nn.Module, also: Watcher | None = None) -> bool:
+    """Return whether a hook watches the head or a module around it.
+
+    The head must then have every token, as whoever watches it counts them.
+    """
+    watchers = [*active_watchers(model), *([] if also is None else [also])]
+    watched = {module for watcher in watchers for module in watcher._selection.values()}
+    for module in model.modules():
+        if any(map(may_be_users, forward_hooks(module).values())):
+            watched.add(module)
+    return any(head in set(module.modules()) for module in watched)
 
 
-def _trimming_works(passes: Passes) -> bool:
-    if passes.stack.head is None:
-        return False
-    plain = scores_of(passes.run())
+def without_logits(batch: Batch, watcher: Watcher) -> AbstractContextManager[None]:
+    """Return a block for passes whose output nobody reads, in which a head scores one token."""
+    passes = Passes(batch)
+    if passes.trims(watcher) and passes._head is not None:
+        return _Wrapped(passes._head, partial(_at_places, ([0], [0])))
+    return nullcontext()
+
+
+def _tested(passes: Passes, tests_skipping: bool) -> tuple[bool, bool]:
+    """Return whether skipping and trimming work. The second test skips what it may."""
+    plain = scores_of(passes.run(keep=tests_skipping))
+    count, twice = len(passes._outputs), torch.cat([torch.atleast_1d(plain)] * 2)
+    skips = tests_skipping and all(
+        agree(twice, scores_of(passes.run(times=2, skip=n))) for n in {count // 2, count}
+    )
+    if not passes.stack.is_by_id or passes.stack.head is None or plain.ndim != 3:
+        return skips, False
     places = [0, len(plain) - 1], [0, plain.shape[1] - 1]
-    return agree(plain[places][None], passes.run(places))
-
-
-@remembered()
-def scores_follow_ids(layout: Layout) -> bool | None:
-    """Return whether the output has scores for each id that it predicts from, and for no others."""
-    few = layout.few_rows()
-    if layout.row_dims or (predicting := predicting_ids(few)) is None:
-        return False
-    shape = attempt(few.model, lambda copy: scores_of(watch(few, copy)).shape)
-    return None if shape is None else len(shape) == 3 and shape[:2] == predicting[1].shape
+    return skips, agree(plain[places][None], passes.run(places, skip=count * skips))
 
 
 @remembered(by_weights=True)
@@ -226,15 +256,16 @@ def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
     """Return whether skipping and trimming each work, or None if the model has no dry run."""
     if layout.row_dims:  # both take the rows of every value to come first
         return False, False
-    few, stack = layout.few_rows(), stack_of(layout)
+    few, stack = layout.few_rows(), stack_of(layout, is_needed=False)
 
-    def works(test: Callable[[Passes], bool]) -> bool | None:
-        return attempt(
-            few.model,
-            lambda copy: test(Passes(Batch(copy.model, few.args, few.kwargs, few.rows), stack)),
-        )
+    def tested(stack: BlockStack, skipping: bool) -> tuple[bool, bool] | None:
+        def run(copy: ModelCopy) -> tuple[bool, bool]:
+            return _tested(
+                Passes(Batch(copy.model, few.args, few.kwargs, few.rows), stack), skipping
+            )
 
-    skips, trims = works(_skipping_works), works(_trimming_works)
-    if None in (skips, trims) and not runs(few):
-        return None
-    return bool(skips), bool(trims)
+        return attempt_narrow(few.model, run)
+
+    # A model may fail under one shortcut, and still take the other.
+    found = tested(stack, True) or tested(stack._replace(head=None), True) or tested(stack, False)
+    return found or ((False, False) if runs(few) else None)

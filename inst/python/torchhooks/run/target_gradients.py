@@ -89,7 +89,7 @@ class TargetGradients(ScoringJob):
         batch = term.begin(batch if self.score.is_one_plain_pass else batch.copy())
         batch = batch.mapped(_differentiable)
         with Changes(self.layers, self.keeps_values, grad=True, element=self._element) as changes:
-            changes.backward(sign * term.total(changes.forward(batch.model, batch), batch))
+            changes.backward(sign * term.total_in(batch, changes))
         for key in (call.key for call in sorted(changes.calls, key=lambda call: call.order)):
             self._called[key] = self._called.get(key, False) or key in changes.gradients
             if key in changes.gradients:

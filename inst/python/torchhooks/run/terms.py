@@ -20,9 +20,10 @@ from ..values.address import Address
 from ..values.layout import Layout
 from ..values.positions import Positions, Tokens
 from ..values.value import Value
+from .changes import Changes
 from .classes import AND, token_labeller
 from .output import raw_scores, scores_by_row
-from .passes import Passes, Places, scores_follow_ids
+from .passes import Passes, Places
 from .scored_tokens import default_columns
 
 
@@ -92,6 +93,10 @@ class Term:
     def marks(self, batch: Batch) -> dict[str, Tensor]:
         """Return what a plot can mark in each row of a settled batch: where its score is read."""
         return {}
+
+    def total_in(self, batch: Batch, changes: Changes) -> Tensor:
+        """Run a batch, and return its `total`."""
+        return self.total(changes.forward(batch.model, batch), batch)
 
     def described(self) -> ScoredClasses:
         return ScoredClasses(None, None)
@@ -164,8 +169,10 @@ class LogitTerm(Term):
     ) -> tuple[Tensor, list[int], list[int] | None]:
         """Run a batch, and return what `_logits_in` would. A language model makes no others."""
         layout = passes.batch.layout
-        predicting = predicting_ids(layout) if passes.stack.head is not None else None
-        if predicting is None or not scores_follow_ids(layout):
+        predicting = predicting_ids(layout)
+        if predicting is None or not passes.trims(
+            options.get("changes"), options.get("keep", False)
+        ):
             return self._logits_in(passes.run(**options), passes.batch)
         real, appended = predicting[1], layout.answer.length if layout.answer else 0
         tokens = Tokens(real, real.shape[1], appended=appended)
@@ -192,6 +199,11 @@ class LogitTerm(Term):
 
     def first_scores(self, passes: Passes, **options: Any) -> Tensor:
         return self._settle(passes.batch, *self._logits_for(passes, **options))
+
+    def total_in(self, batch: Batch, changes: Changes) -> Tensor:
+        if not (passes := Passes(batch)).trims(changes):
+            return super().total_in(batch, changes)
+        return self.first_scores(passes, changes=changes).sum()
 
     def of_copies(self, output: Nested, batch: Batch, times: int) -> Tensor:
         scores = scores_by_row(output, batch) if times == 1 else scores_of(output)

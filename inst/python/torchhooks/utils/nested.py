@@ -100,7 +100,10 @@ def tensor_paths(value: Nested, path: Path = ()) -> Iterator[tuple[Path, Tensor]
         return
     check_depth(len(path))
     for key, member in (children(value) or {}).items():
-        yield from tensor_paths(member, (*path, key))
+        if isinstance(member, Tensor):  # the commonest members need no further call
+            yield (*path, key), member
+        elif type(member) not in _ATOMS:
+            yield from tensor_paths(member, (*path, key))
 
 
 def tensors(value: Nested) -> list[Tensor]:

@@ -226,6 +226,8 @@ def agree(one: Tensor, other: Tensor) -> bool:
     tolerance = torch.finfo(one.dtype).eps ** 0.5
     if one.dtype == torch.float32:
         tolerance = max(tolerance, _matmul_rounding())
+    if one.dtype == other.dtype and torch.equal(one, other):
+        return True
     one, other = (t.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) for t in (one, other))
     return bool(torch.dist(one, other) <= tolerance * one.norm())
 

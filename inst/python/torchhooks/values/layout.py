@@ -300,7 +300,11 @@ class Layout:
     @cached_property
     def kind(self) -> tuple[Any, ...]:
         """Return a key that inputs share if they seem to take the same way through the model."""
-        options = tuple((n, v) for n, v in self.inputs.items() if isinstance(v, bool | str))
+        options = tuple(  # a number counts as none, one or many, since it may be a counter
+            (name, value if isinstance(value, str) else max(min(value, 2), -1))
+            for name, value in self.inputs.items()
+            if isinstance(value, int | str)
+        )
         shapes = tuple(
             (path, tensor.ndim if self.sequence_of(path) else tuple(n > 1 for n in tensor.shape))
             for path, tensor in tensor_paths(self.inputs)

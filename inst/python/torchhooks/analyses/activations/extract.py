@@ -1,6 +1,7 @@
 """`extract_activations`: chosen layers for a whole data set, in one call."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ...run.extraction import Extraction
 from ...run.loop import Loop
 from ...run.row_reader import RowReader
 from ...run.shortcuts import Shortcuts, find_shortcuts
+from ...run.size_check import check_texts_fit
 from ...run.sized_pools import SizedPool
 from ...utils.errors import ArgumentError, check_choice, check_count, listing, warn
 from ...utils.files import as_path
@@ -90,6 +92,10 @@ def extract_activations(
         raise ArgumentError("Shards write parts of one store, so `shard` needs `path`.")
     destination = None if path is None else (as_path(path), resolve_shard(shard))
     skips = check_choice(on_error, "on_error", ("stop", "skip")) == "skip"
+    if pool is None and path is None and not skips:
+        options = {"layers": layers, "what": what, "element": element, "batch_dim": batch_dim}
+        sample = partial(extract_activations, model, **options)
+        check_texts_fit(model, x, sample, max_bytes, Extraction.way_out)
     source: Source
     passes: Source
     job: type[Extraction]

@@ -1,5 +1,6 @@
 """`attention_maps`: every attention's weights, with what is needed to draw them."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...inspection.facts import remembered
-from ...inspection.graph import graph_of
+from ...inspection.graph import outline_of
 from ...inspection.patch_grid import patch_grid
 from ...modules.layers import ROOT, Layers, walk
 from ...modules.models import as_module, type_name
@@ -21,6 +22,7 @@ from ...run.extraction import Extraction
 from ...run.loop import Loop
 from ...run.row_reader import RowReader
 from ...run.shortcuts import Shortcuts
+from ...run.size_check import check_texts_fit
 from ...utils.errors import CaptureError, LayerError, check_count, listing
 from ...utils.types import Input, Model
 from ...values.address import Address, Key
@@ -40,7 +42,7 @@ class _Attentions(NamedTuple):
 
 
 def _find_attentions(layout: Layout) -> _Attentions:
-    graph = graph_of(layout)
+    graph = outline_of(layout)
     owners: dict[str, set[str]] = {}
     for owner in filter(None, (operation.attention_of for operation in graph.operations)):
         above = owners.setdefault(owner.key.site.path, {ROOT})
@@ -86,6 +88,8 @@ def _thumbnail(pixels: Tensor, source: Source) -> Tensor:
 
 class _Patterns(Extraction):
     """An extraction of patterns that also notes whose tokens they join, and keeps some pictures."""
+
+    way_out = "Choose fewer rows or `layers`, or shorter texts."
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -152,6 +156,9 @@ def attention_maps(
     torch.Size([1, 12, 4, 4])
     """
     module, batch_size = as_module(model), check_count(batch_size, "batch_size")
+    check_texts_fit(
+        model, x, partial(attention_maps, model, layers=layers), max_bytes, _Patterns.way_out
+    )
     source = source_for(model, x, row_names)
     with Loop(source, batch_size) as loop:
         layout = next(source.batches(1 if source.can_be_split else None)).layout

@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ...inputs.arrays import with_columns_of
-from ...inputs.batch import Batch
+from ...inputs.batch import Batch, without_cache
 from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...run.changes import Changes
 from ...run.loop import Job
-from ...run.passes import Passes, without_cache
+from ...run.passes import Passes, without_logits
 from ...run.score import Score
 from ...run.terms import Term
 from ...utils.errors import ArgumentError, InputError, listing, position, warn
@@ -26,7 +26,7 @@ class UnitMeans(Job):
     """The job that finds each unit's mean over all rows and real positions."""
 
     any_order = True
-    keeps_rows = False
+    keeps_rows = uses_cache = False
 
     def __init__(
         self,
@@ -49,9 +49,12 @@ class UnitMeans(Job):
         return self._score.prepared(batch) if self._score else batch
 
     def run(self, batch: Batch) -> None:
-        with Changes(
-            self.layers, keep=True, as_edit=self._as_edit, element=self._element
-        ) as changes:
+        with (
+            Changes(
+                self.layers, keep=True, as_edit=self._as_edit, element=self._element
+            ) as changes,
+            without_logits(batch, changes),
+        ):
             changes.forward(batch.model, without_cache(batch))
         for key, by_row in changes.by_row().items():
             axes = by_row.axes

@@ -20,7 +20,7 @@ from .stream import Stream
 class PairedJob(ScoringJob):
     """A job that records both streams of each batch, and checks that they are sums."""
 
-    keeps_rows = False
+    keeps_rows = uses_cache = False
     takes_rows_apart = True
 
     def __init__(

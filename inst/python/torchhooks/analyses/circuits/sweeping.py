@@ -62,7 +62,7 @@ class Sweeping(ScoringJob):
     The `donor` of the new values is another input, the means, or None for zeros.
     """
 
-    keeps_rows = False
+    keeps_rows = uses_cache = False
     takes_rows_apart = True
 
     layers: Selection
@@ -120,7 +120,7 @@ class Sweeping(ScoringJob):
         passes, grad = Passes(batch), self.by_gradient
         replace = dict.fromkeys(self.layers, _copy_for_each_row) if grad else None
         with Changes(self.layers, True, replace, grad, as_edit=self._as_edit) as unpatched:
-            scores = term.per_row(passes.run(keep=not grad, changes=unpatched), passes.batch)
+            scores = term.first_scores(passes, keep=not grad, changes=unpatched)
             unpatched.backward(scores.sum())
         self.table.scores[0, list(batch.rows)] += sign * _numbers(scores)
         values = {key: infer_axes(kept) for key, kept in unpatched.values.items()}

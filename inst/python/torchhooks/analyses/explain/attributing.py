@@ -12,6 +12,7 @@ from ...inputs.batch import Batch
 from ...modules.layers import ROOT
 from ...run.loop import Loop
 from ...run.score import Score
+from ...run.terms import ClassTerm
 from ...utils.errors import (
     ArgumentError,
     check_choice,
@@ -85,6 +86,9 @@ class Attributing(Explaining):
     ) -> None:
         super().__init__(loop, chooser, score, batch_size)
         self._settings, self._grouping = settings, grouping
+        self._runs_rows_once = settings.method.startswith("gradient") and chooser.baseline is None
+        if self._runs_rows_once and grouping is None:
+            self.padding = "slower"
         self._baselines = chooser.baseline.count if chooser.baseline else 1
         self.table = KeyedRows[Any](self.source.size, max_bytes, "Explain fewer rows at a time.")
         self.subjects: dict[str, Subject] = {}
@@ -96,10 +100,27 @@ class Attributing(Explaining):
         by = self._grouping
         return [by.of(batch, subject) if by else Groups.singly(subject) for subject in subjects]
 
-    def numbers(self, batch: Batch, subjects: list[Subject], scores: Tensor) -> Numbers:
+    def run(self, batch: Batch) -> None:
+        """Run a batch. Where it can, the pass for the slopes also gives the scores of classes."""
+        are_classes = all(type(term) is ClassTerm for _, term in self.score.terms)
+        if not (self._runs_rows_once and are_classes):
+            return super().run(batch)
+        batch = self.chooser.measured(batch)
+        subjects = self._subjects(batch)
+        scorer = self.scorer(batch, subjects)
+        scorer.settles = scorer.at_once >= len(batch.rows)
+        scores = scorer.latest if scorer.settles else self._scores(batch)
+        self._check_room(subjects)
+        numbers = self._by_gradients(scorer, subjects, scores)
+        self.file(batch, subjects, scorer.latest if scorer.settles else scores, numbers)
+
+    def _check_room(self, subjects: list[Subject]) -> None:
         self.table.check_room(4 * sum(math.prod(subject.shape) for subject in subjects))
+
+    def numbers(self, batch: Batch, subjects: list[Subject], scores: Tensor) -> Numbers:
+        self._check_room(subjects)
         if self._settings.method not in WITHOUT_GRADIENTS:
-            return self._by_gradients(batch, subjects, scores)
+            return self._by_gradients(self.scorer(batch, subjects), subjects, scores)
         self._reached |= {subject.name for subject in subjects}
         if self._grouping or self._settings.method == "shapley":
             return self._by_coalitions(batch, subjects, scores)
@@ -133,8 +154,8 @@ class Attributing(Explaining):
                 numbers[subject.name, kind] = own.marked(found).to(scores.dtype).view(-1, *shape)
         return numbers
 
-    def _by_gradients(self, batch: Batch, subjects: list[Subject], scores: Tensor) -> Numbers:
-        scorer, norm = self.scorer(batch, subjects), self._settings.norm
+    def _by_gradients(self, scorer: Scorer, subjects: list[Subject], scores: Tensor) -> Numbers:
+        batch, norm = scorer.batch, self._settings.norm
         groups = self._groups(batch, subjects) if self._grouping else []
         for subject, own in zip(subjects, groups, strict=False):
             subject.hold((own.of_cell < 0).view(-1, *subject.shape))

@@ -1,5 +1,6 @@
 """The choice of what to explain in a batch: its data, through any embeddings, or one layer."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from ...inputs.source import Source
 from ...inspection.watching import runs
 from ...modules.models import is_learner
 from ...run.changes import Changes
+from ...run.passes import without_logits
 from ...utils.errors import ArgumentError, InputError, listing, position, warn
 from ...utils.nested import Path
-from ...utils.types import Input, Model, Nested
+from ...utils.types import Input, Model
 from ...values.address import Address, Key, names_of
 from ...values.by_row import RowValue
 from ...values.selection import Selection
@@ -107,13 +109,18 @@ class Chooser:
             batch = with_floats if self._takes_floats[path] else batch
         return batch
 
-    def subjects(self, batch: Batch) -> tuple[list[Subject], Nested]:
-        """Run the batch, and return its subjects with the model's output."""
+    def subjects(self, batch: Batch) -> list[Subject]:
+        """Run the batch as far as its embeddings or its layer, and return its subjects."""
         kinds = data_arguments(self.source, batch)
         lookups = {path: self._lookups_of(batch, path, kind) for path, kind in kinds.items()}
         embeddings = embeddings_of(lookups)
-        with Changes(self.layer or embeddings, keep=True, as_edit=True) as kept:
-            output = kept.forward(batch.model, batch.copy())
+        layers = self.layer or embeddings
+        with (
+            Changes(layers, keep=True, stop=self.layer is None, as_edit=True) as kept,
+            without_logits(batch, kept) if self.layer else nullcontext(),
+        ):
+            if layers:
+                kept.forward(batch.model, batch.copy())
         self.varied = embeddings if self.layer is None else self._one_call(kept.by_row())
         usable = {p: kind for p, kind in kinds.items() if self._is_usable(batch, p, lookups[p])}
         starts: Starts = {}
@@ -122,7 +129,7 @@ class Chooser:
             starts.update((path, baseline_batch.argument(path)) for path in usable)
             starts.update(self._values_on(baseline_batch, embeddings, means).items())
         if self.layer is not None:
-            return [self._of_layer(kept.by_row(), starts)], output
+            return [self._of_layer(kept.by_row(), starts)]
         values = held_by(kept)
         subjects = [self._of_argument(batch, p, kind, values, starts) for p, kind in usable.items()]
         if not subjects:
@@ -132,7 +139,7 @@ class Chooser:
             )
         if self.table is not None and subjects[0].kind == "table":
             subjects = [self.table.joined(subjects)]
-        return subjects, output
+        return subjects
 
     def _is_usable(self, batch: Batch, path: Path, lookups: list[Lookup]) -> bool:
         is_varied_itself = self.layer is not None or not self.needs_gradients

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ...hooks.ablation import MeanAblation
 from ...hooks.lifetime import active_edits, unobserved
-from ...inputs.batch import Batch
+from ...inputs.batch import Batch, without_cache
 from ...inputs.source import split
 from ...inspection.facts import is_said_to_mix_rows
 from ...inspection.infer_axes import infer_axes
+from ...run.batching import Padding
 from ...run.loop import Loop, forward
 from ...run.output import outputs_of
+from ...run.passes import Passes
 from ...run.score import Score, ScoringJob
 from ...utils.errors import ArgumentError, check_count
-from ...utils.types import Nested
 from .arguments import data_arguments
 from .choose_subjects import Chooser
 from .subject import Scorer, Subject, as_scores, rows_per_pass
@@ -26,14 +27,9 @@ _ROWS, _TABLE_ROWS = 32, 1024  # how many rows are prepared together
 Numbers = dict[Any, Tensor]  # each with a row for each row of a batch
 
 
-def _check_rows_are_apart(output: Nested, batch: Batch) -> None:
-    """Refuse a model whose output compares the rows of its inputs with each other.
-
-    Only a model with several inputs, such as CLIP, is checked.
-    """
-    if len(batch.layout.inputs) < 2:
-        return
-    first = outputs_of(output, batch)[:1]
+def _check_rows_are_apart(batch: Batch) -> None:
+    """Refuse a model whose output compares the rows of its inputs with each other, as CLIP's."""
+    first = outputs_of(forward(batch.model, batch.copy()), batch)[:1]
     if any(
         value.tensor.shape == (len(batch.rows),) * 2 and infer_axes(value).pairs_rows
         for value in first
@@ -48,8 +44,8 @@ class Explaining(ScoringJob):
     """A job that finds each batch's subjects, and averages its numbers over any background."""
 
     any_order = True
-    padding = "never"
-    keeps_rows = False
+    padding: Padding = "never"
+    keeps_rows = uses_cache = False
     takes_rows_apart = True
 
     def __init__(self, loop: Loop, chooser: Chooser, score: Score, batch_size: int | None) -> None:
@@ -60,6 +56,9 @@ class Explaining(ScoringJob):
             )
         self.loop, self.source, self.chooser, self.score = loop, loop.source, chooser, score
         self._at_once = None if batch_size is None else check_count(batch_size, "batch_size")
+
+    def prepared(self, batch: Batch) -> Batch:
+        return without_cache(super().prepared(batch))
 
     def numbers(self, batch: Batch, subjects: list[Subject], scores: Tensor) -> Numbers:
         """Return the results for one baseline of each row."""
@@ -76,16 +75,23 @@ class Explaining(ScoringJob):
         return Scorer(batch, parts, self.chooser.varied, self.score, at_once)
 
     @torch.no_grad()
+    def _subjects(self, batch: Batch) -> list[Subject]:
+        subjects = self.chooser.subjects(batch)
+        if len(data_arguments(self.source, batch)) > 1:
+            _check_rows_are_apart(batch)
+        return subjects
+
+    @torch.no_grad()
+    def _scores(self, batch: Batch) -> Tensor:
+        """Return the rows' own scores, and settle what the target reads."""
+        scores = [
+            sign * as_scores(term.first_scores(Passes(term.begin(batch))))
+            for sign, term in self.score.terms
+        ]
+        return sum(scores[1:], scores[0])
+
     def _settled(self, batch: Batch) -> tuple[list[Subject], Tensor]:
-        """Return the subjects and the rows' own scores. One pass serves every plain term."""
-        subjects, output = self.chooser.subjects(batch)
-        scores = []
-        for sign, term in self.score.terms:
-            own = term.begin(batch)
-            of_term = output if own is batch else forward(own.model, own.copy())
-            scores.append(sign * as_scores(term.per_row(of_term, own)))
-        _check_rows_are_apart(output, batch)
-        return subjects, sum(scores[1:], scores[0])
+        return self._subjects(batch), self._scores(batch)
 
     def _over_background(self, batch: Batch, count: int) -> Iterator[Numbers]:
         """Yield the sums over a few rows of the background at a time."""

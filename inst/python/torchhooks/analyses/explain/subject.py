@@ -147,7 +147,8 @@ def rows_per_pass(batch: Batch, parts: list[Part]) -> int:
 class Scorer:
     """The target's score for one batch, as a function of its parts' values.
 
-    `score` must already have settled what it reads for this batch.
+    `score` must already have settled what it reads for this batch. With `settles`, the one pass is
+    of the rows as they are, and does that itself.
     """
 
     def __init__(
@@ -159,6 +160,8 @@ class Scorer:
         self.reached: set[int] = set()  # the parts that have had a gradient
         self._layers = {p.at: layers[p.at] for p in parts if isinstance(p.at, Address)}
         self._score = score
+        self.settles = False
+        self.latest = torch.empty(0)  # the scores of the latest pass with gradients
 
     def pairs(self, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each of `rows` paired with each number below `count`, a pass at a time."""
@@ -179,10 +182,12 @@ class Scorer:
                 batch = batch.with_argument(part.at, point.reshape(shape).clone())
         scores = []
         for sign, settled in self._score.terms:
-            term = settled.repeated(picks.tolist())
+            term = settled if self.settles else settled.repeated(picks.tolist())
             own = term.continued(batch if len(self._score.terms) == 1 else batch.copy())
             with Changes(self._layers, replace=putting_in(new), as_edit=True) as changes:
-                if term.places is None:
+                if self.settles:
+                    of_term = term.first_scores(Passes(own), changes=changes)[None]
+                elif term.places is None:
                     of_term = term.of_copies(changes.forward(own.model, own), own, 1)
                 else:
                     of_term = term.scores(Passes(own), changes=changes)
@@ -203,7 +208,8 @@ class Scorer:
     def gradients(self, picks: Tensor, points: list[Tensor]) -> list[Tensor]:
         """Return the gradient of the scores at each of `points`, or zeros where there is none."""
         leaves = [point.detach().requires_grad_() for point in points]
-        gradients = gradients_of(self.scores(picks, leaves).sum(), leaves)
+        scores = self.scores(picks, leaves)
+        gradients, self.latest = gradients_of(scores.sum(), leaves), as_scores(scores.detach())
         self.reached |= {number for number, grad in enumerate(gradients) if grad is not None}
         if not self.reached:
             raise CaptureError(

@@ -14,19 +14,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...inputs.batch import Batch
+from ...inputs.batch import Batch, without_cache
 from ...inputs.choose import source_for
 from ...inputs.source import Source
 from ...inspection.blocks import blocks_of, parts_in, stack_of
-from ...inspection.graph import graph_of
+from ...inspection.facts import remembered
+from ...inspection.graph import outline_of
 from ...inspection.wiring import block_number
 from ...modules.blame import hand_on
+from ...modules.layers import ROOT
 from ...modules.models import type_name
 from ...operations.names import name_of
 from ...run.changes import Changes
 from ...run.classes import Classes
 from ...run.loop import Job, Loop
-from ...run.passes import without_cache
+from ...run.passes import Passes
 from ...run.score import Score
 from ...run.targets import Versus
 from ...run.terms import ClassTerm, Term
@@ -34,6 +36,8 @@ from ...utils.errors import ArgumentError, ModelError, check_count, listing
 from ...utils.memory import BYTES_PER_LINE, check_fits
 from ...utils.tensors import agree, widened
 from ...utils.types import ArrayLike, Input, Model
+from ...values.address import Address, parse
+from ...values.layout import Layout
 from ...values.results import Table
 from ...values.selection import select_layers
 
@@ -92,11 +96,30 @@ class _FixedScales(TorchFunctionMode):
         return result.detach() if name in _SCALES or is_root else result
 
 
+class _WithFixedScales(Passes):
+    def _forward(self, batch: Batch, changes: Changes | None) -> Any:
+        with _FixedScales():
+            return super()._forward(batch, changes)
+
+
+@remembered()
+def _parts_of(layout: Layout) -> dict[str, str]:
+    """Return "embedding", "head" or "mlp" for each address that adds to the residual stream."""
+    graph = outline_of(layout)
+    blocks = blocks_of(graph)
+    parts = {graph.address(block, "input"): "embedding" for block in blocks[:1]}
+    for block, part, layer in parts_in(graph):
+        if part in ("heads", "mlp") and any(listed in block.lineage for listed in blocks):
+            parts[layer] = part.removesuffix("s")
+    return parts
+
+
 class _Attribution(Job):
     """The job that splits each row's score into contributions, which it collects in `lines`."""
 
     any_order = True
-    keeps_rows = False
+    keeps_rows = uses_cache = False
+    addresses = (Address(ROOT, "heads"),)  # it reads inside every attention
 
     def __init__(self, source: Source, target: Term, max_bytes: float | None) -> None:
         self._source, self._target, self._max_bytes = source, target, max_bytes
@@ -111,29 +134,26 @@ class _Attribution(Job):
         )
 
     def _find_parts(self, batch: Batch) -> None:
-        graph = graph_of(batch.layout.few_rows())
-        blocks, stack = blocks_of(graph), stack_of(batch.layout)
-        if not blocks:
+        stack = stack_of(batch.layout)
+        self._parts = _parts_of(batch.layout) or {}
+        if not self._parts:
             raise self._refusal("it has no list of blocks")
         if nonlinear := sorted(stack.after_blocks & _NONLINEAR):
             raise self._refusal(f"it applies {listing(nonlinear)} after its last block")
-        self._parts = {graph.address(blocks[0], "input"): "embedding"}
-        for block, part, layer in parts_in(graph):
-            if part in ("heads", "mlp") and any(listed in block.lineage for listed in blocks):
-                self._parts[layer] = part.removesuffix("s")
-                self.blocks[layer] = block_number(batch.layout, block.key.site.path)
+        inner = list(self._parts)[1:]
+        self.blocks = {layer: block_number(batch.layout, parse(layer).path) for layer in inner}
         self._end = stack.blocks[-1]
 
+    def prepared(self, batch: Batch) -> Batch:
+        return without_cache(batch)
+
     def run(self, batch: Batch) -> None:
-        batch = without_cache(batch)
         if not self._parts:
             self._find_parts(batch)
         layers = select_layers(batch.model, [*self._parts, self._end])
         cuts = {at: lambda value: value.tensor.detach() for at in layers if str(at) in self._parts}
         with Changes(layers, keep=True, replace=cuts, grad=True) as changes:
-            with _FixedScales():
-                output = changes.forward(batch.model, batch)
-            scores = self._target.per_row(output, batch)
+            scores = self._target.first_scores(_WithFixedScales(batch), changes=changes)
             changes.backward(scores.sum())
         keys = {call.layer: call.key for call in changes.calls}
         values = [changes.values[keys[layer]].tensor for layer in (*self._parts, self._end)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...hub.tokenizer import Tokenizer
 from ...modules.call_stack import forward_parameters
+from ...run.passes import is_watched
 from ...utils.errors import ArgumentError, check_count, warn
 from ...utils.types import ArrayLike
 
@@ -70,7 +71,8 @@ def _in_force(model: Any, options: dict[str, Any]) -> set[str]:
 
 def for_hooks(model: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Return options under which hooks can follow each pass. They change no text."""
-    if "logits_to_keep" in forward_parameters(model):
+    head = model.get_output_embeddings()
+    if "logits_to_keep" in forward_parameters(model) and (head is None or is_watched(model, head)):
         options = {"logits_to_keep": 0} | options  # so that the head has the prompt too
     cache = options.get("cache_implementation", model.generation_config.cache_implementation)
     if cache not in (None, "quantized"):  # a cache of fixed size hides which tokens are real

@@ -9,6 +9,7 @@ from ...hub.tokenizer import tokenizer_of
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.source import Source
+from ...inspection.blocks import stack_of
 from ...inspection.causality import predicting_ids
 from ...run.classes import Classes, class_indices, token_labeller
 from ...run.loop import Job, Loop
@@ -54,7 +55,7 @@ class _Lens(Job):
     """The job that reads each block's predictions, which it collects in `lines`."""
 
     any_order = True
-    keeps_rows = False
+    keeps_rows = uses_cache = False
 
     def __init__(
         self,
@@ -88,11 +89,12 @@ class _Lens(Job):
             chosen = self._positions.columns(tokens, batch.layout, "in the text")
         self._mention_masks(ids, chosen)
         reads = [(place, column) for place, columns in enumerate(chosen) for column in columns]
-        line_count = len(reads) * len(passes.stack.blocks) * self._k * (self._source.size or 1)
+        blocks = stack_of(passes.batch.layout).blocks
+        line_count = len(reads) * len(blocks) * self._k * (self._source.size or 1)
         size = line_count * BYTES_PER_LINE / len(batch.rows)
         check_fits(size, self._max_bytes, "Choose fewer `positions`.")
         places = [read[0] for read in reads], [read[1] for read in reads]
-        for layer, part, logits in logits_at(passes, places, passes.stack.blocks or ["(model)"]):
+        for layer, part, logits in logits_at(passes, places, blocks or ["(model)"]):
             if self._target is None:
                 best = logits.topk(min(self._k, logits.shape[1])).indices
                 ranks = torch.arange(1, best.shape[1] + 1).expand_as(best)

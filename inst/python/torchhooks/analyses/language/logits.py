@@ -10,9 +10,10 @@ from itertools import takewhile
 from torch import Tensor
 
 from ...hooks.lifetime import unobserved
+from ...modules.heads import vocabulary_heads
 from ...modules.models import type_name
 from ...run.changes import Changes
-from ...run.passes import Passes, Places
+from ...run.passes import Passes, Places, has_many_logits
 from ...utils.errors import ModelError, ShapeError, shape_text
 from ...utils.tensors import widened
 from ...values.selection import select_layers
@@ -37,6 +38,9 @@ def logits_at(
     Each of `layers` is read through the logit lens. Without any, the logits are the model's own,
     and the layer is None.
     """
+    if not layers and vocabulary_heads(passes.batch.model) and not has_many_logits(passes.batch):
+        yield None, slice(0, len(places[0])), widened(passes.run(places)[0])
+        return
     step = max(_MOST_NUMBERS // vocabulary_size(passes), 1)
     slices = [slice(start, start + step) for start in range(0, len(places[0]), step)]
     sliced_places = [(places[0][part], places[1][part]) for part in slices]

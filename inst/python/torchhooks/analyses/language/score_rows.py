@@ -21,7 +21,7 @@ from ...values.results import with_labels
 class _Scoring(ScoringJob):
     """The job that collects each row's score."""
 
-    keeps_rows = False
+    keeps_rows = uses_cache = False
 
     def __init__(self, score: Score, rows: int | None) -> None:
         self.score, self.table = score, KeyedRows[str](rows, None, "Score fewer rows at a time.")

@@ -16,7 +16,9 @@ from ...inputs.described import check_name_count, names_of_rows
 from ...inputs.text import is_encoder_decoder, made_up_texts
 from ...inputs.tokenized import mention_unknown_tokens
 from ...inputs.words import Words
+from ...inspection.blocks import stack_of
 from ...inspection.causality import causality
+from ...modules.heads import vocabulary_heads
 from ...modules.models import hookable_module, type_name
 from ...run.loop import Loop
 from ...run.passes import Passes
@@ -83,11 +85,18 @@ class TextSurprisal(NamedTuple):
 def _is_masked(batch: Batch, tokenizer: Tokenizer, space_after: bool) -> bool:
     """Return whether a language model is masked rather than causal, and refuse any other model."""
     name, passes = type_name(batch.model), Passes(batch)
-    if passes.stack.head is None or vocabulary_size(passes) < tokenizer.backend.vocab_size:
+    head, size = (
+        getattr(batch.model, "get_output_embeddings", lambda: None)(),
+        tokenizer.backend.vocab_size,
+    )
+    has_head = head in vocabulary_heads(batch.model) and head.out_features >= size
+    if not has_head and (
+        stack_of(passes.batch.layout).head is None or vocabulary_size(passes) < size
+    ):
         raise ModelError(
             f"{name} predicts no tokens. Load a model that has its language-model head."
         )
-    if (is_causal := causality(batch.layout).value) is None:
+    if (is_causal := causality(passes.batch.layout).value) is None:
         raise ModelError(
             f"No dry run could show whether {name} is causal or masked. Check that its outputs are "
             "finite, or state the fact 'causal'; see model_facts()."

@@ -54,7 +54,7 @@ class Scoring(Job):
     """The job that runs views, and writes each predicted token's line into its text's table."""
 
     any_order = True
-    keeps_rows = False
+    keeps_rows = uses_cache = False
 
     tokenizer: Tokenizer
     masked: bool
