@@ -137,6 +137,7 @@ check_complete <- function(x, arg, call, nan_is_fine = FALSE) {
 }
 
 as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang::caller_env()) {
+  force(arg)
   if (is.data.frame(y) && ncol(y) == 1) {
     y <- y[[1]]
   }
@@ -146,11 +147,24 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
   if (inherits(y, "torchhooks_rows")) {
     return(rows_for_python(y, call))
   }
+  classes <- if ((is.factor(y) || is.character(y)) && is_learner(model)) class_names(model)
+  if (!is.null(classes) && !anyDuplicated(classes) && any(y %in% classes)) {
+    return(as_numbers(by_label(y, classes, arg, "a class of the Learner", call), arg, call))
+  }
   numbers <- as_numbers(y, arg, call)
   if (!is.factor(y) || is.null(model) || levels_are_certain(levels(y), model, arg, call)) {
     return(numbers)
   }
   call_python("factor", codes = numbers, levels = nlevels(y), .live = TRUE, .call = call)
+}
+
+by_label <- function(y, levels, arg, what, call) {
+  unknown <- setdiff(as.character(y), c(levels, NA))
+  if (length(unknown) > 0) {
+    message <- paste0("`", arg, "` has '", unknown[[1]], "', which is not ", what, ".")
+    abort_torchhooks("input", message, call = call)
+  }
+  factor(as.character(y), levels)
 }
 
 # A factor becomes its codes, which is wrong if the model numbers the same names otherwise.

@@ -48,7 +48,7 @@ autoplot.torchhooks_diff <- function(object, ...) {
 
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
-autoplot.torchhooks_losses <- function(object, ...) {
+autoplot.torchhooks_losses <- function(object, log = NULL, ...) {
   names <- setdiff(names(object), c("epoch", "batch", "rows"))
   check_plottable(length(names) > 0, "There is no loss to plot; give the Runner one.")
   data <- data.frame(
@@ -56,9 +56,15 @@ autoplot.torchhooks_losses <- function(object, ...) {
     name = in_order(rep(names, each = nrow(object))),
     loss = unlist(object[names], use.names = FALSE)
   )
+  data <- data[!(startsWith(as.character(data$name), "valid_") & is.na(data$loss)), ]
+  are_positive <- all(data$loss > 0, na.rm = TRUE)
+  log <- as_flag(log %||% (are_positive && spans_magnitudes(data$loss, TRUE)), "log")
+  by_epoch <- data[startsWith(as.character(data$name), "valid_"), ]
   ggplot2::ggplot(data, ggplot2::aes(.data$step, .data$loss, colour = .data$name)) +
     ggplot2::geom_line(show.legend = length(names) > 1) +
+    (if (nrow(by_epoch) > 0) ggplot2::geom_point(data = by_epoch, na.rm = TRUE)) +
+    (if (log) ggplot2::scale_y_log10()) +
     ggplot2::scale_colour_viridis_d("Loss", begin = 0.3, end = 0.85) +
-    ggplot2::labs(x = "Batch", y = "Loss") +
+    ggplot2::labs(x = "Batch", y = if (log) "Loss (log scale)" else "Loss") +
     ggplot2::theme_minimal()
 }

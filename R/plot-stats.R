@@ -3,19 +3,53 @@ autoplot.torchhooks_stats <- function(object, ...) ggplot2::autoplot(as.data.fra
 
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
-autoplot.torchhooks_stats_table <- function(object, type = "lines", layer = NULL, ...) {
+autoplot.torchhooks_stats_table <- function(object, type = "lines", layer = NULL, log = NULL, ...) {
   check_that(isTRUE(type %in% c("lines", "hist")), '"lines" or "hist"', type, "type", environment())
   check_plottable(nrow(object) > 0, "No step has been recorded yet.")
   check_layers_known(layer, unique(object$layer))
   if (type == "hist") {
     return(plot_histograms(object, layer %||% evenly(unique(object$layer), 12)))
   }
-  plot_moments(object[object$layer %in% (layer %||% object$layer), ])
+  plot_moments(object[object$layer %in% (layer %||% object$layer), ], log)
 }
 
-plot_moments <- function(rows) {
+# A mean passes through zero, so for it only a spike counts.
+spans_magnitudes <- function(values, is_signed = FALSE) {
+  sizes <- abs(values[is.finite(values) & values != 0])
+  length(sizes) > 1 && max(sizes) > 100 * (if (is_signed) stats::median else min)(sizes)
+}
+
+# A log scale on both sides of zero. Panels share one scale, so those with a log scale are drawn
+# `lift` higher, where the breaks and labels tell them from the share near zero.
+log_panels <- function(values, lift = 1000) {
+  sizes <- c(abs(values[is.finite(values) & values != 0]), 1)
+  unit <- 10^floor(log10(stats::quantile(sizes, 0.05, names = FALSE)))
+  place <- function(value) lift + asinh(value / unit)
+  value <- function(place) sinh(place - lift) * unit
+  breaks <- function(limits) {
+    if (!isTRUE(limits[[2]] > 2)) {
+      return(pretty(limits, 3))
+    }
+    powers <- 10^(log10(unit * 10):ceiling(log10(max(sizes, unit * 10))))
+    round <- place(c(-rev(powers), 0, powers))
+    round <- round[round >= limits[[1]] & round <= limits[[2]]]
+    if (length(round) < 2) {
+      return(place(pretty(value(limits), 3)))
+    }
+    round[seq(1, length(round), by = ceiling(length(round) / 5))]
+  }
+  labels <- function(at) sprintf("%g", ifelse(at > 2, signif(value(at), 6), at))
+  scale <- ggplot2::scale_y_continuous(breaks = breaks, labels = labels, minor_breaks = NULL)
+  list(place = place, scale = scale)
+}
+
+plot_moments <- function(rows, log = NULL) {
   titles <- c(mean = "Mean", sd = "SD", near_zero = "Share near zero", grad_norm = "Gradient norm")
   titles <- titles[names(titles) %in% names(rows)]
+  sized <- names(titles) != "near_zero"
+  is_wide <- Map(spans_magnitudes, rows[names(titles)[sized]], names(titles)[sized] == "mean")
+  log <- as_flag(log %||% any(unlist(is_wide)), "log")
+  titles[sized & log] <- paste(titles[sized & log], "(log scale)")
   data <- data.frame(
     step = rows$step,
     layer = in_order(rows$layer),
@@ -24,8 +58,12 @@ plot_moments <- function(rows) {
   )
   data$value[!is.finite(data$value)] <- NA
   geom <- if (length(unique(rows$step)) > 1) ggplot2::geom_line else ggplot2::geom_point
-  ggplot2::ggplot(data, ggplot2::aes(.data$step, .data$value, colour = .data$layer)) +
+  on_log <- rep(sized & log, each = nrow(rows))
+  axis <- if (log) log_panels(data$value[on_log])
+  data$height <- if (log) ifelse(on_log, axis$place(data$value), data$value) else data$value
+  ggplot2::ggplot(data, ggplot2::aes(.data$step, .data$height, colour = .data$layer)) +
     geom(na.rm = TRUE) +
+    axis$scale +
     ggplot2::facet_wrap(~measure, ncol = 1, scales = "free_y") +
     ggplot2::scale_colour_viridis_d(
       "Layer",

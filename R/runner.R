@@ -11,6 +11,8 @@
 #' * `"batch_end"`: `function(counter, step_count, batch_size, data, pred, losses)`, after the
 #'   update, also gets the prediction and a named list of the losses. `step_count` now includes
 #'   this batch.
+#' * `"epoch_end"`: `function(counter, step_count, losses)`, after any validation, gets a named list
+#'   with each loss's mean over the epoch, and with `valid_loss` if there is validation data.
 #'
 #' @param model A torch module or a Learner.
 #' @param loss `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, a torch loss, or a
@@ -19,26 +21,31 @@
 #'   broadcasts a vector against a column.
 #' @param optimizer A torch optimizer, or `NULL` to evaluate.
 #' @param runner A `Runner`.
-#' @param y The targets, one per row of `x`. A factor becomes its 0-based codes, so its levels must
-#'   be all the model's classes in order; another number of levels gives a warning. Numeric class
-#'   labels must start at 0. Without `y`, a data loader supplies the targets, and keeps its own
-#'   batch size and order.
+#' @param y The targets, one per row of `x`. For a Learner, a factor or strings are matched with its
+#'   classes by label. For other models, a factor's levels must be all the classes, in the model's
+#'   order; another number of levels gives a warning. Numeric class labels must start at 0. Without
+#'   `y`, a data loader supplies the targets, and keeps its own batch size and order.
+#' @param x_valid,y_valid Validation data, which is evaluated after each epoch. That happens in eval
+#'   mode, fires no batch events, and does not change the course of training. Columns are matched
+#'   with those of `x` by name, and a factor's levels with those of `y` by label.
 #' @param epochs The number of passes over `x`.
 #' @param shuffle If `TRUE`, each epoch has a new order, drawn by torch's random generator.
 #' @inheritParams extract_activations
 #' @returns `Runner()` returns a live `Runner`. `run_batches()` returns a tibble with a row per
 #'   batch and the columns `epoch`, `batch`, `rows`, `loss` and any named losses, which has an
-#'   [autoplot()] method.
+#'   [autoplot()] method. With validation data, each epoch's last row also has `valid_loss`, the
+#'   mean of the validation batches' losses, weighted by their rows.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' torch <- reticulate::import("torch")
 #' model <- torch$nn$Linear(4L, 3L)
 #' runner <- Runner(model, "cross_entropy", torch$optim$Adam(model$parameters(), lr = 0.1))
 #'
-#' report <- function(counter, step_count, batch_size, data, pred, losses) {
-#'   if (step_count %% 150 == 0) cat("epoch", counter, "loss", losses$loss, "\n")
-#' }
-#' handle <- register_hook(runner, "batch_end", report)
-#' run_batches(runner, iris[1:4], iris$Species, epochs = 2, shuffle = TRUE)
+#' report <- function(counter, step_count, losses) cat("epoch", counter, losses$valid_loss, "\n")
+#' handle <- register_hook(runner, "epoch_end", report)
+#' held <- seq(5, 150, by = 5)
+#' run_batches(runner, iris[-held, 1:4], iris$Species[-held],
+#'   epochs = 2, shuffle = TRUE, x_valid = iris[held, 1:4], y_valid = iris$Species[held]
+#' )
 #' @export
 Runner <- function(model, loss = NULL, optimizer = NULL) {
   runner <- call_python(
@@ -55,18 +62,32 @@ as_loss <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
 #' @rdname Runner
 #' @export
 run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffle = FALSE,
-                        progress = interactive()) {
+                        progress = interactive(), x_valid = NULL, y_valid = NULL) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
+  y_valid <- if (is_learner(runner$model)) y_valid else with_levels_of(y_valid, y)
   history <- call_python(
     "run_batches",
     runner = runner, x = as_input(x, runner$model), y = as_targets(y, runner$model),
     batch_size = as_count(batch_size), epochs = as_count(epochs), shuffle = as_flag(shuffle),
-    progress = as_progress(progress),
-    row_names = input_row_names(x)
+    progress = as_progress(progress), row_names = input_row_names(x),
+    x_valid = if (!is.null(x_valid)) as_partner(x_valid, x, runner$model, "x_valid"),
+    y_valid = as_targets(y_valid, runner$model)
   )
   history$epoch <- history$epoch + 1
   history$batch <- history$batch + 1
   new_result(tibble::as_tibble(history), "torchhooks_losses")
+}
+
+with_levels_of <- function(y_valid, y, call = rlang::caller_env()) {
+  column <- function(x) if (is.data.frame(x) && ncol(x) == 1) x[[1]] else x
+  levels <- if (is.factor(column(y))) levels(column(y))
+  if (is.null(levels) || is.null(y_valid)) {
+    return(y_valid)
+  }
+  y_valid <- column(y_valid)
+  ok <- is.factor(y_valid) || is.character(y_valid)
+  check_that(ok, "a factor, as `y` is", y_valid, "y_valid", call)
+  by_label(y_valid, levels, "y_valid", "a level of `y`", call)
 }
 
 # Called directly, these methods would hand Python an unguarded R function.

@@ -10,6 +10,9 @@
 #'   (counted as at least 1); or a gradient norm above 10,000.
 #' * `vanishing`: a root mean square below 0.001 that is not zero; or a gradient norm below a
 #'   millionth of the largest layer's.
+#' * `saturated`: a tanh or sigmoid layer whose outputs lie so near its limits that its mean slope
+#'   is under a fifth of its steepest, so that little gradient gets through. In the last layer of a
+#'   classifier that has learnt its task, that is no fault.
 #' * `dead`: at least 98% of the values near zero. By fastai's definition that includes negative
 #'   ones, which matters only if a ReLU follows.
 #'
@@ -84,7 +87,7 @@ without_findings <- function(x) {
   if (isTRUE(attr(x, "no_data"))) {
     return("No step has been recorded, so nothing is known of the layers' health.")
   }
-  "No layer looks dead, exploding or vanishing, and all values are finite."
+  "No layer looks dead, saturated, exploding or vanishing, and all values are finite."
 }
 
 has_finding_columns <- function(x) identical(names(x), c("layer", "problem", "step", "detail"))

@@ -14,7 +14,9 @@ run_batches(
   batch_size = 32,
   epochs = 1,
   shuffle = FALSE,
-  progress = interactive()
+  progress = interactive(),
+  x_valid = NULL,
+  y_valid = NULL
 )
 }
 \arguments{
@@ -34,10 +36,10 @@ those as positional or, if named, keyword arguments; a data loader; paths, a fol
 sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
 \code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
-\item{y}{The targets, one per row of \code{x}. A factor becomes its 0-based codes, so its levels must
-be all the model's classes in order; another number of levels gives a warning. Numeric class
-labels must start at 0. Without \code{y}, a data loader supplies the targets, and keeps its own
-batch size and order.}
+\item{y}{The targets, one per row of \code{x}. For a Learner, a factor or strings are matched with its
+classes by label. For other models, a factor's levels must be all the classes, in the model's
+order; another number of levels gives a warning. Numeric class labels must start at 0. Without
+\code{y}, a data loader supplies the targets, and keeps its own batch size and order.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -46,11 +48,16 @@ batch size and order.}
 \item{shuffle}{If \code{TRUE}, each epoch has a new order, drawn by torch's random generator.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
+
+\item{x_valid, y_valid}{Validation data, which is evaluated after each epoch. That happens in eval
+mode, fires no batch events, and does not change the course of training. Columns are matched
+with those of \code{x} by name, and a factor's levels with those of \code{y} by label.}
 }
 \value{
 \code{Runner()} returns a live \code{Runner}. \code{run_batches()} returns a tibble with a row per
 batch and the columns \code{epoch}, \code{batch}, \code{rows}, \code{loss} and any named losses, which has an
-\code{\link[=autoplot]{autoplot()}} method.
+\code{\link[=autoplot]{autoplot()}} method. With validation data, each epoch's last row also has \code{valid_loss}, the
+mean of the validation batches' losses, weighted by their rows.
 }
 \description{
 A small loop for a plain torch model. With an optimizer it trains, in training mode; without,
@@ -66,6 +73,8 @@ it (for other input, a list of the inputs and the target).
 \item \code{"batch_end"}: \verb{function(counter, step_count, batch_size, data, pred, losses)}, after the
 update, also gets the prediction and a named list of the losses. \code{step_count} now includes
 this batch.
+\item \code{"epoch_end"}: \verb{function(counter, step_count, losses)}, after any validation, gets a named list
+with each loss's mean over the epoch, and with \code{valid_loss} if there is validation data.
 }
 }
 
@@ -75,10 +84,11 @@ torch <- reticulate::import("torch")
 model <- torch$nn$Linear(4L, 3L)
 runner <- Runner(model, "cross_entropy", torch$optim$Adam(model$parameters(), lr = 0.1))
 
-report <- function(counter, step_count, batch_size, data, pred, losses) {
-  if (step_count \%\% 150 == 0) cat("epoch", counter, "loss", losses$loss, "\n")
-}
-handle <- register_hook(runner, "batch_end", report)
-run_batches(runner, iris[1:4], iris$Species, epochs = 2, shuffle = TRUE)
+report <- function(counter, step_count, losses) cat("epoch", counter, losses$valid_loss, "\n")
+handle <- register_hook(runner, "epoch_end", report)
+held <- seq(5, 150, by = 5)
+run_batches(runner, iris[-held, 1:4], iris$Species[-held],
+  epochs = 2, shuffle = TRUE, x_valid = iris[held, 1:4], y_valid = iris$Species[held]
+)
 \dontshow{\}) # examplesIf}
 }

@@ -67,6 +67,9 @@ forward pass in training mode, so validation batches are left out. No activation
 (counted as at least 1); or a gradient norm above 10,000.
 \item \code{vanishing}: a root mean square below 0.001 that is not zero; or a gradient norm below a
 millionth of the largest layer's.
+\item \code{saturated}: a tanh or sigmoid layer whose outputs lie so near its limits that its mean slope
+is under a fifth of its steepest, so that little gradient gets through. In the last layer of a
+classifier that has learnt its task, that is no fault.
 \item \code{dead}: at least 98\% of the values near zero. By fastai's definition that includes negative
 ones, which matters only if a ReLU follows.
 }

@@ -105,3 +105,42 @@ def test_register_hook_passes_a_result_back_only_on_request():
     same(layer(rows(3)), [[6]])
     with pytest.raises(th.TorchhooksError, match=r"no event 'step'.*'forward_pre'"):
         th.register_hook(layer, "step", print)
+
+
+def test_validation_is_in_eval_mode_and_leaves_training_as_it_was():
+    x, y, first = (
+        torch.randn(20, 3),
+        torch.randn(20, 1),
+        nn.Sequential(nn.Linear(3, 1), nn.Dropout()),
+    )
+    histories, ends = [], []
+    for options in ({}, {"x_valid": x[:7], "y_valid": y[:7]}):
+        torch.manual_seed(1)
+        model = copy.deepcopy(first)
+        runner = th.Runner(model, "mse", torch.optim.SGD(model.parameters(), 0.1))
+        runner.register_epoch_end_hook(lambda *args: ends.append(args))
+        histories.append(th.run_batches(runner, x, y, 6, epochs=2, shuffle=True, **options))
+    plain, validated = ([batch["loss"] for batch in history] for history in histories)
+    assert plain == validated and model.training
+    assert ["valid_loss" in batch for batch in histories[1]] == [False, False, False, True] * 2
+    expected = {
+        "loss": np.average(plain[4:], weights=[6, 6, 6, 2]),
+        "valid_loss": F.mse_loss(model.eval()(x[:7]), y[:7]).item(),
+    }
+    assert ends[-1] == (1, 40, pytest.approx(expected))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x_valid": rows(1)}, "needs `y_valid`"),
+        ({"y_valid": rows(1)}, "needs `x_valid`"),
+        ({"x_valid": rows(1), "y_valid": rows(1, 2)}, "validation data"),
+    ],
+)
+def test_faulty_validation_data_is_refused_before_training(options, message):
+    model = linear([[2]])
+    runner = th.Runner(model, "mse", torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(th.TorchhooksError, match=message):
+        th.run_batches(runner, rows(1), rows(0), **options)
+    assert model.weight.item() == 2

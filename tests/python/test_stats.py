@@ -118,3 +118,28 @@ def test_no_data_is_not_a_clean_bill_of_health():
     ):
         assert stats.summary() == []
     assert "nothing is known" in str(said[-1].message)
+
+
+@pytest.mark.parametrize(("function", "steepest"), [(torch.tanh, 1), (torch.sigmoid, 0.25)])
+@pytest.mark.parametrize("as_layer", [True, False])
+def test_saturation_is_found_by_the_mean_slope(function, steepest, as_layer):
+    layer = nn.Tanh() if function is torch.tanh else nn.Sigmoid()
+    model = nn.Sequential(layer) if as_layer else Net(lambda m, x: function(x))
+    x = torch.randn(8, 2)
+    with th.hook_stats(model, "0" if as_layer else f"(model):{function.__name__}") as stats:
+        model(x)
+        assert stats.summary() == []
+        wide = (30 * x).requires_grad_()
+        for _ in range(5):
+            output = model(wide)
+    slope = torch.autograd.grad(output.sum(), wide)[0].mean() / steepest
+    [finding] = stats.summary()
+    assert (finding.problem, finding.step) == ("saturated", 1)
+    assert f"{slope:.1%}" in finding.detail
+
+
+def test_only_the_output_of_a_tanh_can_be_saturated():
+    model = nn.Sequential(nn.Identity(), nn.Tanh())
+    with th.hook_stats(model, ["0", "1:input"]) as stats:
+        model(rows(1, -1))
+    assert stats.summary() == []

@@ -48,7 +48,7 @@ test_that("the runner's events reach R, and an R loss works", {
   losses <- run_batches(runner, cbind(1:3), cbind(c(0, 0, 1)), batch_size = 2)
   expect_identical(log, list(c(1, 0, 2, 1, 2), c(2, 2, 4, 6), c(3, 6, 5)))
   expect_named(losses, c("epoch", "batch", "rows", "loss", "gap"))
-  expect_error(register_hook(runner, "epoch_end", print), "'batch_end', 'batch_start'")
+  expect_error(register_hook(runner, "fit_end", print), "'batch_end', 'batch_start'")
   expect_output(print(runner), "evaluates Linear")
 })
 
@@ -122,4 +122,35 @@ test_that("a factor whose codes may not be the classes gives one warning", {
   expect_no_warning(run_batches(runner, two[1:4], iris$Species[51:150]))
   expect_no_warning(run_batches(runner, two[1:4], factor(rep(0:1, each = 50))))
   expect_no_warning(run_batches(Runner(linear(1), "bce_with_logits"), cbind(1:100), two$Species))
+})
+
+test_that("validation data is matched by name and label, and reaches the end of each epoch", {
+  model <- linear(matrix(sin(1:12), 3))
+  runner <- Runner(model, "cross_entropy", use_python()$optim$SGD(model$parameters(), 0.01))
+  seen <- NULL
+  register_hook(runner, "epoch_end", function(counter, step_count, losses) {
+    seen <<- rbind(seen, c(counter, step_count, losses$valid_loss))
+  })
+  valid <- droplevels(iris[141:150, ])
+  losses <- run_batches(
+    runner, iris[1:4], iris$Species, 75,
+    epochs = 2, x_valid = valid[4:1], y_valid = valid$Species
+  )
+  logits <- run_model(model, valid[1:4])
+  expected <- mean(log(rowSums(exp(logits))) - logits[, 3])
+  expect_equal(losses$valid_loss[3:4], c(NA, expected), tolerance = 1e-5)
+  expect_equal(seen, cbind(1:2, c(150, 300), losses$valid_loss[c(2, 4)]))
+  expect_s3_class(ggplot2::ggplot_build(autoplot(losses))$data[[2]], "data.frame")
+  expect_error(
+    run_batches(runner, iris[1:4], iris$Species, x_valid = iris[1, 1:4], y_valid = "rose"), "'rose'"
+  )
+})
+
+test_that("a Learner's outcome is matched by label", {
+  made <- iris_learner()
+  loss <- function(y) run_batches(Runner(made$learn, "cross_entropy"), made$data, y, 150)$loss
+  expected <- loss(as.integer(iris$Species) - 1)
+  expect_identical(loss(factor(iris$Species, rev(levels(iris$Species)))), expected)
+  expect_identical(loss(as.character(iris$Species)), expected)
+  expect_error(loss(replace(as.character(iris$Species), 1, "rose")), "'rose'.* not a class")
 })

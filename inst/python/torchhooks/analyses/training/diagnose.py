@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
@@ -10,10 +10,13 @@ from typing import NamedTuple
 from ...utils.errors import position
 
 DEAD_SHARE = 0.98
+SATURATED_SLOPE = 0.2  # as a share of the function's steepest
 VANISHING_SIZE, EXPLODING_SIZE = 1e-3, 1e3
 EXPLODING_GROWTH = 100
 VANISHING_GRADIENT, EXPLODING_GRADIENT = 1e-6, 1e4  # the first is a share of the largest norm
 _RECENT_STEPS = 5
+
+Slopes = Mapping[tuple[int, str], float]  # by step and layer
 
 
 @dataclass(slots=True)
@@ -53,7 +56,7 @@ class Finding(NamedTuple):
 
     Attributes:
         layer: The address of the layer's call.
-        problem: "nonfinite", "dead", "exploding" or "vanishing".
+        problem: "nonfinite", "dead", "saturated", "exploding" or "vanishing".
         step: The step, from 0, since which the problem has held. For a problem with the gradient,
             it is the latest step.
         detail: A sentence with the numbers behind the finding.
@@ -71,6 +74,24 @@ def _since(rows: list[StatsRow], holds: list[bool]) -> int:
     while start and holds[start - 1]:
         start -= 1
     return rows[start].step
+
+
+def relative_slope(function: str, row: StatsRow, count: int) -> float:
+    """Return the mean slope of "tanh" or "sigmoid" at `count` outputs, as a share of its steepest.
+
+    The slopes are 1 - y^2 and y - y^2, so the outputs' moments give their mean exactly.
+    """
+    square = row.mean**2 + (row.sd**2 * (count - 1) / count if count > 1 else 0)
+    return max(1 - square if function == "tanh" else 4 * (row.mean - square), 0)
+
+
+def _saturation_finding(layer: str, rows: list[StatsRow], slopes: Slopes) -> Finding | None:
+    own = [slopes.get((row.step, layer), 1) for row in rows]
+    if (slope := median(own[-_RECENT_STEPS:])) >= SATURATED_SLOPE:
+        return None
+    since = _since(rows, [each < SATURATED_SLOPE for each in own])
+    detail = f"Its outputs lie near its limits, where its slope is {slope:.1%} of its steepest."
+    return Finding(layer, "saturated", since, detail)
 
 
 def _activation_finding(layer: str, rows: list[StatsRow], signed: bool) -> Finding | None:
@@ -107,8 +128,8 @@ def _gradient_findings(by_layer: dict[str, list[StatsRow]]) -> Iterator[Finding]
             yield Finding(layer, "vanishing", step, detail)
 
 
-def diagnose(rows: list[StatsRow], signed: bool) -> list[Finding]:
-    """Return the first non-finite value, and the layers that look dead, exploding or vanishing.
+def diagnose(rows: list[StatsRow], signed: bool, slopes: Slopes) -> list[Finding]:
+    """Return the first non-finite value, and the layers that look unhealthy.
 
     With `signed`, the share near zero includes every negative value.
     """
@@ -124,7 +145,10 @@ def diagnose(rows: list[StatsRow], signed: bool) -> list[Finding]:
     for row in rows:
         if not row.nonfinite:
             by_layer[row.layer].append(row)
-    findings += [_activation_finding(layer, history, signed) for layer, history in by_layer.items()]
+    findings += [
+        _saturation_finding(layer, history, slopes) or _activation_finding(layer, history, signed)
+        for layer, history in by_layer.items()
+    ]
     named = {finding.layer for finding in findings if finding}
     findings += [finding for finding in _gradient_findings(by_layer) if finding.layer not in named]
     return [finding for finding in findings if finding]

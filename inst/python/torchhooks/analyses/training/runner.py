@@ -1,7 +1,9 @@
 """`Runner` and `run_batches`: a small loop that evaluates or trains a model, with events."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,11 +15,19 @@ from ...hooks.joining import Gathered
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
 from ...inputs.loaders import LoaderSource
+from ...inputs.source import Source
 from ...modules.models import as_module, given_module
 from ...run.loop import Job, Loop, forward
 from ...run.losses import Loss, Targets
 from ...run.output import output_origin
-from ...utils.errors import ArgumentError, check_count, check_function, position
+from ...utils.errors import (
+    ArgumentError,
+    InputError,
+    check_count,
+    check_function,
+    listing,
+    position,
+)
 from ...utils.interrupts import interruptible
 from ...utils.nested import map_tensors
 from ...utils.types import ArrayLike, Input, Model, Nested
@@ -85,6 +95,26 @@ class Runner:
                 is the detached output, and `losses` has each loss by name.
         """
         return _register(self._on_end, hook)
+
+    def register_epoch_end_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call a function after each epoch and its validation, until the handle is removed.
+
+        Args:
+            hook: A function of (counter, step_count, losses). Those are the epoch from 0, the
+                number of rows run so far, and each loss's mean over the epoch's rows by name,
+                with any of the validation data, such as "valid_loss".
+        """
+        return _register(self._on_epoch_end, hook)
+
+    @cached_property
+    def _on_epoch_end(self) -> Handlers:  # made on demand, as older pickles lack it
+        return OrderedDict()
+
+    def _evaluator(self) -> "Runner":
+        """Return a runner with the same model and losses, which neither trains nor has hooks."""
+        evaluator = Runner(self.model)
+        evaluator._losses = {name: copy.copy(loss) for name, loss in self._losses.items()}
+        return evaluator
 
     def _losses_of(self, output: Nested, batch: Batch) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
@@ -168,8 +198,8 @@ def _as_loader_output(batch: Batch) -> Any:
     """Return a batch as its loader yielded it, or else as a list of the inputs and the target."""
     if batch.data is not None:
         return batch.data
-    copy = batch.copy()
-    args, kwargs = batch.layout.in_models_order(copy.args, copy.kwargs)
+    own = batch.copy()
+    args, kwargs = batch.layout.in_models_order(own.args, own.kwargs)
     inputs = [kwargs] if kwargs else list(args)
     return inputs if batch.target is None else [*inputs, batch.target]
 
@@ -179,24 +209,59 @@ class _Epochs(Job):
 
     keeps_rows = False
 
-    def __init__(self, runner: Runner, targets: Targets) -> None:
-        self._runner, self._targets = runner, targets
+    def __init__(self, runner: Runner, source: Source, y: ArrayLike | None) -> None:
+        self._runner, self._targets = runner, Targets(y, source, runner._losses.values())
+        self.source, self._has_targets = source, y is not None
         self.history: list[dict[str, float]] = []
-        self.epoch = self.number = self._done = 0
+        self.epoch = self.number = self.done = 0
+
+    def run_epoch(self, loop: Loop, epoch: int, shuffle: bool) -> dict[str, float]:
+        """Run every row once, and return each loss's mean, with batches weighted by their rows."""
+        self.epoch, self.number, source, start = epoch, 0, self.source, len(self.history)
+        if not self._has_targets and isinstance(source, LoaderSource):
+            loop.run(self, batches=source.own_batches())
+        else:
+            loop.run(self, torch.randperm(source.size or 0).tolist() if shuffle else None)
+        batches = self.history[start:]
+        names = dict.fromkeys(name for batch in batches for name in batch if name not in _RESERVED)
+        pairs = {name: [(b[name], b["rows"]) for b in batches if name in b] for name in names}
+        return {
+            name: sum(loss * rows for loss, rows in own) / sum(rows for _, rows in own)
+            for name, own in pairs.items()
+        }
 
     def step(self, batch: Batch, loop: Loop) -> None:
         runner, rows, counter = self._runner, len(batch.rows), position(self.epoch)
         batch.target = self._targets.of(batch)
         data = _as_loader_output(batch) if runner._on_start or runner._on_end else None
-        _fire(runner._on_start, counter, self._done, rows, data)
+        _fire(runner._on_start, counter, self.done, rows, data)
         run = runner._evaluate if runner.optimizer is None else runner._train
         output, losses = run(loop, batch)
         values = {name: loss.item() for name, loss in losses.items()}
         self.history.append({"epoch": self.epoch, "batch": self.number, "rows": rows, **values})
         self.number += 1
-        self._done += rows
+        self.done += rows
         prediction = map_tensors(Tensor.detach, output)
-        _fire(runner._on_end, counter, self._done, rows, data, prediction, values)
+        _fire(runner._on_end, counter, self.done, rows, data, prediction, values)
+
+
+def _validation(
+    runner: Runner, x: Input | None, y: ArrayLike | None, y_trained: ArrayLike | None
+) -> _Epochs | None:
+    """Return the job for validation data, whose faults are thus found before any training."""
+    if x is None:
+        if y is not None:
+            raise ArgumentError("`y_valid` needs `x_valid`.")
+        return None
+    if not runner._losses:
+        raise ArgumentError("Validation needs a Runner with a `loss`.")
+    source = source_for(runner.model, x)
+    if y is None and y_trained is not None and not isinstance(source, LoaderSource):
+        raise ArgumentError("`x_valid` needs `y_valid`.")
+    try:
+        return _Epochs(runner._evaluator(), source, y)
+    except InputError as error:
+        raise InputError(f"In the validation data: {error}") from error
 
 
 def run_batches(
@@ -208,6 +273,9 @@ def run_batches(
     shuffle: bool = False,
     progress: bool = False,
     row_names: list[str] | None = None,
+    *,
+    x_valid: Input | None = None,
+    y_valid: ArrayLike | None = None,
 ) -> list[dict[str, float]]:
     """Evaluate or train a runner's model on `x`, batch by batch.
 
@@ -221,10 +289,14 @@ def run_batches(
         shuffle: Whether each epoch has a new order, drawn by torch's random generator.
         progress: Whether to show a progress bar.
         row_names: A name for each row. By default, any names that `x` has.
+        x_valid: An input like `x` to evaluate after each epoch, in eval mode. Its batches call no
+            hooks of the runner, and do not change the course of training.
+        y_valid: Its targets, unless it is a data loader that yields them.
 
     Returns:
         A dictionary for each batch, with its `epoch` and `batch` number from 0, its number of
-        `rows`, and any losses.
+        `rows`, and any losses. The last of each epoch also has the mean losses of the validation
+        data, as "valid_loss" and so on.
 
     >>> [batch["rows"] for batch in run_batches(Runner(model, "cross_entropy"), x, y, 16)]
     [16, 4]
@@ -233,7 +305,7 @@ def run_batches(
         raise ArgumentError(f"`runner` must be a Runner, not {type(runner).__name__}.")
     batch_size, epochs = check_count(batch_size, "batch_size"), check_count(epochs, "epochs")
     source = source_for(runner.model, x, row_names)
-    job = _Epochs(runner, Targets(y, source, runner._losses.values()))
+    job, validation = _Epochs(runner, source, y), _validation(runner, x_valid, y_valid, y)
     # Train the model inside its wrappers, as DistributedDataParallel averages the gradients.
     trained = None if runner.optimizer is None else given_module(runner.model)
     with (
@@ -241,9 +313,14 @@ def run_batches(
         loop.progress(source.size and source.size * epochs, progress),
     ):
         for epoch in range(epochs):
-            job.epoch, job.number = epoch, 0
-            if y is None and isinstance(source, LoaderSource):
-                loop.run(job, batches=source.own_batches())
-            else:
-                loop.run(job, torch.randperm(source.size or 0).tolist() if shuffle else None)
+            means = job.run_epoch(loop, epoch, shuffle)
+            if validation is not None and job.history:
+                with Loop(validation.source, batch_size, carries_state=True) as looking:
+                    found = validation.run_epoch(looking, epoch, False)
+                valid = {f"valid_{name}": mean for name, mean in found.items()}
+                if clash := valid.keys() & means:
+                    raise ArgumentError(f"With `x_valid`, no loss can be named {listing(clash)}.")
+                job.history[-1] |= valid
+                means |= valid
+            _fire(runner._on_epoch_end, position(epoch), job.done, means)
     return job.history

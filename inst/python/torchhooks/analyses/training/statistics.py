@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...hooks import silence
 from ...hooks.call import Call
@@ -22,10 +22,10 @@ from ...utils.rows import is_padding
 from ...utils.tensors import dense, widened
 from ...utils.transfers import InTransit
 from ...utils.types import Model, Nested
-from ...values.address import Key
+from ...values.address import FEATURES, Key
 from ...values.results import Table
 from ...values.selection import select_layers
-from .diagnose import Finding, StatsRow, diagnose
+from .diagnose import Finding, StatsRow, diagnose, relative_slope
 from .moments import NearZero, finished, histogram, histogram_edges, merged, moments
 
 _MOST_LEFT_ON_DEVICE = 4096
@@ -42,6 +42,7 @@ class _Record:
     moments: Any = None
     histogram: Any = None
     grad_norm: Any = None
+    squashes: str | None = None  # "tanh" or "sigmoid", if the values come from one
 
 
 class _Delivery:
@@ -83,6 +84,17 @@ def _together(one: _Record, other: _Record) -> _Record:
         histogram=counts,
         grad_norm=math.hypot(*norms) if norms else None,
     )
+
+
+def _squashing(call: Call) -> str | None:
+    """Return "tanh" or "sigmoid" if the call's value is the result of that function."""
+    site = call.key.site
+    if site.is_inside:
+        return site.part if site.part in ("tanh", "sigmoid") else None
+    if call.on_input or site.part == FEATURES:
+        return None
+    kinds = {"tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
+    return next((name for name, kind in kinds.items() if isinstance(call.module, kind)), None)
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -161,7 +173,7 @@ class Statistics(Watcher):
                 self._deliveries.popleft().unpack()
         call.wanted = self._sampled
         if call.wanted:
-            call.note = _Record(self.steps - 1, call.key)
+            call.note = _Record(self.steps - 1, call.key, squashes=_squashing(call))
             self._records.append(call.note)
 
     def _value(self, call: Call, value: Nested) -> None:
@@ -188,6 +200,9 @@ class Statistics(Watcher):
 
     def rows(self) -> Table[StatsRow]:
         """Return a `StatsRow` for each recorded step and layer call."""
+        return self._rows_and_records()[0]
+
+    def _rows_and_records(self) -> tuple[Table[StatsRow], list[_Record]]:
         self._send()
         while self._deliveries:
             self._deliveries.popleft().unpack()
@@ -212,13 +227,22 @@ class Statistics(Watcher):
             )
             for record in records
         ]
-        return Table(rows, StatsRow)
+        return Table(rows, StatsRow), records
 
     def summary(self) -> Table[Finding]:
-        """Return the first non-finite value, and layers that look dead, exploding or vanishing."""
-        if not (rows := self.rows()):
+        """Return the first non-finite value, and layers that look unhealthy.
+
+        Those are dead, saturated, exploding or vanishing.
+        """
+        rows, records = self._rows_and_records()
+        if not rows:
             warn("no_data", "No step has been recorded, so nothing is known of the layers' health.")
-        return Table(diagnose(rows, self._near_zero.signed), Finding)
+        slopes = {
+            (row.step, row.layer): relative_slope(record.squashes, row, record.size)
+            for row, record in zip(rows, records, strict=True)
+            if record.squashes
+        }
+        return Table(diagnose(rows, self._near_zero.signed, slopes), Finding)
 
 
 def hook_stats(
