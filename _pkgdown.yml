@@ -24,13 +24,13 @@ reference:
     contents: [surprisal, as_words, as_chat, score_rows, attention_maps, logit_lens, generate_text]
   - title: Train and fine-tune
     contents: [Runner, hook_stats, freeze, Snapshot, snapshot_save, named_parameters, register_hook, HookCallback, device]
-  - title: Plot results, and work with tensors
-    contents: [autoplot, to_array, tensor-arithmetic]
+  - title: Plot and tabulate results, and work with tensors
+    contents: [autoplot, as_tibble, subset-activations, to_array, tensor-arithmetic]
 
 articles:
   - title: Start
     navbar: ~
-    contents: [torchhooks, own-model, inputs]
+    contents: [torchhooks, own-model]
   - title: Study representations
     contents: [features, comparing, brains]
   - title: Ask why
@@ -40,4 +40,4 @@ articles:
   - title: Train
     contents: [training]
   - title: Come from another tool
-    contents: [switching, fastai]
+    contents: [switching]

@@ -10,6 +10,8 @@
 #'   Nested outputs are nested lists, in which objects that are not data, such as a transformer's
 #'   cache, are `NULL`. The list prints as a summary, and works with [axes()], [token_table()]
 #'   and [autoplot()]. Arrays have the row names of the input that this package ran.
+#'   [`x[rows, ]`][subset-activations] takes some rows of every layer, and
+#'   [`as_tibble(x, long = TRUE)`][as_tibble] gives a table with all labels.
 #'
 #'   `as.data.frame()` gives a long table with the columns `layer`, `row`, `name` (if the rows
 #'   have names), `unit` and `value`. For arrays of more than two dimensions, `unit` counts through
@@ -51,28 +53,21 @@ as_skipped <- function(skipped, row_names) {
   tibble::tibble(row = rows, name = row_names[rows], reason = skipped$value)
 }
 
-#' @export
-`[.torchhooks_activations` <- function(x, i) {
-  kept <- unclass(x)[i]
-  labels <- attributes(x)
-  labels$names <- names(kept)
-  labels$axes <- labels$axes[names(kept)]
-  `attributes<-`(kept, labels)
-}
-
 # `$` on a list matches partially, and `layer1` must never stand in for `layer1.0`.
 #' @export
 `$.torchhooks_activations` <- function(x, name) x[[name]]
 
-# The same pictures or sounds give equal results, wherever their files lie.
+# Equal numbers are equal results, wherever their files lie and whatever their model is called.
+without_sources <- function(x) `attr<-`(`attr<-`(x, "files", NULL), "made_by", NULL)
+
 #' @export
 all.equal.torchhooks_activations <- function(target, current, ...) {
-  all.equal.list(`attr<-`(target, "files", NULL), `attr<-`(current, "files", NULL), ...)
+  all.equal.list(without_sources(target), without_sources(current), ...)
 }
 
 #' @exportS3Method waldo::compare_proxy
 compare_proxy.torchhooks_activations <- function(x, path) {
-  list(object = `attr<-`(x, "files", NULL), path = path)
+  list(object = without_sources(x), path = path)
 }
 
 # Every array, with nested ones named as they would be reached.

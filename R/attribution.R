@@ -89,7 +89,7 @@
 #'
 #'   The attributes are `method`, `baseline` (in words), and for each row `score`, `target` and
 #'   `label`; for integrated gradients and Shapley values also `baseline_score` and `steps`.
-#'   [autoplot()] draws it.
+#'   [autoplot()] draws it, and [`as_tibble(x, long = TRUE)`][as_tibble] makes it a table.
 #' @references Sundararajan, Taly and Yan (2017). Axiomatic attribution for deep networks. *ICML*.
 #'
 #'   Smilkov et al. (2017). SmoothGrad: removing noise by adding noise. *arXiv:1706.03825*.
@@ -221,10 +221,13 @@ method_title <- function(x) {
   if (isTRUE(attr(x, "norm", exact = TRUE))) paste(title, "norm") else title
 }
 
+# "class 1" would be taken for the digit 1, where it is the digit 0.
+unnamed_class <- function(position) paste("class at position", position)
+
 # Each row's name, and the class that is explained.
 explained_titles <- function(x) {
   target <- attr(x, "target")
-  class <- sub(", .*", "", attr(x, "label") %||% if (!is.null(target)) paste("class", target))
+  class <- sub(", .*", "", attr(x, "label") %||% if (!is.null(target)) unnamed_class(target))
   paste0(rownames(x) %||% seq_len(nrow(x)), if (length(class) > 0) paste(":", class))
 }
 
@@ -283,6 +286,3 @@ print.torchhooks_attribution <- function(x, ...) {
 # Its labels are of its rows and cells as they stand.
 #' @export
 t.torchhooks_attribution <- function(x) t(x[, , drop = FALSE])
-
-#' @exportS3Method tibble::as_tibble
-as_tibble.torchhooks_attribution <- function(x, ...) tibble::as_tibble(as.data.frame(x), ...)

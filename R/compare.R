@@ -69,6 +69,8 @@ compare_layers <- function(x, y = x, method = "cka", distance = "correlation", b
                            level = 0.95, layers = NULL, y_layers = NULL, progress = interactive(),
                            max_bytes = NULL) {
   check_that(!is.null(y), "activations, a store's path, a matrix or a dist", y, "y", environment())
+  sides <- list(side_names(x, substitute(x)), side_names(y, substitute(y)))
+  sides <- if (missing(y)) sides[c(1, 1)] else sides
   found <- call_python(
     "compare_layers",
     x = as_representations(x), y = if (!missing(y)) as_representations(y),
@@ -84,9 +86,28 @@ compare_layers <- function(x, y = x, method = "cka", distance = "correlation", b
     named(found$values), c("torchhooks_similarity", "matrix", "array"),
     method = method, distance = if (method == "rsa") distance, rows = found$rows,
     lower = named(found$lower), upper = named(found$upper), level = if (bootstrap > 0) level,
-    difference_variances = found$difference_variances,
+    made_by = side_titles(sides), difference_variances = found$difference_variances,
     missing_pairs = if (found$missing_pairs > 0) found$missing_pairs
   )
+}
+
+# What a side of a comparison may be called: by its model, and by its variable or its store.
+side_names <- function(x, expression) {
+  variable <- if (is.name(expression)) as.character(expression)
+  list(
+    model = if (!is_python(x)) attr(x, "made_by", exact = TRUE),
+    own = if (rlang::is_string(x) && is.null(variable)) basename(x) else variable
+  )
+}
+
+# A trained model and its control have one name, so their variables tell them apart.
+side_titles <- function(sides) {
+  is_unclear <- identical(sides[[1]]$model, sides[[2]]$model) && !identical(sides[[1]], sides[[2]])
+  title <- function(side, otherwise) {
+    both <- c(side$model, side$own %||% otherwise)
+    if (is_unclear && length(both) == 2) sprintf("%s (%s)", both[[1]], both[[2]]) else both[[1]]
+  }
+  unlist(Map(title, sides, c("x", "y")))
 }
 
 nan_as_na <- function(x) if (anyNA(x)) replace(x, is.nan(x), NA) else x
@@ -112,13 +133,21 @@ Ops.torchhooks_similarity <- function(e1, e2) {
 #' @export
 Math.torchhooks_similarity <- function(x, ...) get(get(".Generic"))(x[, , drop = FALSE], ...)
 
-#' @exportS3Method tibble::as_tibble
-as_tibble.torchhooks_similarity <- function(x, ...) tibble::as_tibble(as.data.frame(x), ...)
+#' @export
+all.equal.torchhooks_similarity <- function(target, current, ...) {
+  all.equal(unclass(without_sources(target)), unclass(without_sources(current)), ...)
+}
+
+#' @exportS3Method waldo::compare_proxy
+compare_proxy.torchhooks_similarity <- function(x, path) {
+  list(object = without_sources(x), path = path)
+}
 
 #' @export
 t.torchhooks_similarity <- function(x) {
   turned <- NextMethod()
   attr(turned, "difference_variances") <- NULL # they pair the layers of `x`
+  attr(turned, "made_by") <- rev(attr(x, "made_by", exact = TRUE))
   for (end in intersect(c("lower", "upper"), names(attributes(x)))) {
     attr(turned, end) <- t(attr(x, end))
   }

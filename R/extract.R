@@ -101,7 +101,10 @@ extract_activations <- function(model, x, layers = NULL, pool = NULL, batch_size
     max_bytes = as_bytes(max_bytes), stop_early = as_flag(stop_early),
     row_names = input_row_names(x), on_error = as_string(on_error)
   )
-  if (is.null(path)) as_activations(found) else invisible(path)
+  if (!is.null(path)) {
+    return(invisible(path))
+  }
+  `attr<-`(as_activations(found), "made_by", call_python("model_name", model = as_model(model)))
 }
 
 as_progress <- function(progress, call = rlang::caller_env()) {

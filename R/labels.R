@@ -154,6 +154,7 @@ with_tokens <- function(x, found) {
   new_result(
     x, c("torchhooks_from_text", class(x)),
     axes = as_axes(found$axis_names),
+    own_tokens = if (length(found$own_tokens) > 0) found$own_tokens,
     token_table = as_token_table(found$token_columns, found$row_names)
   )
 }
@@ -163,7 +164,7 @@ without_tokens <- function(x) {
   x
 }
 
-added_to_plain <- c("class", "torchhooks_version", "axes", "token_table")
+added_to_plain <- c("class", "torchhooks_version", "axes", "own_tokens", "token_table")
 
 #' @export
 print.torchhooks_from_text <- function(x, ...) {

@@ -8,7 +8,8 @@ autoplot.torchhooks_similarity <- function(object, ...) {
   data[c("x", "y")] <- lapply(data[c("x", "y")], in_order)
   level <- attr(object, "level")
   is_profile <- ncol(object) == 1 || (ncol(object) <= 3 && !is.null(level))
-  plot <- if (is_profile) plot_similarity_profile(data) else plot_similarity_map(data)
+  sides <- plain_labels(attr(object, "made_by", exact = TRUE) %||% c("x", "y"), 40)
+  plot <- if (is_profile) plot_similarity_profile(data, sides) else plot_similarity_map(data, sides)
   plot + ggplot2::labs(
     title = similarity_title(object),
     subtitle = paste0(
@@ -18,16 +19,19 @@ autoplot.torchhooks_similarity <- function(object, ...) {
   )
 }
 
-plot_similarity_profile <- function(data) {
+# Several models have their names on their panels.
+side_title <- function(side, models) if (all(models == "")) side
+
+plot_similarity_profile <- function(data, sides) {
   data <- with_models(data, data$x)
   ends <- if (!is.null(data$lower)) c("lower", "upper")
   ggplot2::ggplot(data, ggplot2::aes(.data$similarity, .data$layer, group = .data$y)) +
     ggplot2::geom_vline(xintercept = 0, colour = "grey60") +
-    along_layers(data, ends, if (nlevels(data$y) > 1) "y") +
-    ggplot2::labs(x = "Similarity")
+    along_layers(data, ends, if (nlevels(data$y) > 1) "y", side_title(sides[[1]], data$model)) +
+    ggplot2::labs(x = paste("Similarity to", sides[[2]]))
 }
 
-plot_similarity_map <- function(data) {
+plot_similarity_map <- function(data, sides) {
   data <- with_models(data, data$x)
   data$other <- model_of(data$y)
   lowest <- min(0, data$similarity, na.rm = TRUE)
@@ -43,11 +47,11 @@ plot_similarity_map <- function(data) {
     }) +
     ggplot2::scale_fill_viridis_c("Similarity", limits = c(lowest, 1), na.value = "grey80") +
     ggplot2::scale_x_discrete(
-      "Layer of y",
+      side_title(sides[[2]], data$other),
       breaks = \(layers) spaced(layers, 24), labels = \(y) shorten(without_model(y), 24),
       guide = ggplot2::guide_axis(angle = 45)
     ) +
-    scale_y_layers(title = "Layer of x", most = 20, labels = without_model) +
+    scale_y_layers(NULL, side_title(sides[[1]], data$model), most = 20, labels = without_model) +
     ggplot2::coord_cartesian(expand = FALSE) +
     theme_layers()
 }

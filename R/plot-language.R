@@ -47,12 +47,22 @@ lines_of <- function(table, row, call = rlang::caller_env()) {
 autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
   data <- lines_of(object, as_count(row %||% object$row[[1]]))
   data <- data[!duplicated(data[c("layer", "position")]), ]
+  # More cells than these could not be read on a page.
+  layers <- unique(data$layer)
+  positions <- sort(unique(data$position))
+  left_out <- c(
+    if (length(positions) > 14) paste("The last 14 of", length(positions), "positions."),
+    if (length(layers) > 24) paste("24 of", length(layers), "layers.")
+  )
+  data <- data[data$layer %in% evenly(layers, 24) & data$position %in% utils::tail(positions, 14), ]
   data$layer <- in_order(data$layer)
   places <- data[!duplicated(data$position), ]
   by_rank <- isTRUE(attr(object, "target"))
-  room <- max(64 %/% nrow(places), 5)
-  data$label <- if (by_rank) data$rank else token_labels(data$token, room + 3)
-  data$size <- pmin(3.2, 90 / nlevels(data$layer), 165 / nrow(places) / nchar(data$label))
+  room <- 96 %/% nrow(places)
+  text <- token_labels(sub("^ (?=\\S)", "", data$token, perl = TRUE), Inf)
+  text <- ifelse(nchar(text) > room, paste0(substr(text, 1, room - 1), "-"), text)
+  data$label <- if (by_rank) data$rank else text
+  data$size <- pmax(2.5, pmin(3.2, 64 / nlevels(data$layer), 230 / nrow(places) / nchar(data$label)))
   ggplot2::ggplot(data, ggplot2::aes(factor(.data$position), .data$layer)) +
     ggplot2::geom_tile(ggplot2::aes(fill = .data$probability)) +
     ggplot2::geom_text(
@@ -67,13 +77,17 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
       labels = stats::setNames(token_labels(places$given), places$position),
       guide = ggplot2::guide_axis(angle = if (nrow(places) > 5) 45 else 0)
     ) +
-    scale_y_layers() +
-    ggplot2::scale_fill_viridis_c("Probability", limits = 0:1) +
+    scale_y_layers(title = common_path(layers), labels = \(all) sub(".*[.]", "", all)) +
+    ggplot2::scale_fill_viridis_c("Probability", limits = 0:1, breaks = 0:2 / 2) +
     ggplot2::labs(
+      caption = if (length(left_out) > 0) paste(left_out, collapse = " "),
       title = if (by_rank) paste0("The rank of '", data$token[[1]], "'") else "The likeliest token"
     ) +
-    theme_layers()
+    theme_layers() +
+    theme_legend_below()
 }
+
+common_path <- function(layers) toString(unique(sub("[.][^.]*$", "", layers)))
 
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot

@@ -12,7 +12,7 @@ model_panels <- function(data, across = NULL, scales = "free_y") {
 }
 
 # Points down the layers, joined, with a range between the columns `ends`.
-along_layers <- function(data, ends, across = NULL) {
+along_layers <- function(data, ends, across = NULL, title = NULL) {
   count <- length(unique(data$layer))
   size <- min(2, 60 / count)
   joined <- data[stats::ave(as.integer(data$layer), data$model, FUN = \(n) max(n) - min(n)) > 0, ]
@@ -25,7 +25,7 @@ along_layers <- function(data, ends, across = NULL) {
     },
     ggplot2::geom_point(colour = ink, size = size, na.rm = TRUE),
     if (is_grid) model_panels(data, across) else ggplot2::facet_wrap(across),
-    scale_y_layers(labels = without_model),
+    scale_y_layers(title = title, labels = without_model),
     theme_layers()
   )
 }

@@ -10,7 +10,8 @@
 #'   (4-D values), one row's tokens by units (3-D), or rows by units (2-D). A vision transformer's
 #'   tokens are drawn on their patch grid.
 #' * Statistics from [hook_stats()] or [ActivationStats()] show mean, sd and share near zero over
-#'   the steps, or with `type = "hist"` the histograms as heat maps.
+#'   the steps, or with `type = "hist"` the histograms as heat maps. The scale is logarithmic where
+#'   the values span more than a factor of 100.
 #' * A [model_input()] shows each picture's crop, each sound's wave, or each text's tokens.
 #' * [attention_maps()] show one layer's heads for one row, and a [model_graph()] the model's flow.
 #' * [surprisal()] is drawn along the text, a [logit_lens()] as a grid of layers by positions, and a
@@ -30,7 +31,7 @@
 #'   confuses. That needs `keep = TRUE`, and takes the best layer by default.
 #' * [top_rows()] shows the photos with the unit's peak, or the passages around the listed tokens.
 #' * A [snapshot_diff()] shows how far each layer moved, relative to its size.
-#' * The result of [run_batches()] shows the losses.
+#' * The result of [run_batches()] shows the losses, with those on validation data as points.
 #'
 #' @param object The result to plot.
 #' @param layer The name of one layer, or for statistics of some. Histograms show at most 12
@@ -51,6 +52,7 @@
 #' @param n How many of the strongest edges to show, or of a sweep's cells as bars.
 #' @param ceiling For probes, the best possible score, or the two ends of a band. For R² that is
 #'   the mean of [noise_ceiling()], and for r the mean of its square roots.
+#' @param log For statistics and losses, `TRUE` or `FALSE` to choose the scale yourself.
 #' @param ... Not used.
 #' @returns A ggplot object.
 #' @examples
@@ -206,6 +208,13 @@ theme_layers <- function() {
       panel.grid.minor = ggplot2::element_blank(),
       panel.spacing.x = ggplot2::unit(1.5, "lines")
     )
+}
+
+theme_legend_below <- function() {
+  ggplot2::theme(
+    legend.position = "bottom", legend.key.height = ggplot2::unit(0.5, "lines"),
+    legend.box.spacing = ggplot2::unit(0, "lines"), legend.margin = ggplot2::margin()
+  )
 }
 
 theme_pictures <- function() {

@@ -13,7 +13,7 @@
 #' @param buffers If `TRUE`, compare buffers such as running statistics too.
 #' @returns `Snapshot()` returns a live `Snapshot`, on which [length()], `[[`, `[`, [as.list()]
 #'   and [as.data.frame()] work. An item is the copied model, or a named list of tensors if it was
-#'   loaded from a state file.
+#'   loaded from a state file. `as.list()` names the items by their labels.
 #'
 #'   `snapshot_add()` returns the snapshot and `snapshot_restore()` the model, invisibly. A restore
 #'   that does not fit changes nothing. `snapshot_pop()` removes an item and returns it.
@@ -162,7 +162,11 @@ snapshot_load <- function(folder, trust = FALSE) {
 }
 
 #' @export
-as.list.torchhooks_snapshot <- function(x, ...) lapply(seq_along(x), function(i) x[[i]])
+as.list.torchhooks_snapshot <- function(x, ...) {
+  labels <- as.data.frame(x)$label
+  items <- lapply(seq_along(x), function(i) x[[i]])
+  stats::setNames(items, if (!all(is.na(labels))) replace(labels, is.na(labels), ""))
+}
 
 #' @export
 as.data.frame.torchhooks_snapshot <- function(x, row.names = NULL, optional = FALSE, ...) {

@@ -43,7 +43,7 @@ plain_scores <- function(x) stats::setNames(as.vector(x), names(x))
 
 #' @export
 print.torchhooks_scores <- function(x, ...) {
-  classes <- attr(x, "label") %||% paste("class", attr(x, "target"))
+  classes <- attr(x, "label") %||% unnamed_class(attr(x, "target"))
   print(plain_scores(x), ...)
   writeLines(paste("Highest logits, of", toString(encodeString(classes, quote = "'"), width = 70)))
   invisible(x)

@@ -34,7 +34,7 @@ snapshot_diff(snapshot, from = 1, to = length(snapshot), buffers = FALSE)
 \value{
 \code{Snapshot()} returns a live \code{Snapshot}, on which \code{\link[=length]{length()}}, \code{[[}, \code{[}, \code{\link[=as.list]{as.list()}}
 and \code{\link[=as.data.frame]{as.data.frame()}} work. An item is the copied model, or a named list of tensors if it was
-loaded from a state file.
+loaded from a state file. \code{as.list()} names the items by their labels.
 
 \code{snapshot_add()} returns the snapshot and \code{snapshot_restore()} the model, invisibly. A restore
 that does not fit changes nothing. \code{snapshot_pop()} removes an item and returns it.

@@ -20,6 +20,8 @@ layer, in call order, where a layer called several times gives \code{name#1}, \c
 Nested outputs are nested lists, in which objects that are not data, such as a transformer's
 cache, are \code{NULL}. The list prints as a summary, and works with \code{\link[=axes]{axes()}}, \code{\link[=token_table]{token_table()}}
 and \code{\link[=autoplot]{autoplot()}}. Arrays have the row names of the input that this package ran.
+[\code{x[rows, ]}][subset-activations] takes some rows of every layer, and
+\code{\link[tibble:as_tibble]{as_tibble(x, long = TRUE)}} gives a table with all labels.
 
 \code{as.data.frame()} gives a long table with the columns \code{layer}, \code{row}, \code{name} (if the rows
 have names), \code{unit} and \code{value}. For arrays of more than two dimensions, \code{unit} counts through

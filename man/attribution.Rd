@@ -93,7 +93,7 @@ several texts are in the attribute \code{words}.
 
 The attributes are \code{method}, \code{baseline} (in words), and for each row \code{score}, \code{target} and
 \code{label}; for integrated gradients and Shapley values also \code{baseline_score} and \code{steps}.
-\code{\link[=autoplot]{autoplot()}} draws it.
+\code{\link[=autoplot]{autoplot()}} draws it, and \code{\link[tibble:as_tibble]{as_tibble(x, long = TRUE)}} makes it a table.
 }
 \description{
 Says how much each cell of the input, or each unit of a layer, does for each row's score.

@@ -66,7 +66,7 @@
 
 \method{autoplot}{torchhooks_diff}(object, ...)
 
-\method{autoplot}{torchhooks_losses}(object, ...)
+\method{autoplot}{torchhooks_losses}(object, log = NULL, ...)
 
 \method{autoplot}{torchhooks_subjects}(object, ...)
 
@@ -74,7 +74,7 @@
 
 \method{autoplot}{torchhooks_differences}(object, ...)
 
-\method{autoplot}{torchhooks_stats_table}(object, type = "lines", layer = NULL, ...)
+\method{autoplot}{torchhooks_stats_table}(object, type = "lines", layer = NULL, log = NULL, ...)
 
 \method{autoplot}{torchhooks_sweep}(object, type = NULL, n = 20, ...)
 
@@ -102,6 +102,8 @@ all units.}
 
 \item{n}{How many of the strongest edges to show, or of a sweep's cells as bars.}
 
+\item{log}{For statistics and losses, \code{TRUE} or \code{FALSE} to choose the scale yourself.}
+
 \item{type}{For statistics, \code{"lines"} or \code{"hist"}. For probes, \code{"scores"} or \code{"confusion"}. For
 a sweep, \code{"map"} or \code{"bars"}.}
 
@@ -128,7 +130,8 @@ If a few extreme values would wash out the rest, they are clipped, and the legen
 (4-D values), one row's tokens by units (3-D), or rows by units (2-D). A vision transformer's
 tokens are drawn on their patch grid.
 \item Statistics from \code{\link[=hook_stats]{hook_stats()}} or \code{\link[=ActivationStats]{ActivationStats()}} show mean, sd and share near zero over
-the steps, or with \code{type = "hist"} the histograms as heat maps.
+the steps, or with \code{type = "hist"} the histograms as heat maps. The scale is logarithmic where
+the values span more than a factor of 100.
 \item A \code{\link[=model_input]{model_input()}} shows each picture's crop, each sound's wave, or each text's tokens.
 \item \code{\link[=attention_maps]{attention_maps()}} show one layer's heads for one row, and a \code{\link[=model_graph]{model_graph()}} the model's flow.
 \item \code{\link[=surprisal]{surprisal()}} is drawn along the text, a \code{\link[=logit_lens]{logit_lens()}} as a grid of layers by positions, and a
@@ -148,7 +151,7 @@ ceiling. \code{\link[=layer_differences]{layer_differences()}} shows each differ
 confuses. That needs \code{keep = TRUE}, and takes the best layer by default.
 \item \code{\link[=top_rows]{top_rows()}} shows the photos with the unit's peak, or the passages around the listed tokens.
 \item A \code{\link[=snapshot_diff]{snapshot_diff()}} shows how far each layer moved, relative to its size.
-\item The result of \code{\link[=run_batches]{run_batches()}} shows the losses.
+\item The result of \code{\link[=run_batches]{run_batches()}} shows the losses, with those on validation data as points.
 }
 }
 \examples{

@@ -79,3 +79,24 @@ test_that("results that 0.4.0 saved print, convert and plot in an R without Pyth
   expect_equal(shown$axes, c("row", "feature"))
   expect_false(shown$has_python)
 })
+
+test_that("statistics that span orders of magnitude get a log scale, but for the share near zero", {
+  rows <- data.frame(step = 1:4, layer = "a", mean = c(1, -1, 1e4, 1), sd = c(1, 10, 1e4, 100))
+  stats <- new_result(cbind(rows, near_zero = 0:3 / 4), "torchhooks_stats_table")
+  built <- ggplot2::ggplot_build(autoplot(stats))
+  heights <- split(built$data[[1]]$y, built$data[[1]]$PANEL)
+  expect_equal(diff(heights[[2]][c(2, 4, 3)]), log(c(10, 100)), tolerance = 0.01)
+  expect_identical(heights[[3]], 0:3 / 4)
+  expect_contains(built$layout$panel_params[[2]]$y$get_labels(), c("10", "1000"))
+  expect_identical(ggplot2::layer_data(autoplot(stats, log = FALSE))$y[1:4], rows$mean)
+})
+
+test_that("a comparison's axes have the models' names, and an unnamed class is a position", {
+  features <- function(model) extract_activations(model, x, c("layer1", "layer2"), "spatial_mean")
+  x <- array(sin(1:18432), c(6, 3, 32, 32))
+  one <- other <- features(resnet())
+  titles <- function(...) unname(unlist(ggplot2::get_labs(autoplot(...))[c("y", "x")]))
+  expect_identical(titles(compare_layers(one, other)), paste("resnet18.a1_in1k", c("(one)", "(other)")))
+  expect_equal(compare_layers(one, other), compare_layers(other, one))
+  expect_output(print(attribution(linear(1:2), cbind(1:2), 1)), "class at position 1")
+})

@@ -144,6 +144,10 @@ def activations(x: Watcher | Hooks) -> dict[str, Any]:
     return with_its_labels(captured) | {"lone": x.name in captured}
 
 
+def model_name(model: Model) -> str | None:
+    return origins.model_name(model)
+
+
 def run_model(**options: Any) -> dict[str, Any]:
     return with_its_labels(output.model_output(**options))
 

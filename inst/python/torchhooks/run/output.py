@@ -83,6 +83,10 @@ def model_output(
     result = plain_activations({ROOT: job.result()})
     if (source.names or source.texts) and job.first is not None:
         result.axis_names = {ROOT: axes_in(*job.first[:2], joined=source.size != 1)}
+        origin, output, _ = job.first
+        values = (infer_axes(LayerTensor(origin, *own)) for own in tensor_paths(output))
+        if source.texts and any(v.has_rows and v.by_row.has_own_tokens for v in values):
+            result.own_tokens = [ROOT]
     return labelled(result, [(source.labels, source.all_rows())])
 
 

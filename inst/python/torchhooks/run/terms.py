@@ -311,7 +311,7 @@ class ClassTerm(LogitTerm):
         return chosen[:1] if chosen.count(chosen[0]) == len(chosen) else chosen
 
     def label_of(self, row: int) -> str:
-        label = self._labeller or (lambda index: str(position(index)))
+        label = self._labeller or (lambda index: f"position {position(index)}")
         return AND.join(
             label(classes[0])
             if len(classes) == 1

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from pathlib import PurePath
 from typing import Any
 
 from torch import nn
@@ -30,6 +31,13 @@ def _checkpoint(model: nn.Module) -> dict[str, Any]:
         "Checkpoint": f"{name} (by its configuration)" if name else "none recorded",
         "Revision": getattr(config, "_commit_hash", None),
     }
+
+
+def model_name(model: Model) -> str | None:
+    """Return a short name for a plot, if `load_model` loaded the model."""
+    if not (origin := vars(unwrap(as_module(model))).get(ORIGIN)):
+        return None
+    return PurePath(origin["name"]).name + ("" if origin["pretrained"] else ", untrained")
 
 
 def provenance(model: Model) -> dict[str, str]:
