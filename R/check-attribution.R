@@ -185,10 +185,11 @@ autoplot.torchhooks_deletion <- function(object, ...) {
     ggplot2::geom_line(ggplot2::aes(colour = .data$map), linewidth = 0.7) +
     ggplot2::scale_colour_manual("Order", values = colours, aesthetics = c("colour", "fill")) +
     ggplot2::labs(
-      x = "Share deleted", y = "Mean score", title = "The faster the score falls, the better the map",
+      x = "Share deleted", y = "Mean score", title = "Deletion curves",
+      subtitle = "The faster the score falls, the better the map.",
       caption = paste(c(
         if (has_errors) "Bands: one standard error over rows.", sprintf("Baseline: %s", baseline)
       ), collapse = "\n")
     ) +
-    ggplot2::theme_minimal()
+    theme_plain()
 }

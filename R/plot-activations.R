@@ -58,7 +58,7 @@ plot_distributions <- function(arrays) {
     ) +
     ggplot2::geom_point(ggplot2::aes(x = .data$median), size = 0.7 * thickness, na.rm = TRUE) +
     scale_x_values(max(abs(c(data$low, data$high, 0)), na.rm = TRUE)) +
-    ggplot2::labs(x = "Value: median, middle half, and 1% to 99%") +
+    ggplot2::labs(x = "Median, middle half, and 1% to 99%") +
     scale_y_layers() +
     theme_layers()
 }

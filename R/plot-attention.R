@@ -75,7 +75,7 @@ plot_queries_by_keys <- function(weights, queries, keys) {
     ggplot2::scale_y_reverse("Query", breaks = down, labels = queries[down]) +
     ggplot2::scale_fill_viridis_c("Weight", limits = c(0, NA)) +
     ggplot2::coord_cartesian(expand = FALSE) +
-    ggplot2::theme_minimal() +
+    theme_plain() +
     ggplot2::theme(
       panel.grid = ggplot2::element_blank(),
       axis.text = ggplot2::element_text(size = size),

@@ -100,6 +100,6 @@ autoplot.torchhooks_circuit <- function(object, ...) {
       subtitle = reference_scores(object),
       caption = if (!all(is.na(data$kept_se))) "Bars: one standard error over rows."
     ) +
-    ggplot2::theme_minimal() +
+    theme_plain() +
     ggplot2::theme(panel.grid.minor = ggplot2::element_blank())
 }

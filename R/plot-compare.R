@@ -36,14 +36,14 @@ plot_similarity_map <- function(data, sides) {
   data$other <- model_of(data$y)
   lowest <- min(0, data$similarity, na.rm = TRUE)
   numbers <- ggplot2::aes(
-    label = sprintf("%.2f", round(.data$similarity, 2) + 0),
+    label = sub("0.", ".", sprintf("%.2f", round(.data$similarity, 2) + 0), fixed = TRUE),
     colour = I(ifelse(.data$similarity > (1 + lowest) / 2, "black", "white"))
   )
   ggplot2::ggplot(data, ggplot2::aes(.data$y, .data$x, fill = .data$similarity)) +
     ggplot2::geom_raster() +
     model_panels(data, if (any(data$other != "")) "other", "free") +
     (if (max(nlevels(data$x), nlevels(data$y)) <= 13) {
-      ggplot2::geom_text(numbers, size = 2.6, na.rm = TRUE)
+      ggplot2::geom_text(numbers, size = 2.4, na.rm = TRUE)
     }) +
     ggplot2::scale_fill_viridis_c("Similarity", limits = c(lowest, 1), na.value = "grey80") +
     ggplot2::scale_x_discrete(

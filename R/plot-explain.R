@@ -238,7 +238,8 @@ plot_columns <- function(object, rows, most = 20) {
     (if (length(rows) == 1) signed_bars(data$value, width = 0.7) else swarm(data, input)) +
     (if (has_errors) ggplot2::geom_errorbar(ends, width = 0.3, na.rm = TRUE)) +
     ggplot2::scale_y_discrete(NULL, limits = rev(levels(data$column))) +
-    ggplot2::labs(x = "Attribution", subtitle = paste(subtitle, collapse = ". ")) +
+    ggplot2::labs(x = "Attribution", subtitle = in_lines(paste(subtitle, collapse = ". "), 54)) +
+    ggplot2::guides(x = ggplot2::guide_axis(check.overlap = TRUE)) +
     theme_layers()
 }
 

@@ -12,7 +12,7 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
   data$place <- in_order(seq_along(text))
   titles <- (data[["name"]] %||% paste("row", data$row))[!duplicated(data$row)]
   data$panel <- factor(data$row, unique(data$row), make.unique(plain_labels(titles, 70)))
-  is_crowded <- max(table(data$panel)) * max(nchar(token_labels(text))) > 80
+  is_crowded <- max(table(data$panel)) * max(nchar(token_labels(text))) > 40
   ggplot2::ggplot(data, ggplot2::aes(.data$place, .data$surprisal)) +
     ggplot2::geom_col(fill = ink, na.rm = TRUE) +
     ggplot2::facet_wrap(~panel, ncol = 1, scales = "free_x") +
@@ -23,7 +23,7 @@ autoplot.torchhooks_surprisal <- function(object, row = NULL, ...) {
       guide = ggplot2::guide_axis(angle = if (is_crowded) 90 else 0, check.overlap = TRUE)
     ) +
     ggplot2::labs(y = title) +
-    ggplot2::theme_minimal() +
+    theme_plain() +
     ggplot2::theme(panel.grid.major.x = ggplot2::element_blank())
 }
 
@@ -33,7 +33,7 @@ plot_totals <- function(data, title) {
   ggplot2::ggplot(data, ggplot2::aes(.data$surprisal, .data$label)) +
     ggplot2::geom_col(fill = ink, na.rm = TRUE) +
     ggplot2::labs(x = title, y = NULL) +
-    ggplot2::theme_minimal()
+    theme_plain()
 }
 
 lines_of <- function(table, row, call = rlang::caller_env()) {
@@ -80,7 +80,7 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
     scale_y_layers(title = common_path(layers), labels = \(all) sub(".*[.]", "", all)) +
     ggplot2::scale_fill_viridis_c("Probability", limits = 0:1, breaks = 0:2 / 2) +
     ggplot2::labs(
-      caption = if (length(left_out) > 0) paste(left_out, collapse = " "),
+      caption = in_lines(left_out),
       title = if (by_rank) paste0("The rank of '", data$token[[1]], "'") else "The likeliest token"
     ) +
     theme_layers() +
@@ -106,7 +106,7 @@ autoplot.torchhooks_contributions <- function(object, row = NULL, ...) {
     data$layer <- in_order(blocks)
   }
   plot_around_zero(data, "layer", "Contribution") +
-    ggplot2::labs(x = "Head") +
+    ggplot2::scale_x_discrete("Head", guide = ggplot2::guide_axis(angle = 90)) +
     scale_y_layers()
 }
 

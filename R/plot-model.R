@@ -41,7 +41,7 @@ autoplot.torchhooks_diff <- function(object, ...) {
   data$change[moved == 0] <- 0
   ggplot2::ggplot(data, ggplot2::aes(.data$change, .data$layer)) +
     ggplot2::geom_col(fill = ink, width = if (nrow(data) > 80) 1 else 0.8) +
-    ggplot2::labs(x = "Distance moved, relative to the layer's norm") +
+    ggplot2::labs(x = "Distance moved, as a share of the norm") +
     scale_y_layers() +
     theme_layers()
 }
@@ -66,5 +66,5 @@ autoplot.torchhooks_losses <- function(object, log = NULL, ...) {
     (if (log) ggplot2::scale_y_log10()) +
     ggplot2::scale_colour_viridis_d("Loss", begin = 0.3, end = 0.85) +
     ggplot2::labs(x = "Batch", y = if (log) "Loss (log scale)" else "Loss") +
-    ggplot2::theme_minimal()
+    theme_plain()
 }

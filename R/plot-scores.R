@@ -68,7 +68,8 @@ autoplot.torchhooks_subjects <- function(object, ...) {
     ) +
     along_layers(data, c("lower", "upper")) +
     ggplot2::labs(
-      x = "Spearman correlation", title = "RSA with subjects", subtitle = subjects_design(object),
+      x = "Spearman correlation", title = "RSA with subjects",
+      subtitle = in_lines(subjects_design(object), 54),
       caption = "Small dots: subjects. Grey band: noise ceiling."
     )
 }
@@ -102,8 +103,8 @@ autoplot.torchhooks_probes <- function(object, type = "scores", layer = NULL, ce
     along_layers(data, c("low", "high")) +
     ggplot2::labs(
       x = titles[[metric]], title = "Linear probes",
-      subtitle = if (!is.null(attr(object, "fold", exact = TRUE))) probe_design(object),
-      caption = probe_caption(data, ceiling)
+      subtitle = if (!is.null(attr(object, "fold", exact = TRUE))) in_lines(probe_design(object), 54),
+      caption = in_lines(probe_caption(data, ceiling))
     )
 }
 

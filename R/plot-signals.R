@@ -61,7 +61,7 @@ plot_channels <- function(values, titles) {
     scale_x_places(dimnames(values)[[3]], names(dimnames(values))[3]) +
     scale_y_channels(levels(data$channel), names(dimnames(values))[2]) +
     ggplot2::labs(subtitle = title) +
-    ggplot2::theme_minimal() +
+    theme_plain() +
     ggplot2::theme(panel.grid.minor = ggplot2::element_blank())
 }
 

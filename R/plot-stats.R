@@ -39,7 +39,10 @@ log_panels <- function(values, lift = 1000) {
     round[seq(1, length(round), by = ceiling(length(round) / 5))]
   }
   labels <- function(at) sprintf("%g", ifelse(at > 2, signif(value(at), 6), at))
-  scale <- ggplot2::scale_y_continuous(breaks = breaks, labels = labels, minor_breaks = NULL)
+  scale <- ggplot2::scale_y_continuous(
+    breaks = breaks, labels = labels, minor_breaks = NULL,
+    guide = ggplot2::guide_axis(check.overlap = TRUE)
+  )
   list(place = place, scale = scale)
 }
 
@@ -70,7 +73,7 @@ plot_moments <- function(rows, log = NULL) {
       end = 0.9, breaks = evenly(levels(data$layer), 12), labels = shorten
     ) +
     ggplot2::labs(x = "Step", y = NULL) +
-    ggplot2::theme_minimal()
+    theme_plain()
 }
 
 plot_histograms <- function(rows, layers, call = rlang::caller_env()) {

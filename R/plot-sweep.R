@@ -25,7 +25,7 @@ autoplot.torchhooks_sweep <- function(object, type = NULL, n = 20, ...) {
   } else {
     plot_sweep_map(data, by, attr(object, "tokens"), legend)
   }
-  plot + ggplot2::labs(title = sweep_title(object), subtitle = reference_scores(object))
+  plot + ggplot2::labs(title = in_lines(sweep_title(object), 42), subtitle = reference_scores(object))
 }
 
 sweep_title <- function(x) {
@@ -68,7 +68,7 @@ plot_sweep_bars <- function(data, by, n, title) {
     ggplot2::geom_col(fill = "#7FA6C2") +
     (if (has_errors) ggplot2::geom_errorbar(ends, width = 0.35, na.rm = TRUE)) +
     (if (length(by) == 0 && !is.null(data[["at"]])) ggplot2::facet_wrap(~at)) +
-    ggplot2::labs(x = title, caption = if (length(caption) > 0) paste(caption, collapse = " ")) +
+    ggplot2::labs(x = title, caption = in_lines(caption)) +
     scale_y_layers(most = 40, labels = \(cells) shorten(cells, 50)) +
     theme_layers()
 }

@@ -19,7 +19,7 @@ plot_text <- function(tokens, titles, width = 76) {
     ggplot2::expand_limits(x = c(0, width), y = 0.5) +
     ggplot2::coord_fixed(min(3, 40 / height)) +
     theme_pictures() +
-    ggplot2::theme(legend.position = "bottom", legend.key.width = ggplot2::unit(2.6, "lines"))
+    ggplot2::theme(legend.position = "bottom", legend.key.width = ggplot2::unit(1.8, "lines"))
 }
 
 # The line, from 1, on which each of some widths comes to stand.

@@ -5,6 +5,9 @@
 #' where there are many layers only some are labelled. Signed values are red and blue around zero.
 #' If a few extreme values would wash out the rest, they are clipped, and the legend says so.
 #'
+#' Most plots fit a journal's column of 3.5 inches. Those that draw words or a graph need 7 inches,
+#' so for one column save them with `ggsave(width = 3.5, height = 2.5, scale = 2)`.
+#'
 #' * A [layer_info()] table shows parameters, MACs and output memory along the network.
 #' * [activations()] show each layer's distribution. With `layer`, they show one row's feature maps
 #'   (4-D values), one row's tokens by units (3-D), or rows by units (2-D). A vision transformer's
@@ -17,6 +20,7 @@
 #' * [surprisal()] is drawn along the text, a [logit_lens()] as a grid of layers by positions, and a
 #'   [patch_sweep()] or [logit_attribution()] as a heat map centred on zero. A sweep of whole
 #'   layers, or any with `type = "bars"`, has bars with their standard errors.
+#'   The lens shows at most 24 layers and the last 14 positions, so that its text can be read.
 #' * [edge_attribution()] shows the strongest edges by depth, and [circuit_score()] what they keep.
 #' * A [grad_cam()] result shows the maps over their pictures, signals or slices of a volume.
 #' * An [attribution()] is drawn over the picture, as coloured text, or along the signal with a line
@@ -200,31 +204,6 @@ scale_fill_signed <- function(title, values, clip = FALSE, clear = FALSE, opacit
 }
 
 squished <- function(x, range) pmin(pmax(x, range[[1]]), range[[2]])
-
-theme_layers <- function() {
-  ggplot2::theme_minimal() +
-    ggplot2::theme(
-      panel.grid.major.y = ggplot2::element_blank(),
-      panel.grid.minor = ggplot2::element_blank(),
-      panel.spacing.x = ggplot2::unit(1.5, "lines")
-    )
-}
-
-theme_legend_below <- function() {
-  ggplot2::theme(
-    legend.position = "bottom", legend.key.height = ggplot2::unit(0.5, "lines"),
-    legend.box.spacing = ggplot2::unit(0, "lines"), legend.margin = ggplot2::margin()
-  )
-}
-
-theme_pictures <- function() {
-  ggplot2::theme_void() +
-    ggplot2::theme(
-      strip.text = ggplot2::element_text(margin = ggplot2::margin(3, 0, 3, 0)),
-      plot.margin = ggplot2::margin(5, 5, 5, 5),
-      plot.background = ggplot2::element_rect(fill = "white", colour = NA)
-    )
-}
 
 check_plottable <- function(ok, message, call = rlang::caller_env()) {
   if (!ok) abort_torchhooks("argument", message, call = call)
