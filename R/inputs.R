@@ -147,8 +147,8 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
   if (inherits(y, "torchhooks_rows")) {
     return(rows_for_python(y, call))
   }
-  classes <- if ((is.factor(y) || is.character(y)) && is_learner(model)) class_names(model)
-  if (!is.null(classes) && !anyDuplicated(classes) && any(y %in% classes)) {
+  classes <- learners_classes(y, model)
+  if (!is.null(classes)) {
     return(as_numbers(by_label(y, classes, arg, "a class of the Learner", call), arg, call))
   }
   numbers <- as_numbers(y, arg, call)
@@ -156,6 +156,12 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
     return(numbers)
   }
   call_python("factor", codes = numbers, levels = nlevels(y), .live = TRUE, .call = call)
+}
+
+# A Learner's classes, if `y` has any of their labels.
+learners_classes <- function(y, model) {
+  classes <- if ((is.factor(y) || is.character(y)) && is_learner(model)) class_names(model)
+  if (!is.null(classes) && !anyDuplicated(classes) && any(y %in% classes)) classes
 }
 
 by_label <- function(y, levels, arg, what, call) {

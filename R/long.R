@@ -4,6 +4,8 @@
 #' is the form that dplyr, ggplot2 and regression models take. Padding and other missing cells get
 #' no line. It needs no Python, so it also works on saved results.
 #'
+#' A decoder's positions get no tokens, and in the output of [run_model()] its padding has lines.
+#'
 #' Results that are tables already, such as those of [surprisal()], stay as they are. A plain
 #' array, such as one layer taken out of a result, has no labels to give. Pass `x["layer"]` instead.
 #'
@@ -21,7 +23,8 @@
 #'   * For an axis of tokens or words, the `position` along it, and the `token` and its `word` as
 #'     text. Words are put together from their tokens, so an uncased model's are in lower case.
 #'   * For attention, `query_token` and `key_token`, and the head's `label`, such as `"L9H6"`, which
-#'     counts from 0 as papers do.
+#'     counts from 0 as papers do. There is no `label` if it would not tell the heads apart, as
+#'     in an encoder-decoder.
 #'   * `value`, the number itself.
 #'
 #'   Distances have a line for each pair of rows, with `row1`, `row2`, `name1` and `name2`.
@@ -136,7 +139,15 @@ long_layers <- function(x, axes, column = "layer") {
     do.call(c, unname(Map(flat, value, own_axes, inner, layer)))
   }
   axes <- lapply(names(x), function(layer) axes[[layer]])
-  stacked(do.call(c, unname(Map(flat, unclass(x), axes, names(x), names(x)))), column)
+  lines <- stacked(do.call(c, unname(Map(flat, unclass(x), axes, names(x), names(x)))), column)
+  # An encoder and a decoder number their blocks alike.
+  blocks <- unlist(lapply(unique(sub("[:#].*", "", names(x))), block_of))
+  is_paired <- any(grepl("decoder", names(x))) && anyDuplicated(blocks)
+  if (is_paired) lines[names(lines) != "label"] else lines
+}
+
+block_of <- function(layer) {
+  utils::head(grep("^[0-9]+$", strsplit(layer %||% "", "[.:]")[[1]], value = TRUE), 1)
 }
 
 # Tables under each other, with their names in `column`, and `NA` where one lacks a column.
@@ -182,6 +193,9 @@ has_number <- function(values, axes, result, layer = NULL) {
     ends <- tabulate(tokens$row, nrow(values))
     kept <- kept & slice.index(values, 2) <= ends[slice.index(values, 1)]
   }
+  if (inherits(result, "torchhooks_attribution") && is.null(tokens) && "token" %in% axes) {
+    kept <- !is.na(values) # a decoder's lengths are not recorded
+  }
   kept
 }
 
@@ -189,7 +203,7 @@ has_number <- function(values, axes, result, layer = NULL) {
 tokens_of <- function(result, layer) {
   own <- attr(result, "own_tokens", exact = TRUE)
   of_decoder <- grepl("decoder", attr(result, "layer", exact = TRUE) %||% "")
-  layer <- if (inherits(result, "torchhooks_from_text")) "(model)" else layer
+  layer <- if (inherits(result, "torchhooks_from_text")) c(layer, "(model)") else layer
   if (!of_decoder && !any(layer %in% own)) attr(result, "token_table", exact = TRUE)
 }
 
@@ -200,7 +214,7 @@ axis_columns <- function(name, place, row, labels, result, layer) {
     at <- ifelse(place <= lengths(by_row)[row], starts[row] + place, NA_integer_)
     unlist(by_row, use.names = FALSE)[at]
   }
-  by_row <- function(x, rows) split(x, factor(rows, seq_len(max(row, rows))))
+  by_row <- function(x, rows) split(x, factor(rows, seq_len(max(0, row, rows))))
   tokens <- if (!is.null(row)) tokens_of(result, layer)
   if (name == "token") {
     texts <- if (!is.null(tokens)) list(token = tokens$token, word = word_texts(tokens))
@@ -213,7 +227,7 @@ axis_columns <- function(name, place, row, labels, result, layer) {
     return(list(position = place, word = if (!is.null(words)) in_row(words)))
   }
   texts <- if (name %in% c("query", "key") && !is.null(row)) attended(name, result, layer)
-  block <- utils::head(grep("^[0-9]+$", strsplit(layer %||% "", "[.:]")[[1]], value = TRUE), 1)
+  block <- block_of(layer)
   own <- list(place, labels[place], if (!is.null(texts)) in_row(texts))
   c(
     stats::setNames(own, paste0(name, c("", "_name", "_token"))),
@@ -235,7 +249,9 @@ attended <- function(side, result, layer) {
 
 # For each token, the text of its word. Tokens that share a character each show all of it.
 word_texts <- function(tokens) {
-  pieces <- sub("^(##(?=.)| )", "", tokens$token, perl = TRUE)
+  pieces <- sub("^##(?=.)", "", tokens$token, perl = TRUE)
+  has_gap <- tokens$start > c(0, utils::head(tokens$end, -1)) + 1 & !startsWith(pieces, " ")
+  pieces <- paste0(ifelse(has_gap %in% TRUE, " ", ""), pieces)
   pieces[duplicated(cbind(tokens$row, tokens$word, tokens$end))] <- ""
   word <- paste(tokens$row, tokens$word)
   texts <- trimws(vapply(split(pieces, word), paste, "", collapse = ""))

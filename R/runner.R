@@ -64,7 +64,7 @@ as_loss <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
 run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffle = FALSE,
                         progress = interactive(), x_valid = NULL, y_valid = NULL) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
-  y_valid <- if (is_learner(runner$model)) y_valid else with_levels_of(y_valid, y)
+  y_valid <- with_levels_of(y_valid, y, runner$model)
   history <- call_python(
     "run_batches",
     runner = runner, x = as_input(x, runner$model), y = as_targets(y, runner$model),
@@ -78,16 +78,18 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
   new_result(tibble::as_tibble(history), "torchhooks_losses")
 }
 
-with_levels_of <- function(y_valid, y, call = rlang::caller_env()) {
+with_levels_of <- function(y_valid, y, model, call = rlang::caller_env()) {
   column <- function(x) if (is.data.frame(x) && ncol(x) == 1) x[[1]] else x
-  levels <- if (is.factor(column(y))) levels(column(y))
-  if (is.null(levels) || is.null(y_valid)) {
+  y <- column(y)
+  y_valid <- column(y_valid)
+  is_matched <- function(own) !is.null(learners_classes(own, model))
+  if (is.null(y) || is.null(y_valid) || is_matched(y) || !is.factor(y) && is_matched(y_valid)) {
     return(y_valid)
   }
-  y_valid <- column(y_valid)
-  ok <- is.factor(y_valid) || is.character(y_valid)
-  check_that(ok, "a factor, as `y` is", y_valid, "y_valid", call)
-  by_label(y_valid, levels, "y_valid", "a level of `y`", call)
+  has_labels <- is.factor(y_valid) || is.character(y_valid)
+  expected <- if (is.factor(y)) "a factor, as `y` is" else "numbers, as `y` is"
+  check_that(has_labels == is.factor(y), expected, y_valid, "y_valid", call)
+  if (has_labels) by_label(y_valid, levels(y), "y_valid", "a level of `y`", call) else y_valid
 }
 
 # Called directly, these methods would hand Python an unguarded R function.

@@ -92,7 +92,7 @@ lines_of_rows <- function(table, rows) {
   if (is.null(table)) {
     return(NULL)
   }
-  lines <- split(seq_len(nrow(table)), factor(table$row, seq_len(max(rows, table$row))))[rows]
+  lines <- split(seq_len(nrow(table)), factor(table$row, seq_len(max(0, rows, table$row))))[rows]
   is_by_word <- "text_id" %in% names(table) && identical(table$row, table[["word"]])
   table <- table[as.integer(unlist(lines)), ]
   table$row <- rep(seq_along(rows), lengths(lines))

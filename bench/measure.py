@@ -78,17 +78,26 @@ def compare(title: str, jobs: dict[str, Job], rounds: int = 15) -> None:
 
 
 def compare_slow(
-    title: str, jobs: dict[str, Job], check: Callable[..., None], rounds: int = 3
+    title: str,
+    jobs: dict[str, Job],
+    check: Callable[..., None],
+    rounds: int = 3,
+    warm_up: bool = True,
 ) -> None:
-    """For long jobs. `check` gets the results of a first round, which also warms up."""
-    check(*(job() for job in jobs.values()))
+    """For long jobs. `check` gets their results. The longest need no round to `warm_up`."""
+    results = {name: job() for name, job in jobs.items() if warm_up}
+
+    def run(name: str) -> None:
+        results.setdefault(name, jobs[name]())
+
     times: dict[str, list[float]] = {name: [] for name in jobs}
     peaks, order = {}, np.random.default_rng(0)
     for _ in range(rounds):
         for name in order.permutation(list(jobs)):
             before = start_peak()
-            times[name].append(seconds(jobs[name]))
+            times[name].append(seconds(partial(run, name)))
             peaks[name] = memory("VmHWM") - before
+    check(*(results[name] for name in jobs))
     report(title, times, peaks)
 
 

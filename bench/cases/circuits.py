@@ -10,7 +10,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
 
 import torchhooks as th
-from measure import DEVICE, compare_slow, peak, seconds
+from measure import DEVICE, compare_slow, memory, seconds, start_peak
 
 NAME = "openai-community/gpt2"
 PROMPT = "When {} and {} went to the store, {} gave a drink to"
@@ -141,15 +141,12 @@ if __name__ == "__main__":
         jobs,
         partial(np.testing.assert_allclose, atol=2e-3),
         1,
+        warm_up=False,
     )
     print("\n| Prompts | edges, s | peak MB | paths, s | peak MB |\n|--:|--:|--:|--:|--:|")
     for count in (16, 64):
         cells = []
         for job in (our_edges, our_paths):
-            used = peak(
-                lambda job=job, count=count, cells=cells: cells.append(
-                    f"{seconds(partial(job, count)):.1f}"
-                )
-            )
-            cells.append(f"{used:.0f}")
+            before = start_peak()
+            cells += [f"{seconds(partial(job, count)):.1f}", f"{memory('VmHWM') - before:.0f}"]
         print(f"| {count} | {' | '.join(cells)} |", flush=True)

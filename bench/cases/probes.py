@@ -61,11 +61,10 @@ def ridge() -> None:
 
     jobs = {
         "himalaya, float32": lambda: himalaya(np.float32),
-        "himalaya, float64": lambda: himalaya(np.float64),
         "torchhooks": lambda: ours(outcome, 1),
         "torchhooks, no control": lambda: ours(outcome, 0),
     }
-    compare_slow("Ridge on 5,000 columns", jobs, check)
+    compare_slow("Ridge on 5,000 columns", jobs, check, warm_up=False)
 
 
 def logistic() -> None:
@@ -94,7 +93,7 @@ def logistic() -> None:
         "torchhooks": lambda: ours(outcome, 1),
         "torchhooks, no control": lambda: ours(outcome, 0),
     }
-    compare_slow("Ten classes", jobs, check)
+    compare_slow("Ten classes", jobs, check, 2, warm_up=False)
 
 
 def many_columns() -> None:

@@ -106,3 +106,39 @@ def test_too_many_texts_are_refused_before_they_are_tokenized(
     with pytest.raises(th.SizeError, match=advice):
         job(narrow_gpt2, ["The cat sat on the mat."] * 5000, BLOCK, max_bytes=1e6)
     assert max(sizes) == 1
+
+
+class Finished(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(TOKENS, 4), nn.Linear(4, TOKENS)
+        self.finish = finish
+
+    def forward(self, input_ids):
+        return self.finish(self.head(self.embed(input_ids)))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_layer_after_the_head_gets_every_token(rows):
+    model, ids = Finished(nn.LogSoftmax(-1)), IDS[:rows]
+    same(th.extract_activations(model, ids, "finish")["finish"], model(ids))
+    assert th.layer_gradients(model, ids, "finish", 5, positions=-1)["finish"].shape[1] == 12
+
+
+def test_a_rule_for_some_of_the_vocabulary_is_seen_by_the_dry_run():
+    model = Finished(lambda x: torch.cat([x[..., :4000], x[..., 4000:].cumsum(1)], -1))
+    same(th.score_rows(model, IDS, 4500, positions=-1), model(IDS)[:, -1, 4500])
+
+
+@pytest.mark.parametrize("is_global", [True, False])
+def test_backward_and_global_hooks_get_every_token(is_global):
+    model, shapes = language_model(), []
+
+    def note(module, _, value):
+        if module is model.lm_head:
+            shapes.append((value if is_global else value[0]).shape)
+
+    for_all = nn.modules.module.register_module_forward_hook
+    with (for_all if is_global else model.lm_head.register_full_backward_hook)(note):
+        JOBS["gradients"](model)
+    assert shapes == [(*IDS.shape, TOKENS)]

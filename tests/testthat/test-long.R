@@ -18,10 +18,10 @@ test_that("activations of texts have a labelled line for each number, and none f
 test_that("words are named in pooled results, also those of a table", {
   lines <- long(extract_activations(gpt2(), texts, block, "word_mean"))
   expect_identical(lines$word[lines$feature == 1], c("Unhappily,", "cats", "nap.", "Hi", "there"))
-  words <- as_words(c("Un\u00e9", "\U0001F600", "sat"), by = c("a", "a", "b"))
+  words <- as_words(c("Un\u00e9", "\U0001F600", "New York"), by = c("a", "a", "b"))
   found <- extract_activations(gpt2(), words, block, "word_mean")
   lines <- subset(long(found[3:1, ]), feature == 1)
-  expect_identical(lines$word, c("sat", "\U0001F600", "Un\u00e9"))
+  expect_identical(lines$word, c("New York", "\U0001F600", "Un\u00e9"))
   expect_identical(lines$text_id, c("b", "a", "a"))
 })
 
@@ -59,7 +59,9 @@ test_that("a decoder's positions do not get the encoder's tokens", {
   x <- as_texts("Good day", decoder = "Guten Tag")
   expect_false("token" %in% names(long(extract_activations(t5, x, "decoder.final_layer_norm"))))
   output <- long(run_model(t5, x))
-  expect_true(all(is.na(output[["token"]][output$layer == "logits"])))
+  expect_true(all(is.na(output$token[output$layer == "logits"])))
+  expect_false(anyNA(output$token[output$layer == "encoder_last_hidden_state"]))
+  expect_false("label" %in% names(long(attention_maps(t5, x))))
 })
 
 test_that("distances, scores, inputs, outputs and class maps are labelled too", {
@@ -82,6 +84,7 @@ test_that("rows are taken from every layer, with their tokens", {
   expect_identical(found[-1, block], found[block][c(FALSE, TRUE), ])
   expect_identical(token_table(found["hi", ])$row, c(1L, 1L))
   expect_identical(found[, 2], found[2])
+  expect_identical(nrow(long(found[integer(), ])), 0L)
   expect_error(found["dog", ], "No row is named 'dog'")
   expect_error(found[3, ], "rows from 1 to 2")
   expect_error(found[c(TRUE, NA), ], "without NA")

@@ -144,6 +144,7 @@ test_that("validation data is matched by name and label, and reaches the end of 
   expect_error(
     run_batches(runner, iris[1:4], iris$Species, x_valid = iris[1, 1:4], y_valid = "rose"), "'rose'"
   )
+  expect_error(run_batches(runner, valid[1:4], 1:10, x_valid = valid[1:4], y_valid = valid[5]), "numbers")
 })
 
 test_that("a Learner's outcome is matched by label", {

@@ -19,6 +19,7 @@ from .graph import Graph, ModuleCall, Operation, outline_if_any, outline_of
 
 _PROJECTIONS = PRODUCTS | {"linear", "addmm", "mm", "conv1d", "conv2d", "grouped_mm"}
 _UNCHANGING = CASTS | RESHAPES | TURNS | {"dropout", ""}
+_SAME_FOR_EACH_SCORE = CASTS | RESHAPES | {"", "tanh", "mul", "div"}  # as where scores are capped
 _ROUTING = ("topk", "index_add", "scatter", "scatter_add")
 
 
@@ -30,6 +31,8 @@ class BlockStack(NamedTuple):
     head: str | None  # it gives a score for each token of the vocabulary
     after_blocks: set[str]  # the names of the operations from there on
     is_by_id: bool = False  # the output has scores for each id that it predicts from, and no others
+    after_head: tuple[str, ...] = ()  # the modules that run later, and may be given its scores
+    ends_plainly: bool = False  # what follows the head treats every score alike
 
 
 def _is_numbered(call: ModuleCall) -> bool:
@@ -78,12 +81,16 @@ def _stack(layout: Layout, is_needed: bool) -> BlockStack | None:
     head = _head(graph, pieces)
     end = graph.operations.index(blocks[-1].operations[-1]) + 1 if blocks else 0
     predicting = None if layout.row_dims else predicting_ids(layout.few_rows())
+    calls_after = graph.calls[graph.calls.index(head) + 1 :] if head else []
+    last = graph.operations.index(head.operations[-1]) if head and head.operations else -1
     return BlockStack(
         list(dict.fromkeys(piece.key.site.path for piece in pieces if piece is not head)),
         [graph.names[block.key] for block in blocks],
         head.key.site.path if head else None,
         {operation.name for operation in graph.operations[end:]},
         predicting is not None and (graph.calls[0].shape or ())[:2] == predicting[1].shape,
+        tuple(call.key.site.path for call in calls_after),
+        all(operation.name in _SAME_FOR_EACH_SCORE for operation in graph.operations[last + 1 :]),
     )
 
 

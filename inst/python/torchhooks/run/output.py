@@ -85,8 +85,9 @@ def model_output(
         result.axis_names = {ROOT: axes_in(*job.first[:2], joined=source.size != 1)}
         origin, output, _ = job.first
         values = (infer_axes(LayerTensor(origin, *own)) for own in tensor_paths(output))
-        if source.texts and any(v.has_rows and v.by_row.has_own_tokens for v in values):
-            result.own_tokens = [ROOT]
+        own = (v for v in values if source.texts and v.has_rows and v.by_row.has_own_tokens)
+        named = (v.path[0] if v.path and isinstance(v.path[0], str) else ROOT for v in own)
+        result.own_tokens = [*dict.fromkeys(named)]  # the output's elements, or else all of it
     return labelled(result, [(source.labels, source.all_rows())])
 
 

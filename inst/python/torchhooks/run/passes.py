@@ -6,7 +6,7 @@ nothing.
 
 import copy
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from operator import getitem
@@ -21,7 +21,7 @@ from ..hooks.watcher import Watcher
 from ..inputs.batch import Batch, without_cache
 from ..inspection.blocks import BlockStack, stack_of
 from ..inspection.causality import predicting_ids
-from ..inspection.dry_run import attempt_narrow
+from ..inspection.dry_run import attempt, attempt_narrow
 from ..inspection.facts import remembered
 from ..inspection.watching import runs
 from ..modules.blame import hand_on
@@ -31,7 +31,7 @@ from ..modules.layers import walk
 from ..modules.models import unwrap
 from ..modules.outputs import scores_of
 from ..utils.nested import map_tensors
-from ..utils.private import forward_hooks
+from ..utils.private import forward_hooks, forward_pre_hooks, has_backward_hooks, has_global_hooks
 from ..utils.tensors import agree
 from ..utils.types import Nested
 from ..values.address import Key
@@ -129,7 +129,10 @@ class Passes:
         """
         if not (repeats or self._given or has_many_logits(self.batch)) or self._head is None:
             return False
-        return not is_watched(self.batch.model, self._head, changes) and self._allowed[1]
+        if self._given:
+            return True
+        later = [unwrap(self._modules[path]) for path in self.stack.after_head]
+        return not is_watched(self.batch.model, self._head, changes, later) and self._allowed[1]
 
     @property
     def class_count(self) -> int | None:
@@ -217,17 +220,22 @@ def _at_places(
     return hand_on(head, [hidden_states[None]], kwargs)
 
 
-def is_watched(model: nn.Module, head: nn.Module, also: Watcher | None = None) -> bool:
-    """Return whether a hook watches the head or a module around it.
+def is_watched(
+    model: nn.Module, head: nn.Module, also: Watcher | None = None, later: Sequence[nn.Module] = ()
+) -> bool:
+    """Return whether a hook watches the head, a module around it, or one of those that run `later`.
 
     The head must then have every token, as whoever watches it counts them.
     """
     watchers = [*active_watchers(model), *([] if also is None else [also])]
     watched = {module for watcher in watchers for module in watcher._selection.values()}
     for module in model.modules():
-        if any(map(may_be_users, forward_hooks(module).values())):
+        hooks = [*forward_hooks(module).values()]
+        hooks += forward_pre_hooks(module).values() if module in later else ()
+        if any(map(may_be_users, hooks)) or has_backward_hooks(module):
             watched.add(module)
-    return any(head in set(module.modules()) for module in watched)
+    reached = {inner for module in watched for inner in module.modules()}
+    return has_global_hooks() or not reached.isdisjoint([head, *later])
 
 
 def without_logits(batch: Batch, watcher: Watcher) -> AbstractContextManager[None]:
@@ -264,7 +272,7 @@ def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
                 Passes(Batch(copy.model, few.args, few.kwargs, few.rows), stack), skipping
             )
 
-        return attempt_narrow(few.model, run)
+        return (attempt_narrow if stack.ends_plainly else attempt)(few.model, run)
 
     # A model may fail under one shortcut, and still take the other.
     found = tested(stack, True) or tested(stack._replace(head=None), True) or tested(stack, False)

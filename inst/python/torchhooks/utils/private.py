@@ -28,6 +28,18 @@ forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_
 STATE_VERSIONS = "_metadata"
 operator_schema: Callable[[Any], Any] = attrgetter("_schema")  # required
 padding_of: Callable[[nn.Module], list[int]] = attrgetter("_reversed_padding_repeated_twice")
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Return whether a hook gets the outputs or the gradients of every module."""
+    tables = ("_global_forward_hooks", "_global_backward_hooks", "_global_backward_pre_hooks")
+    return any(getattr(nn.modules.module, table) for table in tables)
+
+
 FORWARD_HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",

@@ -71,7 +71,7 @@ def patch_sweep(
         model: A module or a fastai Learner.
         x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
         target: The score: a class or a token, by its text or its index from 0, as one for all rows
-            or one for each; `target_log_prob`, `target_kl` or `versus`; or a function of the output
+            or one for each; any `target_*` function or `versus`; or a function of the output
             that gives a number for each row. None is each row's highest score before patching. An
             answer's tokens are in every cell but those by token.
         layers: Addresses or globs of the layers to sweep, such as "transformer.h.*". For heads they

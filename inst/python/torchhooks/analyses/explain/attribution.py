@@ -44,7 +44,7 @@ def attribution(
         model: A module or a fastai Learner.
         x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
-            for each; `target_log_prob`, `target_kl` or `versus`; or a function from the model's
+            for each; any `target_*` function or `versus`; or a function from the model's
             output to one number for each row. By default, each row's predicted class.
         method: "integrated_gradients", "gradient", "gradient_x_input", "smoothgrad", "occlusion" or
             "shapley". Shapley values are exact for up to ten groups, and otherwise sampled.

@@ -266,7 +266,7 @@ def grad_cam(
             last one on which the prediction depends; the result's `layer` says which. In a vision
             transformer, that is one before the last attention.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
-            for each; `target_log_prob`, `target_kl` or `versus`; or a function from the model's
+            for each; any `target_*` function or `versus`; or a function from the model's
             output to one number for each row. By default, each row's predicted class. Where a
             single logit predicts the negative class, that class is explained.
         batch_size: The rows in each pass.

@@ -86,7 +86,7 @@ def layer_gradients(
         layers: Addresses or globs of the layers, such as "layer1.0.relu#2" or "fc:input". By
             default, the model's direct children.
         target: What is scored: a class or token, by its label or its index from 0, for all rows or
-            for each; `target_log_prob`, `target_kl` or `versus`; or a function from the model's
+            for each; any `target_*` function or `versus`; or a function from the model's
             output to one number for each row. By default, each row's predicted class.
         batch_size: The rows in each pass. By default all rows, or as many as a data loader serves.
         element: The name or position of the tensor to take from a nested value. By default, its

@@ -53,7 +53,7 @@ def score_rows(
         model: A module or a fastai Learner.
         x: The input: arrays, a data frame, a data loader, texts, pictures or sounds.
         target: What is scored: the logit of a class or token, by its label or its index from 0, for
-            all rows or for each; `target_log_prob`, `target_kl` or `versus`; or a function from the
+            all rows or for each; any `target_*` function or `versus`; or a function from the
             model's output to one number for each row. By default, each row's highest logit.
         positions: Where a score for each token is read, among each row's real tokens from 0, or
             back from -1. One list serves all rows, and a list of lists has one for each row.
