@@ -1,7 +1,7 @@
 #' Read what hooks or a recorder hold
 #'
-#' Layers that gave nothing are left out, with a warning that says why. If none gave anything, it
-#' is an error.
+#' Layers that gave nothing are left out, with a warning that says why. It is an error if no layer
+#' gave anything.
 #'
 #' @param x A `Hook`, `Hooks` or a [Recorder()]. For `as.data.frame()`, their activations.
 #' @param row.names,optional,... Not used.

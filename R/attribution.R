@@ -1,10 +1,10 @@
 #' Explain a prediction by its pixels, words, columns or groups
 #'
-#' Says how much each cell of the input, or each unit of a layer, does for each row's score.
+#' Says how much each cell of the input, or each unit of a layer, contributes to each row's score.
 #' Positive numbers speak for the `target`, and negative ones against it.
 #'
-#' The score is the target's logit. A language model's logits all rise and fall together, so there
-#' compare two tokens with [versus()].
+#' The score is the target's logit. A language model's logits all rise and fall together, so for
+#' such a model compare two tokens with [versus()].
 #'
 #' @section Methods:
 #' | `method` | A cell's number is | Passes per row |
@@ -22,7 +22,8 @@
 #'
 #' Shapley values add up to the change in score. They are exact for up to ten groups that differ
 #' from the baseline. Beyond that, orders are sampled in opposite pairs, and the attribute `se` has
-#' each value's standard error. A row may have 1,000 groups, and take 2,000,000 passes.
+#' each value's standard error. The limits for one row are 1,000 groups and 2,000,000 forward
+#' passes.
 #'
 #' Tokens and categories have no slope, so they are explained at their embeddings, and the features
 #' are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; `"gradient"` and
@@ -30,12 +31,13 @@
 #' are held fixed. Edits such as [hook_ablate()] apply, and hooks that only watch see nothing.
 #'
 #' @section Groups:
-#' With `by`, gradient methods add up over each group, and the others remove it whole. It may be:
+#' With `by`, gradient methods add up over each group, and the other methods remove each group as a
+#' whole. `by` may be:
 #' * `"word"`, for the words of texts, which are split at spaces or given by [as_words()]. Special
 #'   tokens belong to no word.
 #' * The name of an axis, as [axes()] or the names of the `dimnames` have it, such as `"channel"`.
 #' * A vector with a group for each column, such as the factor that each dummy column comes from, or
-#'   for each place on one axis. If it has names, it is matched by those.
+#'   for each index along one axis. A named vector is matched by name.
 #' * An array with a group for each element of a row. For pictures it may be `[height, width]`, at
 #'   the size of the photo or of [model_input()].
 #'
@@ -52,8 +54,8 @@
 #' | other arrays | zero |
 #'
 #' Column means depend on all the rows of `x`. With the training table as `background`, a row's
-#' result depends on no other row of `x`. One row without either is an error, unless the model is a
-#' Learner that still has its training data.
+#' result depends on no other row of `x`. A single row with neither `baseline` nor `background` is
+#' an error, unless the model is a Learner that still has its training data.
 #'
 #' @inheritParams layer_gradients
 #' @inheritParams extract_activations
@@ -63,22 +65,22 @@
 #' @param baseline What the rows are compared with: a number for every cell, on the scale of
 #'   [model_input()]; a token such as `"[MASK]"`; or an input like `x`, with one row or as many as
 #'   `x`. A vector is one row, and named columns are matched by name.
-#' @param steps For integrated gradients, the number of Gauss-Legendre points on the way. By default
-#'   32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies.
-#'   For sampled Shapley values, the number of orders: by default 64, or with a `background` as few
-#'   as 4 for each of its rows. At most 4,096.
+#' @param steps For integrated gradients, the number of Gauss-Legendre points on the path from the
+#'   baseline to the input. By default 32, doubled up to 512 for the rows that need it. For
+#'   SmoothGrad, the number of noisy copies. For sampled Shapley values, the number of orders: by
+#'   default 64, or with a `background` as few as 4 for each of its rows. At most 4,096.
 #' @param window,stride For occlusion: the window's side, and how far it moves, as one number or one
 #'   for each axis. Channels and features are taken whole. The default window is one token, column
 #'   or unit, a 14th of a picture's side, a 50th of a signal or a 6th of a volume's side. The
 #'   default stride is the window. Where windows overlap, a cell gets their mean.
 #' @param noise For SmoothGrad: the standard deviation of the noise, as a share of the range of each
 #'   row's values. [set_seed()] makes it repeatable.
-#' @param batch_size Rows per pass, which are mostly altered copies of a few rows. By default as
-#'   many as have about a million numbers between them.
+#' @param batch_size Rows per forward pass. These are mostly altered copies of a few rows of `x`. By
+#'   default, a batch holds about a million numbers in all.
 #' @param by The groups to explain by; see below.
 #' @param background An input like `x`, such as the training table, whose rows each serve as the
-#'   baseline in turn. The result is their mean. Time grows with their number, so a random sample of
-#'   about 100 is usual. Texts must all have as many tokens as those of `x`.
+#'   baseline in turn. The result is the mean over these baselines. Time grows with their number, so
+#'   a random sample of about 100 is usual. Texts must all have as many tokens as those of `x`.
 #' @param norm For `"gradient"` and `"smoothgrad"`: whether to give the norm of the slopes within a
 #'   token or a group, rather than their sum.
 #' @returns An array shaped and named as the input or the layer: `[row, column]` for a table,

@@ -8,15 +8,16 @@
 #' @inheritParams hook_outputs
 #' @param target A class by its index from 1 or by its label (see [class_names()]), either one for
 #'   all rows or one per row; or a function that computes a tensor with one number per row from the
-#'   model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-#'   language model the classes are tokens, given by their text, such as `" Paris"` with its space,
-#'   or by their id plus 1. [versus()], [target_log_prob()] and [target_kl()] make other targets.
-#'   With several `positions`, a list may give each row a class for each.
+#'   model's output, for whichever rows are in the batch. By default, each row's predicted class.
+#'   For a language model the classes are tokens, given by their text, such as `" Paris"` with its
+#'   space, or by their id plus 1. [versus()], [target_log_prob()] and [target_kl()] make other
+#'   targets. With several `positions`, a list may give each row a class for each position.
 #' @param positions Where the score is read, if the model gives one for each token: among each row's
 #'   real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
 #'   such as `as.list(c(3, 5))` for two rows. The scores of several positions are added. By default
-#'   it is the mask of a masked language model, and otherwise the last token. That default gives a
-#'   warning for a token classifier, and for a masked model's row that has no mask or several.
+#'   the score is read at the mask token of a masked language model, and otherwise the last token.
+#'   That default gives a warning for a token classifier, and for a masked model's row that has no
+#'   mask or several.
 #' @param element Which part of a nested output to take, by name or position. By default its first
 #'   tensor.
 #' @returns A named list of arrays as from [activations()], with the rows first. At padding they
@@ -61,12 +62,12 @@ check_same_order <- function(row_names, ...) {
 #'
 #' @section Methods:
 #' `"layers"` runs one backward pass and computes the gradients of `Linear` and convolution layers
-#' from their inputs and output gradients; norms of `Linear` layers need not build the gradients.
-#' `"vmap"` uses `torch.func`, and `"loop"` runs row by row. `"auto"` takes the first of these that
-#' is right for each parameter: `"layers"` steps aside for a weight that is also used elsewhere, a
-#' layer whose first dimension is not the batch, or a model that branches on its data, and both
-#' fast methods are compared with one row run alone. A method that is asked for by name and does
-#' not apply is an error.
+#' from their inputs and output gradients; norms of `Linear` layers are found without building the
+#' gradients. `"vmap"` uses `torch.func`, and `"loop"` runs row by row. `"auto"` takes the first of
+#' these that is right for each parameter: `"layers"` is not used for a weight that is also used
+#' elsewhere, a layer whose first dimension is not the batch, or a model that branches on its data.
+#' Both fast methods are checked against one row run alone. A method that is asked for by name and
+#' does not apply is an error.
 #'
 #' In single precision, rounding can put a value on the other side of a kink such as ReLU's. The
 #' gradients of a deep network then depend on the method, on ResNet-18 by a few parts in a thousand.
@@ -83,8 +84,8 @@ check_same_order <- function(row_names, ...) {
 #'   default, all.
 #' @param batch_size Rows per forward pass.
 #' @param method `"auto"`, `"layers"`, `"vmap"` or `"loop"`.
-#' @param max_bytes A larger result is refused beforehand. By default, a quarter of the memory of
-#'   the machine or container.
+#' @param max_bytes The largest result allowed, in bytes. A larger result is refused before it is
+#'   computed. By default, a quarter of the memory of the machine or container.
 #' @param type A Python class of modules. The rule does not apply to its subclasses.
 #' @param rule A `function(layer, input, grad_output)` that returns a list, named like the layer's
 #'   own parameters, of their gradients as `[row, ...]`. A rule that disagrees with a row run

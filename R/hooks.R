@@ -4,15 +4,15 @@
 #' made before any later in-place operation could change it. Read them with [activations()].
 #' They hold the latest pass only; use a [Recorder()] or [extract_activations()] for many batches.
 #'
-#' Hooks never change the model's outputs or gradients. These ones remove themselves once nothing
-#' refers to them; see [with_hooks()] to remove them at a known point.
+#' Hooks never change the model's outputs or gradients. The hooks made by these functions remove
+#' themselves once nothing refers to them; see [with_hooks()] to remove them at a known point.
 #'
 #' @param module A torch module or a Learner.
 #' @param modules A model, or a list of modules. Unnamed modules are named by their position.
-#' @param model Another name for the first argument. With it, name the other arguments too.
+#' @param model Another name for the first argument. If you use it, name the other arguments too.
 #' @param detach If `FALSE`, the tensors in `$stored` stay in the autograd graph. The loss then
-#'   depends on them, except where the output shares memory with the layer's input (an in-place
-#'   `ReLU`, `Flatten`), whose copy branches off instead.
+#'   depends on them. The exception is an output that shares memory with the layer's input (an
+#'   in-place `ReLU`, `Flatten`): its stored copy is a side branch of the graph.
 #' @param cpu If `TRUE`, values from another device are kept on the CPU.
 #' @param grad If `TRUE`, keep the gradient at each output during a backward pass instead.
 #' @param layers Addresses of layers, such as `"layer1"`, `"layer1.0.relu#2"` or `"fc:input"`, with
@@ -70,9 +70,9 @@ hook_output <- function(module, detach = TRUE, cpu = FALSE, grad = FALSE, gather
 #' @param m A torch module or a Learner.
 #' @param ms A model, or a list of modules. Unnamed modules are named by their position.
 #' @param hook_func An R or Python function of `(module, input, output)`. `input` is a list of the
-#'   call's arguments, and `output` a tensor or a list. If it has an argument `layer`, that gets
-#'   the layer's name. At an address `layer:input` it runs before the layer, and `output` is the
-#'   layer's first input.
+#'   call's arguments, and `output` a tensor or a list. If it has an argument `layer`, that argument
+#'   gets the layer's name. At an address `layer:input` the function runs before the layer, and
+#'   `output` is the layer's first input.
 #' @param is_forward If `FALSE`, the function is called in the backward pass, with lists of the
 #'   gradients at the inputs and the outputs.
 #' @inheritParams hook_outputs

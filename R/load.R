@@ -1,8 +1,9 @@
 #' Load a pretrained model, or your own
 #'
 #' Loads a model in eval mode: a timm or transformers model by its name, or your own from its files.
-#' A model is downloaded from huggingface.co on first use, and then cached by those libraries. A
-#' file that exists is never looked for there. `vignette("own-model")` goes through an example.
+#' A model is downloaded from huggingface.co on first use, and then cached by those libraries. If
+#' `name` is an existing file, huggingface.co is never searched. `vignette("own-model")` goes
+#' through an example.
 #'
 #' @section Your own files:
 #' | `name` | Also give |
@@ -18,28 +19,31 @@
 #' misshapen ones are an error that lists them. If several sets fit, such as a model and its moving
 #' average, `part` must choose. A LightningModule gets the hyperparameters of its checkpoint.
 #'
-#' An exported program has its layers under their own names. It takes the sizes that it was exported
-#' for, and any number of rows, if they come first and a trial shows that this changes nothing. An
-#' adapter's layers are put inside its base model, whose own layers keep their names.
+#' An exported program has its layers under their own names. It takes inputs of the sizes that it
+#' was exported for. It also takes any number of rows, if rows are the first dimension and a trial
+#' shows that their number does not change the results. An adapter's layers are put inside its base
+#' model, whose own layers keep their names.
 #'
 #' @section torchvision:
 #' With an `architecture` such as `"torchvision.models.resnet50"`, the model takes picture files,
 #' prepared as for torchvision's weights, and has their class names unless its head differs in size.
-#' Printing it says which weights those are. `args = list(weights = "IMAGENET1K_V1")` chooses others
-#' than the default, and [as_images()] overrides them. Without `name`, torchvision downloads them.
+#' Printing it says which weights those are. `args = list(weights = "IMAGENET1K_V1")` chooses
+#' weights other than the default, and [as_images()] overrides the preprocessing. Without `name`,
+#' torchvision downloads the weights.
 #'
 #' @section What is run:
 #' `source` is run as Python code, as an import would. Code that comes with a model from the hub is
 #' never run. A file that holds more than tensors and plain values is a *pickle*, and opening it
 #' runs any code that its author put there. It is refused unless `trust = TRUE`. Below version 2.10,
-#' torch has known flaws in that check, so keep to `.safetensors` there for files of unknown origin.
+#' torch has known flaws in that check, so with those versions keep to `.safetensors` for files of
+#' unknown origin.
 #'
 #' @section Precision:
 #' On the CPU a model from the hub is loaded in float32, whatever its files hold, since values in
-#' half precision move by about 1% with the batch size. It keeps the files' precision if you pass
-#' `dtype = "auto"`, on a GPU, and with a warning if float32 would take more than three quarters of
-#' the memory. Your own weights get the type of their architecture, but doubles stay doubles.
-#' Printing the model shows which it has.
+#' half precision move by about 1% with the batch size. The model keeps the files' precision in
+#' three cases: if you pass `dtype = "auto"`, on a GPU, or (with a warning) if float32 would take
+#' more than three quarters of the memory. Your own weights get the type of their architecture, but
+#' doubles stay doubles. Printing the model shows its precision.
 #'
 #' @param name A model's name on the Hugging Face hub, such as `"timm/resnet18.a1_in1k"`, a folder
 #'   that holds such a model or an adapter, or a file.
@@ -50,8 +54,8 @@
 #' @param device Where to put the model, such as `"cuda"`. With `"meta"` it is built from its
 #'   configuration without fetching the weights, which is enough for [layer_info()].
 #' @param progress Whether to show the progress of downloads. It is never shown while knitting.
-#' @param pretrained If `FALSE`, the model has random weights, and others at each call: the usual
-#'   control in a comparison. [set_seed()] makes them repeatable.
+#' @param pretrained If `FALSE`, the model has random weights, which differ at each call. That is
+#'   the usual control in a comparison. [set_seed()] makes them repeatable.
 #' @param source The Python file that defines the model. It may import the files beside it.
 #' @param architecture What the weights go into: the name of a class or function in `source`, a full
 #'   name such as `"torchvision.models.alexnet"`, a Python class, or a module that is already built,

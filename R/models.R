@@ -1,7 +1,7 @@
 #' Seed all random numbers
 #'
 #' Seeds R, Python, NumPy and torch. That makes random weights, a new head, shuffling and sampling
-#' repeatable; [set.seed()] alone reaches none of these.
+#' repeatable; [set.seed()] alone affects none of these.
 #'
 #' @param seed A whole number.
 #' @returns `NULL`, invisibly.
@@ -33,13 +33,14 @@ as_device <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env())
 #' @param batch_size Rows per forward pass. By default all rows go in one, or for a data loader
 #'   as many as it serves at a time.
 #' @param progress Whether to show a progress bar. It is never shown while knitting.
-#' @param max_bytes A larger result is refused by the first batch. By default, a quarter of the
-#'   memory of the machine or container, as R's doubles take twice as much again.
+#' @param max_bytes The largest result allowed, in bytes. A larger result is refused by the time the
+#'   first batch has run. By default, a quarter of the memory of the machine or container, as R's
+#'   doubles take twice as much again.
 #' @returns The output as an array, or as a list of arrays if it is nested, with the input's row
 #'   names. For sentences of unequal length it has what the model computed at the padded positions,
-#'   and `NA` where it computed nothing; [token_table()] tells the real ones, and
-#'   [extract_activations()] keeps those alone. A torchvision detector gives a list with a member
-#'   for each picture.
+#'   and `NA` where it computed nothing; [token_table()] lists the real tokens, and
+#'   [extract_activations()] keeps only their values. A torchvision detector gives a list with a
+#'   member for each picture.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' run_model(nn$Linear(4L, 2L), iris[1:3, 1:4])
@@ -57,15 +58,15 @@ run_model <- function(model, x, batch_size = NULL, max_bytes = NULL, progress = 
 #' Find layers by name, type or state
 #'
 #' @param model A torch module or a Learner.
-#' @param pattern Paths or globs: `*` stays within a segment and `**` crosses segments. By
-#'   default, all layers at any depth. A part or call, as in `"**:input"`, is kept. `"(blocks)"`
-#'   shows which modules are taken for the model's repeated blocks.
+#' @param pattern Paths or globs: `*` stays within a segment and `**` crosses segments. By default,
+#'   all layers at any depth. A suffix that names a part or a call, as in `"**:input"`, is kept in
+#'   the result. `"(blocks)"` shows which modules are taken for the model's repeated blocks.
 #' @param type Class names, such as `"Conv2d"`. Subclasses count.
 #' @param leaves If `TRUE`, only layers without children.
 #' @param trainable `TRUE` keeps layers with some parameter that trains, and `FALSE` those with
 #'   parameters of which none does.
 #' @returns The layers' paths in the order they are defined, to be used as `layers` elsewhere.
-#'   Blocks are in call order, if a pass on a made-up row shows that.
+#'   Blocks are in call order, if a forward pass on a made-up row reveals that order.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' model <- nn$Sequential(nn$Sequential(nn$Linear(4L, 3L), nn$ReLU()), nn$Linear(3L, 1L))

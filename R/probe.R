@@ -16,45 +16,51 @@
 #' choice goes by squared error or log loss, whatever the `metric`.
 #'
 #' A unit that is nearly dead in training could be millions of standard deviations out in a held-out
-#' row. None of `n` training values can be over `sqrt(n)` out, so a held-out value counts as
-#' `sqrt(n)` if it is over 300 times as far, or 10 times in a unit that is mostly constant.
+#' row. None of `n` training values can lie more than `sqrt(n)` standard deviations from the mean.
+#' So a held-out value is set to that bound if it lies over 300 times as far out, or over 10 times
+#' as far in a unit that is mostly constant.
 #'
-#' `score` is taken of all held-out predictions together, so a fold that lacks a class does not bias
-#' it. Without any signal, r is then below zero, by about `sqrt(folds / rows)`; `control` shows how
-#' far. `se` is the jackknife standard error over the folds, or over 20 runs of a lone test set. As
-#' in all cross-validation, it misses some variance, since the training sets overlap.
+#' `score` is computed from all held-out predictions together, so a fold that lacks a class does not
+#' bias it. Without any signal, r is then below zero, by about `sqrt(folds / rows)`; `control` shows
+#' how far. `se` is the jackknife standard error over the folds, or over 20 consecutive parts of a
+#' single test set. As in all cross-validation, it misses some variance, since the training sets
+#' overlap.
 #'
 #' Without `groups`, rows of `x` that are equal in every layer share a fold, with a warning. That is
 #' done where they are over a tenth of the rows, a layer has 32 features or more, and each fold gets
 #' four distinct rows.
 #'
 #' @section Trials and missing values:
-#' A numeric `outcome` may have several trials of a row of `x`. Name each after that row, as in
+#' A numeric `outcome` may have several trials of a row of `x`. Name each trial after its row, as in
 #' `setNames(trials$rt, trials$item)` or by a matrix's row names. They are averaged before fitting
 #' and scoring, so that the score is on the scale of [noise_ceiling()]. `groups`, `folds` and
 #' `covariates` then have a value for each row of `x`, in its order, or for each trial. Covariates
-#' are averaged over the same trials as the outcome, and the other two must agree among a row's
-#' trials. To name words as rows, name them in [as_words()].
+#' are averaged over the same trials as the outcome, and `groups` and `folds` must agree among a
+#' row's trials. To name words as rows, name them in [as_words()].
 #'
 #' Each column may have its own missing rows, and gets the result that it would get alone in those
 #' folds. Time grows with the number of different patterns of missing rows.
 #'
 #' @section Covariates:
-#' They join the features in every model, without a penalty, and are fitted within each training
-#' set. `baseline` is their score alone, and `gain` is what the layer adds to that. By r, the
-#' gain is too high where the covariates predict little, as their score has the larger bias.
+#' Covariates join the features in every model, without a penalty, and are fitted within each
+#' training set. `baseline` is the score of the covariates alone, and `gain` is what the layer adds
+#' to that. With `metric = "r"`, the gain is too high where the covariates predict little, as their
+#' score has the larger bias.
 #'
 #' @section Permutations:
 #' `control` is the score of the whole procedure on a permuted outcome. One permutation shuffles all
-#' rows, and shows where chance is. Several give their mean, and a p-value: 1 plus the number that
-#' score at least as high, over 1 plus their number. Whole groups then swap their outcomes if those
-#' are constant within groups, and otherwise rows move within their groups.
+#' rows, and shows the chance level. Several permutations give their mean score, and a p-value: (1 +
+#' the number of permutations that score at least as high) / (1 + the number of permutations). With
+#' several, whole groups swap their outcomes if those are constant within groups, and otherwise rows
+#' move within their groups.
 #'
-#' With covariates, `p` is that of the gain. Numbers keep the part that the covariates explain, and
-#' the rest is permuted (Freedman and Lane 1983). Classes take their covariates with them, unless
-#' groups swap whose covariates vary. So `control` is near `baseline`, rather than at chance.
+#' With covariates, `p` is that of the gain. A numeric outcome keeps the part that the covariates
+#' explain, and the rest is permuted (Freedman and Lane 1983). Class labels are permuted together
+#' with their covariates, except when whole groups are swapped and the covariates vary within them.
+#' So `control` is near `baseline`, rather than at chance.
 #'
-#' Permutations of numbers are cheap. Each permutation of classes takes as long as the probe.
+#' Permutations of a numeric outcome are cheap. For classes, each permutation takes as long as the
+#' probe.
 #'
 #' @section Tokens and words:
 #' For a layer of `[row, token, feature]`, give an outcome for each row of [token_table()], or for
@@ -68,14 +74,14 @@
 #'
 #' @inheritParams rdm
 #' @param outcome What to predict, with a value for each row, trial, token or word. `NA` leaves that
-#'   one out. If both it and the rows of `x` have names, they are matched by name. Flags are
-#'   classes, and classes that are coded as numbers need `factor()`.
+#'   case out. If both the outcome and the rows of `x` have names, they are matched by name. Logical
+#'   values are classes, and classes that are coded as numbers need `factor()`.
 #' @param groups A value for each row, token or word, such as its speaker or item. A group stays in
 #'   one fold, so that the probe cannot score by recognising it.
-#' @param folds The number of folds, or the fold of each row, token or word. Those with `NA` are
-#'   only trained on, so `ifelse(is_test, 1, NA)` is a fixed test set. The inner folds respect only
-#'   `groups`, so give runs or passages as both.
-#' @param covariates A vector, matrix or data frame of what is known besides, such as word length.
+#' @param folds The number of folds, or the fold of each row, token or word. Cases whose fold is
+#'   `NA` are only trained on, so `ifelse(is_test, 1, NA)` is a fixed test set. The inner folds
+#'   respect only `groups`, so give runs or passages as both `folds` and `groups`.
+#' @param covariates A vector, matrix or data frame of other predictors, such as word length.
 #'   Factors and strings become indicators. Rows with `NA` are left out, with a warning.
 #' @param metric `"r"` to score numbers by Pearson's correlation rather than by `"r_squared"`.
 #' @param permutations The number of permuted outcomes. With 0 there is no control.
@@ -84,7 +90,7 @@
 #' @returns A tibble with `layer`, `metric`, `score`, `se` and `control`. With covariates it also
 #'   has `baseline` and `gain`, and with several permutations `p`. The attribute `fold` has the fold
 #'   of each row, token or word. For a matrix, the attribute `columns` is a tibble with those
-#'   numbers for each `layer` and `column`, whose `p` is not corrected for their number.
+#'   numbers for each `layer` and `column`, whose `p` is not corrected for the number of columns.
 #'   [autoplot()] draws the scores by layer, or the confusions between classes.
 #' @references Freedman and Lane (1983). A nonstochastic interpretation of reported significance
 #'   levels. *Journal of Business and Economic Statistics* 1.

@@ -5,50 +5,54 @@
 #'
 #' A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
 #' first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
-#' tokens too, and count towards the next word, or the last; that gives a warning.
+#' tokens too, and count towards the next word, or towards the last word at the end of a text; they
+#' give a warning.
 #'
 #' An edit's `positions` count through the whole text, also in windows, with the start token as 1
 #' and the text's last token as -1. That last token is only predicted, so editing it changes nothing
 #' unless `space` is `"after"`. For [hook_patch()], extract from [as_words()], which has the start
-#' token too. Patches and mean ablations are refused
-#' where a text takes several passes. Hooks and recorders see each of those passes as a row
-#' of its own, so use [extract_activations()] to get values by text.
+#' token too. Patches and mean ablations are refused where a text takes several forward passes.
+#' Hooks and recorders see each of those passes as a row of its own, so use [extract_activations()]
+#' to get values by text.
 #'
 #' A text longer than the model's window is scored in windows that overlap by half, so every later
 #' token has at least half a window before it.
 #'
-#' A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the
-#' rest of its word (Kauf and Ivanova, 2023). For that, words are as the tokenizer splits them, so
+#' A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the rest
+#' of its word (Kauf and Ivanova, 2023). For that, words are as the tokenizer splits them, so
 #' "well-known" is three. That takes a pass for each token. The printed result and its attribute
-#' `scoring` say which kind of model it was found to be; see [model_facts()].
+#' `scoring` say which kind of model was detected; see [model_facts()].
 #'
-#' Of an [as_chat()], the reply is scored, or without one the messages. Of an encoder-decoder, the
-#' decoder's text is, which must fit the decoder. Give `as_texts(x, decoder = )`, or for a table's
-#' words `list(as_texts(x), as_words(words, by))`. In such a list, sounds or pictures may come
-#' first, and `as_texts()` second. An end token is never scored. A word that the tokenizer cannot
-#' spell gives a warning.
+#' For an [as_chat()], the reply is scored, or the messages if there is no reply. For an
+#' encoder-decoder, the decoder's text is scored, and must fit within the decoder's length limit.
+#' Give `as_texts(x, decoder = )`, or for a table's words `list(as_texts(x), as_words(words, by))`.
+#' In such a list, sounds or pictures may come first, and `as_texts()` second. An end token is never
+#' scored. A word that the tokenizer cannot spell gives a warning.
 #'
 #' @inheritParams extract_activations
 #' @param model A causal or masked language model or an encoder-decoder, with its head.
 #' @param x Texts, whose words are split at spaces; [as_words()]; or [as_chat()]. Or a list with the
 #'   words of each text, which are stripped of line breaks and joined by spaces.
 #' @param by `"word"`, `"token"` or `"text"`.
-#' @param context The most tokens that a prediction may see before it, besides the start token; in
-#'   a masked model, on each side. Each later token then takes a pass of its own. By default it is
-#'   that of [as_words()], if any.
+#' @param context The most tokens that a prediction may see before it, besides the start token; in a
+#'   masked model, on each side. Each later token then takes a pass of its own. By default it is the
+#'   `context` given to [as_words()], if any.
 #' @param base The base of the logarithm: 2 for bits, `exp(1)` for nats.
 #' @param start_token Whether to begin each text with the model's start token. Without one, nothing
-#'   predicts the first token, and the first word is `NA`. Unless you give it, that of [as_words()]
-#'   applies.
-#' @param space Tokenizers attach a space to the next word, so by default a word pays for the end of
-#'   the one `"before"` it. With `"after"` it pays for its own end, which makes the words'
-#'   probabilities add up to 1 (Pimentel and Meister, 2024; Oh and Schuler, 2024).
+#'   predicts the first token, and the first word is `NA`. If you leave it out, the setting of
+#'   [as_words()] applies.
+#' @param space Tokenizers attach a space to the next word, so by default a word's surprisal
+#'   includes that of the end of the word `"before"` it. With `"after"` it includes that of the
+#'   word's own end instead, which makes the words' probabilities add up to 1 (Pimentel and Meister,
+#'   2024; Oh and Schuler, 2024).
 #' @param layer The address of a block, whose prediction is read through the [logit_lens()].
 #' @returns A tibble in the order of the input: `row`, `name` if the texts have names, `position`
-#'   within the text, `word` or `token`, `surprisal` and `entropy`. An empty text has no lines.
+#'   within the text, `word` or `token`, `surprisal` and `entropy`. An empty text has no rows in the
+#'   table.
 #'
-#'   By text it has `row`, any `name`, the `text` that was scored, its `surprisal`, and the number
-#'   of `tokens` in that sum. Without a start token, the sum leaves out the first.
+#'   With `by = "text"`, the table has `row`, any `name`, the `text` that was scored, its
+#'   `surprisal`, and the number of `tokens` in that sum. Without a start token, the sum leaves out
+#'   the first.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("distilbert/distilgpt2")
 #' found <- surprisal(model, "The horse raced past the barn fell.")

@@ -1,8 +1,9 @@
 #' A score for each row
 #'
 #' The value of any `target` for each row, such as a logit difference or the log-probability of an
-#' answer. Edits apply, but hooks that only watch do not see these passes. A language model makes
-#' only the logits that are read. No start token is added, unless `x` has one as [as_words()] does.
+#' answer. Edits apply, but hooks that only watch do not see these passes. A language model computes
+#' only the logits that are read. No start token is added, unless `x` includes one, as the result of
+#' [as_words()] does.
 #'
 #' @inheritParams layer_gradients
 #' @inheritParams extract_activations
@@ -72,22 +73,24 @@ compare_proxy.torchhooks_scores <- function(x, path) list(object = plain_scores(
 #'   Kullback-Leibler divergence KL(unedited || this), in nats.
 #'
 #' @section Answers:
-#' A text is tokenised alone and appended to the row, so begin it with a space if one is to come
-#' first. It may have any number of tokens, or just one for a masked model, where it is read at the
-#' mask. An encoder-decoder's answer is its decoder's text, after the special tokens with which that
-#' begins, or continues a `decoder` text that you gave. No end token is scored. `target_kl()` is
-#' read at the same place. A plain token without either is read right after the decoder's start
-#' token, where Whisper predicts the language; give a `decoder` text to move on.
+#' An answer's text is tokenised by itself and appended to the row, so begin it with a space if a
+#' space should separate the two. It may have any number of tokens, or just one for a masked model,
+#' where it is read at the mask. An encoder-decoder's answer is its decoder's text, after the
+#' decoder's opening special tokens, or it continues a `decoder` text that you gave. No end token is
+#' scored. `target_kl()` is read at the same position. A plain token as `target`, outside these two
+#' functions, is read right after the decoder's start token, where Whisper predicts the language;
+#' give a `decoder` text to read it at a later position.
 #'
 #' All but the answer's last token enter the model. Edits apply to them too, as in a generation, but
 #' `positions` count the row's own tokens, and [hook_patch()] changes those alone. Gradients,
-#' attributions and a sweep's cells by token are also for the row's own tokens. A sweep's other
-#' cells include the answer's, which its `source` gets as well.
+#' attributions and the patches of [patch_sweep()] by token also cover only the row's own tokens. A
+#' sweep's other patches include the answer's tokens, which are appended to its `source` as well.
 #'
 #' @section Divergence:
 #' The unedited prediction is that for `x`, without any of this package's edits. It stays fixed,
-#' also for a sweep's `source` and for an attribution's altered inputs. Its gradient at the unedited
-#' model is zero, so without an edit, a method that takes its only gradient there is refused.
+#' also for a sweep's `source` and for an attribution's altered inputs. The divergence has zero
+#' gradient at the unedited model. So without an edit, a method that takes its only gradient at that
+#' point is refused.
 #'
 #' Probabilities are the softmax of the output. An output that already adds up to 1 is taken as it
 #' is, with a warning.
@@ -135,9 +138,10 @@ target_kl <- function() new_result(list(), "torchhooks_kl")
 #' * `target_box()` is the class logit of a detector's `n`-th most confident box.
 #' * `target_region()` is a segmenter's mean logit for a class, within a mask.
 #'
-#' A box is chosen by the unedited model on the unaltered input, and then stays that box. That needs
-#' a detector with fixed queries, such as DETR or YOLOS. For these, a class as `target` stands for
-#' the box that is most confident of that class, and no `target` for `target_box(1)`.
+#' A box is chosen by the unedited model on the unaltered input, and that same box is scored from
+#' then on. That needs a detector with fixed queries, such as DETR or YOLOS. For these, a class as
+#' `target` stands for the box that is most confident of that class, and leaving out `target` means
+#' `target_box(1)`.
 #'
 #' @param layer The address of one layer.
 #' @param unit The unit, from 1: one for all rows, or one for each.

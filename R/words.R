@@ -10,10 +10,10 @@
 #' `word`, and its text as `text_id`.
 #'
 #' @section Words and tokens:
-#' Stray spaces around a word are dropped, and line breaks are kept. For the word after one, set
-#' `space` to `FALSE`. A word that is `NA` or empty is left out of its text and gets `NA`, with a
-#' warning. Beware that `read.csv()` takes the word "NA" for a missing one, unless you set
-#' `na.strings`.
+#' Stray spaces around a word are dropped, and line breaks are kept. For the word after a line
+#' break, set `space` to `FALSE`. A word that is `NA` or empty is left out of its text and gets
+#' `NA`, with a warning. Beware that `read.csv()` takes the word "NA" for a missing one, unless you
+#' set `na.strings`.
 #'
 #' A token that reaches across two words counts for the first, with a warning, and a word that is
 #' left without a token gets `NA`. GPT-2 does that with "didn" in the Treebank's *did n't*.
@@ -22,20 +22,20 @@
 #'
 #' @section Long texts:
 #' A text that is too long for the model runs in windows that overlap by half, each with the start
-#' token, which never counts into a word. In a causal model, a token's features come from the pass
-#' that predicts the next token, so it has at least half a window before it. In any other model they
-#' come from the window in which it is nearest to the middle.
+#' token, which never counts as part of a word. In a causal model, a token's features come from the
+#' pass that predicts the next token, so it has at least half a window before it. In any other model
+#' they come from the window in which it is nearest to the middle.
 #'
 #' @param x The words, or regions of several words, as a character vector or a factor. Or a list
 #'   with the words of each text.
 #' @param by For each word, the name or number of its text. A data frame names it by several
 #'   columns. By default, all words are one text.
-#' @param space Whether a space comes before each word: one flag, or one for each word. It is
-#'   ignored for the first word of a text. Use `FALSE` for punctuation, clitics, and Chinese or
+#' @param space Whether a space comes before each word: one logical value, or one for each word. It
+#'   is ignored for the first word of a text. Use `FALSE` for punctuation, clitics, and Chinese or
 #'   Japanese.
 #' @param context The most tokens that the model may see, besides the start token. A causal model
 #'   then has that many before each prediction, and that many in each token's features, counting the
-#'   token itself. Any other has that many on each side. Each token takes a pass of its own.
+#'   token itself. Any other model has that many on each side. Each token takes a pass of its own.
 #' @param start_token Whether a causal model gets its start token before each text.
 #' @returns A vector with an element for each word, which keeps its texts and settings through `[`
 #'   and `c()`, and survives [saveRDS()]. Words that `c()` joins are one text if they have the same
@@ -117,13 +117,13 @@ as_text_ids <- function(by, call) {
 #'
 #' Describes conversations, which a model gets in its own chat template, with that template's start
 #' token and no other. A chat that does not end with the assistant's turn ends with the template's
-#' cue for it, so that [generate_text()] answers it and [target_log_prob()] scores an answer.
+#' cue for that turn, so that [generate_text()] answers it and [target_log_prob()] scores an answer.
 #'
-#' [surprisal()] scores the `reply` alone, or without one, all the messages. It never scores the
-#' template's own tokens, such as those that close a turn. Other functions run the whole chat with
-#' those tokens, so its last position is the template's. In [token_table()], `role` says whose
-#' message a token is in, and is `NA` for the template's own. [attribution()] holds those fixed,
-#' unless the `baseline` is another chat.
+#' [surprisal()] scores the `reply` alone, or, if there is no reply, all the messages. It never
+#' scores the template's own tokens, such as those that close a turn. Other functions run the whole
+#' chat with those tokens, so its last position is the template's. In [token_table()], `role` says
+#' whose message a token is in, and is `NA` for the template's own. [attribution()] holds the
+#' template's tokens fixed, unless the `baseline` is another chat.
 #'
 #' A model without a template is refused, and so is a chat that is too long for the model, except by
 #' [surprisal()].
@@ -131,8 +131,8 @@ as_text_ids <- function(by, call) {
 #' @param x The user's message for each row. Or a list of chats, each a data frame with the columns
 #'   `role` and `content`; one such data frame is one chat.
 #' @param system The system prompt. Without one, the template may put in its own.
-#' @param reply The assistant's answer. One text serves all rows, here, as `system` and as `x`.
-#'   Texts that have the names of `x` are matched by name.
+#' @param reply The assistant's answer. A single text is recycled to all rows, as it is for `system`
+#'   and `x`. Texts that have the names of `x` are matched by name.
 #' @returns A list with an element for each row. It has `length()` and `names()`, keeps its prompts
 #'   and replies through `[`, `c()` and `rep()`, and survives [saveRDS()].
 #' @examples
