@@ -1,19 +1,20 @@
 #' Operations, and the parts of a transformer
 #'
 #' Much of what a model computes belongs to no layer: a ResNet's sums, a transformer's attention.
-#' These have addresses too, which hooks, recorders, extraction, statistics, gradients and edits
-#' all take. `find_ops()` lists the operations, and `transformer_parts()` says where each block's
-#' parts are. Both watch one pass through a copy of the model, and need no weights.
+#' These values have addresses too (names to give as `layers`), which hooks, recorders, extraction,
+#' statistics, gradients and edits all take. `find_ops()` lists the operations, and
+#' `transformer_parts()` says where each block's parts are. Both follow one forward pass through a
+#' copy of the model, and need no weights.
 #'
 #' @section Operations:
 #' `"layer1.0:add"` is an operation in that layer's own `forward`, by torch's name for it; `+`, `+=`
-#' and `torch.add` are all `add`. If the layer calls it several times, they are `add#1`, `add#2`
-#' and so on, counted through the pass. The model's own are `"(model):add"` and the like. A hook's
-#' `input` is the operation's arguments.
+#' and `torch.add` are all `add`. If the layer calls it several times, they are `add#1`, `add#2` and
+#' so on, counted through the pass. Operations in the model's own `forward` are `"(model):add"` and
+#' the like. A hook's `input` is the operation's arguments.
 #'
 #' @section Attention:
-#' After the path of a layer that has one attention in or under it:
-#' * `:pattern` is its weights, `[row, head, query, key]`.
+#' These suffixes can follow the path of a layer that is, or contains, exactly one attention:
+#' * `:pattern` is the attention weights, `[row, head, query, key]`.
 #' * `:query`, `:key` and `:value` are what enters it, `[row, head, token, feature]`, after any
 #'   rotary embedding. Where heads share keys and values, each has its own copy.
 #' * `:heads` is each head's mixed values, before the output projection, in the same shape.
@@ -75,18 +76,18 @@ transformer_parts <- function(model, x = NULL) {
 #'
 #' `attention_maps()` gives the weights of each attention, on the model as it is.
 #' `attention_rollout()` multiplies them through the layers, with the heads averaged and half of
-#' each layer taken to be its skip connection (Abnar and Zuidema, 2020). In a causal model
-#' nearly all of it ends up on the first token, so it suits encoders.
+#' each layer taken to be its skip connection (Abnar and Zuidema, 2020). In a causal model nearly
+#' all the weight ends up on the first token, so rollout is best suited to encoders.
 #'
-#' `autoplot()` draws a heat map of queries by keys for each head. For a vision transformer it
-#' draws the class token's attention over the picture, or the mean of all queries if there is no
-#' class token. The first 32 pictures are kept for that.
+#' `autoplot()` draws a heat map of queries by keys for each head. For a vision transformer it draws
+#' the class token's attention over the picture, or the mean of all queries if there is no class
+#' token. The first 32 pictures are kept in the result for this plot.
 #'
 #' @inheritParams extract_activations
 #' @param layers Paths or globs of layers. Each stands for the attentions in or under it. By
 #'   default, all.
 #' @param maps A result of `attention_maps()`, or some of its layers. They must be the
-#'   self-attention of one sequence, so of an encoder-decoder take the encoder's.
+#'   self-attention of one sequence, so for an encoder-decoder take the encoder's layers.
 #' @returns `attention_maps()` returns a list of arrays `[row, head, query, key]`, named by address,
 #'   in call order, with `NA` for padding. It works like the result of [extract_activations()].
 #'   The weights of a query sum to 1, less what goes to an attention sink or, in Whisper, to the

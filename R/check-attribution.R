@@ -1,13 +1,14 @@
 #' Check which explanation to trust
 #'
-#' Deletes more and more of each row, in the order of each map, and follows the score. A map that
-#' has found what the score rests on makes it fall faster than a random order does, so **a smaller
-#' area under its curve is better**.
+#' Deletes more and more of each row, in the order in which each attribution map ranks its parts,
+#' and follows the score. A map that has found what the score rests on makes the score fall faster
+#' than a random order does, so **a smaller area under its curve is better**.
 #'
 #' To delete a part is to replace it by the baseline, which is the same for all maps. The largest
-#' signed values go first, and a pixel's channels go together. Equal values go in a mixed order. A
-#' text's special tokens stay. [set_seed()] repeats the random order. That is one draw for each row,
-#' so `gain` is noisy on few rows.
+#' signed values are deleted first, and a pixel's channels are deleted together. Equal values are
+#' deleted in a mixed order. A text's special tokens are never deleted. [set_seed()] makes the
+#' random order repeatable. Only one random order is drawn for each row, so `gain` is noisy on few
+#' rows.
 #'
 #' The check favours methods that delete as it does, such as occlusion. Scattered pixels also make
 #' a picture unnatural, which lowers its score whichever pixels they are, so that the random order
@@ -17,8 +18,8 @@
 #' @param x The input that the maps explain.
 #' @param maps A named list of results of [attribution()] or [grad_cam()], or of arrays with such
 #'   shapes. Rows and other axes that have names are matched to those of `x`.
-#' @param target,positions What is scored, and where. By default, what the first map explains. A
-#'   function must be given again.
+#' @param target,positions What is scored, and where. By default, what the first map explains. If
+#'   that target was a function, you must give it again.
 #' @param steps The number of steps from the whole row to none of it.
 #' @param baseline,background What replaces the deleted parts, as in [attribution()]. By default,
 #'   that of the first map that has one. Column means are then those of this `x`. With a
@@ -30,8 +31,8 @@
 #' @returns A tibble with `map`, `row`, `fraction`, `score` and any `name`. The maps include
 #'   `"random"`. [autoplot()] draws their mean curves.
 #'
-#'   `summary()` gives each map's mean `area`, and its `gain`: by how much that is below the random
-#'   order's. `se` and `gain_se` are their standard errors over the rows.
+#'   `summary()` gives each map's mean `area`, and its `gain`: how far its area is below the area of
+#'   the random order. `se` and `gain_se` are their standard errors over the rows.
 #' @references Petsiuk, Das and Saenko (2018). RISE: Randomized input sampling for explanation of
 #'   black-box models. *BMVC*.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"

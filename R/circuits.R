@@ -13,28 +13,30 @@
 #' of its own, also where the model shares them. A receiver reads the stream before its norm.
 #'
 #' The nodes are those of [transformer_parts()], and the model's own blocks compute them. A model
-#' whose stream is no sum of them is refused, with the reason: BERT normalises its stream, and Gemma
-#' 2 the sum of its heads. Your edits apply, as long as they leave that sum a sum.
+#' whose stream is not the sum of these nodes is refused, with the reason: BERT normalises its
+#' stream, and Gemma 2 normalises the sum of its heads. Your edits apply, as long as the stream
+#' remains the sum of the nodes.
 #'
 #' @section Method:
 #' An edge's `effect` is its sender's change from `x` to `source`, times the gradient at its
-#' receiver. With several `steps`, that is the mean gradient at `k / steps` of the way from the
-#' embeddings of `source` to those of `x`, for `k` from 1 to `steps`. One step misses edges whose
-#' gradient is flat at `x`, as where attention is saturated; five often give much better circuits.
+#' receiver. With several `steps`, the gradient is the mean of those at `k / steps` of the way from
+#' the embeddings of `source` to those of `x`, for `k` from 1 to `steps`. One step misses edges
+#' whose gradient is flat at `x`, as where attention is saturated; five steps often give much better
+#' circuits.
 #'
 #' An edge that carries the answer has a *negative* effect, since patching it lowers the score.
 #'
 #' In `circuit_score()`, the kept edges carry what their senders compute in that very run, and all
-#' others their values from `source`. All edges give the score of `x`, and none that of `source`.
-#' So does any set without a whole path from `"input"` to `"output"`. A circuit fits the prompts
-#' that it was found on, so test it on others.
+#' other edges carry their values from `source`. Keeping all edges gives the score of `x`, and
+#' keeping none gives the score of `source`, as does any set of edges without a whole path from
+#' `"input"` to `"output"`. A circuit fits the prompts that it was found on, so test it on others.
 #'
 #' @inheritParams patch_sweep
 #' @param model A transformer, of texts or of pictures.
 #' @param x The input whose score is explained.
 #' @param source The input whose values the edges would carry: a row for each row of `x`, or a
-#'   single one. Each text must have as many tokens as its partner. If it has the names of the rows,
-#'   it is matched to them by name, as are `target` and a list of `positions`.
+#'   single one. Each text must have as many tokens as its partner. If `source` has the names of the
+#'   rows, it is matched to them by name, as are `target` and a list of `positions`.
 #' @param steps At how many points the gradient is taken.
 #' @param positions Where the score is read, as in [patch_sweep()]. Edges span all tokens.
 #' @param batch_size Rows per forward pass. Memory grows with it, and not with the rows of `x`.
@@ -46,8 +48,9 @@
 #'   over the rows, `se`. The strongest edges come first.
 #'
 #'   `circuit_score()` gives a tibble with `n`, the mean `score`, and `kept`: how far that is from
-#'   the score of `source` (0) to that of `x` (1). It can pass 1, where edges that work against the
-#'   answer are left out. `kept_se` is its standard error over the rows. [autoplot()] draws both.
+#'   the score of `source` (0) to that of `x` (1). `kept` can exceed 1, where edges that work
+#'   against the answer are left out. `kept_se` is its standard error over the rows. [autoplot()]
+#'   draws both.
 #' @references Syed, Rager and Conmy (2023). Attribution patching outperforms automated circuit
 #'   discovery. arXiv:2310.10348.
 #'

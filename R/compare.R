@@ -1,7 +1,7 @@
 #' How alike are two sets of layers?
 #'
 #' Compares every layer of `x` with every layer of `y`, which may be another model's layers or your
-#' own data, such as voxels or similarity judgements. Both must be about the same rows.
+#' own data, such as voxels or similarity judgements. Both must describe the same rows (stimuli).
 #'
 #' @section Methods:
 #' `"cka"` is linear centred kernel alignment with the unbiased HSIC. It is 1 for layers that differ
@@ -18,12 +18,13 @@
 #'
 #' @section Rows and units:
 #' Everything after a layer's first dimension is its features, so maps need no pooling. Texts of
-#' unequal length do, since padding is no value. Other missing values are an error, except in the
-#' rows that `on_error = "skip"` could not read, which are left out with a warning.
+#' unequal length do need pooling, since padding counts as missing. Other missing values are an
+#' error, except in the rows that `on_error = "skip"` could not read, which are left out with a
+#' warning.
 #'
 #' Where both sides have row names, rows are matched by name, and a name on only one side is an
-#' error. Features of files or texts that have no names go by those files or texts, if the other
-#' side is named after them. Otherwise rows are matched by order.
+#' error. If features come from unnamed files or texts, and the other side has those files or texts
+#' as row names, rows are matched by the files or texts. Otherwise rows are matched by order.
 #'
 #' Several models go into one named list, as in `list(resnet = a, vit = b)`. Their layers are then
 #' called `resnet/layer4` and so on, and plots give each model a panel.
@@ -33,7 +34,7 @@
 #'
 #' @param x,y Activations, the path of a store, a named list of those or of matrices, or one matrix
 #'   or data frame. In place of any matrix there may be a `dist`; a symmetric matrix with a zero
-#'   diagonal counts as one. CKA takes only a `dist` whose `method` is `"euclidean"`.
+#'   diagonal counts as a `dist`. CKA takes only a `dist` whose `method` is `"euclidean"`.
 #' @param method `"cka"` or `"rsa"`.
 #' @param distance `"correlation"` (1 less Pearson's r), `"cosine"` or `"euclidean"`. In
 #'   `compare_layers()` it is for RSA.
@@ -41,8 +42,8 @@
 #' @param level The intervals' confidence level.
 #' @param layers,y_layers Addresses or globs of the layers to take. By default, all. Without `y`,
 #'   `y_layers` is by default `layers`.
-#' @param max_bytes Work that would hold more than this is refused. By default, a quarter of the
-#'   memory.
+#' @param max_bytes Work that would hold more than this many bytes in memory is refused. By default,
+#'   a quarter of the memory.
 #' @inheritParams extract_activations
 #' @returns A matrix `[layer of x, layer of y]`, in call order. After a bootstrap, its attributes
 #'   `lower` and `upper` are such matrices too. `as.data.frame()` gives the columns `x`, `y`,

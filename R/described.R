@@ -1,14 +1,15 @@
 #' Pictures, texts and sounds as input
 #'
 #' These say what an input is, and how to prepare it. Their result can be the `x` of any function.
-#' Settings that you leave `NULL` are the model's own, and [model_input()] shows what comes of them.
-#' A model from [load_model()] also takes paths, a folder or sentences as they are. For a table of
+#' Settings that you leave `NULL` are the model's own, and [model_input()] shows their effect. A
+#' model from [load_model()] also takes paths, a folder or sentences as they are. For a table of
 #' words there is [as_words()], and for conversations [as_chat()].
 #'
 #' @section Folders and names:
 #' A folder is read with its subfolders, in the order of the names' bytes, so `10.png` comes before
 #' `9.png`. Files are chosen by their extension, and hidden ones are skipped. Rows are named by
-#' their paths within the folder. Other paths keep their names, or are their own.
+#' their paths within the folder. Paths that you give directly keep their names, and an unnamed path
+#' is its own row name.
 #'
 #' @section Pictures:
 #' Pictures are turned upright, reduced to 8 bits, and put on white where transparent. Pixels are
@@ -20,10 +21,10 @@
 #' picture at its own size and from 0 to 1, unless you say otherwise. Most of torchvision's
 #' classifiers want `size = 224, crop = 0.875, mean = c(0.485, 0.456, 0.406)` and
 #' `sd = c(0.229, 0.224, 0.225)`. Its detectors need no settings. A Learner uses its own transforms
-#' if there are none.
+#' if you give no settings.
 #'
-#' Pictures that end up unequal in size are never padded: they run apart, and their maps are joined
-#' with `NA`.
+#' Pictures that end up unequal in size are never padded: they run in separate batches, and their
+#' feature maps are filled out with `NA` when joined.
 #'
 #' @section Sounds:
 #' WAV, FLAC, OGG and MP3 files are mixed to one channel and resampled. A sound's frames are its
@@ -35,7 +36,7 @@
 #' `list(images = as_images(photos), text = as_texts(words))`. A pretrained model knows where each
 #' member goes. For your own, name them as the arguments of its `forward`; arrays and options may be
 #' among them. Beside the sounds or pictures of an encoder-decoder, such as Whisper or TrOCR, texts
-#' are the decoder's. Members may differ in their number of rows only for [run_model()] in one
+#' go to the decoder. Members may differ in their number of rows only for [run_model()] in one
 #' batch.
 #'
 #' @param x For `as_images()`, paths, a folder, or pixels. For `as_texts()`, a character vector, or
@@ -44,18 +45,19 @@
 #' @param size The side of a square, or `c(height, width)`. For a model that keeps each picture's
 #'   proportions, as DETR does, one number is the shorter side.
 #' @param crop `FALSE` keeps the whole picture, squeezed to `size`. `TRUE` keeps its middle, and a
-#'   number the middle with that share of the shorter side.
+#'   number keeps a middle part that spans that share of the shorter side.
 #' @param mean,sd What pixels from 0 to 1 are normalised with: one number, or one for each of red,
 #'   green and blue.
-#' @param pair A second text for each row, as cross-encoders and entailment models take. One text
-#'   serves all rows, here and as `x`.
+#' @param pair A second text for each row, as cross-encoders and entailment models take. A single
+#'   text is recycled to all rows, whether it is given as `pair` or as `x`.
 #' @param decoder The text that an encoder-decoder is to produce. Position `i` of the decoder gets
-#'   the tokens before the `i`th, and so predicts that one.
+#'   the tokens before the `i`th, and so predicts the `i`th token.
 #' @param max_length Longer texts are cut to this many tokens, with a warning. By default it is the
 #'   limit that a sentence-transformers model states, or else the model's own. Plain sentences are
 #'   always cut to the model's own.
-#' @param rate The samples per second of vectors. Files state their own; for them it is needed only
-#'   if the model has no configuration, and is the rate to resample to.
+#' @param rate The sampling rate, in samples per second, of sounds given as numbers. Files state
+#'   their own rate; for them `rate` is needed only if the model has no configuration, and is the
+#'   rate to resample to.
 #' @returns A vector or list with an element for each row. It has `length()` and `names()`, keeps
 #'   its settings through `[`, `c()`, `rep()` and `lapply()`, and survives [saveRDS()].
 #' @examples

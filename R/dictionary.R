@@ -58,20 +58,20 @@ fit_dictionary <- function(x, layer, features, k = 32, epochs = 10, device = "cp
 #' ablate, patch or steer it, sweep it, and take gradients or attributions there. It has the layer's
 #' axes, with the dictionary's features in place of the layer's own features or channels.
 #'
-#' The model goes on with the layer's own value plus the decoded *change* in the features. So the
-#' dictionary alone changes nothing, and what it fails to rebuild stays as it is. It encodes the
-#' value after this package's edits of the layer, but before any plain torch hook. A gradient at the
-#' features is that of such a change, also for features that do not fire. An [attribution()] there
-#' moves only the features to their baseline, so its `baseline_score` keeps the part of the row that
-#' they miss.
+#' The rest of the model receives the layer's own value plus the decoded *change* in the features.
+#' So the dictionary alone changes nothing, and its reconstruction error is left in place. The
+#' dictionary encodes the layer's value after this package's edits of the layer, but before any
+#' plain torch hook. A gradient at the features is the gradient with respect to such a change, also
+#' for features that do not fire. An [attribution()] there moves only the features to their
+#' baseline, so its `baseline_score` keeps the part of the row that the features do not capture.
 #'
 #' To ablate features, give `dim = "feature"`; in a map they are on the axis `"channel"`. To steer
-#' one, give a vector that is zero elsewhere. **A text's first token has huge features that mean
-#' little**, and it swamps the pools `"token_mean"` and `"token_max"`. [as_words()] puts a start
-#' token there, which its pools by word leave out.
+#' one feature, give a vector that is zero elsewhere. **A text's first token has huge features that
+#' mean little**, and it swamps the pools `"token_mean"` and `"token_max"`. [as_words()] puts a
+#' start token there, which its pools by word leave out.
 #'
-#' The first pass refuses a dictionary of the wrong width. It warns of one that rebuilds the layer
-#' badly, which was probably fitted elsewhere.
+#' A dictionary of the wrong width is refused at the first forward pass. There is a warning if the
+#' dictionary rebuilds the layer badly, since it was then probably fitted to another layer or model.
 #'
 #' @inheritParams hook_edit
 #' @param layer The address of one layer. With `:input`, the features are those of its input, and
@@ -101,18 +101,21 @@ hook_dictionary <- function(model, layer, dictionary, element = NULL) {
 #'
 #' `read_dictionary()` reads the folders of SAELens (standard, TopK and JumpReLU) and of sparsify.
 #' It reads only settings and weights, and runs no code. Any other kind of dictionary, and any
-#' setting that is not implemented, is refused by name. `write_dictionary()` writes a folder that
-#' SAELens loads too.
+#' setting that is not implemented, is refused, with an error that names it. `write_dictionary()`
+#' writes a folder that SAELens loads too.
 #'
 #' SAELens names layers as TransformerLens does. Its `blocks.6.hook_resid_post` is the output of
 #' block 6, `hook_resid_pre` is that block's `:input`, and `hook_mlp_out` is its MLP. Most published
-#' dictionaries were fitted to texts that begin with a start token, so give yours one.
+#' dictionaries were fitted to texts that begin with a start token, so begin your texts with one
+#' too.
 #'
 #' @inheritParams hook_dictionary
-#' @param path The folder that holds `cfg.json`. One on the hub is `"owner/repository/folder"`.
-#' @param center Whether the dictionary was fitted to vectors from which their own mean was taken,
-#'   as TransformerLens can do to a residual stream. By default, as its files say. Give `FALSE` for
-#'   a model with RMS norms, such as Llama, in which TransformerLens ignores that setting.
+#' @param path The folder that holds `cfg.json`. A folder on the Hugging Face hub is written as
+#'   `"owner/repository/folder"`.
+#' @param center Whether the dictionary was fitted to vectors from which their own mean was
+#'   subtracted, as TransformerLens can do to a residual stream. By default, as its files say. Give
+#'   `FALSE` for a model with RMS norms, such as Llama, in which TransformerLens ignores that
+#'   setting.
 #' @param revision The branch, tag or commit on the hub.
 #' @param progress Whether to show the progress of a download.
 #' @param overwrite Whether to replace a dictionary that is there.

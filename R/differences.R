@@ -11,21 +11,23 @@
 #' | [probe_layers()] with `keep = TRUE` | the held-out rows, or their groups |
 #'
 #' `p` is two-sided. It comes from the difference over its bootstrap standard error, in a t
-#' distribution with one degree of freedom less than the fewest things that were resampled. Counting
-#' resamples could never give a p-value small enough to survive the correction.
+#' distribution whose degrees of freedom are one less than the number of resampled subjects, rows or
+#' groups, whichever is smallest. A p-value from counting resamples could never be small enough to
+#' survive the correction for multiple tests.
 #'
 #' Resampling held-out rows misses how probes would vary with another training set. By itself it
-#' finds differences up to three times too often, where rows are few or features many. So their
-#' variance is multiplied by 1 + tested rows / training rows (Nadeau and Bengio 2003), which is 2.25
-#' for five folds. With many rows and few features, that is conservative.
+#' finds differences up to three times too often, where rows are few or features many. So for probes
+#' the bootstrap variance is multiplied by 1 + tested rows / training rows (Nadeau and Bengio 2003),
+#' which is 2.25 for five folds. With many rows and few features, that is conservative.
 #'
 #' @param result One of the results above. To test fewer pairs, take some rows of its table first.
 #' @param bootstrap For probes, the number of resamples. [set_seed()] makes them repeatable.
 #' @param level The intervals' confidence level. By default that of `result`, or else 0.95.
 #' @inheritParams extract_activations
 #' @returns A tibble with `first`, `second`, `difference` (the first less the second), `lower`,
-#'   `upper`, `p` and `p_adjusted`. The last has Holm's correction for all lines of the table; the
-#'   intervals have none. For `compare_layers()` it also has `y`. [autoplot()] draws it.
+#'   `upper`, `p` and `p_adjusted`. `p_adjusted` has Holm's correction over all pairs in the table;
+#'   the intervals are not corrected. For `compare_layers()` the table also has `y`. [autoplot()]
+#'   draws it.
 #' @references Nadeau and Bengio (2003). Inference for the generalization error. *Machine Learning*
 #'   52.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"

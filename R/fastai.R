@@ -9,7 +9,7 @@
 #'
 #' @param modules A list of modules, or addresses or globs of layers. By default, every layer
 #'   that has parameters of its own.
-#' @param every Fire on every so many training batches, starting with the first, and on no
+#' @param every Run the hooks on every so many training batches, starting with the first, and on no
 #'   validation batch. By default `HookCallback()` fires on all batches of both kinds.
 #' @param remove_end If `FALSE`, the hooks stay on after the fit, until `callback$remove()`.
 #' @param hook A function as `hook_func` of [Hook()]. Without one, the outputs are stored.

@@ -3,7 +3,7 @@
 #' `generate_text()` continues each prompt, or has an encoder-decoder answer it, through the model's
 #' own `generate`. `hook_steer()` adds a vector to what layers give, in any run or generation.
 #'
-#' When greedy, a batch gives what each prompt gives alone. During a generation:
+#' With greedy decoding, a batch gives what each prompt gives alone. During a generation:
 #' * A [Recorder()] gives `[row, token, feature]` for the prompt and then the new tokens, which
 #'   [token_table()] lists. The last new token is left out if it never entered the model. Whisper's
 #'   prompt is its four special tokens. Beam search cannot be recorded.
@@ -13,7 +13,8 @@
 #'
 #' With options such as `prompt_lookup_num_tokens` or `guidance_scale`, the model's passes do not
 #' add up to one text for each row. Recorders, patches and `positions` are then refused. Options
-#' that would count a prompt's padding, such as `min_length`, keep prompts of unequal length apart.
+#' that would count a prompt's padding, such as `min_length`, make prompts of unequal length run in
+#' separate batches.
 #'
 #' @inheritParams extract_activations
 #' @inheritParams hook_edit
@@ -26,9 +27,10 @@
 #'   For a system prompt or several turns, give [as_chat()] as `x`.
 #' @param ... Options for transformers' `generate`, such as `top_p = 0.9` or `num_beams = 4`. Token
 #'   ids among them are the tokenizer's own, from 0. A text keeps the `stop_strings` that ended it,
-#'   but not its `eos_token_id`. Under hooks, a cache of fixed size gives way to a growing one.
+#'   but not its `eos_token_id`. Under hooks, a cache of fixed size is replaced by a growing one.
 #' @param vector A number for each feature or channel, or a matrix with a row for each row of the
-#'   input. For `:heads` it is `[head, feature]`. A list named by layer gives each its own.
+#'   input. For `:heads` it is `[head, feature]`. A list named by layer gives each layer its own
+#'   vector.
 #' @param scale What to multiply `vector` by.
 #' @returns `generate_text()` returns the new text of each row, named as the rows are.
 #'   `hook_steer()` returns a live hook, which works with [with_hooks()] and its relatives.

@@ -1,19 +1,19 @@
 #' Where the input supports a class
 #'
 #' Class activation maps weigh a layer's feature maps by the gradient of the target's score. They
-#' are coarse, and take one pass. They work for signals, pictures and volumes, and for a vision
-#' transformer's tokens. For single pixels, words or columns, use [attribution()].
+#' are coarse, and take one forward and backward pass. They work for signals, pictures and volumes,
+#' and for a vision transformer's tokens. For single pixels, words or columns, use [attribution()].
 #'
-#' A classifier with a single logit predicts the negative class where that is below zero. Without a
-#' `target`, the map is then of the negative class, and the result says so. `target = 1` always
-#' explains the logit itself; give it for a regression.
+#' A classifier with a single logit predicts the negative class where that logit is below zero.
+#' Without a `target`, the map is then of the negative class, and the result says so. `target = 1`
+#' always explains the logit itself; give it for a regression.
 #'
 #' @inheritParams layer_gradients
 #' @param layer The address of one layer that gives feature maps or a vision transformer's tokens.
 #'   By default it is the last such layer on which the prediction depends, and the result says
 #'   which. For a transformer that reads its class token, that is the last block's first norm.
 #' @param method What multiplies each value: for `"gradcam"` its channel's mean gradient, for
-#'   `"hirescam"` its own gradient, and for `"layercam"` that where it is positive.
+#'   `"hirescam"` its own gradient, and for `"layercam"` its own gradient where that is positive.
 #' @returns An array shaped as the model's input without its channels, such as
 #'   `[row, height, width]`. Each map is zero where nothing supports the target, and 1 at its peak.
 #'   The attributes are `image`, the input as the model saw it (`[row, channel, ...]`, from 0 to 1),

@@ -3,14 +3,14 @@
 #' Follows the tensors through one pass of a copy of the model. It needs no weights, so it works on
 #' a model from `load_model(device = "meta")`.
 #'
-#' `autoplot()` draws the main flow from the top down, a node to a line, with igraph's layout. It
-#' leaves out masks, reshaping and dropout, draws repeated blocks once, and in a long model joins
-#' layers that simply follow each other. Without a `depth`, it takes the first that shows a skip
-#' connection.
+#' `autoplot()` draws the main flow from the top down, with one node on each line, with igraph's
+#' layout. It leaves out masks, reshaping and dropout, draws repeated blocks once, and in a long
+#' model joins layers that simply follow each other. Without a `depth`, it takes the smallest depth
+#' that shows a skip connection.
 #'
 #' @inheritParams find_ops
 #' @param depth A module call this deep is one node, as in [layer_info()]. By default only modules
-#'   that call no others are.
+#'   that call no other modules become nodes.
 #' @returns A list of two tibbles.
 #'   * `nodes`, in call order: the address `layer`; `kind` (`"input"`, `"module"`, `"operation"`
 #'     or `"output"`); `type`, which is the class, the operation or the argument; `depth`; `shape`.

@@ -4,19 +4,18 @@
 #' result that was made from texts. Both work on saved results without Python.
 #'
 #' @section Axes:
-#' The names are `row`, `channel`, `height`, `width`, `token`, `feature`, `head`, `query` and
-#' `key`. They come from a layer's type, or from following the input through one dry run on a
-#' copy of the model. An axis for which there is no evidence is `NA`. A plain array, such as
-#' [run_model()] gives for numbers or pictures, has no such record: its first axis is taken to be
-#' the rows, and the others are `NA`. The same goes for one layer's
-#' array taken out of a result.
+#' The names are `row`, `channel`, `height`, `width`, `token`, `feature`, `head`, `query` and `key`.
+#' They come from a layer's type, or from following the input through one trial run of a copy of the
+#' model. An axis for which there is no evidence is `NA`. A plain array, such as [run_model()] gives
+#' for numbers or pictures, has no such record: its first axis is taken to be the rows, and the
+#' others are `NA`. The same goes for one layer's array taken out of a result.
 #'
 #' @param x A result, hooks, a [Recorder()], or the path of a store.
 #' @returns `axes()` returns a list of character vectors named by layer, nested as the values are.
 #'
 #'   `token_table()` returns a tibble with a row for each token:
-#'   * `row`, `position`: the text, and the token's place in it, as `positions` counts. That is also
-#'     its index on a token axis, unless the model puts tokens of its own first.
+#'   * `row`, `position`: the text, and the token's position in it, as `positions` counts. That is
+#'     also its index on a token axis, unless the model puts tokens of its own first.
 #'   * `token`, `id`: its text, and the tokenizer's number for it, from 0. Where several tokens
 #'     make up one character, each shows that character.
 #'   * `word`: the number of its word in the text, which is split at spaces.
@@ -24,10 +23,11 @@
 #'     part of the token. These and `word` are `NA` for the tokens that the tokenizer adds.
 #'     For a pair of texts, they count through `paste(x, pair)`.
 #'   * `name`: the text's name, if the texts have names.
-#'   * `role`, for [as_chat()]: whose message the token is in. The template's own tokens have `NA`,
-#'     as those that the tokenizer adds do, and the text is the messages joined by spaces.
+#'   * `role`, for [as_chat()]: whose message the token is in. It is `NA` for the template's own
+#'     tokens and for those that the tokenizer adds. The text is the messages joined by spaces.
 #'   * `text_id`, for [as_words()]: the text, as `by` names it. `word` is then the row of your
-#'     table. In a result by word, so is `row`, and only the words' own tokens are listed.
+#'     table. In a result by word, `row` is the row of your table too, and only the words' own
+#'     tokens are listed.
 #'
 #'   These are the tokens of the text. A decoder's layers have tokens of their own.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"

@@ -10,12 +10,13 @@ table_by_row <- function(found, types) {
 #' Where a prediction comes from
 #'
 #' `logit_lens()` shows what each block would predict: its output goes through the model's own final
-#' norm and head, so the last block's lines are the model's output. `logit_attribution()` splits a
-#' score into what the embedding, each attention head and each MLP add to it directly.
+#' norm and head, so the last block's prediction is the model's output. `logit_attribution()` splits
+#' a score into what the embedding, each attention head and each MLP add to it directly.
 #'
-#' The parts are taken with each norm's scale held at its value in the pass. They leave out what a
-#' head does by way of later layers, which [patch_sweep()] measures. A model whose score is no such
-#' sum is refused, with the reason: Gemma 2 caps its logits, and BERT has a GELU in its head.
+#' The contributions are computed with each normalisation layer's scale fixed at its value in the
+#' forward pass. They leave out what a head does by way of later layers, which [patch_sweep()]
+#' measures. A model whose score is not such a sum is refused, with the reason: Gemma 2 caps its
+#' logits, and BERT has a GELU in its head.
 #'
 #' @inheritParams extract_activations
 #' @param model A language model, with its head.
@@ -31,9 +32,9 @@ table_by_row <- function(found, types) {
 #'   The lens has `layer`, `position`, `token`, its `probability` and `rank`, and the token that is
 #'   `given` at that position. Where the scores are not numbers, `rank` is `NA`.
 #'
-#'   The attribution has `layer`, `head` (`NA` but for heads), `contribution` and `part`. The part
-#'   `"rest"` holds the biases, so that each row's contributions add up to its score. `label` names
-#'   heads and MLPs as papers do, from 0: `"L9H6"` and `"L9MLP"`.
+#'   The attribution has `layer`, `head` (`NA` except for heads), `contribution` and `part`. The
+#'   part `"rest"` holds the biases, so that each row's contributions add up to its score. `label`
+#'   names heads and MLPs as papers do, from 0: `"L9H6"` and `"L9MLP"`.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("distilbert/distilgpt2")
 #' logit_lens(model, "The Eiffel Tower is in the city of", target = " Paris")

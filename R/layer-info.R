@@ -1,7 +1,7 @@
 #' Tabulate a model's layers and costs
 #'
-#' Follows one forward pass through a copy of the model that has shapes but no values. It runs for
-#' real only if the model depends on its data or has other libraries' hooks on it.
+#' Follows one forward pass through a copy of the model that has shapes but no values. Real values
+#' are computed only if the model depends on its data or has other libraries' hooks on it.
 #'
 #' @section What is counted:
 #' `macs` are the multiply-accumulates of convolutions, matrix products, attention and recurrent
@@ -9,8 +9,8 @@
 #' causal. Operations that should count and could not are named in a warning. `activations` is the
 #' number of output elements of convolutions.
 #'
-#' Work is charged to the module whose `forward` did it, and a tied parameter to its first owner.
-#' A Python module replaces its own share, not its children's, with a method
+#' Work is charged to the module whose `forward` did it, and a tied parameter to its first owner. To
+#' override its own count (not its children's), a Python module can define a method
 #' `macs(self, out, *inputs)` or `activations(self, out, *inputs)`.
 #'
 #' @param learn,m A torch module or a Learner.

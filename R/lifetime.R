@@ -1,8 +1,8 @@
 #' Remove, pause and list hooks
 #'
 #' These work on everything that this package attaches to a model: hooks, recorders, statistics,
-#' edits and event hooks. What was captured stays readable after removal, but a removed hook
-#' cannot be used again; to switch one on and off, pause it.
+#' edits and event hooks. What was captured stays readable after removal, but a removed hook cannot
+#' be used again; to switch a hook on and off, pause it.
 #'
 #' A copy or a saved file of a model has none of these hooks and no activations. The exception is
 #' hooks that the model itself holds as attributes, as a U-Net does for its skip connections:
@@ -12,7 +12,7 @@
 #'   package's hooks on it.
 #' @param code The code to run before the hooks are removed.
 #' @param .env The hooks are removed when this frame exits.
-#' @param model A torch module or a Learner. It can stand in the place of `x`.
+#' @param model A torch module or a Learner. It can be given instead of `x`.
 #' @returns `with_hooks()` returns the value of `code`. `list_hooks()` returns a tibble with a row
 #'   for each hooked layer and the columns `layer`, `kind`, `direction` and `paused`. The others
 #'   return their first argument, invisibly; `reset_hooks()` frees what was captured.

@@ -6,7 +6,8 @@
 #'
 #' @inheritParams run_model
 #' @returns A list of arrays, named by the model's arguments, as for one batch. Rows of unequal
-#'   size, which would run apart, are joined with `NA`. Otherwise it can itself be an `x`.
+#'   size, which would run in separate batches, are filled out with `NA`. If all rows have the same
+#'   size, the result can itself be given as `x`.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("timm/resnet18.a1_in1k")
 #' given <- model_input(model, as_images(volcano / 200))

@@ -1,8 +1,8 @@
-#' Pools between a mean and everything
+#' Pools that keep more than a mean, and less than every value
 #'
 #' A mean over a map forgets where things are, and a flattened map can have a million numbers. These
 #' pools lie between the two. Give them as `pool` to [extract_activations()] or a [Recorder()]. A
-#' store that was begun with other settings is not continued.
+#' store that was begun with other settings cannot be resumed.
 #'
 #' `pool_grid()` averages each channel over `n` by `n` cells, and gives `[row, channel * n * n]` in
 #' the order of `"flatten"`. The patches of a vision transformer count as maps, without its class
@@ -15,8 +15,8 @@
 #'
 #' @param n The number of cells along each side.
 #' @param k The number of outputs.
-#' @param seed What decides the projection. It is the same in every session, whatever [set_seed()]
-#'   says, so that features of different calls can be joined.
+#' @param seed The seed of the projection. The projection is the same in every session, whatever
+#'   [set_seed()] says, so that features of different calls can be joined.
 #' @returns A description of the pool, which is plain data.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")

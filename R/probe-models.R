@@ -4,9 +4,9 @@
 #' `saveRDS()`. Of these functions, only `predict()` needs Python.
 #'
 #' `fitted()` gives the *held-out* predictions that were scored, each from a model that did not see
-#' its fold, and `residuals()` the outcome less those. `coef()` and `predict()` are of one more
-#' model, which is fitted to all rows, any fixed test set included. So never score `predict()` on
-#' rows of `x`.
+#' its fold, and `residuals()` gives the outcome minus those predictions. `coef()` and `predict()`
+#' use one further model, which is fitted to all rows, any fixed test set included. So never score
+#' `predict()` on rows of `x`.
 #'
 #' The weights are on the layer's own scale, so a column of them can go straight into
 #' [hook_steer()] if the pool kept the layer's units, as means and single tokens do. Adding `w /
@@ -16,7 +16,7 @@
 #' the last dimension varying fastest.
 #'
 #' A prediction is the intercept plus the weighted features and covariates. A feature that lies far
-#' outside the fitted range is bounded, as in the folds, and `predict()` warns of that.
+#' outside the fitted range is bounded, as in the folds, and `predict()` then gives a warning.
 #'
 #' @param object The result of `probe_layers(keep = TRUE)`.
 #' @param layer The name of a layer. It is needed if there are several.

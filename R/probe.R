@@ -13,7 +13,7 @@
 #' The rows are split at random into `folds`, by class where there are classes, and every layer gets
 #' the same folds. [set_seed()] makes them repeatable. Within each training set, the features are
 #' standardised and the L2 penalty is chosen by three inner folds, which respect `groups` too. That
-#' choice goes by squared error or log loss, whatever the `metric`.
+#' choice is based on squared error or log loss, whatever the `metric`.
 #'
 #' A unit that is nearly dead in training could be millions of standard deviations out in a held-out
 #' row. None of `n` training values can lie more than `sqrt(n)` standard deviations from the mean.
@@ -49,10 +49,10 @@
 #'
 #' @section Permutations:
 #' `control` is the score of the whole procedure on a permuted outcome. One permutation shuffles all
-#' rows, and shows the chance level. Several permutations give their mean score, and a p-value: (1 +
-#' the number of permutations that score at least as high) / (1 + the number of permutations). With
-#' several, whole groups swap their outcomes if those are constant within groups, and otherwise rows
-#' move within their groups.
+#' rows, and shows the chance level. Several permutations give their mean score, and a p-value:
+#' `(1 + b) / (1 + m)`, where `b` of the `m` permutations score at least as high as the real
+#' outcome. With several permutations, whole groups swap their outcomes if those are constant within
+#' groups, and otherwise rows move within their groups.
 #'
 #' With covariates, `p` is that of the gain. A numeric outcome keeps the part that the covariates
 #' explain, and the rest is permuted (Freedman and Lane 1983). Class labels are permuted together

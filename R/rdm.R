@@ -7,8 +7,9 @@
 #' are `NA`, with a warning.
 #'
 #' @section Conditions and runs:
-#' With `condition`, the rows are trials. Those of one condition are averaged, and the distances are
-#' between conditions, in the order of a factor's levels, of numbers, or of strings' first rows.
+#' With `condition`, the rows are trials. The trials of one condition are averaged, and the
+#' distances are between conditions, ordered by a factor's levels, by value for numbers, or by first
+#' appearance for strings.
 #'
 #' Noise makes all such distances too large. `"crossnobis"` does not have that bias, so it is zero
 #' on average between conditions that do not differ, and can be negative. It multiplies two
@@ -16,8 +17,9 @@
 #' have both, and divides by the number of units, as rsatoolbox does. It is a squared distance.
 #'
 #' Each pair of runs is whitened by the covariance of the *other* runs' residuals, shrunk towards
-#' its diagonal, since their own would bias the distance upward. That takes four runs. With two or
-#' three, nothing is whitened; the result prints that, and its attribute `whitened` is `FALSE`.
+#' its diagonal, since the pair's own residuals would bias the distance upward. Whitening needs at
+#' least four runs. With two or three, nothing is whitened; the printed result says so, and its
+#' attribute `whitened` is `FALSE`.
 #'
 #' @inheritSection compare_layers Rows and units
 #' @inheritParams compare_layers

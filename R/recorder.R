@@ -1,8 +1,8 @@
 #' Record layers during your own loop
 #'
 #' Keeps every row of every batch that passes through the layers, or a running reduction over the
-#' rows. Rows come in the order of your input, with their names if this package ran it. To run the
-#' batches as well, use [extract_activations()].
+#' rows. Rows come in the order of your input, with their names if this package ran the batches. To
+#' have the batches run for you as well, use [extract_activations()].
 #'
 #' @inheritParams extract_activations
 #' @param model A model, or a list of modules.

@@ -8,15 +8,16 @@
 #' [attribution()], have the rows first. [run_model()], [hook_outputs()] and your own hook, target
 #' and loss functions see the model's order.
 #'
-#' Without `as_rows()`, a dry run notices a model that takes its rows along a later dimension. Such
-#' an input is then run only whole: several batches, shuffling, and analyses that take rows apart
-#' are refused.
+#' Without `as_rows()`, a trial run detects a model that takes its rows along a later dimension.
+#' Such an input can then run only as a single batch: several batches, shuffling, and analyses that
+#' take rows apart are refused.
 #'
 #' @param x A numeric array or a tensor. The names of dimension `dim` name the rows.
 #' @param dim The dimension that holds the rows.
 #' @returns A list with an element for each row, which has `length()` and `names()`, keeps `dim`
 #'   through `[`, `c()` and `rep()`, and survives [saveRDS()]. It can be the `x` of any function, or
-#'   one member of a list that is. It can also be such an input's `y`, `source` or `baseline`.
+#'   one member of a list that is given as `x`. It can also be such an input's `y`, `source` or
+#'   `baseline`.
 #' @examples
 #' trials <- as_rows(array(rnorm(64 * 5 * 4), c(64, 5, 4)))
 #' trials

@@ -48,8 +48,8 @@ num_features_model <- function(m, model = NULL) {
 #' @param m A torch module or a Learner.
 #' @param model Another name for `m`. If you use it, name the other arguments too.
 #' @param trainable_only If `TRUE`, leave out frozen parameters.
-#' @returns `count_params()` returns a number and `has_params()` a flag. `total_params()` returns a
-#'   list of `params`, the number, and `trainable`, whether any of them trains.
+#' @returns `count_params()` returns a number and `has_params()` `TRUE` or `FALSE`. `total_params()`
+#'   returns a list of `params`, the number, and `trainable`, whether any of them trains.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")
 #' count_params(nn$LSTM(2L, 3L))

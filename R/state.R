@@ -6,14 +6,14 @@
 #'
 #' @param module A torch module or a Learner.
 #' @param model Another name for `module`. If you use it, name the other arguments too.
-#' @param weight,bias With both `TRUE`, every parameter. With one, those whose own name contains
-#'   that word, such as `weight_ih_l0` or `in_proj_bias`.
+#' @param weight,bias With both `TRUE`, every parameter. With only one `TRUE`, the parameters whose
+#'   own name contains that word, such as `weight_ih_l0` or `in_proj_bias`.
 #' @param layers Paths or globs of layers, each with everything inside it. By default, the whole
 #'   model.
 #' @param except Paths or globs of layers to leave as they are.
-#' @param norm_stats If `TRUE`, a normalisation layer whose parameters are all frozen stays in
-#'   eval mode, even after `model$train()`, until it is unfrozen. Copies and whole-model pickles
-#'   keep this, so opening such a pickle needs torchhooks; a state dict does not.
+#' @param norm_stats If `TRUE`, a normalisation layer whose parameters are all frozen stays in eval
+#'   mode, even after `model$train()`, until it is unfrozen. Copies and whole-model pickles keep
+#'   this behaviour, so opening such a pickle needs torchhooks; a state dict does not.
 #' @returns `module`, invisibly.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' nn <- reticulate::import("torch.nn")

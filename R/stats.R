@@ -16,7 +16,8 @@
 #' * `dead`: at least 98% of the values near zero. By fastai's definition that includes negative
 #'   ones, which matters only if a ReLU follows.
 #'
-#' All but the first two use the median of the last five recorded steps. They are rules of thumb.
+#' All but the first two checks use the median of the last five recorded steps. They are rules of
+#' thumb.
 #'
 #' @inheritParams Recorder
 #' @param every Record every so many steps, starting with the first.
@@ -24,7 +25,7 @@
 #'   from 2^-14 to 2^14 on each side of zero. For large outputs it is estimated from an even
 #'   sample of about 65,536 values; the other statistics are always exact.
 #' @param grad If `TRUE`, also record the norm of the gradient at the output. Under a gradient
-#'   scaler it is the scaled one.
+#'   scaler it is the norm of the scaled gradient.
 #' @param near_zero `"abs"` counts values with `abs(x) <= threshold`. `"fastai"` counts
 #'   `x <= threshold` as fastai does, which includes every negative value.
 #' @param threshold The limit for `near_zero`.

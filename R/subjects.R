@@ -4,22 +4,24 @@
 #' beside the noise ceiling: the best that any model could do with data this noisy.
 #'
 #' @section Intervals:
-#' They resample subjects and rows together, so they generalise to *new subjects who see new
-#' stimuli* from the same populations. They do not generalise to another training run of the model.
-#' Rows that share an origin, such as crops of one photo, count as independent.
+#' The intervals come from resampling subjects and rows together, so they generalise to *new
+#' subjects who see new stimuli* from the same populations. They do not generalise to another
+#' training run of the model. Rows that share an origin, such as crops of one photo, count as
+#' independent.
 #'
 #' Resampling both at once overstates the variance, which is corrected as in rsatoolbox's dual
 #' bootstrap. The interval is that standard error times a quantile of t, whose degrees of freedom
-#' are one less than the subjects or the rows, whichever are fewer. It is still conservative, most
-#' of all near zero. [set_seed()] makes it repeatable, and it takes at most 2,000 rows.
+#' are one less than the number of subjects or of rows, whichever is smaller. It is still
+#' conservative, most of all near zero. [set_seed()] makes it repeatable, and it takes at most 2,000
+#' rows.
 #'
 #' Overlapping intervals do not show that two layers are equally good, as layers rise and fall
 #' together over the resamples. [layer_differences()] tests that.
 #'
 #' @section The ceiling:
-#' Its lower end is the mean of each subject's Spearman correlation with the mean of the *others'*
-#' ranks, and its upper end that with the mean of everyone's. The true model is expected to lie
-#' between the two.
+#' The ceiling's lower end is the mean of each subject's Spearman correlation with the mean of the
+#' *other* subjects' ranks. Its upper end is the same with the mean of all subjects' ranks. The true
+#' model is expected to lie between the two.
 #'
 #' @inheritSection compare_layers Rows and units
 #' @inheritParams compare_layers
@@ -93,10 +95,10 @@ tbl_sum.torchhooks_subjects <- function(x, ...) {
 #' is the highest R² that [probe_layers()] can be expected to reach on those means. For
 #' `metric = "r"`, its square root applies.
 #'
-#' It is `1 - 1 / F` of a one-way analysis of variance, which is too high where the stimuli's
-#' repeats are very unequal; a warning then says by how much. It is not clipped, so a column of pure
-#' noise can come out well below zero. It assumes that trials are independent: repeats that share a
-#' run's drift make it too high.
+#' It is `1 - 1 / F` of a one-way analysis of variance, which is too high where the stimuli have
+#' very unequal numbers of repeats; a warning then says by how much. It is not clipped, so a column
+#' of pure noise can come out well below zero. It assumes that trials are independent: repeats that
+#' share a run's drift make it too high.
 #'
 #' @param y A vector, matrix or data frame with a row for each trial. Each column may have its own
 #'   missing values.

@@ -1,12 +1,13 @@
 #' Patch or ablate each part in turn
 #'
-#' Runs `x` once for each cell, which is a layer or a place in it, with that cell's values taken
-#' from the run on `source`, or ablated. It works for any model, of texts or of pictures.
+#' Runs `x` once for each *cell*, which is a whole layer or one part of it, such as a head or a
+#' token. In each run, that cell's values are replaced by those from the run on `source` (activation
+#' patching), or are ablated. It works for any model, of texts or of pictures.
 #'
-#' Cells share a batch, and what comes before the patch is computed once. Hooks that only watch do
-#' not see these passes; edits apply to them. `method = "gradient"` is attribution patching: it
-#' estimates all cells from one backward pass, and is rough where a patch is a large change, as at
-#' a block's whole output.
+#' Several cells run in one batch, and what comes before the patch is computed once. Hooks that only
+#' watch do not see these passes; edits apply to them. `method = "gradient"` is attribution
+#' patching: it estimates all cells from one backward pass, and is rough where a patch is a large
+#' change, as at a block's whole output.
 #'
 #' @section Paths:
 #' With `to`, what is patched reaches only those receivers, and only directly: every attention and
@@ -28,9 +29,9 @@
 #'   they end in `:heads`; [transformer_parts()] lists them.
 #' @param source The input whose values are patched in: a row for each row of `x`, or a single one.
 #'   Each text must have as many tokens as its partner. A table's columns are matched by name.
-#' @param by Names of [axes()] to go along one place at a time, such as `"head"`, `"token"` or
-#'   `"channel"`. By default each layer is patched whole. Tokens count from each text's start, and a
-#'   text that is too short for a cell keeps its score.
+#' @param by Names of [axes()] along which to patch one index at a time, such as `"head"`, `"token"`
+#'   or `"channel"`. By default each layer is patched whole. Tokens count from each text's start,
+#'   and a text that is too short for a cell keeps its unpatched score.
 #' @param ablate Instead of `source`: `"zero"`, or `"mean"` for each feature's mean over all rows
 #'   and real positions of `x`.
 #' @param positions Where the *score* is read, among each row's real tokens: from 1 or back from -1,
@@ -43,17 +44,19 @@
 #'   for each, or for several tokens a list of vectors. The roles are patched in turn. They count
 #'   as in [token_table()], which includes any start token and a chat's template.
 #' @param to The receivers of a path, by name or address.
-#' @param per_row Whether to give a line for each row of `x`, rather than their mean.
+#' @param per_row Whether to give a separate result for each row of `x`, rather than their mean.
 #' @returns A tibble with `layer`, a column for each axis in `by`, the mean `score` over the rows,
 #'   and `recovered`: how far the score moved from that of `x` (0) to that of `source` (1), or `NA`
-#'   for an ablation or where those are equal. The attributes `score` and `source_score` are those
-#'   two. `se` is the standard error of `score` over the rows. `change` is the score less that of
-#'   `x`. **Judge an effect by `change_se`**, which pairs each row with itself. `recovered_se` is
-#'   the standard error of `recovered`.
+#'   for an ablation or where those two scores are equal. The attributes `score` and `source_score`
+#'   hold the two scores. `se` is the standard error of `score` over the rows. `change` is the score
+#'   less that of `x`. **Judge an effect by `change_se`**, which is a paired standard error: each
+#'   row is compared with its own unpatched score. `recovered_se` is the standard error of
+#'   `recovered`.
 #'
 #'   With `at` there is a column of that name. Heads count from 1 in `head`, and have a `label` as
 #'   in papers, which counts from 0. With `per_row`, the table begins with `row` and any `name`, has
-#'   no standard errors, and `recovered` is of that row's own two scores. Only means can be plotted.
+#'   no standard errors, and `recovered` is computed from that row's own two scores. Only means can
+#'   be plotted.
 #' @references Wang et al. (2022). Interpretability in the wild: a circuit for indirect object
 #'   identification in GPT-2 small. arXiv:2211.00593.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"

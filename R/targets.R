@@ -77,9 +77,9 @@ compare_proxy.torchhooks_scores <- function(x, path) list(object = plain_scores(
 #' space should separate the two. It may have any number of tokens, or just one for a masked model,
 #' where it is read at the mask. An encoder-decoder's answer is its decoder's text, after the
 #' decoder's opening special tokens, or it continues a `decoder` text that you gave. No end token is
-#' scored. `target_kl()` is read at the same position. A plain token as `target`, outside these two
-#' functions, is read right after the decoder's start token, where Whisper predicts the language;
-#' give a `decoder` text to read it at a later position.
+#' scored. `target_kl()` is read at the same position. Without a `decoder` text, a plain token as
+#' `target` is read right after the decoder's start token, where Whisper predicts the language; give
+#' a `decoder` text to read it at a later position.
 #'
 #' All but the answer's last token enter the model. Edits apply to them too, as in a generation, but
 #' `positions` count the row's own tokens, and [hook_patch()] changes those alone. Gradients,
@@ -147,7 +147,8 @@ target_kl <- function() new_result(list(), "torchhooks_kl")
 #' @param unit The unit, from 1: one for all rows, or one for each.
 #' @param n The box's rank by confidence.
 #' @param mask A logical matrix `[height, width]`, or an array `[row, height, width]`. Its size is
-#'   that of the photo, of [model_input()], or of the model's output. The photo comes first.
+#'   that of the photo, of [model_input()], or of the model's output. If several of these sizes fit,
+#'   it is taken to be for the photo.
 #' @param label The class, by its label or its index from 1: one for all rows, or one for each.
 #' @returns A plain list that can be saved.
 #' @examples

@@ -2,18 +2,19 @@
 #'
 #' Your hooks, pools, edits and losses are given torch tensors. R's operators, mathematical
 #' functions such as `abs()`, `exp()` and `log()`, and `mean()`, `sum()`, `prod()`, `min()`,
-#' `max()`, `range()`, `any()` and `all()` work on those, and return tensors that keep their
-#' gradient. `dim()`, `nrow()` and `ncol()` give their shape, and `length()` their rows. These take
-#' no further arguments, such as `na.rm`. For `if`, use `to_array()` on the result.
+#' `max()`, `range()`, `any()` and `all()` work on tensors, and return tensors that keep their
+#' gradient. `dim()`, `nrow()` and `ncol()` give their shape, and `length()` their number of rows.
+#' These functions take no further arguments, such as `na.rm`. For `if`, use `to_array()` on the
+#' result.
 #'
 #' The other operand may be a tensor, one number, or an R array with as many dimensions. Where such
 #' an array has a dimension of 1, it is repeated. Nothing is recycled: a vector beside a matrix is
-#' an error, since R would lay it along the rows and torch along the columns. A column of `n` beside
-#' a vector of `n` makes `n` by `n` numbers, as in torch, with a warning. An R array is moved to
-#' the tensor's device, but two tensors must be on the same one.
+#' an error, since R would lay it along the rows and torch along the columns. Combining a column of
+#' `n` numbers with a vector of `n` gives `n` by `n` numbers, as in torch, with a warning. An R
+#' array is moved to the tensor's device, but two tensors must be on the same one.
 #'
 #' For anything else use the tensor's own methods, such as `x$mean(1L)`, or [to_array()] where no
-#' gradient is needed. Those methods and `[` count dimensions and places from 0.
+#' gradient is needed. Those methods and `[` count dimensions and indices from 0.
 #'
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' x <- to_tensor(matrix(c(1, -2, 3, -4), 2))

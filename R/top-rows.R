@@ -1,14 +1,14 @@
 #' What drives a unit most?
 #'
 #' Lists, for each unit of a layer, the rows or the tokens in which it is largest. A store is read a
-#' part at a time. Where a row has many tokens or pixels, its value is the largest among them; to
-#' rank by the mean, extract with a `pool`. Padding and missing values never count, and of equal
-#' values the earlier comes first.
+#' part at a time. Where a row has many tokens or pixels, its value is the largest among those
+#' tokens or pixels; to rank by the mean, extract with a `pool`. Padding and missing values never
+#' count, and of equal values the earlier comes first.
 #'
 #' @inheritParams rdm
 #' @param layer The address of one layer.
 #' @param units The units, or a dictionary's features, from 1. By default, all.
-#' @param n The number of lines for each unit.
+#' @param n How many rows or tokens to list for each unit.
 #' @param dim The axis that holds the units, by name or number. By default the channels, the heads
 #'   or the features, as [axes()] names them.
 #' @param per With `"row"`, a row counts once. With `"token"`, each token, patch or pixel counts by
@@ -22,12 +22,13 @@
 #' @returns A tibble with `unit`, `rank`, `row`, `name` and `value`. A layer with tokens or words
 #'   adds `position`, and `token` with the text there. If the rows are the words of [as_words()],
 #'   `token` has the text of the word's tokens. Pictures that are ranked per token add `height` and
-#'   `width`: the place in the map or on the grid of patches.
+#'   `width`: the position in the map or on the grid of patches.
 #'
 #'   [autoplot()] shows the sentences with that token marked. Per token or with a dictionary, it
-#'   shows passages in which every token is coloured by the unit. Photos are read from where they
-#'   were; if they have moved, or were pixels, give them as `input`. A ring marks where the unit
-#'   peaks. Give the `model` too, so that each photo is cropped as it was for the model.
+#'   shows passages in which every token is coloured by the unit. Photos are read from their
+#'   original paths; if they have moved, or were given as pixels, give them as `input`. A ring marks
+#'   where the unit peaks. Give the `model` too, so that each photo is cropped as it was for the
+#'   model.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("sentence-transformers/all-MiniLM-L6-v2")
 #' sentences <- c("A cat sleeps.", "The dog is asleep.", "Taxes are due in May.", "It rains.")

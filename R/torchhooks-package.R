@@ -51,9 +51,9 @@
 #' @section Results:
 #' Results are plain R data, which survive [saveRDS()] and print and plot without Python. `dim(a)`
 #' is the tensor's shape, and `a[i, j]` is `t[i - 1, j - 1]`. All indices that you give or get start
-#' at 1; only Python tensors, such as those passed to your own hook or pooling function, count from
-#' 0. Numbers are doubles. Arrays have the input's row names, and [axes()] and [token_table()] say
-#' what their other dimensions hold.
+#' at 1; only Python tensors, such as those given to your own hook or pool, count from 0. Numbers
+#' are doubles. Arrays have the input's row names, and [axes()] and [token_table()] say what their
+#' other dimensions hold.
 #'
 #' Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
 #' survive `saveRDS()` or a cached chunk. Nor does a cached chunk repeat what it did to such
