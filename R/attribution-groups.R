@@ -7,7 +7,8 @@ as_groups <- function(by, x, model, call = rlang::caller_env()) {
       return(list(by = by))
     }
     places <- slice.index(array(0, shape[-1]), axis - 1)
-    return(list(by = places + 0, names = dimnames(x)[[axis]] %||% seq_len(shape[[axis]]), axis = by))
+    names <- dimnames(x)[[axis]] %||% seq_len(shape[[axis]])
+    return(list(by = places + 0, names = names, axis = by))
   }
   expected <- "\"word\", an axis's name, or a group for each element of a row"
   check_that(is.atomic(by) && !all(is.na(by)), expected, by, "by", call)

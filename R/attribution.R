@@ -144,7 +144,7 @@ as_baseline <- function(baseline, x, model, call = rlang::caller_env()) {
   if (is.array(baseline) && length(dim(baseline)) > 2) {
     sorted <- try(in_order_of_axes(baseline, cell_dimnames(x, baseline), "", call), silent = TRUE)
     if (!identical(sorted, baseline)) {
-      message <- "`baseline` has other names along an axis than `x`, but is paired with it by order."
+      message <- "`baseline` has other names along an axis than `x`, but is paired by order."
       warning(torchhooks_warning("order", message))
     }
   }

@@ -73,7 +73,8 @@ check_attribution <- function(model, x, maps, target = NULL, steps = 10, baselin
     target = as_target(target, x = x, by_name = TRUE), steps = as_count(steps),
     baseline = as_baseline(baseline, x, model), background = as_background(background, x, model),
     positions = as_row_positions(positions, x), batch_size = as_count(batch_size, null = TRUE),
-    by = as_groups(by, x, model)$by, progress = as_progress(progress), row_names = input_row_names(x)
+    by = as_groups(by, x, model)$by, progress = as_progress(progress),
+    row_names = input_row_names(x)
   )
   types <- c(map = "character", row = "integer", fraction = "double", score = "double")
   table <- as_table(found$values, c(types, if (!anyNA(found$values$name)) c(name = "character")))

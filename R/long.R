@@ -6,11 +6,13 @@
 #'
 #' A decoder's positions get no tokens, and in the output of [run_model()] its padding has lines.
 #'
-#' Results that are tables already, such as those of [surprisal()], stay as they are. A plain
-#' array, such as one layer taken out of a result, has no labels to give. Pass `x["layer"]` instead.
+#' Results that are tables already, such as those of [surprisal()], stay as they are. Plain arrays
+#' and lists ignore `long`. Those are the results of [per_sample_grads()] and [run_model()] for
+#' other input than texts, and one layer's array, as in `x$layer1`; pass `x["layer1"]` instead.
 #'
-#' @param x Activations, gradients, attention maps, attributions, class maps, distances from
-#'   [rdm()], a comparison, a dictionary, or the scores, output or input of a model for texts.
+#' @param x Activations, attention maps, a dictionary, or a result of [layer_gradients()],
+#'   [attribution()], [grad_cam()], [rdm()], [compare_layers()], [model_input()], [score_rows()]
+#'   without a `target`, or [run_model()] on texts.
 #' @param long Whether to give a line for each number. If not, `x` is converted as any list or
 #'   array is.
 #' @param ... Passed on to [tibble::as_tibble()].
@@ -27,7 +29,8 @@
 #'     in an encoder-decoder.
 #'   * `value`, the number itself.
 #'
-#'   Distances have a line for each pair of rows, with `row1`, `row2`, `name1` and `name2`.
+#'   Distances have a line for each pair of rows, with `row1`, `row2`, `name1` and `name2`. A
+#'   comparison has the layers `x` and `y`, and their `similarity`.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' model <- load_model("distilbert/distilgpt2")
 #' found <- attribution(model, c(rome = "Rome is the capital of"), versus(" Italy", " Spain"))

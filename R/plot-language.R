@@ -51,6 +51,7 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
   layers <- unique(data$layer)
   positions <- sort(unique(data$position))
   left_out <- c(
+    if (any(object$row != data$row[[1]])) paste0("Row ", data$row[[1]], "; `row` chooses another."),
     if (length(positions) > 14) paste("The last 14 of", length(positions), "positions."),
     if (length(layers) > 24) paste("24 of", length(layers), "layers.")
   )
@@ -62,13 +63,25 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
   text <- token_labels(sub("^ (?=\\S)", "", data$token, perl = TRUE), Inf)
   text <- ifelse(nchar(text) > room, paste0(substr(text, 1, room - 1), "-"), text)
   data$label <- if (by_rank) data$rank else text
-  data$size <- pmax(2.5, pmin(3.2, 64 / nlevels(data$layer), 230 / nrow(places) / nchar(data$label)))
+  fitting <- pmin(64 / nlevels(data$layer), 230 / nrow(places) / nchar(data$label))
+  data$size <- squished(fitting, c(2.5, 3.2))
+  worst <- max(data$rank, 10, na.rm = TRUE)
+  data$shade <- if (by_rank) data$rank else data$probability
+  data$is_light <- if (by_rank) data$rank < worst^0.4 else data$probability > 0.6
+  fill <- if (by_rank) {
+    ggplot2::scale_fill_viridis_c(
+      "Rank",
+      transform = "log10", direction = -1, limits = c(1, worst), breaks = 100^(0:2)
+    )
+  } else {
+    ggplot2::scale_fill_viridis_c("Probability", limits = 0:1, breaks = 0:2 / 2)
+  }
   ggplot2::ggplot(data, ggplot2::aes(factor(.data$position), .data$layer)) +
-    ggplot2::geom_tile(ggplot2::aes(fill = .data$probability)) +
+    ggplot2::geom_tile(ggplot2::aes(fill = .data$shade)) +
     ggplot2::geom_text(
       ggplot2::aes(
         label = .data$label, size = I(.data$size),
-        colour = I(ifelse(.data$probability > 0.6, "black", "white"))
+        colour = I(ifelse(.data$is_light, "black", "white"))
       ),
       na.rm = TRUE
     ) +
@@ -78,7 +91,7 @@ autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
       guide = ggplot2::guide_axis(angle = if (nrow(places) > 5) 45 else 0)
     ) +
     scale_y_layers(title = common_path(layers), labels = \(all) sub(".*[.]", "", all)) +
-    ggplot2::scale_fill_viridis_c("Probability", limits = 0:1, breaks = 0:2 / 2) +
+    fill +
     ggplot2::labs(
       caption = in_lines(left_out),
       title = if (by_rank) paste0("The rank of '", data$token[[1]], "'") else "The likeliest token"

@@ -103,7 +103,7 @@ autoplot.torchhooks_probes <- function(object, type = "scores", layer = NULL, ce
     along_layers(data, c("low", "high")) +
     ggplot2::labs(
       x = titles[[metric]], title = "Linear probes",
-      subtitle = if (!is.null(attr(object, "fold", exact = TRUE))) in_lines(probe_design(object), 54),
+      subtitle = if (!is.null(attr(object, "fold", TRUE))) in_lines(probe_design(object), 54),
       caption = in_lines(probe_caption(data, ceiling))
     )
 }

@@ -25,7 +25,9 @@ autoplot.torchhooks_sweep <- function(object, type = NULL, n = 20, ...) {
   } else {
     plot_sweep_map(data, by, attr(object, "tokens"), legend)
   }
-  plot + ggplot2::labs(title = in_lines(sweep_title(object), 42), subtitle = reference_scores(object))
+  plot + ggplot2::labs(
+    title = in_lines(sweep_title(object), 42), subtitle = reference_scores(object)
+  )
 }
 
 sweep_title <- function(x) {
@@ -92,7 +94,9 @@ plot_sweep_map <- function(data, by, tokens, legend) {
     tools::toTitleCase(by[[1]]),
     breaks = function(all) evenly(all, if (has_tokens) 40 else 16),
     labels = if (has_tokens) function(at) token_labels(tokens[as.integer(at)]) else identity,
-    guide = ggplot2::guide_axis(angle = if (has_tokens || !is.null(data[["at"]])) 90 else 0, check.overlap = TRUE)
+    guide = ggplot2::guide_axis(
+      angle = if (has_tokens || !is.null(data[["at"]])) 90 else 0, check.overlap = TRUE
+    )
   )
   panels <- c(if (length(by) == 2) "layer", intersect("at", names(data)))
   panels <- if (length(panels) > 0) ggplot2::facet_wrap(panels)

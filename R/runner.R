@@ -27,7 +27,8 @@
 #'   `y`, a data loader supplies the targets, and keeps its own batch size and order.
 #' @param x_valid,y_valid Validation data, which is evaluated after each epoch. That happens in eval
 #'   mode, fires no batch events, and does not change the course of training. Columns are matched
-#'   with those of `x` by name, and a factor's levels with those of `y` by label.
+#'   with those of `x` by name, and a factor's levels with those of `y` by label. A
+#'   [Recorder()] keeps these rows too, unless it has `training_only = TRUE`.
 #' @param epochs The number of passes over `x`.
 #' @param shuffle If `TRUE`, each epoch has a new order, drawn by torch's random generator.
 #' @inheritParams extract_activations

@@ -12,12 +12,13 @@
 #'   millionth of the largest layer's.
 #' * `saturated`: a tanh or sigmoid layer whose outputs lie so near its limits that its mean slope
 #'   is under a fifth of its steepest, so that little gradient gets through. In the last layer of a
-#'   classifier that has learnt its task, that is no fault.
+#'   classifier that has learnt its task, that is no fault. It is found only if you watch that
+#'   layer, or a `Sequential` that ends in it.
 #' * `dead`: at least 98% of the values near zero. By fastai's definition that includes negative
 #'   ones, which matters only if a ReLU follows.
 #'
-#' All but the first two checks use the median of the last five recorded steps. They are rules of
-#' thumb.
+#' These are rules of thumb. Apart from non-finite and exploding values, they go by the median of
+#' the last five recorded steps, so a spike that has passed is not reported. The plot shows it.
 #'
 #' @inheritParams Recorder
 #' @param every Record every so many steps, starting with the first.
@@ -35,8 +36,8 @@
 #' @returns A live hook, which works with [with_hooks()] and its relatives. `as.data.frame()`
 #'   gives a table with the columns `step`, `layer`, `mean`, `sd`, `near_zero`, `nonfinite` and, if
 #'   asked for, `grad_norm`; it can be saved and plotted without Python. `summary()` gives a tibble
-#'   of findings with the columns `layer`, `problem`, `step` and `detail`. The step is the first
-#'   with that problem, or the latest for exploding and vanishing gradients.
+#'   of findings with the columns `layer`, `problem`, `step` and `detail`. The problem has held
+#'   since that `step`. For a problem with the gradient, `step` is the latest one.
 #' @examplesIf Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true"
 #' torch <- reticulate::import("torch")
 #' model <- torch$nn$Sequential(torch$nn$Linear(4L, 8L), torch$nn$ReLU(), torch$nn$Linear(8L, 3L))
@@ -88,7 +89,7 @@ without_findings <- function(x) {
   if (isTRUE(attr(x, "no_data"))) {
     return("No step has been recorded, so nothing is known of the layers' health.")
   }
-  "No layer looks dead, saturated, exploding or vanishing, and all values are finite."
+  "No watched layer looks dead, saturated, exploding or vanishing, and all values are finite."
 }
 
 has_finding_columns <- function(x) identical(names(x), c("layer", "problem", "step", "detail"))

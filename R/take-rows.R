@@ -2,7 +2,8 @@
 #'
 #' `x[rows, ]` takes those rows of every layer, `x[layers]` takes some layers, and `x[rows, layers]`
 #' does both. The result keeps its [axes()] and its [token_table()], in which the rows are numbered
-#' anew. The other axes keep their length, so padding stays in place.
+#' anew, as a matrix's are. To know them afterwards, name the rows of the input. The other
+#' axes keep their length, so padding stays in place.
 #'
 #' @param x Activations, gradients or attention maps.
 #' @param i The rows, by number, name or a logical vector. With no comma, the layers.
@@ -18,17 +19,21 @@
 `[.torchhooks_activations` <- function(x, i, j, drop = FALSE) {
   has_comma <- nargs() - (!missing(drop)) > 2
   if (!has_comma) {
-    return(take_layers(x, i))
+    return(if (missing(i)) x else take_layers(x, i, environment()))
   }
   if (!missing(j)) {
-    check_layers_known(if (is.character(j)) j, names(x))
-    x <- take_layers(x, j)
+    x <- take_layers(x, j, environment())
   }
   if (missing(i)) x else take_rows(x, i, environment())
 }
 
-take_layers <- function(x, layers) {
+take_layers <- function(x, layers, call) {
   kept <- unclass(x)[layers]
+  if (anyNA(names(kept)) || is.logical(layers) && length(layers) > length(x)) {
+    known <- paste0("This result's layers are ", toString(names(x), width = 80), ".")
+    message <- c(paste("There is no such layer.", known), i = "For rows, write `x[rows, ]`.")
+    abort_torchhooks("layer", message, call = call)
+  }
   labels <- attributes(x)
   labels$names <- names(kept)
   labels$axes <- labels$axes[names(kept)]
@@ -82,8 +87,10 @@ row_numbers <- function(wanted, count, names, call) {
   }
   is_mask <- is.logical(wanted) && length(wanted) %in% c(1, count)
   is_number <- is.numeric(wanted) && all(abs(wanted) <= count & wanted == round(wanted))
-  expected <- paste("rows from 1 to", count, "or as many logical values, without NA")
-  check_that(!anyNA(wanted) && (is_mask || is_number), expected, wanted, "i", call)
+  if (anyNA(wanted) || !(is_mask || is_number)) {
+    message <- paste("Give rows from 1 to", count, "or as many logical values, without NA.")
+    abort_torchhooks("argument", message, call = call)
+  }
   seq_len(count)[wanted]
 }
 

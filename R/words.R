@@ -33,9 +33,10 @@
 #' @param space Whether a space comes before each word: one logical value, or one for each word. It
 #'   is ignored for the first word of a text. Use `FALSE` for punctuation, clitics, and Chinese or
 #'   Japanese.
-#' @param context The most tokens that the model may see, besides the start token. A causal model
-#'   then has that many before each prediction, and that many in each token's features, counting the
-#'   token itself. Any other model has that many on each side. Each token takes a pass of its own.
+#' @param context The most tokens that the model may see, besides the start token. With
+#'   `context = 5`, a causal model predicts each token from the 5 before it, and a token's features
+#'   come from itself and the 4 before it. Any other model sees 5 tokens on each side. Each token
+#'   takes a pass of its own.
 #' @param start_token Whether a causal model gets its start token before each text.
 #' @returns A vector with an element for each word, which keeps its texts and settings through `[`
 #'   and `c()`, and survives [saveRDS()]. Words that `c()` joins are one text if they have the same

@@ -30,23 +30,23 @@ Hooks(
 \item{m}{A torch module or a Learner.}
 
 \item{hook_func}{An R or Python function of \verb{(module, input, output)}. \code{input} is a list of the
-call's arguments, and \code{output} a tensor or a list. If it has an argument \code{layer}, that gets
-the layer's name. At an address \code{layer:input} it runs before the layer, and \code{output} is the
-layer's first input.}
+call's arguments, and \code{output} a tensor or a list. If it has an argument \code{layer}, that argument
+gets the layer's name. At an address \code{layer:input} the function runs before the layer, and
+\code{output} is the layer's first input.}
 
 \item{is_forward}{If \code{FALSE}, the function is called in the backward pass, with lists of the
 gradients at the inputs and the outputs.}
 
 \item{detach}{If \code{FALSE}, the tensors in \verb{$stored} stay in the autograd graph. The loss then
-depends on them, except where the output shares memory with the layer's input (an in-place
-\code{ReLU}, \code{Flatten}), whose copy branches off instead.}
+depends on them. The exception is an output that shares memory with the layer's input (an
+in-place \code{ReLU}, \code{Flatten}): its stored copy is a side branch of the graph.}
 
 \item{cpu}{If \code{TRUE}, values from another device are kept on the CPU.}
 
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}
 
-\item{model}{Another name for the first argument. With it, name the other arguments too.}
+\item{model}{Another name for the first argument. If you use it, name the other arguments too.}
 
 \item{ms}{A model, or a list of modules. Unnamed modules are named by their position.}
 

@@ -28,7 +28,7 @@ ActivationStats(
 \item{modules}{A list of modules, or addresses or globs of layers. By default, every layer
 that has parameters of its own.}
 
-\item{every}{Fire on every so many training batches, starting with the first, and on no
+\item{every}{Run the hooks on every so many training batches, starting with the first, and on no
 validation batch. By default \code{HookCallback()} fires on all batches of both kinds.}
 
 \item{remove_end}{If \code{FALSE}, the hooks stay on after the fit, until \code{callback$remove()}.}
@@ -37,8 +37,8 @@ validation batch. By default \code{HookCallback()} fires on all batches of both 
 gradients at the inputs and the outputs.}
 
 \item{detach}{If \code{FALSE}, the tensors in \verb{$stored} stay in the autograd graph. The loss then
-depends on them, except where the output shares memory with the layer's input (an in-place
-\code{ReLU}, \code{Flatten}), whose copy branches off instead.}
+depends on them. The exception is an output that shares memory with the layer's input (an
+in-place \code{ReLU}, \code{Flatten}): its stored copy is a side branch of the graph.}
 
 \item{cpu}{If \code{TRUE}, values from another device are kept on the CPU.}
 
@@ -53,7 +53,7 @@ such as \code{ReLU}.}
 as for \code{HookCallback()}.}
 
 \item{grad}{If \code{TRUE}, also record the norm of the gradient at the output. Under a gradient
-scaler it is the scaled one.}
+scaler it is the norm of the scaled gradient.}
 
 \item{near_zero}{\code{"abs"} counts values with \code{abs(x) <= threshold}. \code{"fastai"} counts
 \code{x <= threshold} as fastai does, which includes every negative value.}

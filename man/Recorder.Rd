@@ -29,8 +29,8 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{what}{\code{"output"}, \code{"input"}, \code{"grad_output"} or \code{"grad_input"}.}
 
-\item{pool}{How to shrink each row: one of those under Pools, or a function. For one per
-layer, give a list or vector named by address or glob.}
+\item{pool}{How to shrink each row: one of those under Pools, or a function. For a different pool
+in each layer, give a list or vector named by address or glob.}
 
 \item{reduction}{\code{NULL} keeps all rows. \code{"sum"}, \code{"mean"}, \code{"var"}, \code{"min"} or \code{"max"} reduce
 over rows in double precision and constant memory, skipping padding. A
@@ -61,8 +61,8 @@ and its relatives. \code{recorder$drop(layers)} stops recording some layers and 
 }
 \description{
 Keeps every row of every batch that passes through the layers, or a running reduction over the
-rows. Rows come in the order of your input, with their names if this package ran it. To run the
-batches as well, use \code{\link[=extract_activations]{extract_activations()}}.
+rows. Rows come in the order of your input, with their names if this package ran the batches. To
+have the batches run for you as well, use \code{\link[=extract_activations]{extract_activations()}}.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

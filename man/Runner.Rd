@@ -51,7 +51,8 @@ order; another number of levels gives a warning. Numeric class labels must start
 
 \item{x_valid, y_valid}{Validation data, which is evaluated after each epoch. That happens in eval
 mode, fires no batch events, and does not change the course of training. Columns are matched
-with those of \code{x} by name, and a factor's levels with those of \code{y} by label.}
+with those of \code{x} by name, and a factor's levels with those of \code{y} by label. A
+\code{\link[=Recorder]{Recorder()}} keeps these rows too, unless it has \code{training_only = TRUE}.}
 }
 \value{
 \code{Runner()} returns a live \code{Runner}. \code{run_batches()} returns a tibble with a row per

@@ -21,15 +21,15 @@ Nested outputs are nested lists, in which objects that are not data, such as a t
 cache, are \code{NULL}. The list prints as a summary, and works with \code{\link[=axes]{axes()}}, \code{\link[=token_table]{token_table()}}
 and \code{\link[=autoplot]{autoplot()}}. Arrays have the row names of the input that this package ran.
 [\code{x[rows, ]}][subset-activations] takes some rows of every layer, and
-\code{\link[tibble:as_tibble]{as_tibble(x, long = TRUE)}} gives a table with all labels.
+\code{\link[=as_tibble]{as_tibble(x, long = TRUE)}} gives a table with all labels.
 
 \code{as.data.frame()} gives a long table with the columns \code{layer}, \code{row}, \code{name} (if the rows
 have names), \code{unit} and \code{value}. For arrays of more than two dimensions, \code{unit} counts through
 a row in R's order, and the columns \code{dim2}, \code{dim3} and so on give the position.
 }
 \description{
-Layers that gave nothing are left out, with a warning that says why. If none gave anything, it
-is an error.
+Layers that gave nothing are left out, with a warning that says why. It is an error if no layer
+gave anything.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

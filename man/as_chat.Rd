@@ -12,8 +12,8 @@ as_chat(x, system = NULL, reply = NULL)
 
 \item{system}{The system prompt. Without one, the template may put in its own.}
 
-\item{reply}{The assistant's answer. One text serves all rows, here, as \code{system} and as \code{x}.
-Texts that have the names of \code{x} are matched by name.}
+\item{reply}{The assistant's answer. A single text is recycled to all rows, as it is for \code{system}
+and \code{x}. Texts that have the names of \code{x} are matched by name.}
 }
 \value{
 A list with an element for each row. It has \code{length()} and \code{names()}, keeps its prompts
@@ -22,14 +22,14 @@ and replies through \code{[}, \code{c()} and \code{rep()}, and survives \code{\l
 \description{
 Describes conversations, which a model gets in its own chat template, with that template's start
 token and no other. A chat that does not end with the assistant's turn ends with the template's
-cue for it, so that \code{\link[=generate_text]{generate_text()}} answers it and \code{\link[=target_log_prob]{target_log_prob()}} scores an answer.
+cue for that turn, so that \code{\link[=generate_text]{generate_text()}} answers it and \code{\link[=target_log_prob]{target_log_prob()}} scores an answer.
 }
 \details{
-\code{\link[=surprisal]{surprisal()}} scores the \code{reply} alone, or without one, all the messages. It never scores the
-template's own tokens, such as those that close a turn. Other functions run the whole chat with
-those tokens, so its last position is the template's. In \code{\link[=token_table]{token_table()}}, \code{role} says whose
-message a token is in, and is \code{NA} for the template's own. \code{\link[=attribution]{attribution()}} holds those fixed,
-unless the \code{baseline} is another chat.
+\code{\link[=surprisal]{surprisal()}} scores the \code{reply} alone, or, if there is no reply, all the messages. It never
+scores the template's own tokens, such as those that close a turn. Other functions run the whole
+chat with those tokens, so its last position is the template's. In \code{\link[=token_table]{token_table()}}, \code{role} says
+whose message a token is in, and is \code{NA} for the template's own. \code{\link[=attribution]{attribution()}} holds the
+template's tokens fixed, unless the \code{baseline} is another chat.
 
 A model without a template is refused, and so is a chat that is too long for the model, except by
 \code{\link[=surprisal]{surprisal()}}.

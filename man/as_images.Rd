@@ -21,23 +21,24 @@ a list with a vector or \verb{[sample, channel]} matrix from -1 to 1 for each so
 proportions, as DETR does, one number is the shorter side.}
 
 \item{crop}{\code{FALSE} keeps the whole picture, squeezed to \code{size}. \code{TRUE} keeps its middle, and a
-number the middle with that share of the shorter side.}
+number keeps a middle part that spans that share of the shorter side.}
 
 \item{mean, sd}{What pixels from 0 to 1 are normalised with: one number, or one for each of red,
 green and blue.}
 
-\item{pair}{A second text for each row, as cross-encoders and entailment models take. One text
-serves all rows, here and as \code{x}.}
+\item{pair}{A second text for each row, as cross-encoders and entailment models take. A single
+text is recycled to all rows, whether it is given as \code{pair} or as \code{x}.}
 
 \item{decoder}{The text that an encoder-decoder is to produce. Position \code{i} of the decoder gets
-the tokens before the \code{i}th, and so predicts that one.}
+the tokens before the \code{i}th, and so predicts the \code{i}th token.}
 
 \item{max_length}{Longer texts are cut to this many tokens, with a warning. By default it is the
 limit that a sentence-transformers model states, or else the model's own. Plain sentences are
 always cut to the model's own.}
 
-\item{rate}{The samples per second of vectors. Files state their own; for them it is needed only
-if the model has no configuration, and is the rate to resample to.}
+\item{rate}{The sampling rate, in samples per second, of sounds given as numbers. Files state
+their own rate; for them \code{rate} is needed only if the model has no configuration, and is the
+rate to resample to.}
 }
 \value{
 A vector or list with an element for each row. It has \code{length()} and \code{names()}, keeps
@@ -45,15 +46,16 @@ its settings through \code{[}, \code{c()}, \code{rep()} and \code{lapply()}, and
 }
 \description{
 These say what an input is, and how to prepare it. Their result can be the \code{x} of any function.
-Settings that you leave \code{NULL} are the model's own, and \code{\link[=model_input]{model_input()}} shows what comes of them.
-A model from \code{\link[=load_model]{load_model()}} also takes paths, a folder or sentences as they are. For a table of
+Settings that you leave \code{NULL} are the model's own, and \code{\link[=model_input]{model_input()}} shows their effect. A
+model from \code{\link[=load_model]{load_model()}} also takes paths, a folder or sentences as they are. For a table of
 words there is \code{\link[=as_words]{as_words()}}, and for conversations \code{\link[=as_chat]{as_chat()}}.
 }
 \section{Folders and names}{
 
 A folder is read with its subfolders, in the order of the names' bytes, so \verb{10.png} comes before
 \verb{9.png}. Files are chosen by their extension, and hidden ones are skipped. Rows are named by
-their paths within the folder. Other paths keep their names, or are their own.
+their paths within the folder. Paths that you give directly keep their names, and an unnamed path
+is its own row name.
 }
 
 \section{Pictures}{
@@ -67,10 +69,10 @@ A model that has no configuration, such as your own or one from torchvision, get
 picture at its own size and from 0 to 1, unless you say otherwise. Most of torchvision's
 classifiers want \verb{size = 224, crop = 0.875, mean = c(0.485, 0.456, 0.406)} and
 \code{sd = c(0.229, 0.224, 0.225)}. Its detectors need no settings. A Learner uses its own transforms
-if there are none.
+if you give no settings.
 
-Pictures that end up unequal in size are never padded: they run apart, and their maps are joined
-with \code{NA}.
+Pictures that end up unequal in size are never padded: they run in separate batches, and their
+feature maps are filled out with \code{NA} when joined.
 }
 
 \section{Sounds}{
@@ -86,7 +88,7 @@ For a model such as CLIP, give a list:
 \code{list(images = as_images(photos), text = as_texts(words))}. A pretrained model knows where each
 member goes. For your own, name them as the arguments of its \code{forward}; arrays and options may be
 among them. Beside the sounds or pictures of an encoder-decoder, such as Whisper or TrOCR, texts
-are the decoder's. Members may differ in their number of rows only for \code{\link[=run_model]{run_model()}} in one
+go to the decoder. Members may differ in their number of rows only for \code{\link[=run_model]{run_model()}} in one
 batch.
 }
 

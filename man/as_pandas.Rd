@@ -15,14 +15,14 @@ A pandas data frame, which is a live Python object.
 \description{
 Converts a data frame to pandas, so that fastai can make its loaders from it. Use it for every
 table that you hand to fastai yourself. reticulate's own conversion turns an integer \code{NA} into
--2147483648 and a logical one into \code{TRUE}, without a word. The functions of this package convert
-a Learner's data frames in the same way by themselves.
+-2147483648 and a logical one into \code{TRUE}, without a warning. The functions of this package
+convert a Learner's data frames in the same way by themselves.
 }
 \details{
 Numbers become doubles and factors become text, and \code{NA} is missing in every column. fastai sorts
-the levels itself; \code{\link[=class_names]{class_names()}} gives its order. To classify by a column of numbers, make it a
-factor first. For a Learner that exists already, keep each column's type as it was in training:
-the code \code{3} and the level \code{"3"} are different categories.
+the levels itself; \code{\link[=class_names]{class_names()}} gives fastai's order. To classify by a column of numbers, make
+it a factor first. For a Learner that exists already, keep each column's type as it was in
+training: the code \code{3} and the level \code{"3"} are different categories.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -14,7 +14,8 @@ as_rows(x, dim = 2)
 \value{
 A list with an element for each row, which has \code{length()} and \code{names()}, keeps \code{dim}
 through \code{[}, \code{c()} and \code{rep()}, and survives \code{\link[=saveRDS]{saveRDS()}}. It can be the \code{x} of any function, or
-one member of a list that is. It can also be such an input's \code{y}, \code{source} or \code{baseline}.
+one member of a list that is given as \code{x}. It can also be such an input's \code{y}, \code{source} or
+\code{baseline}.
 }
 \description{
 Some models take \verb{[time, row, feature]}, as torch's recurrent and attention layers do unless they
@@ -26,9 +27,9 @@ Results by row, such as those of \code{\link[=extract_activations]{extract_activ
 \code{\link[=attribution]{attribution()}}, have the rows first. \code{\link[=run_model]{run_model()}}, \code{\link[=hook_outputs]{hook_outputs()}} and your own hook, target
 and loss functions see the model's order.
 
-Without \code{as_rows()}, a dry run notices a model that takes its rows along a later dimension. Such
-an input is then run only whole: several batches, shuffling, and analyses that take rows apart
-are refused.
+Without \code{as_rows()}, a trial run detects a model that takes its rows along a later dimension.
+Such an input can then run only as a single batch: several batches, shuffling, and analyses that
+take rows apart are refused.
 }
 \examples{
 trials <- as_rows(array(rnorm(64 * 5 * 4), c(64, 5, 4)))

@@ -8,8 +8,9 @@
 \method{as_tibble}{torchhooks_activations}(x, ..., long = FALSE)
 }
 \arguments{
-\item{x}{Activations, gradients, attention maps, attributions, class maps, distances from
-\code{\link[=rdm]{rdm()}}, a comparison, a dictionary, or the scores, output or input of a model for texts.}
+\item{x}{Activations, attention maps, a dictionary, or a result of \code{\link[=layer_gradients]{layer_gradients()}},
+\code{\link[=attribution]{attribution()}}, \code{\link[=grad_cam]{grad_cam()}}, \code{\link[=rdm]{rdm()}}, \code{\link[=compare_layers]{compare_layers()}}, \code{\link[=model_input]{model_input()}}, \code{\link[=score_rows]{score_rows()}}
+without a \code{target}, or \code{\link[=run_model]{run_model()}} on texts.}
 
 \item{...}{Passed on to \code{\link[tibble:as_tibble]{tibble::as_tibble()}}.}
 
@@ -27,11 +28,13 @@ names, those are in a second column, such as \code{feature_name}.
 \item For an axis of tokens or words, the \code{position} along it, and the \code{token} and its \code{word} as
 text. Words are put together from their tokens, so an uncased model's are in lower case.
 \item For attention, \code{query_token} and \code{key_token}, and the head's \code{label}, such as \code{"L9H6"}, which
-counts from 0 as papers do.
+counts from 0 as papers do. There is no \code{label} if it would not tell the heads apart, as
+in an encoder-decoder.
 \item \code{value}, the number itself.
 }
 
-Distances have a line for each pair of rows, with \code{row1}, \code{row2}, \code{name1} and \code{name2}.
+Distances have a line for each pair of rows, with \code{row1}, \code{row2}, \code{name1} and \code{name2}. A
+comparison has the layers \code{x} and \code{y}, and their \code{similarity}.
 }
 \description{
 \code{as_tibble(x, long = TRUE)} gives a line for each number of a result, beside its labels, which
@@ -39,8 +42,11 @@ is the form that dplyr, ggplot2 and regression models take. Padding and other mi
 no line. It needs no Python, so it also works on saved results.
 }
 \details{
-Results that are tables already, such as those of \code{\link[=surprisal]{surprisal()}}, stay as they are. A plain
-array, such as one layer taken out of a result, has no labels to give. Pass \code{x["layer"]} instead.
+A decoder's positions get no tokens, and in the output of \code{\link[=run_model]{run_model()}} its padding has lines.
+
+Results that are tables already, such as those of \code{\link[=surprisal]{surprisal()}}, stay as they are. Plain arrays
+and lists ignore \code{long}. Those are the results of \code{\link[=per_sample_grads]{per_sample_grads()}} and \code{\link[=run_model]{run_model()}} for
+other input than texts, and one layer's array, as in \code{x$layer1}; pass \code{x["layer1"]} instead.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

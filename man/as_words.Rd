@@ -13,13 +13,14 @@ with the words of each text.}
 \item{by}{For each word, the name or number of its text. A data frame names it by several
 columns. By default, all words are one text.}
 
-\item{space}{Whether a space comes before each word: one flag, or one for each word. It is
-ignored for the first word of a text. Use \code{FALSE} for punctuation, clitics, and Chinese or
+\item{space}{Whether a space comes before each word: one logical value, or one for each word. It
+is ignored for the first word of a text. Use \code{FALSE} for punctuation, clitics, and Chinese or
 Japanese.}
 
-\item{context}{The most tokens that the model may see, besides the start token. A causal model
-then has that many before each prediction, and that many in each token's features, counting the
-token itself. Any other has that many on each side. Each token takes a pass of its own.}
+\item{context}{The most tokens that the model may see, besides the start token. With
+\code{context = 5}, a causal model predicts each token from the 5 before it, and a token's features
+come from itself and the 4 before it. Any other model sees 5 tokens on each side. Each token
+takes a pass of its own.}
 
 \item{start_token}{Whether a causal model gets its start token before each text.}
 }
@@ -41,10 +42,10 @@ text that is too long, with a warning. \code{\link[=token_table]{token_table()}}
 }
 \section{Words and tokens}{
 
-Stray spaces around a word are dropped, and line breaks are kept. For the word after one, set
-\code{space} to \code{FALSE}. A word that is \code{NA} or empty is left out of its text and gets \code{NA}, with a
-warning. Beware that \code{read.csv()} takes the word "NA" for a missing one, unless you set
-\code{na.strings}.
+Stray spaces around a word are dropped, and line breaks are kept. For the word after a line
+break, set \code{space} to \code{FALSE}. A word that is \code{NA} or empty is left out of its text and gets
+\code{NA}, with a warning. Beware that \code{read.csv()} takes the word "NA" for a missing one, unless you
+set \code{na.strings}.
 
 A token that reaches across two words counts for the first, with a warning, and a word that is
 left without a token gets \code{NA}. GPT-2 does that with "didn" in the Treebank's \emph{did n't}.
@@ -55,9 +56,9 @@ first token, which is all that \code{"word_first"} takes.
 \section{Long texts}{
 
 A text that is too long for the model runs in windows that overlap by half, each with the start
-token, which never counts into a word. In a causal model, a token's features come from the pass
-that predicts the next token, so it has at least half a window before it. In any other model they
-come from the window in which it is nearest to the middle.
+token, which never counts as part of a word. In a causal model, a token's features come from the
+pass that predicts the next token, so it has at least half a window before it. In any other model
+they come from the window in which it is nearest to the middle.
 }
 
 \examples{

@@ -31,11 +31,12 @@ default, all.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{maps}{A result of \code{attention_maps()}, or some of its layers. They must be the
-self-attention of one sequence, so of an encoder-decoder take the encoder's.}
+self-attention of one sequence, so for an encoder-decoder take the encoder's layers.}
 }
 \value{
 \code{attention_maps()} returns a list of arrays \verb{[row, head, query, key]}, named by address,
@@ -48,13 +49,13 @@ silence after the sound.
 \description{
 \code{attention_maps()} gives the weights of each attention, on the model as it is.
 \code{attention_rollout()} multiplies them through the layers, with the heads averaged and half of
-each layer taken to be its skip connection (Abnar and Zuidema, 2020). In a causal model
-nearly all of it ends up on the first token, so it suits encoders.
+each layer taken to be its skip connection (Abnar and Zuidema, 2020). In a causal model nearly
+all the weight ends up on the first token, so rollout is best suited to encoders.
 }
 \details{
-\code{autoplot()} draws a heat map of queries by keys for each head. For a vision transformer it
-draws the class token's attention over the picture, or the mean of all queries if there is no
-class token. The first 32 pictures are kept for that.
+\code{autoplot()} draws a heat map of queries by keys for each head. For a vision transformer it draws
+the class token's attention over the picture, or the mean of all queries if there is no class
+token. The first 32 pictures are kept in the result for this plot.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

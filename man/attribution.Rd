@@ -34,10 +34,10 @@ sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}},
 
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
 all rows or one per row; or a function that computes a tensor with one number per row from the
-model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-language model the classes are tokens, given by their text, such as \code{" Paris"} with its space,
-or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other targets.
-With several \code{positions}, a list may give each row a class for each.}
+model's output, for whichever rows are in the batch. By default, each row's predicted class.
+For a language model the classes are tokens, given by their text, such as \code{" Paris"} with its
+space, or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other
+targets. With several \code{positions}, a list may give each row a class for each position.}
 
 \item{method}{One of the six below.}
 
@@ -48,10 +48,10 @@ baseline is what the layer gives for the input's baseline.}
 \code{\link[=model_input]{model_input()}}; a token such as \code{"[MASK]"}; or an input like \code{x}, with one row or as many as
 \code{x}. A vector is one row, and named columns are matched by name.}
 
-\item{steps}{For integrated gradients, the number of Gauss-Legendre points on the way. By default
-32, doubled up to 512 for the rows that need it. For SmoothGrad, the number of noisy copies.
-For sampled Shapley values, the number of orders: by default 64, or with a \code{background} as few
-as 4 for each of its rows. At most 4,096.}
+\item{steps}{For integrated gradients, the number of Gauss-Legendre points on the path from the
+baseline to the input. By default 32, doubled up to 512 for the rows that need it. For
+SmoothGrad, the number of noisy copies. For sampled Shapley values, the number of orders: by
+default 64, or with a \code{background} as few as 4 for each of its rows. At most 4,096.}
 
 \item{window, stride}{For occlusion: the window's side, and how far it moves, as one number or one
 for each axis. Channels and features are taken whole. The default window is one token, column
@@ -61,25 +61,27 @@ default stride is the window. Where windows overlap, a cell gets their mean.}
 \item{positions}{Where the score is read, if the model gives one for each token: among each row's
 real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
 such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added. By default
-it is the mask of a masked language model, and otherwise the last token. That default gives a
-warning for a token classifier, and for a masked model's row that has no mask or several.}
+the score is read at the mask token of a masked language model, and otherwise the last token.
+That default gives a warning for a token classifier, and for a masked model's row that has no
+mask or several.}
 
 \item{noise}{For SmoothGrad: the standard deviation of the noise, as a share of the range of each
 row's values. \code{\link[=set_seed]{set_seed()}} makes it repeatable.}
 
-\item{batch_size}{Rows per pass, which are mostly altered copies of a few rows. By default as
-many as have about a million numbers between them.}
+\item{batch_size}{Rows per forward pass. These are mostly altered copies of a few rows of \code{x}. By
+default, a batch holds about a million numbers in all.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{by}{The groups to explain by; see below.}
 
 \item{background}{An input like \code{x}, such as the training table, whose rows each serve as the
-baseline in turn. The result is their mean. Time grows with their number, so a random sample of
-about 100 is usual. Texts must all have as many tokens as those of \code{x}.}
+baseline in turn. The result is the mean over these baselines. Time grows with their number, so
+a random sample of about 100 is usual. Texts must all have as many tokens as those of \code{x}.}
 
 \item{norm}{For \code{"gradient"} and \code{"smoothgrad"}: whether to give the norm of the slopes within a
 token or a group, rather than their sum.}
@@ -93,15 +95,15 @@ several texts are in the attribute \code{words}.
 
 The attributes are \code{method}, \code{baseline} (in words), and for each row \code{score}, \code{target} and
 \code{label}; for integrated gradients and Shapley values also \code{baseline_score} and \code{steps}.
-\code{\link[=autoplot]{autoplot()}} draws it, and \code{\link[tibble:as_tibble]{as_tibble(x, long = TRUE)}} makes it a table.
+\code{\link[=autoplot]{autoplot()}} draws it, and \code{\link[=as_tibble]{as_tibble(x, long = TRUE)}} makes it a table.
 }
 \description{
-Says how much each cell of the input, or each unit of a layer, does for each row's score.
+Says how much each cell of the input, or each unit of a layer, contributes to each row's score.
 Positive numbers speak for the \code{target}, and negative ones against it.
 }
 \details{
-The score is the target's logit. A language model's logits all rise and fall together, so there
-compare two tokens with \code{\link[=versus]{versus()}}.
+The score is the target's logit. A language model's logits all rise and fall together, so for
+such a model compare two tokens with \code{\link[=versus]{versus()}}.
 }
 \section{Methods}{
 \tabular{lll}{
@@ -121,7 +123,8 @@ Integrated gradients check themselves: a row's numbers must add up to its change
 
 Shapley values add up to the change in score. They are exact for up to ten groups that differ
 from the baseline. Beyond that, orders are sampled in opposite pairs, and the attribute \code{se} has
-each value's standard error. A row may have 1,000 groups, and take 2,000,000 passes.
+each value's standard error. The limits for one row are 1,000 groups and 2,000,000 forward
+passes.
 
 Tokens and categories have no slope, so they are explained at their embeddings, and the features
 are summed. Before a layer norm, as in BERT and GPT-2, plain slopes sum to zero; \code{"gradient"} and
@@ -131,13 +134,14 @@ are held fixed. Edits such as \code{\link[=hook_ablate]{hook_ablate()}} apply, a
 
 \section{Groups}{
 
-With \code{by}, gradient methods add up over each group, and the others remove it whole. It may be:
+With \code{by}, gradient methods add up over each group, and the other methods remove each group as a
+whole. \code{by} may be:
 \itemize{
 \item \code{"word"}, for the words of texts, which are split at spaces or given by \code{\link[=as_words]{as_words()}}. Special
 tokens belong to no word.
 \item The name of an axis, as \code{\link[=axes]{axes()}} or the names of the \code{dimnames} have it, such as \code{"channel"}.
 \item A vector with a group for each column, such as the factor that each dummy column comes from, or
-for each place on one axis. If it has names, it is matched by those.
+for each index along one axis. A named vector is matched by name.
 \item An array with a group for each element of a row. For pictures it may be \verb{[height, width]}, at
 the size of the photo or of \code{\link[=model_input]{model_input()}}.
 }
@@ -158,8 +162,8 @@ region that the crop cuts off, gets \code{NA}.
 
 
 Column means depend on all the rows of \code{x}. With the training table as \code{background}, a row's
-result depends on no other row of \code{x}. One row without either is an error, unless the model is a
-Learner that still has its training data.
+result depends on no other row of \code{x}. A single row with neither \code{baseline} nor \code{background} is
+an error, unless the model is a Learner that still has its training data.
 }
 
 \examples{

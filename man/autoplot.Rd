@@ -124,6 +124,8 @@ where there are many layers only some are labelled. Signed values are red and bl
 If a few extreme values would wash out the rest, they are clipped, and the legend says so.
 }
 \details{
+Most plots fit a journal's column of 3.5 inches. Those that draw words or a graph need 7 inches,
+so for one column save them with \code{ggsave(width = 3.5, height = 2.5, scale = 2)}.
 \itemize{
 \item A \code{\link[=layer_info]{layer_info()}} table shows parameters, MACs and output memory along the network.
 \item \code{\link[=activations]{activations()}} show each layer's distribution. With \code{layer}, they show one row's feature maps
@@ -137,6 +139,7 @@ the values span more than a factor of 100.
 \item \code{\link[=surprisal]{surprisal()}} is drawn along the text, a \code{\link[=logit_lens]{logit_lens()}} as a grid of layers by positions, and a
 \code{\link[=patch_sweep]{patch_sweep()}} or \code{\link[=logit_attribution]{logit_attribution()}} as a heat map centred on zero. A sweep of whole
 layers, or any with \code{type = "bars"}, has bars with their standard errors.
+The lens shows at most 24 layers and the last 14 positions, so that its text can be read.
 \item \code{\link[=edge_attribution]{edge_attribution()}} shows the strongest edges by depth, and \code{\link[=circuit_score]{circuit_score()}} what they keep.
 \item A \code{\link[=grad_cam]{grad_cam()}} result shows the maps over their pictures, signals or slices of a volume.
 \item An \code{\link[=attribution]{attribution()}} is drawn over the picture, as coloured text, or along the signal with a line

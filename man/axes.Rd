@@ -17,8 +17,8 @@ token_table(x)
 
 \code{token_table()} returns a tibble with a row for each token:
 \itemize{
-\item \code{row}, \code{position}: the text, and the token's place in it, as \code{positions} counts. That is also
-its index on a token axis, unless the model puts tokens of its own first.
+\item \code{row}, \code{position}: the text, and the token's position in it, as \code{positions} counts. That is
+also its index on a token axis, unless the model puts tokens of its own first.
 \item \code{token}, \code{id}: its text, and the tokenizer's number for it, from 0. Where several tokens
 make up one character, each shows that character.
 \item \code{word}: the number of its word in the text, which is split at spaces.
@@ -26,10 +26,11 @@ make up one character, each shows that character.
 part of the token. These and \code{word} are \code{NA} for the tokens that the tokenizer adds.
 For a pair of texts, they count through \code{paste(x, pair)}.
 \item \code{name}: the text's name, if the texts have names.
-\item \code{role}, for \code{\link[=as_chat]{as_chat()}}: whose message the token is in. The template's own tokens have \code{NA},
-as those that the tokenizer adds do, and the text is the messages joined by spaces.
+\item \code{role}, for \code{\link[=as_chat]{as_chat()}}: whose message the token is in. It is \code{NA} for the template's own
+tokens and for those that the tokenizer adds. The text is the messages joined by spaces.
 \item \code{text_id}, for \code{\link[=as_words]{as_words()}}: the text, as \code{by} names it. \code{word} is then the row of your
-table. In a result by word, so is \code{row}, and only the words' own tokens are listed.
+table. In a result by word, \code{row} is the row of your table too, and only the words' own
+tokens are listed.
 }
 
 These are the tokens of the text. A decoder's layers have tokens of their own.
@@ -40,12 +41,11 @@ result that was made from texts. Both work on saved results without Python.
 }
 \section{Axes}{
 
-The names are \code{row}, \code{channel}, \code{height}, \code{width}, \code{token}, \code{feature}, \code{head}, \code{query} and
-\code{key}. They come from a layer's type, or from following the input through one dry run on a
-copy of the model. An axis for which there is no evidence is \code{NA}. A plain array, such as
-\code{\link[=run_model]{run_model()}} gives for numbers or pictures, has no such record: its first axis is taken to be
-the rows, and the others are \code{NA}. The same goes for one layer's
-array taken out of a result.
+The names are \code{row}, \code{channel}, \code{height}, \code{width}, \code{token}, \code{feature}, \code{head}, \code{query} and \code{key}.
+They come from a layer's type, or from following the input through one trial run of a copy of the
+model. An axis for which there is no evidence is \code{NA}. A plain array, such as \code{\link[=run_model]{run_model()}} gives
+for numbers or pictures, has no such record: its first axis is taken to be the rows, and the
+others are \code{NA}. The same goes for one layer's array taken out of a result.
 }
 
 \examples{

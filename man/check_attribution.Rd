@@ -29,8 +29,8 @@ check_attribution(
 \item{maps}{A named list of results of \code{\link[=attribution]{attribution()}} or \code{\link[=grad_cam]{grad_cam()}}, or of arrays with such
 shapes. Rows and other axes that have names are matched to those of \code{x}.}
 
-\item{target, positions}{What is scored, and where. By default, what the first map explains. A
-function must be given again.}
+\item{target, positions}{What is scored, and where. By default, what the first map explains. If
+that target was a function, you must give it again.}
 
 \item{steps}{The number of steps from the whole row to none of it.}
 
@@ -41,8 +41,8 @@ that of the first map that has one. Column means are then those of this \code{x}
 \item{by}{Groups to delete whole, as in \code{\link[=attribution]{attribution()}}. They are ranked by their mean value. By
 default, any groups that all maps have.}
 
-\item{batch_size}{Rows per pass, which are mostly altered copies of a few rows. By default as
-many as have about a million numbers between them.}
+\item{batch_size}{Rows per forward pass. These are mostly altered copies of a few rows of \code{x}. By
+default, a batch holds about a million numbers in all.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
@@ -54,19 +54,20 @@ many as have about a million numbers between them.}
 A tibble with \code{map}, \code{row}, \code{fraction}, \code{score} and any \code{name}. The maps include
 \code{"random"}. \code{\link[=autoplot]{autoplot()}} draws their mean curves.
 
-\code{summary()} gives each map's mean \code{area}, and its \code{gain}: by how much that is below the random
-order's. \code{se} and \code{gain_se} are their standard errors over the rows.
+\code{summary()} gives each map's mean \code{area}, and its \code{gain}: how far its area is below the area of
+the random order. \code{se} and \code{gain_se} are their standard errors over the rows.
 }
 \description{
-Deletes more and more of each row, in the order of each map, and follows the score. A map that
-has found what the score rests on makes it fall faster than a random order does, so \strong{a smaller
-area under its curve is better}.
+Deletes more and more of each row, in the order in which each attribution map ranks its parts,
+and follows the score. A map that has found what the score rests on makes the score fall faster
+than a random order does, so \strong{a smaller area under its curve is better}.
 }
 \details{
 To delete a part is to replace it by the baseline, which is the same for all maps. The largest
-signed values go first, and a pixel's channels go together. Equal values go in a mixed order. A
-text's special tokens stay. \code{\link[=set_seed]{set_seed()}} repeats the random order. That is one draw for each row,
-so \code{gain} is noisy on few rows.
+signed values are deleted first, and a pixel's channels are deleted together. Equal values are
+deleted in a mixed order. A text's special tokens are never deleted. \code{\link[=set_seed]{set_seed()}} makes the
+random order repeatable. Only one random order is drawn for each row, so \code{gain} is noisy on few
+rows.
 
 The check favours methods that delete as it does, such as occlusion. Scattered pixels also make
 a picture unnatural, which lowers its score whichever pixels they are, so that the random order

@@ -20,7 +20,7 @@ compare_layers(
 \arguments{
 \item{x, y}{Activations, the path of a store, a named list of those or of matrices, or one matrix
 or data frame. In place of any matrix there may be a \code{dist}; a symmetric matrix with a zero
-diagonal counts as one. CKA takes only a \code{dist} whose \code{method} is \code{"euclidean"}.}
+diagonal counts as a \code{dist}. CKA takes only a \code{dist} whose \code{method} is \code{"euclidean"}.}
 
 \item{method}{\code{"cka"} or \code{"rsa"}.}
 
@@ -36,8 +36,8 @@ diagonal counts as one. CKA takes only a \code{dist} whose \code{method} is \cod
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{Work that would hold more than this is refused. By default, a quarter of the
-memory.}
+\item{max_bytes}{Work that would hold more than this many bytes in memory is refused. By default,
+a quarter of the memory.}
 }
 \value{
 A matrix \verb{[layer of x, layer of y]}, in call order. After a bootstrap, its attributes
@@ -46,7 +46,7 @@ A matrix \verb{[layer of x, layer of y]}, in call order. After a bootstrap, its 
 }
 \description{
 Compares every layer of \code{x} with every layer of \code{y}, which may be another model's layers or your
-own data, such as voxels or similarity judgements. Both must be about the same rows.
+own data, such as voxels or similarity judgements. Both must describe the same rows (stimuli).
 }
 \section{Methods}{
 
@@ -66,12 +66,13 @@ zero the intervals are wider than they need to be.
 \section{Rows and units}{
 
 Everything after a layer's first dimension is its features, so maps need no pooling. Texts of
-unequal length do, since padding is no value. Other missing values are an error, except in the
-rows that \code{on_error = "skip"} could not read, which are left out with a warning.
+unequal length do need pooling, since padding counts as missing. Other missing values are an
+error, except in the rows that \code{on_error = "skip"} could not read, which are left out with a
+warning.
 
 Where both sides have row names, rows are matched by name, and a name on only one side is an
-error. Features of files or texts that have no names go by those files or texts, if the other
-side is named after them. Otherwise rows are matched by order.
+error. If features come from unnamed files or texts, and the other side has those files or texts
+as row names, rows are matched by the files or texts. Otherwise rows are matched by order.
 
 Several models go into one named list, as in \code{list(resnet = a, vit = b)}. Their layers are then
 called \code{resnet/layer4} and so on, and plots give each model a panel.

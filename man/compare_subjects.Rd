@@ -34,8 +34,8 @@ for that subject. For repeated trials, use \code{\link[=rdm]{rdm()}} with \code{
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{Work that would hold more than this is refused. By default, a quarter of the
-memory.}
+\item{max_bytes}{Work that would hold more than this many bytes in memory is refused. By default,
+a quarter of the memory.}
 }
 \value{
 A tibble with \code{layer}, \code{similarity}, \code{lower} and \code{upper}. The attribute \code{subjects} has
@@ -48,14 +48,16 @@ beside the noise ceiling: the best that any model could do with data this noisy.
 }
 \section{Intervals}{
 
-They resample subjects and rows together, so they generalise to \emph{new subjects who see new
-stimuli} from the same populations. They do not generalise to another training run of the model.
-Rows that share an origin, such as crops of one photo, count as independent.
+The intervals come from resampling subjects and rows together, so they generalise to \emph{new
+subjects who see new stimuli} from the same populations. They do not generalise to another
+training run of the model. Rows that share an origin, such as crops of one photo, count as
+independent.
 
 Resampling both at once overstates the variance, which is corrected as in rsatoolbox's dual
 bootstrap. The interval is that standard error times a quantile of t, whose degrees of freedom
-are one less than the subjects or the rows, whichever are fewer. It is still conservative, most
-of all near zero. \code{\link[=set_seed]{set_seed()}} makes it repeatable, and it takes at most 2,000 rows.
+are one less than the number of subjects or of rows, whichever is smaller. It is still
+conservative, most of all near zero. \code{\link[=set_seed]{set_seed()}} makes it repeatable, and it takes at most 2,000
+rows.
 
 Overlapping intervals do not show that two layers are equally good, as layers rise and fall
 together over the resamples. \code{\link[=layer_differences]{layer_differences()}} tests that.
@@ -63,20 +65,21 @@ together over the resamples. \code{\link[=layer_differences]{layer_differences()
 
 \section{The ceiling}{
 
-Its lower end is the mean of each subject's Spearman correlation with the mean of the \emph{others'}
-ranks, and its upper end that with the mean of everyone's. The true model is expected to lie
-between the two.
+The ceiling's lower end is the mean of each subject's Spearman correlation with the mean of the
+\emph{other} subjects' ranks. Its upper end is the same with the mean of all subjects' ranks. The true
+model is expected to lie between the two.
 }
 
 \section{Rows and units}{
 
 Everything after a layer's first dimension is its features, so maps need no pooling. Texts of
-unequal length do, since padding is no value. Other missing values are an error, except in the
-rows that \code{on_error = "skip"} could not read, which are left out with a warning.
+unequal length do need pooling, since padding counts as missing. Other missing values are an
+error, except in the rows that \code{on_error = "skip"} could not read, which are left out with a
+warning.
 
 Where both sides have row names, rows are matched by name, and a name on only one side is an
-error. Features of files or texts that have no names go by those files or texts, if the other
-side is named after them. Otherwise rows are matched by order.
+error. If features come from unnamed files or texts, and the other side has those files or texts
+as row names, rows are matched by the files or texts. Otherwise rows are matched by order.
 
 Several models go into one named list, as in \code{list(resnet = a, vit = b)}. Their layers are then
 called \code{resnet/layer4} and so on, and plots give each model a panel.

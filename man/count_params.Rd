@@ -20,8 +20,8 @@ has_params(m, model = NULL)
 \item{model}{Another name for \code{m}. If you use it, name the other arguments too.}
 }
 \value{
-\code{count_params()} returns a number and \code{has_params()} a flag. \code{total_params()} returns a
-list of \code{params}, the number, and \code{trainable}, whether any of them trains.
+\code{count_params()} returns a number and \code{has_params()} \code{TRUE} or \code{FALSE}. \code{total_params()}
+returns a list of \code{params}, the number, and \code{trainable}, whether any of them trains.
 }
 \description{
 A parameter that is shared or tied counts once. The weights of quantised layers count too.

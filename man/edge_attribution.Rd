@@ -36,8 +36,8 @@ circuit_score(
 \item{x}{The input whose score is explained.}
 
 \item{source}{The input whose values the edges would carry: a row for each row of \code{x}, or a
-single one. Each text must have as many tokens as its partner. If it has the names of the rows,
-it is matched to them by name, as are \code{target} and a list of \code{positions}.}
+single one. Each text must have as many tokens as its partner. If \code{source} has the names of the
+rows, it is matched to them by name, as are \code{target} and a list of \code{positions}.}
 
 \item{target}{What is scored: a class or token for all rows or for each, one of the \link{targets},
 or a function of the output, as in \code{\link[=layer_gradients]{layer_gradients()}}. It has no default.}
@@ -50,8 +50,9 @@ or a function of the output, as in \code{\link[=layer_gradients]{layer_gradients
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{edges}{The result of \code{edge_attribution()}, or your own table of \code{from} and \code{to}. In \code{to}, a
 head such as \code{"L9H6"} stands for all three of its receivers.}
@@ -64,8 +65,9 @@ all that are given.}
 over the rows, \code{se}. The strongest edges come first.
 
 \code{circuit_score()} gives a tibble with \code{n}, the mean \code{score}, and \code{kept}: how far that is from
-the score of \code{source} (0) to that of \code{x} (1). It can pass 1, where edges that work against the
-answer are left out. \code{kept_se} is its standard error over the rows. \code{\link[=autoplot]{autoplot()}} draws both.
+the score of \code{source} (0) to that of \code{x} (1). \code{kept} can exceed 1, where edges that work
+against the answer are left out. \code{kept_se} is its standard error over the rows. \code{\link[=autoplot]{autoplot()}}
+draws both.
 }
 \description{
 In a transformer, every head and MLP adds to a residual stream, from which all later ones read.
@@ -82,23 +84,25 @@ and \code{"L9H6.v"}. \strong{These names count from 0}, as papers do. Each query
 of its own, also where the model shares them. A receiver reads the stream before its norm.
 
 The nodes are those of \code{\link[=transformer_parts]{transformer_parts()}}, and the model's own blocks compute them. A model
-whose stream is no sum of them is refused, with the reason: BERT normalises its stream, and Gemma
-2 the sum of its heads. Your edits apply, as long as they leave that sum a sum.
+whose stream is not the sum of these nodes is refused, with the reason: BERT normalises its
+stream, and Gemma 2 normalises the sum of its heads. Your edits apply, as long as the stream
+remains the sum of the nodes.
 }
 
 \section{Method}{
 
 An edge's \code{effect} is its sender's change from \code{x} to \code{source}, times the gradient at its
-receiver. With several \code{steps}, that is the mean gradient at \code{k / steps} of the way from the
-embeddings of \code{source} to those of \code{x}, for \code{k} from 1 to \code{steps}. One step misses edges whose
-gradient is flat at \code{x}, as where attention is saturated; five often give much better circuits.
+receiver. With several \code{steps}, the gradient is the mean of those at \code{k / steps} of the way from
+the embeddings of \code{source} to those of \code{x}, for \code{k} from 1 to \code{steps}. One step misses edges
+whose gradient is flat at \code{x}, as where attention is saturated; five steps often give much better
+circuits.
 
 An edge that carries the answer has a \emph{negative} effect, since patching it lowers the score.
 
 In \code{circuit_score()}, the kept edges carry what their senders compute in that very run, and all
-others their values from \code{source}. All edges give the score of \code{x}, and none that of \code{source}.
-So does any set without a whole path from \code{"input"} to \code{"output"}. A circuit fits the prompts
-that it was found on, so test it on others.
+other edges carry their values from \code{source}. Keeping all edges gives the score of \code{x}, and
+keeping none gives the score of \code{source}, as does any set of edges without a whole path from
+\code{"input"} to \code{"output"}. A circuit fits the prompts that it was found on, so test it on others.
 }
 
 \examples{

@@ -32,8 +32,8 @@ sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}},
 \item{layers}{Addresses of layers, such as \code{"layer1"}, \code{"layer1.0.relu#2"} or \code{"fc:input"}, with
 globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
-\item{pool}{How to shrink each row: one of those under Pools, or a function. For one per
-layer, give a list or vector named by address or glob.}
+\item{pool}{How to shrink each row: one of those under Pools, or a function. For a different pool
+in each layer, give a list or vector named by address or glob.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -52,13 +52,14 @@ go deeper. By default its first tensor. Name it by layer to give one per layer.}
 \item{batch_dim}{The dimension that holds the rows, for layers where that cannot be found
 out. Name it by layer to give one per layer.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
-\item{stop_early}{If \code{TRUE}, each pass ends after the last wanted call, provided that a dry run
-on two rows shows that no tensor's values steer the model. Use \code{FALSE} for a model whose
-calls depend on something else, such as a counter. Passes run to their end while your own
-hooks watch the model.}
+\item{stop_early}{If \code{TRUE}, each forward pass stops after the last layer call that you asked
+for, provided that a trial on two rows shows that the model does not branch on any tensor's
+values. Use \code{FALSE} for a model whose calls depend on something else, such as a counter. Passes
+run to their end while your own hooks watch the model.}
 
 \item{on_error}{With \code{"skip"}, a picture or sound file that is missing or cannot be read gives a
 row of \code{NA}, and there is one warning. The attribute \code{skipped} of the result, also when read
@@ -70,8 +71,8 @@ sequences of unequal length are padded with \code{NA}. With \code{path}, that pa
 }
 \description{
 Runs \code{x} through the model in eval mode and returns the chosen layers for every row, in input
-order. Each row's values are those that it would give alone, beyond rounding, and the model is
-left as it was.
+order. Apart from rounding, each row's values are the same as if it had been run alone, and the
+model is left as it was.
 }
 \section{Pools}{
 \tabular{lll}{
@@ -89,21 +90,24 @@ left as it was.
 
 
 For \code{\link[=as_words]{as_words()}}, the pools by word give \verb{[word, feature]} in the order of your table, for texts
-of any length. They cannot be mixed with other pools then.
+of any length. With that input, they cannot be mixed with other pools.
 
-\code{"patch_mean"} suits any vision model. An attention's parts keep their heads too. A value that is
-already \verb{[row, unit]} passes as it is, and a pool that does not fit the \code{\link[=axes]{axes()}} gives a warning.
+\code{"patch_mean"} suits any vision model. When the parts of an attention are pooled, they also keep
+their head axis. A value that is already \verb{[row, unit]} is returned unchanged, and a pool that
+does not fit the \code{\link[=axes]{axes()}} gives a warning.
 
-A function gets a Python tensor with the rows first, and returns a tensor or an array. \strong{Tensors
-index from 0, also inside an R function}: \code{function(x) x[, 0]} takes the first token, and
-\code{function(x) x$mean(1L)} averages over the second dimension. To count from 1, convert first:
-\code{function(x) to_array(x)[, 1, ]}. The function sees no padding, except as \code{NA} in a \code{\link[=Recorder]{Recorder()}}.
+If \code{pool} is a function, it gets a Python tensor with the rows first, and returns a tensor or an
+array. \strong{Tensors index from 0, also inside an R function}: \code{function(x) x[, 0]} takes the first
+token, and \code{function(x) x$mean(1L)} averages over the second dimension. To count from 1, convert
+first: \code{function(x) to_array(x)[, 1, ]}. The function sees no padding, except as \code{NA} in a
+\code{\link[=Recorder]{Recorder()}}.
 }
 
 \section{Inputs}{
 
-\code{\link[=as_images]{as_images()}} says how pictures, sounds and folders are read. Sentences are batched by length
-and cut to the model's limit, with one warning. An empty sentence is its special tokens alone.
+\code{\link[=as_images]{as_images()}} says how pictures, sounds and folders are read. Sentences are batched by length and
+cut to the model's limit, with one warning. An empty sentence consists only of the model's
+special tokens.
 
 A data loader's items are taken in the data set's order, even if the loader shuffles or drops
 some; for a subset sampler, in the order of its indices. Its transforms still apply, so the
@@ -122,10 +126,11 @@ With \code{path}, rows go to a folder of Parquet files in constant memory; read 
 \code{\link[=read_activations]{read_activations()}}. If a run is interrupted, the same call resumes it. Workers that share the
 folder can each write one \code{shard}; \code{vignette("features")} shows how.
 
-A run that would give other values is refused: one with another model, input, preparation, set
-of layers or edits, or one that does not reproduce a few of the stored rows. Files count only
-for the parts that are written, so after a damaged file has stopped a run, mend or replace it
-and call again. That also fills in rows that were skipped.
+A run cannot continue a store if it would give different values: that is, if it has a different
+model, input, preprocessing, set of layers or edits, or does not reproduce a few of the stored
+rows. Input files are checked only for the parts already written. So if a damaged file has
+stopped a run, mend or replace the file and repeat the call. Repeating the call also fills in
+rows that were skipped.
 }
 
 \examples{

@@ -15,9 +15,9 @@ find_layers(
 \arguments{
 \item{model}{A torch module or a Learner.}
 
-\item{pattern}{Paths or globs: \code{*} stays within a segment and \verb{**} crosses segments. By
-default, all layers at any depth. A part or call, as in \code{"**:input"}, is kept. \code{"(blocks)"}
-shows which modules are taken for the model's repeated blocks.}
+\item{pattern}{Paths or globs: \code{*} stays within a segment and \verb{**} crosses segments. By default,
+all layers at any depth. A suffix that names a part or a call, as in \code{"**:input"}, is kept in
+the result. \code{"(blocks)"} shows which modules are taken for the model's repeated blocks.}
 
 \item{type}{Class names, such as \code{"Conv2d"}. Subclasses count.}
 
@@ -28,7 +28,7 @@ parameters of which none does.}
 }
 \value{
 The layers' paths in the order they are defined, to be used as \code{layers} elsewhere.
-Blocks are in call order, if a pass on a made-up row shows that.
+Blocks are in call order, if a forward pass on a made-up row reveals that order.
 }
 \description{
 Find layers by name, type or state

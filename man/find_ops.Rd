@@ -34,23 +34,24 @@ self-attention, then for cross-attention.
 }
 \description{
 Much of what a model computes belongs to no layer: a ResNet's sums, a transformer's attention.
-These have addresses too, which hooks, recorders, extraction, statistics, gradients and edits
-all take. \code{find_ops()} lists the operations, and \code{transformer_parts()} says where each block's
-parts are. Both watch one pass through a copy of the model, and need no weights.
+These values have addresses too (names to give as \code{layers}), which hooks, recorders, extraction,
+statistics, gradients and edits all take. \code{find_ops()} lists the operations, and
+\code{transformer_parts()} says where each block's parts are. Both follow one forward pass through a
+copy of the model, and need no weights.
 }
 \section{Operations}{
 
 \code{"layer1.0:add"} is an operation in that layer's own \code{forward}, by torch's name for it; \code{+}, \verb{+=}
-and \code{torch.add} are all \code{add}. If the layer calls it several times, they are \code{add#1}, \code{add#2}
-and so on, counted through the pass. The model's own are \code{"(model):add"} and the like. A hook's
-\code{input} is the operation's arguments.
+and \code{torch.add} are all \code{add}. If the layer calls it several times, they are \code{add#1}, \code{add#2} and
+so on, counted through the pass. Operations in the model's own \code{forward} are \code{"(model):add"} and
+the like. A hook's \code{input} is the operation's arguments.
 }
 
 \section{Attention}{
 
-After the path of a layer that has one attention in or under it:
+These suffixes can follow the path of a layer that is, or contains, exactly one attention:
 \itemize{
-\item \verb{:pattern} is its weights, \verb{[row, head, query, key]}.
+\item \verb{:pattern} is the attention weights, \verb{[row, head, query, key]}.
 \item \verb{:query}, \verb{:key} and \verb{:value} are what enters it, \verb{[row, head, token, feature]}, after any
 rotary embedding. Where heads share keys and values, each has its own copy.
 \item \verb{:heads} is each head's mixed values, before the output projection, in the same shape.

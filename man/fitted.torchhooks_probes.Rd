@@ -42,9 +42,9 @@ With \code{keep = TRUE}, \code{\link[=probe_layers]{probe_layers()}} keeps each 
 }
 \details{
 \code{fitted()} gives the \emph{held-out} predictions that were scored, each from a model that did not see
-its fold, and \code{residuals()} the outcome less those. \code{coef()} and \code{predict()} are of one more
-model, which is fitted to all rows, any fixed test set included. So never score \code{predict()} on
-rows of \code{x}.
+its fold, and \code{residuals()} gives the outcome minus those predictions. \code{coef()} and \code{predict()}
+use one further model, which is fitted to all rows, any fixed test set included. So never score
+\code{predict()} on rows of \code{x}.
 
 The weights are on the layer's own scale, so a column of them can go straight into
 \code{\link[=hook_steer]{hook_steer()}} if the pool kept the layer's units, as means and single tokens do. Adding \code{w / sum(w^2)} to a layer raises the probe's prediction by 1. For classes, the weights of each feature
@@ -53,7 +53,7 @@ classes were equally common. The features of a map are in the order of \code{poo
 the last dimension varying fastest.
 
 A prediction is the intercept plus the weighted features and covariates. A feature that lies far
-outside the fitted range is bounded, as in the folds, and \code{predict()} warns of that.
+outside the fitted range is bounded, as in the folds, and \code{predict()} then gives a warning.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -28,17 +28,17 @@ unfreeze(
 \arguments{
 \item{module}{A torch module or a Learner.}
 
-\item{weight, bias}{With both \code{TRUE}, every parameter. With one, those whose own name contains
-that word, such as \code{weight_ih_l0} or \code{in_proj_bias}.}
+\item{weight, bias}{With both \code{TRUE}, every parameter. With only one \code{TRUE}, the parameters whose
+own name contains that word, such as \code{weight_ih_l0} or \code{in_proj_bias}.}
 
 \item{layers}{Paths or globs of layers, each with everything inside it. By default, the whole
 model.}
 
 \item{except}{Paths or globs of layers to leave as they are.}
 
-\item{norm_stats}{If \code{TRUE}, a normalisation layer whose parameters are all frozen stays in
-eval mode, even after \code{model$train()}, until it is unfrozen. Copies and whole-model pickles
-keep this, so opening such a pickle needs torchhooks; a state dict does not.}
+\item{norm_stats}{If \code{TRUE}, a normalisation layer whose parameters are all frozen stays in eval
+mode, even after \code{model$train()}, until it is unfrozen. Copies and whole-model pickles keep
+this behaviour, so opening such a pickle needs torchhooks; a state dict does not.}
 
 \item{model}{Another name for \code{module}. If you use it, name the other arguments too.}
 }

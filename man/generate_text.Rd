@@ -34,7 +34,7 @@ For a system prompt or several turns, give \code{\link[=as_chat]{as_chat()}} as 
 
 \item{...}{Options for transformers' \code{generate}, such as \code{top_p = 0.9} or \code{num_beams = 4}. Token
 ids among them are the tokenizer's own, from 0. A text keeps the \code{stop_strings} that ended it,
-but not its \code{eos_token_id}. Under hooks, a cache of fixed size gives way to a growing one.}
+but not its \code{eos_token_id}. Under hooks, a cache of fixed size is replaced by a growing one.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -44,13 +44,14 @@ but not its \code{eos_token_id}. Under hooks, a cache of fixed size gives way to
 globs if you like; see \link{torchhooks-package}. By default, the model's direct children.}
 
 \item{vector}{A number for each feature or channel, or a matrix with a row for each row of the
-input. For \verb{:heads} it is \verb{[head, feature]}. A list named by layer gives each its own.}
+input. For \verb{:heads} it is \verb{[head, feature]}. A list named by layer gives each layer its own
+vector.}
 
 \item{scale}{What to multiply \code{vector} by.}
 
-\item{positions}{Where to edit, among each row's real tokens: from 1, or back from -1.
-One vector serves all rows. A list has one for each, in the order of the rows, and it may be
-empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
+\item{positions}{Where to edit, among each row's real tokens: from 1, or back from -1. One vector
+serves all rows. A list has one vector for each row, in the order of the rows, and a vector may
+be empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
 vision transformer they count along all tokens, so 1 is the class token.}
 
 \item{element}{Which part of a nested value to take, by name or position, or a list of those to
@@ -65,7 +66,7 @@ go deeper. By default its first tensor. Name it by layer to give one per layer.}
 own \code{generate}. \code{hook_steer()} adds a vector to what layers give, in any run or generation.
 }
 \details{
-When greedy, a batch gives what each prompt gives alone. During a generation:
+With greedy decoding, a batch gives what each prompt gives alone. During a generation:
 \itemize{
 \item A \code{\link[=Recorder]{Recorder()}} gives \verb{[row, token, feature]} for the prompt and then the new tokens, which
 \code{\link[=token_table]{token_table()}} lists. The last new token is left out if it never entered the model. Whisper's
@@ -77,7 +78,8 @@ the prompt.
 
 With options such as \code{prompt_lookup_num_tokens} or \code{guidance_scale}, the model's passes do not
 add up to one text for each row. Recorders, patches and \code{positions} are then refused. Options
-that would count a prompt's padding, such as \code{min_length}, keep prompts of unequal length apart.
+that would count a prompt's padding, such as \code{min_length}, make prompts of unequal length run in
+separate batches.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

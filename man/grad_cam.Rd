@@ -29,19 +29,20 @@ which. For a transformer that reads its class token, that is the last block's fi
 
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
 all rows or one per row; or a function that computes a tensor with one number per row from the
-model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-language model the classes are tokens, given by their text, such as \code{" Paris"} with its space,
-or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other targets.
-With several \code{positions}, a list may give each row a class for each.}
+model's output, for whichever rows are in the batch. By default, each row's predicted class.
+For a language model the classes are tokens, given by their text, such as \code{" Paris"} with its
+space, or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other
+targets. With several \code{positions}, a list may give each row a class for each position.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{method}{What multiplies each value: for \code{"gradcam"} its channel's mean gradient, for
-\code{"hirescam"} its own gradient, and for \code{"layercam"} that where it is positive.}
+\code{"hirescam"} its own gradient, and for \code{"layercam"} its own gradient where that is positive.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }
@@ -54,13 +55,13 @@ The attributes are \code{image}, the input as the model saw it (\verb{[row, chan
 }
 \description{
 Class activation maps weigh a layer's feature maps by the gradient of the target's score. They
-are coarse, and take one pass. They work for signals, pictures and volumes, and for a vision
-transformer's tokens. For single pixels, words or columns, use \code{\link[=attribution]{attribution()}}.
+are coarse, and take one forward and backward pass. They work for signals, pictures and volumes,
+and for a vision transformer's tokens. For single pixels, words or columns, use \code{\link[=attribution]{attribution()}}.
 }
 \details{
-A classifier with a single logit predicts the negative class where that is below zero. Without a
-\code{target}, the map is then of the negative class, and the result says so. \code{target = 1} always
-explains the logit itself; give it for a regression.
+A classifier with a single logit predicts the negative class where that logit is below zero.
+Without a \code{target}, the map is then of the negative class, and the result says so. \code{target = 1}
+always explains the logit itself; give it for a regression.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -26,20 +26,20 @@ ablate, patch or steer it, sweep it, and take gradients or attributions there. I
 axes, with the dictionary's features in place of the layer's own features or channels.
 }
 \details{
-The model goes on with the layer's own value plus the decoded \emph{change} in the features. So the
-dictionary alone changes nothing, and what it fails to rebuild stays as it is. It encodes the
-value after this package's edits of the layer, but before any plain torch hook. A gradient at the
-features is that of such a change, also for features that do not fire. An \code{\link[=attribution]{attribution()}} there
-moves only the features to their baseline, so its \code{baseline_score} keeps the part of the row that
-they miss.
+The rest of the model receives the layer's own value plus the decoded \emph{change} in the features.
+So the dictionary alone changes nothing, and its reconstruction error is left in place. The
+dictionary encodes the layer's value after this package's edits of the layer, but before any
+plain torch hook. A gradient at the features is the gradient with respect to such a change, also
+for features that do not fire. An \code{\link[=attribution]{attribution()}} there moves only the features to their
+baseline, so its \code{baseline_score} keeps the part of the row that the features do not capture.
 
 To ablate features, give \code{dim = "feature"}; in a map they are on the axis \code{"channel"}. To steer
-one, give a vector that is zero elsewhere. \strong{A text's first token has huge features that mean
-little}, and it swamps the pools \code{"token_mean"} and \code{"token_max"}. \code{\link[=as_words]{as_words()}} puts a start
-token there, which its pools by word leave out.
+one feature, give a vector that is zero elsewhere. \strong{A text's first token has huge features that
+mean little}, and it swamps the pools \code{"token_mean"} and \code{"token_max"}. \code{\link[=as_words]{as_words()}} puts a
+start token there, which its pools by word leave out.
 
-The first pass refuses a dictionary of the wrong width. It warns of one that rebuilds the layer
-badly, which was probably fitted elsewhere.
+A dictionary of the wrong width is refused at the first forward pass. There is a warning if the
+dictionary rebuilds the layer badly, since it was then probably fitted to another layer or model.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

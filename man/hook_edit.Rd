@@ -40,25 +40,25 @@ with globs if you like. See \link{torchhooks-package}.}
 
 \item{fn}{A function that gets a copy of the tensor, and the layer's name if it has an argument
 \code{layer}. It returns the replacement: a tensor, or an R array, which counts as a constant for
-gradients. The shape must stay the same. It gets the whole batch with any padding, also with
-\code{positions}, so use \code{batch_size = 1} for a function that works across tokens.}
+gradients. The shape must stay the same. The function gets the whole batch with any padding,
+even if you give \code{positions}, so use \code{batch_size = 1} for a function that works across tokens.}
 
 \item{what}{\code{"output"} or \code{"input"}.}
 
 \item{element}{Which part of a nested value to change, by name or position. By default its
 first tensor.}
 
-\item{positions}{Where to edit, among each row's real tokens: from 1, or back from -1.
-One vector serves all rows. A list has one for each, in the order of the rows, and it may be
-empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
+\item{positions}{Where to edit, among each row's real tokens: from 1, or back from -1. One vector
+serves all rows. A list has one vector for each row, in the order of the rows, and a vector may
+be empty. By default, all. \code{\link[=token_table]{token_table()}} shows them; a learned prompt does not count. In a
 vision transformer they count along all tokens, so 1 is the class token.}
 
-\item{units}{Indices along \code{dim}, from 1. By default, all. Along the rows, they count through
-the whole input.}
+\item{units}{Indices along \code{dim}, from 1. By default, all. If \code{dim} is the row axis, the indices
+count through the whole input, not within a batch.}
 
 \item{dim}{The axis that \code{units} counts along: a name such as \code{"channel"} or \code{"feature"} (see
 \code{\link[=axes]{axes()}}), or a dimension of the layer's own tensor, from 1 or back from -1. The default suits
-maps and tables. In a transformer it holds the tokens, so there \code{units} give a warning
+maps and tables. In a transformer the default axis holds the tokens, so \code{units} gives a warning
 unless you state \code{dim}.}
 
 \item{value}{A number, one number per unit, or \code{"mean"} for each unit's mean over all real
@@ -67,30 +67,32 @@ depends on the other rows; a \code{reference} avoids that. For a transformer's f
 \code{dim = "feature"}. Heads also take a matrix \verb{[head, feature]}, with a row for each of \code{units}.}
 
 \item{direction}{A vector over the layer's features or channels, or a matrix with one in each
-column, such as a probe's \code{coef()}. What they span is projected out, and the rest stays. With
-a \code{reference} and \code{value = "mean"}, that part is set to the mean's.}
+column, such as a probe's \code{coef()}. The subspace that the directions span is projected out, and
+the rest is unchanged. With a \code{reference} and \code{value = "mean"}, the component in that subspace
+is set to its mean in the reference.}
 
 \item{reference}{An input, which is run when the edit is made. With \code{value = "mean"}, each
 feature, channel or head then gets its mean over that input's rows and real positions, as in
-\code{patch_sweep(ablate = "mean")}. That includes each text's first token, whose vector in a
+\code{patch_sweep(ablate = "mean")}. The mean includes each text's first token, whose vector in a
 language model is often huge, and shifts the mean of short texts.}
 
 \item{batch_size, progress}{The rows in each pass of \code{reference}, and whether to show a bar.}
 
 \item{values}{An array for one layer, a list named by layer as from \code{\link[=activations]{activations()}} or
-\code{\link[=extract_activations]{extract_activations()}}, or the hooks that hold them. With as many rows as the input, they
-meet its rows by their place, however those are batched. A single row is used for every row,
-and a batch's rows for every batch. Texts must have as many tokens as their patch, unless you
-give \code{positions}, which then count within each of the two. An array taken out of
-\code{\link[=activations]{activations()}} of hooks no longer says where its padding is, so pass the whole list.}
+\code{\link[=extract_activations]{extract_activations()}}, or the hooks that hold them. If the values have as many rows as the
+input, they are matched to its rows by order, however the rows are batched. A single row is
+used for every row, and values with one batch's rows are used for every batch. Each text must
+have as many tokens as its patch, unless you give \code{positions}, which are then counted
+separately in the text and in the patch. An array taken out of \code{\link[=activations]{activations()}} of hooks no
+longer says where its padding is, so pass the whole list.}
 }
 \value{
 A live hook, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives.
 }
 \description{
-\code{hook_edit()} replaces a value by a function of it. \code{hook_ablate()} sets whole layers, some
-units or some directions to a constant or their mean. \code{hook_patch()} puts in values recorded on
-another input.
+\code{hook_edit()} replaces a value by a function of that value. \code{hook_ablate()} sets whole layers,
+some units or some directions to a constant or their mean. \code{hook_patch()} puts in values recorded
+on another input.
 }
 \details{
 Edits apply before any hook that watches the same layer, in the order they were made, and last
@@ -100,8 +102,9 @@ warning, at the end of a run or when it is removed.
 
 The attention weights that a module returns are a by-product, and changing them changes nothing
 else. Edit \verb{:pattern} or \verb{:heads} instead (see \code{\link[=find_ops]{find_ops()}}): in GPT-2, the second head is turned
-off by \code{hook_ablate(model, "transformer.h.0.attn:heads", units = 2)}. A head is one unit there,
-so \code{"mean"} gives it one number. For its mean vector, give a \code{reference} too.
+off by \code{hook_ablate(model, "transformer.h.0.attn:heads", units = 2)}. At \verb{:heads}, a whole head
+is one unit, so \code{"mean"} replaces it by a single number. To replace it by its mean vector, give a
+\code{reference} too.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

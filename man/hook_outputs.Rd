@@ -28,8 +28,8 @@ hook_output(
 \item{modules}{A model, or a list of modules. Unnamed modules are named by their position.}
 
 \item{detach}{If \code{FALSE}, the tensors in \verb{$stored} stay in the autograd graph. The loss then
-depends on them, except where the output shares memory with the layer's input (an in-place
-\code{ReLU}, \code{Flatten}), whose copy branches off instead.}
+depends on them. The exception is an output that shares memory with the layer's input (an
+in-place \code{ReLU}, \code{Flatten}): its stored copy is a side branch of the graph.}
 
 \item{cpu}{If \code{TRUE}, values from another device are kept on the CPU.}
 
@@ -41,7 +41,7 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 \item{gather}{If \code{TRUE}, join the rows of all \code{torch.distributed} processes. Every process must
 then run the layer, or the others wait for it.}
 
-\item{model}{Another name for the first argument. With it, name the other arguments too.}
+\item{model}{Another name for the first argument. If you use it, name the other arguments too.}
 
 \item{module}{A torch module or a Learner.}
 }
@@ -54,8 +54,8 @@ made before any later in-place operation could change it. Read them with \code{\
 They hold the latest pass only; use a \code{\link[=Recorder]{Recorder()}} or \code{\link[=extract_activations]{extract_activations()}} for many batches.
 }
 \details{
-Hooks never change the model's outputs or gradients. These ones remove themselves once nothing
-refers to them; see \code{\link[=with_hooks]{with_hooks()}} to remove them at a known point.
+Hooks never change the model's outputs or gradients. The hooks made by these functions remove
+themselves once nothing refers to them; see \code{\link[=with_hooks]{with_hooks()}} to remove them at a known point.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -34,7 +34,7 @@ from 2^-14 to 2^14 on each side of zero. For large outputs it is estimated from 
 sample of about 65,536 values; the other statistics are always exact.}
 
 \item{grad}{If \code{TRUE}, also record the norm of the gradient at the output. Under a gradient
-scaler it is the scaled one.}
+scaler it is the norm of the scaled gradient.}
 
 \item{near_zero}{\code{"abs"} counts values with \code{abs(x) <= threshold}. \code{"fastai"} counts
 \code{x <= threshold} as fastai does, which includes every negative value.}
@@ -51,8 +51,8 @@ scaler it is the scaled one.}
 A live hook, which works with \code{\link[=with_hooks]{with_hooks()}} and its relatives. \code{as.data.frame()}
 gives a table with the columns \code{step}, \code{layer}, \code{mean}, \code{sd}, \code{near_zero}, \code{nonfinite} and, if
 asked for, \code{grad_norm}; it can be saved and plotted without Python. \code{summary()} gives a tibble
-of findings with the columns \code{layer}, \code{problem}, \code{step} and \code{detail}. The step is the first
-with that problem, or the latest for exploding and vanishing gradients.
+of findings with the columns \code{layer}, \code{problem}, \code{step} and \code{detail}. The problem has held
+since that \code{step}. For a problem with the gradient, \code{step} is the latest one.
 }
 \description{
 At each training step, records for each layer the mean, standard deviation, share near zero
@@ -69,12 +69,14 @@ forward pass in training mode, so validation batches are left out. No activation
 millionth of the largest layer's.
 \item \code{saturated}: a tanh or sigmoid layer whose outputs lie so near its limits that its mean slope
 is under a fifth of its steepest, so that little gradient gets through. In the last layer of a
-classifier that has learnt its task, that is no fault.
+classifier that has learnt its task, that is no fault. It is found only if you watch that
+layer, or a \code{Sequential} that ends in it.
 \item \code{dead}: at least 98\% of the values near zero. By fastai's definition that includes negative
 ones, which matters only if a ReLU follows.
 }
 
-All but the first two use the median of the last five recorded steps. They are rules of thumb.
+These are rules of thumb. Apart from non-finite and exploding values, they go by the median of
+the last five recorded steps, so a spike that has passed is not reported. The plot shows it.
 }
 
 \examples{

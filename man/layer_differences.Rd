@@ -22,8 +22,9 @@ layer_differences(
 }
 \value{
 A tibble with \code{first}, \code{second}, \code{difference} (the first less the second), \code{lower},
-\code{upper}, \code{p} and \code{p_adjusted}. The last has Holm's correction for all lines of the table; the
-intervals have none. For \code{compare_layers()} it also has \code{y}. \code{\link[=autoplot]{autoplot()}} draws it.
+\code{upper}, \code{p} and \code{p_adjusted}. \code{p_adjusted} has Holm's correction over all pairs in the table;
+the intervals are not corrected. For \code{compare_layers()} the table also has \code{y}. \code{\link[=autoplot]{autoplot()}}
+draws it.
 }
 \description{
 Tests each pair of layers on the same resamples, so that what they share cancels. That has far
@@ -40,13 +41,14 @@ models came in one nested list.
 
 
 \code{p} is two-sided. It comes from the difference over its bootstrap standard error, in a t
-distribution with one degree of freedom less than the fewest things that were resampled. Counting
-resamples could never give a p-value small enough to survive the correction.
+distribution whose degrees of freedom are one less than the number of resampled subjects, rows or
+groups, whichever is smallest. A p-value from counting resamples could never be small enough to
+survive the correction for multiple tests.
 
 Resampling held-out rows misses how probes would vary with another training set. By itself it
-finds differences up to three times too often, where rows are few or features many. So their
-variance is multiplied by 1 + tested rows / training rows (Nadeau and Bengio 2003), which is 2.25
-for five folds. With many rows and few features, that is conservative.
+finds differences up to three times too often, where rows are few or features many. So for probes
+the bootstrap variance is multiplied by 1 + tested rows / training rows (Nadeau and Bengio 2003),
+which is 2.25 for five folds. With many rows and few features, that is conservative.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -29,10 +29,10 @@ globs if you like; see \link{torchhooks-package}. By default, the model's direct
 
 \item{target}{A class by its index from 1 or by its label (see \code{\link[=class_names]{class_names()}}), either one for
 all rows or one per row; or a function that computes a tensor with one number per row from the
-model's output, for whichever rows share a pass. By default, each row's predicted class. For a
-language model the classes are tokens, given by their text, such as \code{" Paris"} with its space,
-or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other targets.
-With several \code{positions}, a list may give each row a class for each.}
+model's output, for whichever rows are in the batch. By default, each row's predicted class.
+For a language model the classes are tokens, given by their text, such as \code{" Paris"} with its
+space, or by their id plus 1. \code{\link[=versus]{versus()}}, \code{\link[=target_log_prob]{target_log_prob()}} and \code{\link[=target_kl]{target_kl()}} make other
+targets. With several \code{positions}, a list may give each row a class for each position.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
@@ -43,11 +43,13 @@ tensor.}
 \item{positions}{Where the score is read, if the model gives one for each token: among each row's
 real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
 such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added. By default
-it is the mask of a masked language model, and otherwise the last token. That default gives a
-warning for a token classifier, and for a masked model's row that has no mask or several.}
+the score is read at the mask token of a masked language model, and otherwise the last token.
+That default gives a warning for a token classifier, and for a masked model's row that has no
+mask or several.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }

@@ -50,8 +50,8 @@ It prints as a tree with totals, and as an ordinary tibble once you subset or ch
 \code{count_macs()} and \code{count_activations()} return the totals.
 }
 \description{
-Follows one forward pass through a copy of the model that has shapes but no values. It runs for
-real only if the model depends on its data or has other libraries' hooks on it.
+Follows one forward pass through a copy of the model that has shapes but no values. Real values
+are computed only if the model depends on its data or has other libraries' hooks on it.
 }
 \section{What is counted}{
 
@@ -60,8 +60,8 @@ layers, without biases, norms or activation functions. Attention counts in full 
 causal. Operations that should count and could not are named in a warning. \code{activations} is the
 number of output elements of convolutions.
 
-Work is charged to the module whose \code{forward} did it, and a tied parameter to its first owner.
-A Python module replaces its own share, not its children's, with a method
+Work is charged to the module whose \code{forward} did it, and a tied parameter to its first owner. To
+override its own count (not its children's), a Python module can define a method
 \verb{macs(self, out, *inputs)} or \verb{activations(self, out, *inputs)}.
 }
 

@@ -34,8 +34,8 @@ configuration without fetching the weights, which is enough for \code{\link[=lay
 
 \item{progress}{Whether to show the progress of downloads. It is never shown while knitting.}
 
-\item{pretrained}{If \code{FALSE}, the model has random weights, and others at each call: the usual
-control in a comparison. \code{\link[=set_seed]{set_seed()}} makes them repeatable.}
+\item{pretrained}{If \code{FALSE}, the model has random weights, which differ at each call. That is
+the usual control in a comparison. \code{\link[=set_seed]{set_seed()}} makes them repeatable.}
 
 \item{source}{The Python file that defines the model. It may import the files beside it.}
 
@@ -59,8 +59,9 @@ names of a classifier's classes in output order, or \code{NULL} if it has none.
 }
 \description{
 Loads a model in eval mode: a timm or transformers model by its name, or your own from its files.
-A model is downloaded from huggingface.co on first use, and then cached by those libraries. A
-file that exists is never looked for there. \code{vignette("own-model")} goes through an example.
+A model is downloaded from huggingface.co on first use, and then cached by those libraries. If
+\code{name} is an existing file, huggingface.co is never searched. \code{vignette("own-model")} goes
+through an example.
 }
 \section{Your own files}{
 \tabular{ll}{
@@ -78,17 +79,19 @@ Weights are found inside a training checkpoint, and under the prefixes that \cod
 misshapen ones are an error that lists them. If several sets fit, such as a model and its moving
 average, \code{part} must choose. A LightningModule gets the hyperparameters of its checkpoint.
 
-An exported program has its layers under their own names. It takes the sizes that it was exported
-for, and any number of rows, if they come first and a trial shows that this changes nothing. An
-adapter's layers are put inside its base model, whose own layers keep their names.
+An exported program has its layers under their own names. It takes inputs of the sizes that it
+was exported for. It also takes any number of rows, if rows are the first dimension and a trial
+shows that their number does not change the results. An adapter's layers are put inside its base
+model, whose own layers keep their names.
 }
 
 \section{torchvision}{
 
 With an \code{architecture} such as \code{"torchvision.models.resnet50"}, the model takes picture files,
 prepared as for torchvision's weights, and has their class names unless its head differs in size.
-Printing it says which weights those are. \code{args = list(weights = "IMAGENET1K_V1")} chooses others
-than the default, and \code{\link[=as_images]{as_images()}} overrides them. Without \code{name}, torchvision downloads them.
+Printing it says which weights those are. \code{args = list(weights = "IMAGENET1K_V1")} chooses
+weights other than the default, and \code{\link[=as_images]{as_images()}} overrides the preprocessing. Without \code{name},
+torchvision downloads the weights.
 }
 
 \section{What is run}{
@@ -96,16 +99,17 @@ than the default, and \code{\link[=as_images]{as_images()}} overrides them. With
 \code{source} is run as Python code, as an import would. Code that comes with a model from the hub is
 never run. A file that holds more than tensors and plain values is a \emph{pickle}, and opening it
 runs any code that its author put there. It is refused unless \code{trust = TRUE}. Below version 2.10,
-torch has known flaws in that check, so keep to \code{.safetensors} there for files of unknown origin.
+torch has known flaws in that check, so with those versions keep to \code{.safetensors} for files of
+unknown origin.
 }
 
 \section{Precision}{
 
 On the CPU a model from the hub is loaded in float32, whatever its files hold, since values in
-half precision move by about 1\% with the batch size. It keeps the files' precision if you pass
-\code{dtype = "auto"}, on a GPU, and with a warning if float32 would take more than three quarters of
-the memory. Your own weights get the type of their architecture, but doubles stay doubles.
-Printing the model shows which it has.
+half precision move by about 1\% with the batch size. The model keeps the files' precision in
+three cases: if you pass \code{dtype = "auto"}, on a GPU, or (with a warning) if float32 would take
+more than three quarters of the memory. Your own weights get the type of their architecture, but
+doubles stay doubles. Printing the model shows its precision.
 }
 
 \examples{

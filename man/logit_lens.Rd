@@ -48,8 +48,9 @@ vector for all rows or a list with one for each. For the lens, \code{NULL} is al
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 }
 \value{
 Tibbles that begin with \code{row}, and \code{name} if the rows have names.
@@ -57,19 +58,20 @@ Tibbles that begin with \code{row}, and \code{name} if the rows have names.
 The lens has \code{layer}, \code{position}, \code{token}, its \code{probability} and \code{rank}, and the token that is
 \code{given} at that position. Where the scores are not numbers, \code{rank} is \code{NA}.
 
-The attribution has \code{layer}, \code{head} (\code{NA} but for heads), \code{contribution} and \code{part}. The part
-\code{"rest"} holds the biases, so that each row's contributions add up to its score. \code{label} names
-heads and MLPs as papers do, from 0: \code{"L9H6"} and \code{"L9MLP"}.
+The attribution has \code{layer}, \code{head} (\code{NA} except for heads), \code{contribution} and \code{part}. The
+part \code{"rest"} holds the biases, so that each row's contributions add up to its score. \code{label}
+names heads and MLPs as papers do, from 0: \code{"L9H6"} and \code{"L9MLP"}.
 }
 \description{
 \code{logit_lens()} shows what each block would predict: its output goes through the model's own final
-norm and head, so the last block's lines are the model's output. \code{logit_attribution()} splits a
-score into what the embedding, each attention head and each MLP add to it directly.
+norm and head, so the last block's prediction is the model's output. \code{logit_attribution()} splits
+a score into what the embedding, each attention head and each MLP add to it directly.
 }
 \details{
-The parts are taken with each norm's scale held at its value in the pass. They leave out what a
-head does by way of later layers, which \code{\link[=patch_sweep]{patch_sweep()}} measures. A model whose score is no such
-sum is refused, with the reason: Gemma 2 caps its logits, and BERT has a GELU in its head.
+The contributions are computed with each normalisation layer's scale fixed at its value in the
+forward pass. They leave out what a head does by way of later layers, which \code{\link[=patch_sweep]{patch_sweep()}}
+measures. A model whose score is not such a sum is refused, with the reason: Gemma 2 caps its
+logits, and BERT has a GELU in its head.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -15,32 +15,33 @@ model_facts(model) <- value
 \item{x}{An input on which to try the model. By default one is made up.}
 
 \item{value}{A list of \code{TRUE} or \code{FALSE}, named by fact. \code{NULL} as an element withdraws that
-fact, and in place of the list it withdraws all.}
+fact, and \code{NULL} instead of the list withdraws all facts.}
 }
 \value{
 A tibble with \code{fact}, its \code{value} (\code{NA} if it is unknown or does not apply) and the
 \code{evidence} for it.
 }
 \description{
-Some analyses depend on how a model behaves. They find that out by dry runs, which run a copy of
-the model on a few rows. \code{model_facts()} shows what they find. If a fact is unknown or wrong, you
-can state it, and your word then wins.
+Some analyses depend on how a model behaves. The package finds that out by \emph{dry runs}: trials of
+a copy of the model on a few rows. \code{model_facts()} shows the findings. If a fact is unknown or
+wrong, you can state it, and your statement is then used instead.
 }
 \details{
 \itemize{
 \item \code{causal}: a token's values do not depend on later tokens. \code{\link[=surprisal]{surprisal()}} then scores from left
 to right. Otherwise it masks each token in turn, and a \code{target} is read at the mask.
 \item \code{padding_leaks}: padding changes the values of real tokens. Only texts of equal length then
-share a pass.
+share a batch.
 \item \code{mixes_rows}: a row's output depends on the rows beside it. If you state this, rows run one at
 a time. Arrays and pictures are otherwise batched as you ask.
 \item \code{random}: one input gives different outputs, even in eval mode. That gives a warning.
-\item \code{needs_decoder_start}: the decoder has no input, and builds none. It then gets its start token.
+\item \code{needs_decoder_start}: the decoder has no input, and the model does not build one. The decoder
+then gets its start token.
 }
 
 What was found is checked at each call, and is found again if the model has changed. An unknown
-fact is never remembered: the analysis then takes the safe way, warns or refuses. What you state
-holds for this model object until you withdraw it, and is not saved or copied with it.
+fact is never remembered: the analysis then falls back on a safe method, warns or refuses. What
+you state holds for this model object until you withdraw it, and is not saved or copied with it.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -12,7 +12,7 @@ model_graph(model, x = NULL, depth = NULL, batch_size = 32)
 \item{x}{An input, as for \code{\link[=run_model]{run_model()}}. By default a row is made up, as for \code{\link[=dummy_eval]{dummy_eval()}}.}
 
 \item{depth}{A module call this deep is one node, as in \code{\link[=layer_info]{layer_info()}}. By default only modules
-that call no others are.}
+that call no other modules become nodes.}
 
 \item{batch_size}{Only the first batch of \code{x} is run.}
 }
@@ -30,10 +30,10 @@ Follows the tensors through one pass of a copy of the model. It needs no weights
 a model from \code{load_model(device = "meta")}.
 }
 \details{
-\code{autoplot()} draws the main flow from the top down, a node to a line, with igraph's layout. It
-leaves out masks, reshaping and dropout, draws repeated blocks once, and in a long model joins
-layers that simply follow each other. Without a \code{depth}, it takes the first that shows a skip
-connection.
+\code{autoplot()} draws the main flow from the top down, with one node on each line, with igraph's
+layout. It leaves out masks, reshaping and dropout, draws repeated blocks once, and in a long
+model joins layers that simply follow each other. Without a \code{depth}, it takes the smallest depth
+that shows a skip connection.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true" && requireNamespace("igraph")) withAutoprint(\{ # examplesIf}

@@ -14,12 +14,14 @@ those as positional or, if named, keyword arguments; a data loader; paths, a fol
 sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}}, \code{\link[=as_sounds]{as_sounds()}} or
 \code{\link[=as_rows]{as_rows()}} describe. See \link{torchhooks-package}.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 }
 \value{
 A list of arrays, named by the model's arguments, as for one batch. Rows of unequal
-size, which would run apart, are joined with \code{NA}. Otherwise it can itself be an \code{x}.
+size, which would run in separate batches, are filled out with \code{NA}. If all rows have the same
+size, the result can itself be given as \code{x}.
 }
 \description{
 Prepares \code{x} as every function that runs the model does, and returns the result. Printing it

@@ -27,9 +27,9 @@ else the model's direct children.}
 One self-contained page, fit for a paper's appendix. It says which checkpoint, precision,
 preprocessing and versions were used, and shows the input, the top predictions, the graph, a
 layer table of about a page, and the health of the activations. Then come the analyses that fit:
-class maps for a convolutional network, attention for a transformer, surprisal and the lens for a
-language model, and attributions for a table or a text classifier. With 10 rows or more, it shows
-how alike the layers are. The model is left as it was.
+class maps for a convolutional network, attention for a transformer, surprisal and the logit lens
+for a language model, and attributions for a table or a text classifier. With 10 rows or more, it
+shows how alike the layers are. The model is left as it was.
 }
 \details{
 \code{\link[=model_overview]{model_overview()}} gives the same results as a list. To change the page, start from the same

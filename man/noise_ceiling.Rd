@@ -22,10 +22,10 @@ is the highest R² that \code{\link[=probe_layers]{probe_layers()}} can be expec
 \code{metric = "r"}, its square root applies.
 }
 \details{
-It is \code{1 - 1 / F} of a one-way analysis of variance, which is too high where the stimuli's
-repeats are very unequal; a warning then says by how much. It is not clipped, so a column of pure
-noise can come out well below zero. It assumes that trials are independent: repeats that share a
-run's drift make it too high.
+It is \code{1 - 1 / F} of a one-way analysis of variance, which is too high where the stimuli have
+very unequal numbers of repeats; a warning then says by how much. It is not clipped, so a column
+of pure noise can come out well below zero. It assumes that trials are independent: repeats that
+share a run's drift make it too high.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -39,9 +39,9 @@ they end in \verb{:heads}; \code{\link[=transformer_parts]{transformer_parts()}}
 \item{source}{The input whose values are patched in: a row for each row of \code{x}, or a single one.
 Each text must have as many tokens as its partner. A table's columns are matched by name.}
 
-\item{by}{Names of \code{\link[=axes]{axes()}} to go along one place at a time, such as \code{"head"}, \code{"token"} or
-\code{"channel"}. By default each layer is patched whole. Tokens count from each text's start, and a
-text that is too short for a cell keeps its score.}
+\item{by}{Names of \code{\link[=axes]{axes()}} along which to patch one index at a time, such as \code{"head"}, \code{"token"}
+or \code{"channel"}. By default each layer is patched whole. Tokens count from each text's start,
+and a text that is too short for a cell keeps its unpatched score.}
 
 \item{ablate}{Instead of \code{source}: \code{"zero"}, or \code{"mean"} for each feature's mean over all rows
 and real positions of \code{x}.}
@@ -64,32 +64,36 @@ as in \code{\link[=token_table]{token_table()}}, which includes any start token 
 
 \item{to}{The receivers of a path, by name or address.}
 
-\item{per_row}{Whether to give a line for each row of \code{x}, rather than their mean.}
+\item{per_row}{Whether to give a separate result for each row of \code{x}, rather than their mean.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 }
 \value{
 A tibble with \code{layer}, a column for each axis in \code{by}, the mean \code{score} over the rows,
 and \code{recovered}: how far the score moved from that of \code{x} (0) to that of \code{source} (1), or \code{NA}
-for an ablation or where those are equal. The attributes \code{score} and \code{source_score} are those
-two. \code{se} is the standard error of \code{score} over the rows. \code{change} is the score less that of
-\code{x}. \strong{Judge an effect by \code{change_se}}, which pairs each row with itself. \code{recovered_se} is
-the standard error of \code{recovered}.
+for an ablation or where those two scores are equal. The attributes \code{score} and \code{source_score}
+hold the two scores. \code{se} is the standard error of \code{score} over the rows. \code{change} is the score
+less that of \code{x}. \strong{Judge an effect by \code{change_se}}, which is a paired standard error: each
+row is compared with its own unpatched score. \code{recovered_se} is the standard error of
+\code{recovered}.
 
 With \code{at} there is a column of that name. Heads count from 1 in \code{head}, and have a \code{label} as
 in papers, which counts from 0. With \code{per_row}, the table begins with \code{row} and any \code{name}, has
-no standard errors, and \code{recovered} is of that row's own two scores. Only means can be plotted.
+no standard errors, and \code{recovered} is computed from that row's own two scores. Only means can
+be plotted.
 }
 \description{
-Runs \code{x} once for each cell, which is a layer or a place in it, with that cell's values taken
-from the run on \code{source}, or ablated. It works for any model, of texts or of pictures.
+Runs \code{x} once for each \emph{cell}, which is a whole layer or one part of it, such as a head or a
+token. In each run, that cell's values are replaced by those from the run on \code{source} (activation
+patching), or are ablated. It works for any model, of texts or of pictures.
 }
 \details{
-Cells share a batch, and what comes before the patch is computed once. Hooks that only watch do
-not see these passes; edits apply to them. \code{method = "gradient"} is attribution patching: it
-estimates all cells from one backward pass, and is rough where a patch is a large change, as at
-a block's whole output.
+Several cells run in one batch, and what comes before the patch is computed once. Hooks that only
+watch do not see these passes; edits apply to them. \code{method = "gradient"} is attribution
+patching: it estimates all cells from one backward pass, and is rough where a patch is a large
+change, as at a block's whole output.
 }
 \section{Paths}{
 

@@ -55,8 +55,8 @@ default, all.}
 
 \item{method}{\code{"auto"}, \code{"layers"}, \code{"vmap"} or \code{"loop"}.}
 
-\item{max_bytes}{A larger result is refused beforehand. By default, a quarter of the memory of
-the machine or container.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused before it is
+computed. By default, a quarter of the memory of the machine or container.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
@@ -79,12 +79,12 @@ are skipped, and every parameter's \code{grad} is left alone.
 \section{Methods}{
 
 \code{"layers"} runs one backward pass and computes the gradients of \code{Linear} and convolution layers
-from their inputs and output gradients; norms of \code{Linear} layers need not build the gradients.
-\code{"vmap"} uses \code{torch.func}, and \code{"loop"} runs row by row. \code{"auto"} takes the first of these that
-is right for each parameter: \code{"layers"} steps aside for a weight that is also used elsewhere, a
-layer whose first dimension is not the batch, or a model that branches on its data, and both
-fast methods are compared with one row run alone. A method that is asked for by name and does
-not apply is an error.
+from their inputs and output gradients; norms of \code{Linear} layers are found without building the
+gradients. \code{"vmap"} uses \code{torch.func}, and \code{"loop"} runs row by row. \code{"auto"} takes the first of
+these that is right for each parameter: \code{"layers"} is not used for a weight that is also used
+elsewhere, a layer whose first dimension is not the batch, or a model that branches on its data.
+Both fast methods are checked against one row run alone. A method that is asked for by name and
+does not apply is an error.
 
 In single precision, rounding can put a value on the other side of a kink such as ReLU's. The
 gradients of a deep network then depend on the method, on ResNet-18 by a few parts in a thousand.

@@ -3,7 +3,7 @@
 \name{pool_grid}
 \alias{pool_grid}
 \alias{pool_random}
-\title{Pools between a mean and everything}
+\title{Pools that keep more than a mean, and less than every value}
 \usage{
 pool_grid(n)
 
@@ -14,8 +14,8 @@ pool_random(k, seed = 1)
 
 \item{k}{The number of outputs.}
 
-\item{seed}{What decides the projection. It is the same in every session, whatever \code{\link[=set_seed]{set_seed()}}
-says, so that features of different calls can be joined.}
+\item{seed}{The seed of the projection. The projection is the same in every session, whatever
+\code{\link[=set_seed]{set_seed()}} says, so that features of different calls can be joined.}
 }
 \value{
 A description of the pool, which is plain data.
@@ -23,7 +23,7 @@ A description of the pool, which is plain data.
 \description{
 A mean over a map forgets where things are, and a flattened map can have a million numbers. These
 pools lie between the two. Give them as \code{pool} to \code{\link[=extract_activations]{extract_activations()}} or a \code{\link[=Recorder]{Recorder()}}. A
-store that was begun with other settings is not continued.
+store that was begun with other settings cannot be resumed.
 }
 \details{
 \code{pool_grid()} averages each channel over \code{n} by \code{n} cells, and gives \verb{[row, channel * n * n]} in

@@ -23,24 +23,24 @@ probe_layers(
 data frame.}
 
 \item{outcome}{What to predict, with a value for each row, trial, token or word. \code{NA} leaves that
-one out. If both it and the rows of \code{x} have names, they are matched by name. Flags are
-classes, and classes that are coded as numbers need \code{factor()}.}
+case out. If both the outcome and the rows of \code{x} have names, they are matched by name. Logical
+values are classes, and classes that are coded as numbers need \code{factor()}.}
 
 \item{groups}{A value for each row, token or word, such as its speaker or item. A group stays in
 one fold, so that the probe cannot score by recognising it.}
 
-\item{folds}{The number of folds, or the fold of each row, token or word. Those with \code{NA} are
-only trained on, so \code{ifelse(is_test, 1, NA)} is a fixed test set. The inner folds respect only
-\code{groups}, so give runs or passages as both.}
+\item{folds}{The number of folds, or the fold of each row, token or word. Cases whose fold is
+\code{NA} are only trained on, so \code{ifelse(is_test, 1, NA)} is a fixed test set. The inner folds
+respect only \code{groups}, so give runs or passages as both \code{folds} and \code{groups}.}
 
 \item{layers}{Addresses or globs of the layers to take. By default, all.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{Work that would hold more than this is refused. By default, a quarter of the
-memory.}
+\item{max_bytes}{Work that would hold more than this many bytes in memory is refused. By default,
+a quarter of the memory.}
 
-\item{covariates}{A vector, matrix or data frame of what is known besides, such as word length.
+\item{covariates}{A vector, matrix or data frame of other predictors, such as word length.
 Factors and strings become indicators. Rows with \code{NA} are left out, with a warning.}
 
 \item{metric}{\code{"r"} to score numbers by Pearson's correlation rather than by \code{"r_squared"}.}
@@ -54,7 +54,7 @@ Factors and strings become indicators. Rows with \code{NA} are left out, with a 
 A tibble with \code{layer}, \code{metric}, \code{score}, \code{se} and \code{control}. With covariates it also
 has \code{baseline} and \code{gain}, and with several permutations \code{p}. The attribute \code{fold} has the fold
 of each row, token or word. For a matrix, the attribute \code{columns} is a tibble with those
-numbers for each \code{layer} and \code{column}, whose \code{p} is not corrected for their number.
+numbers for each \code{layer} and \code{column}, whose \code{p} is not corrected for the number of columns.
 \code{\link[=autoplot]{autoplot()}} draws the scores by layer, or the confusions between classes.
 }
 \description{
@@ -74,16 +74,18 @@ With a matrix of voxels or electrodes as the outcome, that is an encoding model.
 The rows are split at random into \code{folds}, by class where there are classes, and every layer gets
 the same folds. \code{\link[=set_seed]{set_seed()}} makes them repeatable. Within each training set, the features are
 standardised and the L2 penalty is chosen by three inner folds, which respect \code{groups} too. That
-choice goes by squared error or log loss, whatever the \code{metric}.
+choice is based on squared error or log loss, whatever the \code{metric}.
 
 A unit that is nearly dead in training could be millions of standard deviations out in a held-out
-row. None of \code{n} training values can be over \code{sqrt(n)} out, so a held-out value counts as
-\code{sqrt(n)} if it is over 300 times as far, or 10 times in a unit that is mostly constant.
+row. None of \code{n} training values can lie more than \code{sqrt(n)} standard deviations from the mean.
+So a held-out value is set to that bound if it lies over 300 times as far out, or over 10 times
+as far in a unit that is mostly constant.
 
-\code{score} is taken of all held-out predictions together, so a fold that lacks a class does not bias
-it. Without any signal, r is then below zero, by about \code{sqrt(folds / rows)}; \code{control} shows how
-far. \code{se} is the jackknife standard error over the folds, or over 20 runs of a lone test set. As
-in all cross-validation, it misses some variance, since the training sets overlap.
+\code{score} is computed from all held-out predictions together, so a fold that lacks a class does not
+bias it. Without any signal, r is then below zero, by about \code{sqrt(folds / rows)}; \code{control} shows
+how far. \code{se} is the jackknife standard error over the folds, or over 20 consecutive parts of a
+single test set. As in all cross-validation, it misses some variance, since the training sets
+overlap.
 
 Without \code{groups}, rows of \code{x} that are equal in every layer share a fold, with a warning. That is
 done where they are over a tenth of the rows, a layer has 32 features or more, and each fold gets
@@ -92,12 +94,12 @@ four distinct rows.
 
 \section{Trials and missing values}{
 
-A numeric \code{outcome} may have several trials of a row of \code{x}. Name each after that row, as in
+A numeric \code{outcome} may have several trials of a row of \code{x}. Name each trial after its row, as in
 \code{setNames(trials$rt, trials$item)} or by a matrix's row names. They are averaged before fitting
 and scoring, so that the score is on the scale of \code{\link[=noise_ceiling]{noise_ceiling()}}. \code{groups}, \code{folds} and
 \code{covariates} then have a value for each row of \code{x}, in its order, or for each trial. Covariates
-are averaged over the same trials as the outcome, and the other two must agree among a row's
-trials. To name words as rows, name them in \code{\link[=as_words]{as_words()}}.
+are averaged over the same trials as the outcome, and \code{groups} and \code{folds} must agree among a
+row's trials. To name words as rows, name them in \code{\link[=as_words]{as_words()}}.
 
 Each column may have its own missing rows, and gets the result that it would get alone in those
 folds. Time grows with the number of different patterns of missing rows.
@@ -105,23 +107,27 @@ folds. Time grows with the number of different patterns of missing rows.
 
 \section{Covariates}{
 
-They join the features in every model, without a penalty, and are fitted within each training
-set. \code{baseline} is their score alone, and \code{gain} is what the layer adds to that. By r, the
-gain is too high where the covariates predict little, as their score has the larger bias.
+Covariates join the features in every model, without a penalty, and are fitted within each
+training set. \code{baseline} is the score of the covariates alone, and \code{gain} is what the layer adds
+to that. With \code{metric = "r"}, the gain is too high where the covariates predict little, as their
+score has the larger bias.
 }
 
 \section{Permutations}{
 
 \code{control} is the score of the whole procedure on a permuted outcome. One permutation shuffles all
-rows, and shows where chance is. Several give their mean, and a p-value: 1 plus the number that
-score at least as high, over 1 plus their number. Whole groups then swap their outcomes if those
-are constant within groups, and otherwise rows move within their groups.
+rows, and shows the chance level. Several permutations give their mean score, and a p-value:
+\code{(1 + b) / (1 + m)}, where \code{b} of the \code{m} permutations score at least as high as the real
+outcome. With several permutations, whole groups swap their outcomes if those are constant within
+groups, and otherwise rows move within their groups.
 
-With covariates, \code{p} is that of the gain. Numbers keep the part that the covariates explain, and
-the rest is permuted (Freedman and Lane 1983). Classes take their covariates with them, unless
-groups swap whose covariates vary. So \code{control} is near \code{baseline}, rather than at chance.
+With covariates, \code{p} is that of the gain. A numeric outcome keeps the part that the covariates
+explain, and the rest is permuted (Freedman and Lane 1983). Class labels are permuted together
+with their covariates, except when whole groups are swapped and the covariates vary within them.
+So \code{control} is near \code{baseline}, rather than at chance.
 
-Permutations of numbers are cheap. Each permutation of classes takes as long as the probe.
+Permutations of a numeric outcome are cheap. For classes, each permutation takes as long as the
+probe.
 }
 
 \section{Tokens and words}{

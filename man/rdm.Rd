@@ -25,8 +25,8 @@ data frame.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 
-\item{max_bytes}{Work that would hold more than this is refused. By default, a quarter of the
-memory.}
+\item{max_bytes}{Work that would hold more than this many bytes in memory is refused. By default,
+a quarter of the memory.}
 
 \item{condition}{The condition or stimulus of each row.}
 
@@ -45,8 +45,9 @@ are \code{NA}, with a warning.
 }
 \section{Conditions and runs}{
 
-With \code{condition}, the rows are trials. Those of one condition are averaged, and the distances are
-between conditions, in the order of a factor's levels, of numbers, or of strings' first rows.
+With \code{condition}, the rows are trials. The trials of one condition are averaged, and the
+distances are between conditions, ordered by a factor's levels, by value for numbers, or by first
+appearance for strings.
 
 Noise makes all such distances too large. \code{"crossnobis"} does not have that bias, so it is zero
 on average between conditions that do not differ, and can be negative. It multiplies two
@@ -54,19 +55,21 @@ conditions' difference in one \code{run} with that in another, averages over the
 have both, and divides by the number of units, as rsatoolbox does. It is a squared distance.
 
 Each pair of runs is whitened by the covariance of the \emph{other} runs' residuals, shrunk towards
-its diagonal, since their own would bias the distance upward. That takes four runs. With two or
-three, nothing is whitened; the result prints that, and its attribute \code{whitened} is \code{FALSE}.
+its diagonal, since the pair's own residuals would bias the distance upward. Whitening needs at
+least four runs. With two or three, nothing is whitened; the printed result says so, and its
+attribute \code{whitened} is \code{FALSE}.
 }
 
 \section{Rows and units}{
 
 Everything after a layer's first dimension is its features, so maps need no pooling. Texts of
-unequal length do, since padding is no value. Other missing values are an error, except in the
-rows that \code{on_error = "skip"} could not read, which are left out with a warning.
+unequal length do need pooling, since padding counts as missing. Other missing values are an
+error, except in the rows that \code{on_error = "skip"} could not read, which are left out with a
+warning.
 
 Where both sides have row names, rows are matched by name, and a name on only one side is an
-error. Features of files or texts that have no names go by those files or texts, if the other
-side is named after them. Otherwise rows are matched by order.
+error. If features come from unnamed files or texts, and the other side has those files or texts
+as row names, rows are matched by the files or texts. Otherwise rows are matched by order.
 
 Several models go into one named list, as in \code{list(resnet = a, vit = b)}. Their layers are then
 called \code{resnet/layer4} and so on, and plots give each model a panel.

@@ -16,8 +16,9 @@ write_activations(x, path)
 
 \item{rows}{The rows to read, in the order wanted. By default, all.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{x}{A named list of arrays with the same number of rows. \code{NA} is kept.}
 }

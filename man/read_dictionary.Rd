@@ -10,11 +10,13 @@ read_dictionary(path, center = NULL, revision = NULL, progress = interactive())
 write_dictionary(dictionary, path, overwrite = FALSE)
 }
 \arguments{
-\item{path}{The folder that holds \code{cfg.json}. One on the hub is \code{"owner/repository/folder"}.}
+\item{path}{The folder that holds \code{cfg.json}. A folder on the Hugging Face hub is written as
+\code{"owner/repository/folder"}.}
 
-\item{center}{Whether the dictionary was fitted to vectors from which their own mean was taken,
-as TransformerLens can do to a residual stream. By default, as its files say. Give \code{FALSE} for
-a model with RMS norms, such as Llama, in which TransformerLens ignores that setting.}
+\item{center}{Whether the dictionary was fitted to vectors from which their own mean was
+subtracted, as TransformerLens can do to a residual stream. By default, as its files say. Give
+\code{FALSE} for a model with RMS norms, such as Llama, in which TransformerLens ignores that
+setting.}
 
 \item{revision}{The branch, tag or commit on the hub.}
 
@@ -32,13 +34,14 @@ invisibly.
 \description{
 \code{read_dictionary()} reads the folders of SAELens (standard, TopK and JumpReLU) and of sparsify.
 It reads only settings and weights, and runs no code. Any other kind of dictionary, and any
-setting that is not implemented, is refused by name. \code{write_dictionary()} writes a folder that
-SAELens loads too.
+setting that is not implemented, is refused, with an error that names it. \code{write_dictionary()}
+writes a folder that SAELens loads too.
 }
 \details{
 SAELens names layers as TransformerLens does. Its \code{blocks.6.hook_resid_post} is the output of
 block 6, \code{hook_resid_pre} is that block's \verb{:input}, and \code{hook_mlp_out} is its MLP. Most published
-dictionaries were fitted to texts that begin with a start token, so give yours one.
+dictionaries were fitted to texts that begin with a start token, so begin your texts with one
+too.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

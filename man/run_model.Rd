@@ -23,17 +23,18 @@ sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}},
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
 
-\item{max_bytes}{A larger result is refused by the first batch. By default, a quarter of the
-memory of the machine or container, as R's doubles take twice as much again.}
+\item{max_bytes}{The largest result allowed, in bytes. A larger result is refused by the time the
+first batch has run. By default, a quarter of the memory of the machine or container, as R's
+doubles take twice as much again.}
 
 \item{progress}{Whether to show a progress bar. It is never shown while knitting.}
 }
 \value{
 The output as an array, or as a list of arrays if it is nested, with the input's row
 names. For sentences of unequal length it has what the model computed at the padded positions,
-and \code{NA} where it computed nothing; \code{\link[=token_table]{token_table()}} tells the real ones, and
-\code{\link[=extract_activations]{extract_activations()}} keeps those alone. A torchvision detector gives a list with a member
-for each picture.
+and \code{NA} where it computed nothing; \code{\link[=token_table]{token_table()}} lists the real tokens, and
+\code{\link[=extract_activations]{extract_activations()}} keeps only their values. A torchvision detector gives a list with a
+member for each picture.
 }
 \description{
 Runs in eval mode, without gradients and without compiled code. Afterwards the model's modes

@@ -28,8 +28,9 @@ them by name. By default, each row's highest logit.}
 \item{positions}{Where the score is read, if the model gives one for each token: among each row's
 real tokens, from 1 or back from -1, as one vector for all rows or a list with one for each,
 such as \code{as.list(c(3, 5))} for two rows. The scores of several positions are added. By default
-it is the mask of a masked language model, and otherwise the last token. That default gives a
-warning for a token classifier, and for a masked model's row that has no mask or several.}
+the score is read at the mask token of a masked language model, and otherwise the last token.
+That default gives a warning for a token classifier, and for a masked model's row that has no
+mask or several.}
 
 \item{batch_size}{Rows per forward pass. By default all rows go in one, or for a data loader
 as many as it serves at a time.}
@@ -42,8 +43,9 @@ each row's class, which the attributes \code{target} and \code{label} hold.
 }
 \description{
 The value of any \code{target} for each row, such as a logit difference or the log-probability of an
-answer. Edits apply, but hooks that only watch do not see these passes. A language model makes
-only the logits that are read. No start token is added, unless \code{x} has one as \code{\link[=as_words]{as_words()}} does.
+answer. Edits apply, but hooks that only watch do not see these passes. A language model computes
+only the logits that are read. No start token is added, unless \code{x} includes one, as the result of
+\code{\link[=as_words]{as_words()}} does.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -14,7 +14,7 @@ set_seed(seed)
 }
 \description{
 Seeds R, Python, NumPy and torch. That makes random weights, a new head, shuffling and sampling
-repeatable; \code{\link[=set.seed]{set.seed()}} alone reaches none of these.
+repeatable; \code{\link[=set.seed]{set.seed()}} alone affects none of these.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -22,7 +22,8 @@ A result like \code{x}.
 \description{
 \code{x[rows, ]} takes those rows of every layer, \code{x[layers]} takes some layers, and \code{x[rows, layers]}
 does both. The result keeps its \code{\link[=axes]{axes()}} and its \code{\link[=token_table]{token_table()}}, in which the rows are numbered
-anew. The other axes keep their length, so padding stays in place.
+anew, as a matrix's are. To know them afterwards, name the rows of the input. The other
+axes keep their length, so padding stays in place.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -25,19 +25,20 @@ words of each text, which are stripped of line breaks and joined by spaces.}
 
 \item{by}{\code{"word"}, \code{"token"} or \code{"text"}.}
 
-\item{context}{The most tokens that a prediction may see before it, besides the start token; in
-a masked model, on each side. Each later token then takes a pass of its own. By default it is
-that of \code{\link[=as_words]{as_words()}}, if any.}
+\item{context}{The most tokens that a prediction may see before it, besides the start token; in a
+masked model, on each side. Each later token then takes a pass of its own. By default it is the
+\code{context} given to \code{\link[=as_words]{as_words()}}, if any.}
 
 \item{base}{The base of the logarithm: 2 for bits, \code{exp(1)} for nats.}
 
 \item{start_token}{Whether to begin each text with the model's start token. Without one, nothing
-predicts the first token, and the first word is \code{NA}. Unless you give it, that of \code{\link[=as_words]{as_words()}}
-applies.}
+predicts the first token, and the first word is \code{NA}. If you leave it out, the setting of
+\code{\link[=as_words]{as_words()}} applies.}
 
-\item{space}{Tokenizers attach a space to the next word, so by default a word pays for the end of
-the one \code{"before"} it. With \code{"after"} it pays for its own end, which makes the words'
-probabilities add up to 1 (Pimentel and Meister, 2024; Oh and Schuler, 2024).}
+\item{space}{Tokenizers attach a space to the next word, so by default a word's surprisal
+includes that of the end of the word \code{"before"} it. With \code{"after"} it includes that of the
+word's own end instead, which makes the words' probabilities add up to 1 (Pimentel and Meister,
+2024; Oh and Schuler, 2024).}
 
 \item{layer}{The address of a block, whose prediction is read through the \code{\link[=logit_lens]{logit_lens()}}.}
 
@@ -47,10 +48,12 @@ probabilities add up to 1 (Pimentel and Meister, 2024; Oh and Schuler, 2024).}
 }
 \value{
 A tibble in the order of the input: \code{row}, \code{name} if the texts have names, \code{position}
-within the text, \code{word} or \code{token}, \code{surprisal} and \code{entropy}. An empty text has no lines.
+within the text, \code{word} or \code{token}, \code{surprisal} and \code{entropy}. An empty text has no rows in the
+table.
 
-By text it has \code{row}, any \code{name}, the \code{text} that was scored, its \code{surprisal}, and the number
-of \code{tokens} in that sum. Without a start token, the sum leaves out the first.
+With \code{by = "text"}, the table has \code{row}, any \code{name}, the \code{text} that was scored, its
+\code{surprisal}, and the number of \code{tokens} in that sum. Without a start token, the sum leaves out
+the first.
 }
 \description{
 The surprisal of each word, token or text under a language model, and the entropy of the model's
@@ -59,28 +62,29 @@ prediction at that point. With \code{\link[=as_words]{as_words()}}, the result h
 \details{
 A word's surprisal is the sum over its tokens, and its entropy is that of the prediction of its
 first token. Punctuation belongs to the word that it touches. Line breaks and extra spaces are
-tokens too, and count towards the next word, or the last; that gives a warning.
+tokens too, and count towards the next word, or towards the last word at the end of a text; they
+give a warning.
 
 An edit's \code{positions} count through the whole text, also in windows, with the start token as 1
 and the text's last token as -1. That last token is only predicted, so editing it changes nothing
 unless \code{space} is \code{"after"}. For \code{\link[=hook_patch]{hook_patch()}}, extract from \code{\link[=as_words]{as_words()}}, which has the start
-token too. Patches and mean ablations are refused
-where a text takes several passes. Hooks and recorders see each of those passes as a row
-of its own, so use \code{\link[=extract_activations]{extract_activations()}} to get values by text.
+token too. Patches and mean ablations are refused where a text takes several forward passes.
+Hooks and recorders see each of those passes as a row of its own, so use \code{\link[=extract_activations]{extract_activations()}}
+to get values by text.
 
 A text longer than the model's window is scored in windows that overlap by half, so every later
 token has at least half a window before it.
 
-A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the
-rest of its word (Kauf and Ivanova, 2023). For that, words are as the tokenizer splits them, so
+A masked model such as BERT gives pseudo-log-likelihood: each token is masked along with the rest
+of its word (Kauf and Ivanova, 2023). For that, words are as the tokenizer splits them, so
 "well-known" is three. That takes a pass for each token. The printed result and its attribute
-\code{scoring} say which kind of model it was found to be; see \code{\link[=model_facts]{model_facts()}}.
+\code{scoring} say which kind of model was detected; see \code{\link[=model_facts]{model_facts()}}.
 
-Of an \code{\link[=as_chat]{as_chat()}}, the reply is scored, or without one the messages. Of an encoder-decoder, the
-decoder's text is, which must fit the decoder. Give \code{as_texts(x, decoder = )}, or for a table's
-words \code{list(as_texts(x), as_words(words, by))}. In such a list, sounds or pictures may come
-first, and \code{as_texts()} second. An end token is never scored. A word that the tokenizer cannot
-spell gives a warning.
+For an \code{\link[=as_chat]{as_chat()}}, the reply is scored, or the messages if there is no reply. For an
+encoder-decoder, the decoder's text is scored, and must fit within the decoder's length limit.
+Give \code{as_texts(x, decoder = )}, or for a table's words \code{list(as_texts(x), as_words(words, by))}.
+In such a list, sounds or pictures may come first, and \code{as_texts()} second. An end token is never
+scored. A word that the tokenizer cannot spell gives a warning.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

@@ -20,7 +20,8 @@ target_region(mask, label)
 \item{n}{The box's rank by confidence.}
 
 \item{mask}{A logical matrix \verb{[height, width]}, or an array \verb{[row, height, width]}. Its size is
-that of the photo, of \code{\link[=model_input]{model_input()}}, or of the model's output. The photo comes first.}
+that of the photo, of \code{\link[=model_input]{model_input()}}, or of the model's output. If several of these sizes fit,
+it is taken to be for the photo.}
 
 \item{label}{The class, by its label or its index from 1: one for all rows, or one for each.}
 }
@@ -39,9 +40,10 @@ or its value at \code{positions}. The units are a layer's channels, heads or fea
 \item \code{target_region()} is a segmenter's mean logit for a class, within a mask.
 }
 
-A box is chosen by the unedited model on the unaltered input, and then stays that box. That needs
-a detector with fixed queries, such as DETR or YOLOS. For these, a class as \code{target} stands for
-the box that is most confident of that class, and no \code{target} for \code{target_box(1)}.
+A box is chosen by the unedited model on the unaltered input, and that same box is scored from
+then on. That needs a detector with fixed queries, such as DETR or YOLOS. For these, a class as
+\code{target} stands for the box that is most confident of that class, and leaving out \code{target} means
+\code{target_box(1)}.
 }
 \examples{
 target_unit("layer3", 12)

@@ -6,19 +6,20 @@
 \description{
 Your hooks, pools, edits and losses are given torch tensors. R's operators, mathematical
 functions such as \code{abs()}, \code{exp()} and \code{log()}, and \code{mean()}, \code{sum()}, \code{prod()}, \code{min()},
-\code{max()}, \code{range()}, \code{any()} and \code{all()} work on those, and return tensors that keep their
-gradient. \code{dim()}, \code{nrow()} and \code{ncol()} give their shape, and \code{length()} their rows. These take
-no further arguments, such as \code{na.rm}. For \code{if}, use \code{to_array()} on the result.
+\code{max()}, \code{range()}, \code{any()} and \code{all()} work on tensors, and return tensors that keep their
+gradient. \code{dim()}, \code{nrow()} and \code{ncol()} give their shape, and \code{length()} their number of rows.
+These functions take no further arguments, such as \code{na.rm}. For \code{if}, use \code{to_array()} on the
+result.
 }
 \details{
 The other operand may be a tensor, one number, or an R array with as many dimensions. Where such
 an array has a dimension of 1, it is repeated. Nothing is recycled: a vector beside a matrix is
-an error, since R would lay it along the rows and torch along the columns. A column of \code{n} beside
-a vector of \code{n} makes \code{n} by \code{n} numbers, as in torch, with a warning. An R array is moved to
-the tensor's device, but two tensors must be on the same one.
+an error, since R would lay it along the rows and torch along the columns. Combining a column of
+\code{n} numbers with a vector of \code{n} gives \code{n} by \code{n} numbers, as in torch, with a warning. An R
+array is moved to the tensor's device, but two tensors must be on the same one.
 
 For anything else use the tensor's own methods, such as \code{x$mean(1L)}, or \code{\link[=to_array]{to_array()}} where no
-gradient is needed. Those methods and \code{[} count dimensions and places from 0.
+gradient is needed. Those methods and \code{[} count dimensions and indices from 0.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

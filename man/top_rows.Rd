@@ -23,7 +23,7 @@ data frame.}
 
 \item{units}{The units, or a dictionary's features, from 1. By default, all.}
 
-\item{n}{The number of lines for each unit.}
+\item{n}{How many rows or tokens to list for each unit.}
 
 \item{dim}{The axis that holds the units, by name or number. By default the channels, the heads
 or the features, as \code{\link[=axes]{axes()}} names them.}
@@ -43,18 +43,19 @@ unlike all others, and dictionaries are usually not fitted to it.}
 A tibble with \code{unit}, \code{rank}, \code{row}, \code{name} and \code{value}. A layer with tokens or words
 adds \code{position}, and \code{token} with the text there. If the rows are the words of \code{\link[=as_words]{as_words()}},
 \code{token} has the text of the word's tokens. Pictures that are ranked per token add \code{height} and
-\code{width}: the place in the map or on the grid of patches.
+\code{width}: the position in the map or on the grid of patches.
 
 \code{\link[=autoplot]{autoplot()}} shows the sentences with that token marked. Per token or with a dictionary, it
-shows passages in which every token is coloured by the unit. Photos are read from where they
-were; if they have moved, or were pixels, give them as \code{input}. A ring marks where the unit
-peaks. Give the \code{model} too, so that each photo is cropped as it was for the model.
+shows passages in which every token is coloured by the unit. Photos are read from their
+original paths; if they have moved, or were given as pixels, give them as \code{input}. A ring marks
+where the unit peaks. Give the \code{model} too, so that each photo is cropped as it was for the
+model.
 }
 \description{
 Lists, for each unit of a layer, the rows or the tokens in which it is largest. A store is read a
-part at a time. Where a row has many tokens or pixels, its value is the largest among them; to
-rank by the mean, extract with a \code{pool}. Padding and missing values never count, and of equal
-values the earlier comes first.
+part at a time. Where a row has many tokens or pixels, its value is the largest among those
+tokens or pixels; to rank by the mean, extract with a \code{pool}. Padding and missing values never
+count, and of equal values the earlier comes first.
 }
 \examples{
 \dontshow{if (Sys.getenv("TORCHHOOKS_USE_PYTHON") == "true") withAutoprint(\{ # examplesIf}

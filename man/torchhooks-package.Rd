@@ -6,9 +6,9 @@
 \alias{torchhooks-package}
 \title{torchhooks: Look Inside 'PyTorch' and 'fastai' Models}
 \description{
-Hook layers of PyTorch and fastai models and get their activations and gradients as R arrays.
-What you get back is what the layer computed, a row's result is that of the row alone, and your
-model is as you left it.
+Hook layers of PyTorch and fastai models and get their activations and gradients as R arrays. You
+get back what the layer computed. Each row's result is the same as if that row had been run
+alone, and your model is left unchanged.
 }
 \section{Models and layers}{
 
@@ -16,23 +16,26 @@ A \emph{model} is any \code{torch.nn.Module} or a fastai \code{Learner}, from \c
 reticulate. Layers are named by torch's dotted paths, such as \code{"layer1.0.conv1"}; the model
 itself is \code{"(model)"}. \code{\link[=find_layers]{find_layers()}} and \code{\link[=layer_info]{layer_info()}} list them.
 
-\code{layers} takes addresses, for reading and for editing:
+A \emph{row} is one sample, such as a text or a picture, and a \emph{pass} (forward pass) is one run of the
+model on a batch of rows. The argument \code{layers} takes \emph{addresses}: strings that say which value
+in the model to read or edit.
 \itemize{
 \item \code{"layer1.0.relu"} is the layer's output. A layer that is called several times in one pass
 gives \code{name#1}, \code{name#2} and so on.
 \item \code{"layer1.0.relu#2"} is its second call alone.
-\item \code{"layer1.0.conv1:input"} is what it was given: its first argument that holds a tensor.
+\item \code{"layer1.0.conv1:input"} is what the layer was given: its first argument that holds a tensor.
 \code{"layer1.0.relu:input#2"} combines the two.
 \item \code{"layer1.0:add"} is an operation in the layer, and \code{"transformer.h.3.attn:pattern"} a part of
 its attention; see \code{\link[=find_ops]{find_ops()}}.
 \item \code{"transformer.h.3:features"} is what \code{\link[=hook_dictionary]{hook_dictionary()}} finds in the layer.
 \item \code{"(blocks)"} is each of the blocks that the model repeats, such as a ResNet's residual blocks
-or a transformer's layers. An address may go on from there, as in \code{"(blocks).mlp"}.
+or a transformer's layers. An address may continue into the blocks, as in \code{"(blocks).mlp"}.
 }
 
-In the path, \code{*} stays within one segment and \verb{**} crosses segments. A module's own name wins
-over this syntax. \code{NULL} means the model's direct children, where a \code{ModuleList} or \code{ModuleDict}
-stands for its members.
+Paths may be \emph{globs}, with wildcards: \code{*} matches within one segment (the text between two dots),
+and \verb{**} matches across segments. If a string is exactly a module's name, it means that module,
+whatever this syntax says. \code{NULL} means the model's direct children, where a \code{ModuleList} or
+\code{ModuleDict} stands for its members.
 }
 
 \section{Inputs}{
@@ -40,12 +43,12 @@ stands for its members.
 An input \code{x} is one of:
 \itemize{
 \item an array, matrix, numeric data frame or tensor, with one row per sample, or \code{\link[=as_rows]{as_rows()}} of an
-array that has them along another dimension;
+array that has its samples along another dimension;
 \item an unnamed list of those (positional arguments), or a named list or tokenizer output (keyword
 arguments);
 \item a torch or fastai data loader;
 \item for a pretrained model, a character vector of what it takes: sentences, or the paths of
-pictures or sounds, or a folder of those, prepared as its own configuration says;
+pictures or sounds, or a folder of such files, prepared as its own configuration says;
 \item pictures, texts or sounds for any model, from \code{\link[=as_images]{as_images()}}, \code{\link[=as_texts]{as_texts()}} and \code{\link[=as_sounds]{as_sounds()}},
 or a list of those;
 \item a table's words from \code{\link[=as_words]{as_words()}}, or conversations from \code{\link[=as_chat]{as_chat()}};
@@ -62,47 +65,49 @@ is an error.
 
 \section{Results}{
 
-Results are plain R data, which survive \code{\link[=saveRDS]{saveRDS()}} and print and plot without Python.
-\code{dim(a)} is the tensor's shape, and \code{a[i, j]} is \code{t[i - 1, j - 1]}. All indices that you give
-or get start at 1; only a Python tensor, as your own hook or pool is given, counts from 0.
-Numbers are doubles. Arrays have the input's row names, and \code{\link[=axes]{axes()}} and \code{\link[=token_table]{token_table()}} say what
-their other dimensions hold.
+Results are plain R data, which survive \code{\link[=saveRDS]{saveRDS()}} and print and plot without Python. \code{dim(a)}
+is the tensor's shape, and \code{a[i, j]} is \code{t[i - 1, j - 1]}. All indices that you give or get start
+at 1; only Python tensors, such as those given to your own hook or pool, count from 0. Numbers
+are doubles. Arrays have the input's row names, and \code{\link[=axes]{axes()}} and \code{\link[=token_table]{token_table()}} say what their
+other dimensions hold.
 
 Models, tensors, hooks, recorders, runners and snapshots are live Python objects. They do not
-survive \code{saveRDS()} or a cached chunk. Nor does a cached chunk repeat what it did to them, such
-as training, so a chunk that makes or changes a model must be uncached, or the last to use it.
+survive \code{saveRDS()} or a cached chunk. Nor does a cached chunk repeat what it did to such
+objects, for instance training. So a chunk that makes or changes a model must be uncached, or be
+the last chunk to use that model.
 }
 
 \section{Padding}{
 
-Sentences of unequal length are padded on the right. Some models let padding change the real
-tokens; a dry run finds that out, and their sentences are batched by equal lengths instead.
-Hooks and edits still meet the rows in your order and your batches. Input that you padded
-yourself is run as it is, with a warning if its padding leaks. A model that is random even in
-eval mode gives a warning too. \code{\link[=model_facts]{model_facts()}} shows what was found.
+Sentences of unequal length are padded on the right. In some models the padding \emph{leaks}: it
+changes the values of the real tokens. The package detects this by a \emph{dry run}, a trial on a copy
+of the model, and then batches sentences of equal length together. Hooks and edits still see the
+rows in your order and your batches. Input that you padded yourself is run as it is, with a
+warning if its padding leaks. A model that is random even in eval mode gives a warning too.
+\code{\link[=model_facts]{model_facts()}} shows what was found.
 
-Your own functions need not know of our padding. If a \code{target}, the function of \code{\link[=hook_edit]{hook_edit()}} or
-a plain torch hook looks across tokens, it is called again for each length with the padding cut
-off, and each row gets the result for its own length.
+Your own functions need not allow for the padding that this package adds. If a \code{target}, the
+function of \code{\link[=hook_edit]{hook_edit()}} or a plain torch hook looks across tokens, it is called again for each
+length with the padding cut off, and each row gets the result for its own length.
 
 \code{\link[=extract_activations]{extract_activations()}} and a \code{\link[=Recorder]{Recorder()}} give \code{NA} for the padding. \code{\link[=run_model]{run_model()}}, hooks and
 gradients give what the model computed there, and \code{NA} where it computed nothing.
 
-An encoder-decoder that builds its decoder's input, as BART does, is left to do so. Any other
-gets its start token, and so has one position in its decoder, unless \code{\link[=as_texts]{as_texts()}} gives the
-decoder a text.
+Some encoder-decoders, such as BART, build their decoder's input themselves. Any other
+encoder-decoder is given its start token, and so has one position in its decoder, unless
+\code{\link[=as_texts]{as_texts()}} gives the decoder a text.
 }
 
 \section{Conditions}{
 
 Errors have the class \code{torchhooks_error} and warnings \code{torchhooks_warning}, beside a specific
-one such as \code{torchhooks_layer_error}. Where a layer is at fault, the field \code{layer} names it.
+class such as \code{torchhooks_layer_error}. Where a layer is at fault, the field \code{layer} names it.
 }
 
 \section{Python}{
 
-Python starts on first use. Unless you have chosen one, for instance with the environment
-variable \code{RETICULATE_PYTHON}, reticulate provides it with the packages that each feature needs.
+Python starts on first use. Unless you have chosen a Python, for instance with the environment
+variable \code{RETICULATE_PYTHON}, reticulate provides one, with the packages that each feature needs.
 The examples run only if the environment variable \code{TORCHHOOKS_USE_PYTHON} is \code{true}, since a
 first start downloads torch.
 }

@@ -37,24 +37,26 @@ Kullback-Leibler divergence KL(unedited || this), in nats.
 }
 \section{Answers}{
 
-A text is tokenised alone and appended to the row, so begin it with a space if one is to come
-first. It may have any number of tokens, or just one for a masked model, where it is read at the
-mask. An encoder-decoder's answer is its decoder's text, after the special tokens with which that
-begins, or continues a \code{decoder} text that you gave. No end token is scored. \code{target_kl()} is
-read at the same place. A plain token without either is read right after the decoder's start
-token, where Whisper predicts the language; give a \code{decoder} text to move on.
+An answer's text is tokenised by itself and appended to the row, so begin it with a space if a
+space should separate the two. It may have any number of tokens, or just one for a masked model,
+where it is read at the mask. An encoder-decoder's answer is its decoder's text, after the
+decoder's opening special tokens, or it continues a \code{decoder} text that you gave. No end token is
+scored. \code{target_kl()} is read at the same position. Without a \code{decoder} text, a plain token as
+\code{target} is read right after the decoder's start token, where Whisper predicts the language; give
+a \code{decoder} text to read it at a later position.
 
 All but the answer's last token enter the model. Edits apply to them too, as in a generation, but
 \code{positions} count the row's own tokens, and \code{\link[=hook_patch]{hook_patch()}} changes those alone. Gradients,
-attributions and a sweep's cells by token are also for the row's own tokens. A sweep's other
-cells include the answer's, which its \code{source} gets as well.
+attributions and the patches of \code{\link[=patch_sweep]{patch_sweep()}} by token also cover only the row's own tokens. A
+sweep's other patches include the answer's tokens, which are appended to its \code{source} as well.
 }
 
 \section{Divergence}{
 
 The unedited prediction is that for \code{x}, without any of this package's edits. It stays fixed,
-also for a sweep's \code{source} and for an attribution's altered inputs. Its gradient at the unedited
-model is zero, so without an edit, a method that takes its only gradient there is refused.
+also for a sweep's \code{source} and for an attribution's altered inputs. The divergence has zero
+gradient at the unedited model. So without an edit, a method that takes its only gradient at that
+point is refused.
 
 Probabilities are the softmax of the output. An output that already adds up to 1 is taken as it
 is, with a warning.

@@ -32,7 +32,7 @@ package's hooks on it.}
 
 \item{.env}{The hooks are removed when this frame exits.}
 
-\item{model}{A torch module or a Learner. It can stand in the place of \code{x}.}
+\item{model}{A torch module or a Learner. It can be given instead of \code{x}.}
 }
 \value{
 \code{with_hooks()} returns the value of \code{code}. \code{list_hooks()} returns a tibble with a row
@@ -41,8 +41,8 @@ return their first argument, invisibly; \code{reset_hooks()} frees what was capt
 }
 \description{
 These work on everything that this package attaches to a model: hooks, recorders, statistics,
-edits and event hooks. What was captured stays readable after removal, but a removed hook
-cannot be used again; to switch one on and off, pause it.
+edits and event hooks. What was captured stays readable after removal, but a removed hook cannot
+be used again; to switch a hook on and off, pause it.
 }
 \details{
 A copy or a saved file of a model has none of these hooks and no activations. The exception is

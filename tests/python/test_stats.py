@@ -124,7 +124,7 @@ def test_no_data_is_not_a_clean_bill_of_health():
 @pytest.mark.parametrize("as_layer", [True, False])
 def test_saturation_is_found_by_the_mean_slope(function, steepest, as_layer):
     layer = nn.Tanh() if function is torch.tanh else nn.Sigmoid()
-    model = nn.Sequential(layer) if as_layer else Net(lambda m, x: function(x))
+    model = nn.Sequential(nn.Sequential(layer)) if as_layer else Net(lambda m, x: function(x))
     x = torch.randn(8, 2)
     with th.hook_stats(model, "0" if as_layer else f"(model):{function.__name__}") as stats:
         model(x)

@@ -2,7 +2,9 @@ summing <- function() linear(rbind(1:4, 4:1))
 
 test_that("groups are matched by name and come back in the order of their levels", {
   x <- as.matrix(iris[c(1, 51), 1:4])
-  by <- factor(c(Petal.Width = "petal", Sepal.Length = "sepal", Petal.Length = "petal", Sepal.Width = NA))
+  by <- factor(
+    c(Petal.Width = "petal", Sepal.Length = "sepal", Petal.Length = "petal", Sepal.Width = NA)
+  )
   found <- attribution(summing(), x, 1, "shapley", by = by, background = iris[4:1])
   shares <- sweep(x, 2, colMeans(iris[1:4])) %*% cbind(petal = c(0, 0, 3, 4), sepal = c(1, 0, 0, 0))
   expect_equal(found[, ], shares, tolerance = 1e-5)
@@ -22,10 +24,11 @@ test_that("signals keep their dimnames, in groups and in plots", {
     expect_equal(found[1, ] != 0, c(Fz = FALSE, Cz = TRUE, Pz = FALSE))
   }
   turned <- x[, 3:1, , drop = FALSE] * 1:2
-  expect_equal(max(abs(attribution(model, x, 1, by = "channel", background = x[, c(2, 1, 3), ]))), 0)
+  unmoved <- attribution(model, x, 1, by = "channel", background = x[, c(2, 1, 3), ])
+  expect_equal(max(abs(unmoved)), 0)
   map <- attribution(model, turned, 1, "occlusion", by = "channel")
   expect_warning(attribution(model, x, 1, baseline = turned), "paired with it by order")
-  expect_error(check_attribution(model, `colnames<-`(x, 1:3), list(map = map)), "differ in their names")
+  expect_error(check_attribution(model, `colnames<-`(x, 1:3), list(map = map)), "their names")
   plot <- autoplot(attribution(model, x, 1))
   expect_equal(levels(plot$data$channel), names$electrode)
   expect_no_warning(ggplot2::ggplotGrob(plot))
@@ -40,7 +43,8 @@ test_that("a text is drawn by word, with a frame where its score is read", {
 test_that("a check repeats its first map's target and baseline, and sums up", {
   x <- rbind(a = c(4, 3, 2, 0.5), b = c(1, 1, 1, 1.5))
   map <- attribution(summing(), x, versus(1, 2), baseline = 0)
-  curves <- check_attribution(summing(), x[2:1, ], list(ours = unserialize(serialize(map, NULL))), steps = 4)
+  stored <- unserialize(serialize(map, NULL))
+  curves <- check_attribution(summing(), x[2:1, ], list(ours = stored), steps = 4)
   expect_equal(curves$score[1:5], c(1.5, -3, -4, -3, 0), tolerance = 1e-5)
   expect_equal(curves$name[[1]], "b")
   by_row <- attribution(summing(), x, 1:2, baseline = x / 2)
@@ -48,7 +52,8 @@ test_that("a check repeats its first map's target and baseline, and sums up", {
   moved <- check_attribution(summing(), x["b", , drop = FALSE], list(ours = by_row), baseline = 0)
   expect_equal(moved$score[[1]], attr(by_row, "score")[[2]])
   areas <- c(-9.25, -46.25) / 4
-  expect_equal(unlist(summary(curves)[1, 2:3]), c(area = mean(areas), se = sd(areas) / sqrt(2)), tolerance = 1e-5)
+  expected <- c(area = mean(areas), se = sd(areas) / sqrt(2))
+  expect_equal(unlist(summary(curves)[1, 2:3]), expected, tolerance = 1e-5)
   expect_no_warning(ggplot2::ggplotGrob(autoplot(curves)))
 })
 
@@ -56,7 +61,8 @@ test_that("units count from 1, and regions are outlined", {
   model <- use_python()$nn$Conv2d(1L, 2L, 1L)
   x <- array(stats::rnorm(24), c(1, 1, 4, 6))
   output <- run_model(model, x)
-  expect_equal(score_rows(model, x, target_unit("(model)", 2)), mean(output[1, 2, , ]), tolerance = 1e-5)
+  score <- score_rows(model, x, target_unit("(model)", 2))
+  expect_equal(score, mean(output[1, 2, , ]), tolerance = 1e-5)
   mask <- outer(1:4, 1:6, \(down, across) down <= 2 & across > 3)
   found <- attribution(model, x, target_region(mask, 2), "gradient")
   expect_equal(attr(found, "score"), mean(output[1, 2, , ][mask]), tolerance = 1e-5)

@@ -39,8 +39,8 @@ test_that("attributions have their tokens, words, columns and dimnames", {
   x <- array(1, c(1, 2, 2), list(trial = "t1", site = c("Cz", "Pz"), time = NULL))
   lines <- long(attribution(nn$Sequential(nn$Flatten(), linear(t(1:4))), x, method = "gradient"))
   expect_equal(
-    as.list(lines[c("name", "site_name", "time", "value")]),
-    list(name = rep("t1", 4), site_name = rep(c("Cz", "Pz"), each = 2), time = c(1, 2, 1, 2), value = 1:4)
+    do.call(paste, lines[c("name", "site_name", "time", "value")]),
+    c("t1 Cz 1 1", "t1 Cz 2 2", "t1 Pz 1 3", "t1 Pz 2 4")
   )
 })
 
@@ -50,7 +50,8 @@ test_that("attention has its heads' labels and the tokens of both sides", {
   expect_identical(lines$label, rep("L1H2", 4))
   expect_identical(paste0(lines$query_token, lines$key_token)[2:3], c("Hi there", " thereHi"))
   expect_identical(lines$value, c(t(maps[[1]][2, 3, 1:2, 1:2])))
-  expect_identical(subset(long(attention_rollout(maps)), row == 2)$key_token[1:2], c("Hi", " there"))
+  rolled <- long(attention_rollout(maps))
+  expect_identical(subset(rolled, row == 2)$key_token[1:2], c("Hi", " there"))
 })
 
 test_that("a decoder's positions do not get the encoder's tokens", {
@@ -79,13 +80,15 @@ test_that("distances, scores, inputs, outputs and class maps are labelled too", 
 
 test_that("rows are taken from every layer, with their tokens", {
   found <- extract_activations(gpt2(), texts, c(block, "transformer.ln_f"))
-  expect_equal(found[2:1, ], extract_activations(gpt2(), texts[2:1], names(found)), tolerance = 1e-4)
+  reversed <- extract_activations(gpt2(), texts[2:1], names(found))
+  expect_equal(found[2:1, ], reversed, tolerance = 1e-4)
   expect_identical(found[c("hi", "hi"), ], found[c(2, 2), ])
   expect_identical(found[-1, block], found[block][c(FALSE, TRUE), ])
   expect_identical(token_table(found["hi", ])$row, c(1L, 1L))
   expect_identical(found[, 2], found[2])
   expect_identical(nrow(long(found[integer(), ])), 0L)
   expect_error(found["dog", ], "No row is named 'dog'")
+  expect_error(found["hi"], "For rows")
   expect_error(found[3, ], "rows from 1 to 2")
   expect_error(found[c(TRUE, NA), ], "without NA")
 })

@@ -16,7 +16,7 @@ test_that("a CNN learns the digits, watched by an R hook and statistics", {
   table <- as.data.frame(stats)
   expect_named(table, c("step", "layer", "mean", "sd", "near_zero", "nonfinite", "grad_norm"))
   expect_identical(unique(table$step), seq(1, 81, 10))
-  expect_output(print(summary(stats)), "No layer looks dead")
+  expect_output(print(summary(stats)), "No watched layer looks dead")
 })
 
 test_that("summary() diagnoses a broken network", {
@@ -144,7 +144,9 @@ test_that("validation data is matched by name and label, and reaches the end of 
   expect_error(
     run_batches(runner, iris[1:4], iris$Species, x_valid = iris[1, 1:4], y_valid = "rose"), "'rose'"
   )
-  expect_error(run_batches(runner, valid[1:4], 1:10, x_valid = valid[1:4], y_valid = valid[5]), "numbers")
+  expect_error(
+    run_batches(runner, valid[1:4], 1:10, x_valid = valid[1:4], y_valid = valid[5]), "numbers"
+  )
 })
 
 test_that("a Learner's outcome is matched by label", {

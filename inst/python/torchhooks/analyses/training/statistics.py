@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -93,8 +93,11 @@ def _squashing(call: Call) -> str | None:
         return site.part if site.part in ("tanh", "sigmoid") else None
     if call.on_input or site.part == FEATURES:
         return None
+    last = call.module
+    while type(last).forward is nn.Sequential.forward and len(block := cast(nn.Sequential, last)):
+        last = block[-1]
     kinds = {"tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
-    return next((name for name, kind in kinds.items() if isinstance(call.module, kind)), None)
+    return next((name for name, kind in kinds.items() if isinstance(last, kind)), None)
 
 
 def _values(tensor: Tensor) -> Tensor:
