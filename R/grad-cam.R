@@ -50,7 +50,7 @@ grad_cam <- function(model, x, layer = NULL, target = NULL, batch_size = 32, max
     found$values, c("torchhooks_cam", class(found$values)),
     image = found$image, target = if (!is.null(found$target)) found$target + 1, label = found$label,
     method = method, negative = found$negative, layer = found$layer, box = found$box,
-    region = found$region, given = plain_arguments(target)
+    region = found$region, given = if (is_made_target(target)) plain_arguments(target)
   )
 }
 

@@ -84,3 +84,15 @@ encoder <- function() {
   nn <- use_python()$nn
   nn$TransformerEncoder(nn$TransformerEncoderLayer(4L, 2L, 6L, batch_first = TRUE), 2L)
 }
+
+summing <- function() linear(rbind(1:4, 4:1))
+
+flower_model <- function() {
+  nn <- use_python()$nn
+  nn$Sequential(nn$Linear(4L, 6L), nn$Tanh(), nn$Linear(6L, 3L))
+}
+
+small_gpt2 <- function() {
+  use_python()
+  load_model("distilbert/distilgpt2", pretrained = FALSE, n_layer = 4L, n_embd = 16L, n_head = 2L)
+}

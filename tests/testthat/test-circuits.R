@@ -17,7 +17,7 @@ test_that("sweeps line up by role, count rows and heads from 1, and label heads 
   expect_equal(means$se, apply(matrix(rows$score, ncol = 2), 1, sd) / sqrt(2), tolerance = 1e-5)
   expect_equal(means$change[means$at == "city"], rep(0, 12), tolerance = 1e-4)
   expect_output(print(means), "directly to output")
-  expect_match(autoplot(means)$labels$title, "Patching each head from source, on the direct path")
+  expect_match(autoplot(means)$labels$title, "Patching each head from source, on the\\sdirect path")
   expect_no_warning(ggplot2::ggplotGrob(autoplot(means, "bars")))
   expect_error(sweep(at = list(4)), "a name of its own")
   expect_error(sweep(at = list(city = c(4, 9))), "Row 2 has no position 9")

@@ -1,8 +1,3 @@
-flower_model <- function() {
-  nn <- use_python()$nn
-  nn$Sequential(nn$Linear(4L, 6L), nn$Tanh(), nn$Linear(6L, 3L))
-}
-
 test_that("a dictionary is plain data, whose features are an address that counts from 1", {
   model <- flower_model()
   hidden <- extract_activations(model, iris[1:4], "1")

@@ -1,5 +1,3 @@
-summing <- function() linear(rbind(1:4, 4:1))
-
 test_that("groups are matched by name and come back in the order of their levels", {
   x <- as.matrix(iris[c(1, 51), 1:4])
   by <- factor(
@@ -11,7 +9,7 @@ test_that("groups are matched by name and come back in the order of their levels
   expect_output(print(found), "background's 150 rows")
   expect_no_warning(ggplot2::ggplotGrob(autoplot(found, row = 1)))
   expect_error(attribution(summing(), x, 1, by = by[-1]), "one group for 'Petal.Width'")
-  expect_output(print(attribution(summing(), x, versus(2, 1))), "2 versus 1")
+  expect_output(print(attribution(summing(), x, versus(2, 1))), "2 versus position 1")
 })
 
 test_that("signals keep their dimnames, in groups and in plots", {
@@ -27,7 +25,7 @@ test_that("signals keep their dimnames, in groups and in plots", {
   unmoved <- attribution(model, x, 1, by = "channel", background = x[, c(2, 1, 3), ])
   expect_equal(max(abs(unmoved)), 0)
   map <- attribution(model, turned, 1, "occlusion", by = "channel")
-  expect_warning(attribution(model, x, 1, baseline = turned), "paired with it by order")
+  expect_warning(attribution(model, x, 1, baseline = turned), "paired by order")
   expect_error(check_attribution(model, `colnames<-`(x, 1:3), list(map = map)), "their names")
   plot <- autoplot(attribution(model, x, 1))
   expect_equal(levels(plot$data$channel), names$electrode)

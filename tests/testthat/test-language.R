@@ -47,7 +47,8 @@ test_that("a sweep's cells count from 1", {
     gpt2(), "The cat ran", " away", "transformer.wte", "The dog ran",
     by = "token"
   )
-  expect_named(found, c("layer", "token", "score", "recovered", "se", "change", "change_se"))
+  errors <- c("se", "change", "change_se", "recovered_se")
+  expect_named(found, c("layer", "token", "score", "recovered", errors))
   expect_identical(found$token, 1:3)
   expect_equal(found$recovered, c(0, 1, 0), tolerance = 1e-2)
   expect_drawn(found)

@@ -2,7 +2,7 @@ test_that("a snapshot is a collection with positions from 1", {
   holding <- toys()$holding
   snapshot <- Snapshot(holding(1), second = holding(2))
   snapshot_add(snapshot, holding(5), "caf\u00e9")
-  weights <- function(x) vapply(x, function(model) model$weight$item(), numeric(1))
+  weights <- function(x) unname(vapply(x, function(model) model$weight$item(), numeric(1)))
   expect_identical(weights(snapshot), c(1, 2, 5))
   expect_identical(weights(snapshot[-2]), c(1, 5))
   expect_identical(as.data.frame(snapshot)$label, c(NA, "second", "caf\u00e9"))

@@ -25,11 +25,6 @@ expect_recipes_run <- function(tool, ...) {
   }
 }
 
-small_gpt2 <- function() {
-  use_python()
-  load_model("distilbert/distilgpt2", pretrained = FALSE, n_layer = 4L, n_embd = 16L, n_head = 2L)
-}
-
 test_that("the recipes for users of TransformerLens run", {
   use_python()
   expect_recipes_run(
