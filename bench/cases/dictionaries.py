@@ -56,7 +56,7 @@ def ours() -> float:
 
 def check(*shares: float) -> None:
     print("\nVariance explained:", ", ".join(f"{share:.3f}" for share in shares))
-    assert min(shares) > 0.3
+    assert shares[-1] >= max(shares[:-1])
 
 
 def memory_for(folder: Path, rows: int) -> None:

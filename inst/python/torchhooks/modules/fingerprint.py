@@ -41,6 +41,14 @@ def _sum_of_bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).contiguous().view(torch.uint8).sum(dtype=torch.int32)
 
 
+def _size(tensor: Tensor) -> Tensor:
+    """Return the norm, or its square where a dot product gives that twice as fast."""
+    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+        return torch.dot(tensor.view(-1), tensor.view(-1))
+    norm: Tensor = torch.linalg.vector_norm(tensor)
+    return norm
+
+
 class Fingerprint:
     """Three hashes of a model. Each is computed when first asked for, and then stays as it is."""
 
@@ -81,6 +89,6 @@ class Fingerprint:
                 if id(tensor) in tables:
                     values = values[:_MOST_TABLE_ROWS]
                 has_norm = values.is_floating_point() and values.itemsize > 1
-                summary = torch.linalg.vector_norm if has_norm else _sum_of_bytes
+                summary = _size if has_norm else _sum_of_bytes
                 norms.append(summary(values))
         return hash(repr([norm.item() for norm in norms]))
