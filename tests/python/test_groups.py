@@ -91,7 +91,7 @@ def test_only_the_channel_with_the_signal_counts():
         found = th.attribution(model, x, 0, method, by="channel")
         assert_close(found, expected, **CLOSE)
     found = th.attribution(model, x, th.versus(1, 0), "occlusion", by=["front", "back", None])
-    assert (found.columns, found.label[0]) == (["front", "back"], "1 versus 0")
+    assert (found.columns, found.label[0]) == (["front", "back"], "position 1 versus position 0")
     with pytest.raises(th.ArgumentError, match=r"axes \[row, channel, \?\]"):
         th.attribution(model, x, 0, by="time")
 

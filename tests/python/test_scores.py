@@ -124,7 +124,7 @@ def test_any_target_of_a_classifier():
         same(th.score_rows(model, x, target, batch_size=2), expected, **CLOSE)
     named = th.score_rows(model, x, row_names=list("abcde"))
     assert (named.row_names, named.target) == (list("abcde"), logits.argmax(1).tolist())
-    assert th.attribution(model, x, th.versus(1, 0)).label == ["1 versus 0"] * 5
+    assert th.attribution(model, x, th.versus(1, 0)).label == ["position 1 versus position 0"] * 5
     with pytest.warns(th.TorchhooksWarning, match="taken for probabilities"):
         found = th.score_rows(nn.Sequential(model, nn.Softmax(1)), x, th.target_log_prob(classes))
     same(found, log_probs, **CLOSE)
