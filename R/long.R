@@ -26,8 +26,8 @@
 #'     text. Words are put together from their tokens, so an uncased model's are in lower case.
 #'   * For attention, `query_token` and `key_token`, and the head's `label`, such as `"L9H6"`, which
 #'     counts from 0 as papers do. There is no `label` if it would not tell the heads apart, as
-#'     in an encoder-decoder.
-#'   * `value`, the number itself.
+#'     in an encoder-decoder, or if a layer's name has several numbers.
+#'   * `value`, the number itself, and for sampled Shapley values its standard error `se`.
 #'
 #'   Distances have a line for each pair of rows, with `row1`, `row2`, `name1` and `name2`. A
 #'   comparison has the layers `x` and `y`, and their `similarity`.
@@ -79,11 +79,7 @@ as_tibble.torchhooks_attribution <- function(x, ..., long = FALSE) {
   if (!as_flag(long)) {
     return(tibble::as_tibble(as.data.frame(x), ...))
   }
-  lines <- long_array(x, axes(x)[[1]], x)
-  if (!is.null(attr(x, "se", exact = TRUE))) {
-    lines$se <- attr(x, "se")[has_number(x, axes(x)[[1]], x)]
-  }
-  lines
+  long_array(x, axes(x)[[1]], x, se = attr(x, "se", exact = TRUE))
 }
 
 #' @exportS3Method tibble::as_tibble
@@ -144,13 +140,16 @@ long_layers <- function(x, axes, column = "layer") {
   axes <- lapply(names(x), function(layer) axes[[layer]])
   lines <- stacked(do.call(c, unname(Map(flat, unclass(x), axes, names(x), names(x)))), column)
   # An encoder and a decoder number their blocks alike.
-  blocks <- unlist(lapply(unique(sub("[:#].*", "", names(x))), block_of))
-  is_paired <- any(grepl("decoder", names(x))) && anyDuplicated(blocks)
-  if (is_paired) lines[names(lines) != "label"] else lines
+  with_heads <- names(x)[vapply(axes, \(own) "head" %in% unlist(own), TRUE)]
+  blocks <- unlist(lapply(unique(sub("[:#].*", "", with_heads)), block_of))
+  if (anyDuplicated(blocks)) lines[names(lines) != "label"] else lines
 }
 
+# The block's number, unless the name has several, as that of a block in a stage does.
 block_of <- function(layer) {
-  utils::head(grep("^[0-9]+$", strsplit(layer %||% "", "[.:]")[[1]], value = TRUE), 1)
+  parts <- unlist(strsplit(sub("[:#].*", "", layer), ".", fixed = TRUE))
+  numbers <- grep("^[0-9]+$", parts, value = TRUE)
+  if (length(numbers) == 1) numbers
 }
 
 # Tables under each other, with their names in `column`, and `NA` where one lacks a column.
@@ -164,7 +163,7 @@ stacked <- function(tables, column) {
 }
 
 # `values` is one array of `result`, which has the labels.
-long_array <- function(values, axes, result, layer = NULL) {
+long_array <- function(values, axes, result, layer = NULL, se = NULL) {
   values <- as.array(values)
   shape <- dim(values)
   axes <- if (length(axes) == length(shape)) axes else rep(NA, length(shape))
@@ -184,7 +183,7 @@ long_array <- function(values, axes, result, layer = NULL) {
     names(own) <- paste0(names(own), ifelse(names(own) %in% names(columns), axis, ""))
     columns <- c(columns, own)
   }
-  lines <- tibble::tibble(!!!columns, value = as.double(values[cells]))
+  lines <- tibble::tibble(!!!columns, value = as.double(values[cells]), se = c(se[cells]))
   lines[do.call(order, c(if (!is.null(row)) list(row), asplit(places, 2))), ]
 }
 

@@ -84,10 +84,16 @@ with_levels_of <- function(y_valid, y, model, call = rlang::caller_env()) {
   y <- column(y)
   y_valid <- column(y_valid)
   is_matched <- function(own) !is.null(learners_classes(own, model))
-  if (is.null(y) || is.null(y_valid) || is_matched(y) || !is.factor(y) && is_matched(y_valid)) {
+  if (is.null(y) || is.null(y_valid) || !is.factor(y) && is_matched(y_valid)) {
     return(y_valid)
   }
   has_labels <- is.factor(y_valid) || is.character(y_valid)
+  if (is_matched(y)) {
+    if (has_labels) {
+      y_valid <- by_label(y_valid, class_names(model), "y_valid", "a class of the Learner", call)
+    }
+    return(y_valid)
+  }
   expected <- if (is.factor(y)) "a factor, as `y` is" else "numbers, as `y` is"
   check_that(has_labels == is.factor(y), expected, y_valid, "y_valid", call)
   if (has_labels) by_label(y_valid, levels(y), "y_valid", "a level of `y`", call) else y_valid

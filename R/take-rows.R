@@ -28,6 +28,7 @@
 }
 
 take_layers <- function(x, layers, call) {
+  check_that(!is.factor(layers), "numbers or names, and no factor", layers, "layers", call)
   kept <- unclass(x)[layers]
   if (anyNA(names(kept)) || is.logical(layers) && length(layers) > length(x)) {
     known <- paste0("This result's layers are ", toString(names(x), width = 80), ".")

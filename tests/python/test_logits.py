@@ -130,6 +130,33 @@ def test_a_rule_for_some_of_the_vocabulary_is_seen_by_the_dry_run():
     same(th.score_rows(model, IDS, 4500, positions=-1), model(IDS)[:, -1, 4500])
 
 
+@pytest.mark.parametrize(
+    ("scale", "first"),
+    [
+        (lambda ids: ids[:, :1], IDS[:1]),
+        (lambda ids: ids, IDS[:1, :2]),
+        (lambda ids: torch.arange(ids.shape[1])[None], IDS[:, :1]),
+    ],
+)
+def test_a_small_first_call_does_not_hide_a_step_after_the_head(scale, first, monkeypatch):
+    class Tempered(Finished):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids) / (1 + scale(input_ids)[..., None] % 7)
+
+    monkeypatch.setattr("torchhooks.run.passes.has_many_logits", lambda batch: True)
+    model = Tempered(lambda x: x)
+    for ids in (first, IDS):
+        x = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        same(th.score_rows(model, x, 5, positions=-1), model(**x)[:, -1, 5])
+
+
+def test_an_attribution_runs_no_more_rows_together_than_its_batch_size():
+    config = hf.GPT2Config(vocab_size=TOKENS, n_embd=16, n_layer=1, n_head=2)
+    model = hf.GPT2ForSequenceClassification(config).eval()  # which has no padding token
+    found = th.attribution(model, IDS, 0, "gradient_x_input", batch_size=1)
+    same(found[2:], th.attribution(model, IDS[2:], 0, "gradient_x_input"))
+
+
 @pytest.mark.parametrize("is_global", [True, False])
 def test_backward_and_global_hooks_get_every_token(is_global):
     model, shapes = language_model(), []

@@ -44,6 +44,25 @@ test_that("attributions have their tokens, words, columns and dimnames", {
   )
 })
 
+test_that("each Shapley value has its own standard error", {
+  nn <- use_python()$nn
+  model <- nn$Sequential(linear(matrix(sin(1:36), 3)), nn$Tanh())
+  found <- attribution(model, matrix(cos(1:36), 3), 1, "shapley", baseline = 0)
+  lines <- long(found)
+  expect_gt(stats::sd(lines$se), 0)
+  expect_identical(lines$se, attr(found, "se")[cbind(lines$row, lines$feature)])
+})
+
+test_that("heads get no label that two blocks would share", {
+  maps <- attention_maps(gpt2(), texts)[1:2]
+  named <- function(names) {
+    long(structure(maps, names = names, axes = stats::setNames(axes(maps), names), sides = NULL))
+  }
+  expect_identical(range(named(c("h.0", "h.1:pattern#2"))$label), c("L0H0", "L1H9"))
+  expect_false("label" %in% names(named(c("stages.0.0", "stages.0.1"))))
+  expect_false("label" %in% names(named(c("vision.0", "text.0"))))
+})
+
 test_that("attention has its heads' labels and the tokens of both sides", {
   maps <- attention_maps(gpt2(), texts, block)
   lines <- subset(long(maps[2, ]), head == 3)
@@ -89,6 +108,7 @@ test_that("rows are taken from every layer, with their tokens", {
   expect_identical(nrow(long(found[integer(), ])), 0L)
   expect_error(found["dog", ], "No row is named 'dog'")
   expect_error(found["hi"], "For rows")
+  expect_error(found[factor("transformer.ln_f")], "no factor")
   expect_error(found[3, ], "rows from 1 to 2")
   expect_error(found[c(TRUE, NA), ], "without NA")
 })

@@ -156,4 +156,9 @@ test_that("a Learner's outcome is matched by label", {
   expect_identical(loss(factor(iris$Species, rev(levels(iris$Species)))), expected)
   expect_identical(loss(as.character(iris$Species)), expected)
   expect_error(loss(replace(as.character(iris$Species), 1, "rose")), "'rose'.* not a class")
+  runner <- Runner(made$learn, "cross_entropy")
+  expect_error(
+    run_batches(runner, made$data, iris$Species, x_valid = made$data, y_valid = factor("rose")),
+    "'rose'.* not a class"
+  )
 })

@@ -115,7 +115,12 @@ class Passes:
     @cached_property
     def _allowed(self) -> tuple[bool, bool]:
         """Return whether skipping and trimming each work."""
-        return (True, True) if self._given else _shortcuts(self.batch.layout) or (False, False)
+        if self._given:
+            return True, True
+        # A test on one row or one token cannot show a step that has a number for each of them.
+        layout = self.batch.layout
+        sizes = layout.size, *(sequence.length for sequence in layout.sequences.values())
+        return _shortcuts(layout, *(size == 1 for size in sizes)) or (False, False)
 
     def _skippable(self) -> list[nn.Module]:
         if self.batch.reader is not None or not self._allowed[0]:  # a reader may look into a piece
@@ -255,12 +260,12 @@ def _tested(passes: Passes, tests_skipping: bool) -> tuple[bool, bool]:
     )
     if not passes.stack.is_by_id or passes.stack.head is None or plain.ndim != 3:
         return skips, False
-    places = [0, len(plain) - 1], [0, plain.shape[1] - 1]
+    places = [len(plain) - 1, 0], [plain.shape[1] - 1, 0]  # reversed, so that two are not the whole
     return skips, agree(plain[places][None], passes.run(places, skip=count * skips))
 
 
 @remembered(by_weights=True)
-def _shortcuts(layout: Layout) -> tuple[bool, bool] | None:
+def _shortcuts(layout: Layout, *are_single: bool) -> tuple[bool, bool] | None:
     """Return whether skipping and trimming each work, or None if the model has no dry run."""
     if layout.row_dims:  # both take the rows of every value to come first
         return False, False

@@ -125,5 +125,6 @@ class Explaining(ScoringJob):
         with self.loop, unobserved(source.model):
             if source.can_be_split:
                 kinds = set(data_arguments(source, next(source.batches(1))).values())
-                self.loop.batch_size = _TABLE_ROWS if kinds == {"table"} else _ROWS
+                rows = _TABLE_ROWS if kinds == {"table"} else _ROWS
+                self.loop.batch_size = min(rows, self._at_once or rows)
             self.loop.run(self, progress=progress)
