@@ -147,6 +147,12 @@ as_targets <- function(y, model = NULL, arg = rlang::caller_arg(y), call = rlang
   if (inherits(y, "torchhooks_rows")) {
     return(rows_for_python(y, call))
   }
+  if (!is.null(colnames(y)) && is_learner(model)) {
+    outcomes <- unlist(call_python("outcome_names", model = model))
+    if (length(outcomes) > 1 && any(outcomes %in% colnames(y))) {
+      y <- in_column_order(y, outcomes, arg, call)
+    }
+  }
   classes <- learners_classes(y, model)
   if (!is.null(classes)) {
     return(as_numbers(by_label(y, classes, arg, "a class of the Learner", call), arg, call))
@@ -238,14 +244,21 @@ readable_names <- function(names) {
 as_partner <- function(other, x, model, arg, call = rlang::caller_env()) {
   are_tables <- !is_python(x) && !is_python(other) && length(dim(x)) == 2 && length(dim(other)) == 2
   wanted <- if (are_tables && !is_learner(model) && !is.null(colnames(other))) colnames(x)
-  if (!is.null(wanted) && !identical(wanted, colnames(other))) {
-    absent <- setdiff(wanted, colnames(other))
-    if (length(absent) > 0 || anyDuplicated(wanted)) {
-      cause <- if (length(absent) > 0) sprintf("`%s` has no", arg) else "`x` repeats the"
-      name <- c(absent, wanted[duplicated(wanted)])[[1]]
-      abort_torchhooks("input", paste0(cause, " column '", name, "'."), call = call)
-    }
-    other <- other[, wanted, drop = FALSE]
+  as_input(in_column_order(other, wanted, arg, call), model, arg, call)
+}
+
+in_column_order <- function(table, wanted, arg, call, wanted_in = "x") {
+  if (is.null(wanted) || identical(wanted, colnames(table))) {
+    return(table)
   }
-  as_input(other, model, arg, call)
+  absent <- setdiff(wanted, colnames(table))
+  if (length(absent) > 0 || anyDuplicated(wanted)) {
+    message <- if (length(absent) > 0) {
+      sprintf("`%s` has no column '%s'.", arg, absent[[1]])
+    } else {
+      sprintf("`%s` repeats the column '%s'.", wanted_in, wanted[duplicated(wanted)][[1]])
+    }
+    abort_torchhooks("input", message, call = call)
+  }
+  table[, wanted, drop = FALSE]
 }

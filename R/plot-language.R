@@ -37,21 +37,23 @@ plot_totals <- function(data, title) {
 }
 
 lines_of <- function(table, row, call = rlang::caller_env()) {
-  ok <- is.numeric(row) && length(row) > 0 && all(row %in% table$row)
-  check_that(ok, "among the result's rows", row, "row", call)
-  as.data.frame(table)[table$row %in% row, ]
+  known <- if (is.character(row)) table[["name"]] else if (is.numeric(row)) table$row
+  check_that(length(row) > 0 && all(row %in% known), "among the result's rows", row, "row", call)
+  as.data.frame(table)[known %in% row, ]
 }
 
 #' @rdname autoplot
 #' @exportS3Method ggplot2::autoplot
 autoplot.torchhooks_lens <- function(object, row = NULL, ...) {
-  data <- lines_of(object, as_count(row %||% object$row[[1]]))
+  data <- lines_of(object, row %||% object$row[[1]])
+  check_that(all(data$row == data$row[[1]]), "one row", row, "row", environment())
+  name <- if (is.null(data[["name"]])) data$row[[1]] else plain_labels(data$name[[1]], 24)
   data <- data[!duplicated(data[c("layer", "position")]), ]
   # More cells than these could not be read on a page.
   layers <- unique(data$layer)
   positions <- sort(unique(data$position))
   left_out <- c(
-    if (any(object$row != data$row[[1]])) paste0("Row ", data$row[[1]], "; `row` chooses another."),
+    if (any(object$row != data$row[[1]])) paste0("Row ", name, "; `row` chooses another."),
     if (length(positions) > 14) paste("The last 14 of", length(positions), "positions."),
     if (length(layers) > 24) paste("24 of", length(layers), "layers.")
   )

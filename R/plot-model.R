@@ -64,7 +64,8 @@ autoplot.torchhooks_losses <- function(object, log = NULL, ...) {
     ggplot2::geom_line(show.legend = length(names) > 1) +
     (if (nrow(by_epoch) > 0) ggplot2::geom_point(data = by_epoch, na.rm = TRUE)) +
     (if (log) ggplot2::scale_y_log10()) +
-    ggplot2::scale_colour_viridis_d("Loss", begin = 0.3, end = 0.85) +
-    ggplot2::labs(x = "Batch", y = if (log) "Loss (log scale)" else "Loss") +
+    ggplot2::scale_colour_manual("Loss", values = distinct_colours(length(names))) +
+    scale_x_counts("Batch") +
+    ggplot2::labs(y = if (log) "Loss (log scale)" else "Loss") +
     theme_plain()
 }

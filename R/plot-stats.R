@@ -72,7 +72,8 @@ plot_moments <- function(rows, log = NULL) {
       "Layer",
       end = 0.9, breaks = evenly(levels(data$layer), 12), labels = shorten
     ) +
-    ggplot2::labs(x = "Step", y = NULL) +
+    scale_x_counts("Step") +
+    ggplot2::labs(y = NULL) +
     theme_plain()
 }
 
@@ -95,7 +96,7 @@ plot_histograms <- function(rows, layers, call = rlang::caller_env()) {
     scale_y_bins(histogram$edges) +
     ggplot2::scale_fill_viridis_c("Share", transform = "sqrt", n.breaks = 3) +
     ggplot2::coord_cartesian(expand = FALSE) +
-    ggplot2::labs(x = "Step") +
+    scale_x_counts("Step", 3) +
     theme_layers()
 }
 
@@ -110,6 +111,7 @@ scale_y_bins <- function(edges) {
   places <- stats::approx(edges[finite], finite - 0.5, marks)$y
   ggplot2::scale_y_continuous(
     "Value",
-    breaks = c(places, length(edges) / 2), labels = sprintf("%g", c(marks, 0))
+    breaks = c(places, length(edges) / 2), labels = sprintf("%g", c(marks, 0)),
+    guide = ggplot2::guide_axis(check.overlap = TRUE)
   )
 }

@@ -29,6 +29,14 @@ theme_layers <- function() {
     )
 }
 
+scale_x_counts <- function(name, marks = 5) {
+  whole <- function(limits) Filter(\(mark) mark == round(mark), pretty(limits, marks))
+  ggplot2::scale_x_continuous(
+    name,
+    breaks = whole, labels = commas, guide = ggplot2::guide_axis(check.overlap = TRUE)
+  )
+}
+
 theme_legend_below <- function() {
   ggplot2::theme(
     legend.position = "bottom", legend.key.height = ggplot2::unit(0.5, "lines"),

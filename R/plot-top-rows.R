@@ -35,17 +35,29 @@ autoplot.torchhooks_top_rows <- function(object, units = NULL, input = NULL, mod
 }
 
 listed_images <- function(object, data, input, call = rlang::caller_env()) {
+  files <- attr(object, "files", exact = TRUE)
+  paths <- as.character(files$file[match(data$row, files$row)])
   if (is.null(input)) {
-    files <- attr(object, "files", exact = TRUE)
-    paths <- as.character(files$file[match(data$row, files$row)])
     return(if (length(paths) > 0 && all(file.exists(paths))) as_images(paths))
   }
-  size <- attr(object, "rows", exact = TRUE)
   images <- as_images(input)
+  # The ranked rows may be some of those that were extracted, or in another order.
+  given <- if (is.character(images)) path.expand(as.character(images))
+  places <- once_in(data$name, names(images)) %||% once_in(paths, given) %||%
+    once_in(basename(paths), basename(as.character(given)))
+  if (!is.null(places)) {
+    return(images[places])
+  }
+  size <- attr(object, "rows", exact = TRUE)
   message <- paste0("`input` has ", length(images), " pictures, but ", size, " rows were ranked.")
   check_plottable(is.null(size) || length(images) == size, message, call)
-  by_name <- all(data$name %in% names(images)) && !anyDuplicated(names(images))
-  images[if (by_name) data$name else data$row]
+  images[data$row]
+}
+
+# The places of `wanted` among `known`, if each stands there exactly once.
+once_in <- function(wanted, known) {
+  unique_ones <- setdiff(known, known[duplicated(known)])
+  if (length(wanted) > 0 && all(wanted %in% unique_ones)) match(wanted, known)
 }
 
 # A concordance: the token stands in the middle, between what comes before and after it.

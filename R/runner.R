@@ -24,10 +24,11 @@
 #' @param y The targets, one per row of `x`. For a Learner, a factor or strings are matched with its
 #'   classes by label. For other models, a factor's levels must be all the classes, in the model's
 #'   order; another number of levels gives a warning. Numeric class labels must start at 0. Without
-#'   `y`, a data loader supplies the targets, and keeps its own batch size and order.
+#'   `y`, a tabular Learner finds its outcome in `x`. A data loader then supplies the targets too,
+#'   and keeps its own batch size and order.
 #' @param x_valid,y_valid Validation data, which is evaluated after each epoch. That happens in eval
 #'   mode, fires no batch events, and does not change the course of training. Columns are matched
-#'   with those of `x` by name, and a factor's levels with those of `y` by label. A
+#'   with those of `x` and `y` by name, and a factor's levels with those of `y` by label. A
 #'   [Recorder()] keeps these rows too, unless it has `training_only = TRUE`.
 #' @param epochs The number of passes over `x`.
 #' @param shuffle If `TRUE`, each epoch has a new order, drawn by torch's random generator.
@@ -65,6 +66,9 @@ as_loss <- function(x, arg = rlang::caller_arg(x), call = rlang::caller_env()) {
 run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffle = FALSE,
                         progress = interactive(), x_valid = NULL, y_valid = NULL) {
   check_that(is_python(runner), "a Runner", runner, "runner", environment())
+  if (is_named_table(y) && is_named_table(y_valid)) {
+    y_valid <- in_column_order(y_valid, colnames(y), "y_valid", environment(), "y")
+  }
   y_valid <- with_levels_of(y_valid, y, runner$model)
   history <- call_python(
     "run_batches",
@@ -78,6 +82,8 @@ run_batches <- function(runner, x, y = NULL, batch_size = 32, epochs = 1, shuffl
   history$batch <- history$batch + 1
   new_result(tibble::as_tibble(history), "torchhooks_losses")
 }
+
+is_named_table <- function(x) !is_python(x) && length(dim(x)) == 2 && length(colnames(x)) > 1
 
 with_levels_of <- function(y_valid, y, model, call = rlang::caller_env()) {
   column <- function(x) if (is.data.frame(x) && ncol(x) == 1) x[[1]] else x

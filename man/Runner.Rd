@@ -39,7 +39,8 @@ sentences for a pretrained model; or what \code{\link[=as_images]{as_images()}},
 \item{y}{The targets, one per row of \code{x}. For a Learner, a factor or strings are matched with its
 classes by label. For other models, a factor's levels must be all the classes, in the model's
 order; another number of levels gives a warning. Numeric class labels must start at 0. Without
-\code{y}, a data loader supplies the targets, and keeps its own batch size and order.}
+\code{y}, a tabular Learner finds its outcome in \code{x}. A data loader then supplies the targets too,
+and keeps its own batch size and order.}
 
 \item{batch_size}{Rows per forward pass.}
 
@@ -51,7 +52,7 @@ order; another number of levels gives a warning. Numeric class labels must start
 
 \item{x_valid, y_valid}{Validation data, which is evaluated after each epoch. That happens in eval
 mode, fires no batch events, and does not change the course of training. Columns are matched
-with those of \code{x} by name, and a factor's levels with those of \code{y} by label. A
+with those of \code{x} and \code{y} by name, and a factor's levels with those of \code{y} by label. A
 \code{\link[=Recorder]{Recorder()}} keeps these rows too, unless it has \code{training_only = TRUE}.}
 }
 \value{

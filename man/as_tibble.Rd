@@ -29,8 +29,8 @@ names, those are in a second column, such as \code{feature_name}.
 text. Words are put together from their tokens, so an uncased model's are in lower case.
 \item For attention, \code{query_token} and \code{key_token}, and the head's \code{label}, such as \code{"L9H6"}, which
 counts from 0 as papers do. There is no \code{label} if it would not tell the heads apart, as
-in an encoder-decoder.
-\item \code{value}, the number itself.
+in an encoder-decoder, or if a layer's name has several numbers.
+\item \code{value}, the number itself, and for sampled Shapley values its standard error \code{se}.
 }
 
 Distances have a line for each pair of rows, with \code{row1}, \code{row2}, \code{name1} and \code{name2}. A

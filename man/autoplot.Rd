@@ -88,7 +88,7 @@
 \item{layer}{The name of one layer, or for statistics of some. Histograms show at most 12
 evenly spaced layers by default. For attention it may be a number, and is by default the last.}
 
-\item{row}{The row to show, for arrays also by name. For Grad-CAM and attributions, the rows;
+\item{row}{The row to show, by number or name. For Grad-CAM and attributions, the rows;
 by default the first 12 pictures or texts, the first 4 signals, or all of a table. A model's
 input has its first 12 pictures or sounds, and shows 4.
 For surprisal, the rows; by default the first 4, or by text 30.

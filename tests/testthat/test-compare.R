@@ -118,6 +118,15 @@ test_that("top rows show their photos, also from a store", {
   expect_identical(c(rasters(autoplot(top)), rasters(autoplot(top, input = photos()))), c(0L, 2L))
 })
 
+test_that("top rows find their own photos among the input, whichever rows were ranked", {
+  paths <- unname(photos())
+  top <- top_rows(extract_activations(resnet(), paths, "fc")[2:1, ], "fc", 286, 2)
+  for (input in list(NULL, paths, rev(paths))) {
+    shown <- listed_images(top, top, input)
+    expect_identical(basename(as.character(shown)), basename(paths[2:1][top$row]))
+  }
+})
+
 test_that("saved comparisons print and plot without Python", {
   use_python()
   x <- random_layers()

@@ -39,6 +39,9 @@ test_that("the lens takes a token by text or by id plus 1, and the parts add up"
   expect_equal(sum(parts$contribution), logits[[3798]] - logits[[3291]], tolerance = 1e-3)
   expect_identical(range(parts$head, na.rm = TRUE), c(1L, 12L))
   expect_drawn(lens)
+  named <- logit_lens(gpt2(), c(one = "The big", two = "A small"))
+  expect_identical(autoplot(named, row = "two")$data, autoplot(named, row = 2)$data)
+  expect_error(autoplot(named, row = 1:2), "one row")
   expect_drawn(parts)
 })
 

@@ -44,6 +44,13 @@ test_that("attributions have their tokens, words, columns and dimnames", {
   )
 })
 
+test_that("a text with fewer words than another of its length is padded", {
+  for (method in c("gradient_x_input", "occlusion", "shapley")) {
+    found <- attribution(gpt2(), c("Dogs bark", "The cat sat"), " a", method, by = "word")
+    expect_identical(long(found)$word, c("Dogs", "bark", "The", "cat", "sat"))
+  }
+})
+
 test_that("each Shapley value has its own standard error", {
   nn <- use_python()$nn
   model <- nn$Sequential(linear(matrix(sin(1:36), 3)), nn$Tanh())

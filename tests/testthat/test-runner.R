@@ -149,6 +149,31 @@ test_that("validation data is matched by name and label, and reaches the end of 
   )
 })
 
+test_that("a Learner's own outcome comes in the batches and order that are asked for", {
+  made <- iris_learner()
+  losses <- function(y) {
+    set_seed(1)
+    run_batches(Runner(made$learn, "cross_entropy"), made$data, y, 50, shuffle = TRUE)
+  }
+  expect_equal(losses(NULL)$rows, c(50, 50, 50))
+  expect_equal(losses(NULL), losses(iris$Species))
+})
+
+test_that("several outcomes are matched by name", {
+  runner <- Runner(linear(matrix(sin(1:4), 2)), "mse")
+  valid <- function(y) run_batches(runner, iris[1:2], iris[3:4], x_valid = iris[1:2], y_valid = y)
+  expect_identical(valid(iris[4:3]), valid(iris[3:4]))
+  expect_error(valid(iris[1:2]), "`y_valid` has no column 'Petal.Length'")
+
+  tabular <- reticulate::import("fastai.tabular.all")
+  loaders <- tabular$TabularDataLoaders$from_df(
+    as_pandas(iris),
+    cont_names = names(iris)[1:2], y_names = names(iris)[3:4]
+  )
+  runner <- Runner(tabular$tabular_learner(loaders, layers = list(4L)), "mse")
+  expect_equal(run_batches(runner, iris, iris[4:3]), run_batches(runner, iris), tolerance = 1e-5)
+})
+
 test_that("a Learner's outcome is matched by label", {
   made <- iris_learner()
   loss <- function(y) run_batches(Runner(made$learn, "cross_entropy"), made$data, y, 150)$loss

@@ -148,6 +148,11 @@ def model_name(model: Model) -> str | None:
     return origins.model_name(model)
 
 
+def outcome_names(model: Any) -> list[str]:
+    """Return the columns that a tabular Learner predicts, in the order of its outputs."""
+    return list(getattr(model.dls.train_ds, "y_names", ()))
+
+
 def run_model(**options: Any) -> dict[str, Any]:
     return with_its_labels(output.model_output(**options))
 

@@ -12,6 +12,7 @@ from ...inputs.batch import Batch
 from ...inputs.regions import on_models_grid
 from ...inputs.source import Source
 from ...utils.errors import ArgumentError, listing, shape_text
+from ...utils.rows import padding_value
 from ...utils.tensors import to_array
 from .arguments import channel_axis
 from .subject import Subject
@@ -43,9 +44,10 @@ class Groups(NamedTuple):
         return totals.scatter_add(1, self.of_cell + 1, cells.flatten(1))[:, 1:]
 
     def marked(self, by_group: Tensor) -> Tensor:
-        """Put NaN into the groups that have no cell in a row."""
+        """Put padding into the groups that have no cell in a row."""
         has_cells = self.sums(torch.ones_like(self.of_cell)) > 0
-        return by_group.where(has_cells.to(by_group.device), torch.nan)
+        padding = padding_value(by_group.dtype, by_group.device)
+        return by_group.to(padding.dtype).where(has_cells.to(by_group.device), padding)
 
 
 def _numbered(by: Any) -> tuple[Tensor, list[str]]:

@@ -14,7 +14,7 @@ from ...hooks.conform import as_result
 from ...hooks.joining import Gathered
 from ...inputs.batch import Batch
 from ...inputs.choose import source_for
-from ...inputs.loaders import LoaderSource
+from ...inputs.loaders import LoaderSource, is_loader
 from ...inputs.source import Source
 from ...modules.models import as_module, given_module
 from ...run.loop import Job, Loop, forward
@@ -209,16 +209,17 @@ class _Epochs(Job):
 
     keeps_rows = False
 
-    def __init__(self, runner: Runner, source: Source, y: ArrayLike | None) -> None:
+    def __init__(self, runner: Runner, x: Input, source: Source, y: ArrayLike | None) -> None:
         self._runner, self._targets = runner, Targets(y, source, runner._losses.values())
-        self.source, self._has_targets = source, y is not None
+        self.source = source
+        self._is_users_loader = y is None and is_loader(x)  # not one that a Learner made of `x`
         self.history: list[dict[str, float]] = []
         self.epoch = self.number = self.done = 0
 
     def run_epoch(self, loop: Loop, epoch: int, shuffle: bool) -> dict[str, float]:
         """Run every row once, and return each loss's mean, with batches weighted by their rows."""
         self.epoch, self.number, source, start = epoch, 0, self.source, len(self.history)
-        if not self._has_targets and isinstance(source, LoaderSource):
+        if self._is_users_loader and isinstance(source, LoaderSource):
             loop.run(self, batches=source.own_batches())
         else:
             loop.run(self, torch.randperm(source.size or 0).tolist() if shuffle else None)
@@ -259,7 +260,7 @@ def _validation(
     if y is None and y_trained is not None and not isinstance(source, LoaderSource):
         raise ArgumentError("`x_valid` needs `y_valid`.")
     try:
-        return _Epochs(runner._evaluator(), source, y)
+        return _Epochs(runner._evaluator(), x, source, y)
     except InputError as error:
         raise InputError(f"In the validation data: {error}") from error
 
@@ -305,7 +306,7 @@ def run_batches(
         raise ArgumentError(f"`runner` must be a Runner, not {type(runner).__name__}.")
     batch_size, epochs = check_count(batch_size, "batch_size"), check_count(epochs, "epochs")
     source = source_for(runner.model, x, row_names)
-    job, validation = _Epochs(runner, source, y), _validation(runner, x_valid, y_valid, y)
+    job, validation = _Epochs(runner, x, source, y), _validation(runner, x_valid, y_valid, y)
     # Train the model inside its wrappers, as DistributedDataParallel averages the gradients.
     trained = None if runner.optimizer is None else given_module(runner.model)
     with (
