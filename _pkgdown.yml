@@ -3,6 +3,12 @@ destination: site
 template:
   bootstrap: 5
 
+# Both would look the package up on CRAN.
+home:
+  sidebar: false
+news:
+  cran_dates: false
+
 reference:
   - title: Load a model and give it input
     contents:
