@@ -78,4 +78,4 @@ vignettes: install
 	$(RUN) Rscript tools/vignettes.R $(ONLY)
 
 site: install
-	$(RUN) Rscript -e 'pkgdown::build_site(install = FALSE, preview = FALSE)'
+	$(RUN) Rscript tools/site.R

@@ -2,6 +2,8 @@ destination: site
 
 template:
   bootstrap: 5
+  includes:
+    in_header: "<style>.figcaption { font-style: italic; margin-bottom: 1rem; }</style>"
 
 # Both would look the package up on CRAN.
 home:
