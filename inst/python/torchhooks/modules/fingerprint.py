@@ -42,7 +42,7 @@ def _sum_of_bytes(tensor: Tensor) -> Tensor:
 
 
 def _size(tensor: Tensor) -> Tensor:
-    """Return the norm, or its square where a dot product gives that twice as fast."""
+    """Return the norm, or its square by a dot product, which Intel processors do twice as fast."""
     if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
         return torch.dot(tensor.view(-1), tensor.view(-1))
     norm: Tensor = torch.linalg.vector_norm(tensor)
