@@ -248,7 +248,8 @@ def test_what_reaches_a_block_beside_the_stream_is_refused():
     places = torch.arange(4).repeat(2, 1)
     x, source = ({"input_ids": ids + n, "position_ids": places * n} for n in (1, 3))
     edges = {"from": ["input"], "to": ["output"]}
-    with pytest.raises(th.InputError, match="argument `position_"):
+    # transformers 4 makes a mask from these positions.
+    with pytest.raises(th.InputError, match=r"argument `(position_|attention_mask)"):
         th.circuit_score(model, x, source, TARGET, edges)
     with torch.inference_mode():
         assert th.circuit_score(model, TEXTS, OTHERS, TARGET, edges)[0].n == 1

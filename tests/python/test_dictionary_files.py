@@ -76,7 +76,9 @@ def test_sparsifys_folders_are_read_from_the_hub(tmp_path, monkeypatch):
     theirs.save_to_disk(tmp_path / "repository" / "layers.1")
     with serving({"lab/dictionaries": {"main": tmp_path / "repository"}}) as hub:
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in ("constants", "file_download"):  # older versions have a copy in the second
+            name = f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE"
+            monkeypatch.setattr(name, template, raising=False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
         ours = th.read_dictionary("lab/dictionaries/layers.1")
     values, chosen, _ = theirs.encode(X[0])

@@ -74,7 +74,8 @@ def test_ridge_equals_himalaya(width, columns):
     assert agreeing(fit.fitted[is_test], peer(~is_test)[0](x[is_test])) > 0.6
     predict, weights = peer(slice(None))
     assert min(agreeing(fit.predict(new), predict(new)), agreeing(fit.coef, weights)) > 0.6
-    close(found[0].columns, r2_score(y[is_test], fit.fitted[is_test], multioutput="raw_values"))
+    held_out = fit.fitted[is_test].numpy()
+    close(found[0].columns, r2_score(y[is_test], held_out, multioutput="raw_values"))
     close(fit.predict(new), new @ fit.coef.numpy() + fit.intercept.numpy())
     assert found[0].se > 0
 
@@ -141,7 +142,8 @@ def test_r_is_of_all_held_out_rows_and_folds_can_be_given_back():
     x, y = randn(50, 4), randn(50, 2)
     y += x[:, :2]
     found = probe(x, y, metric="r", folds=4)
-    close(found[0].columns, pearsonr(found.fits["x"].fitted, y)[0])
+    fitted = found.fits["x"].fitted.numpy()
+    close(found[0].columns, [pearsonr(fitted[:, n], y[:, n])[0] for n in range(2)])
     assert probe(x, y, metric="r", folds=found.fold)[0].columns == found[0].columns
     with pytest.raises(th.ArgumentError, match="is classes, whose `metric`"):
         probe(x, y[:, 0] > 0, metric="r")

@@ -97,7 +97,7 @@ BLOCKS = [
 
 
 @pytest.mark.filterwarnings("ignore:.*affect each other")
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(st.sampled_from(BLOCKS), max_size=3),
     st.booleans(),

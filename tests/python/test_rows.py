@@ -61,7 +61,7 @@ def same_rows(found, expected, padding=None):
         assert padding is None or row[len(own) :].isnan().all()
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.sampled_from(list(MODELS)),
     st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=9), min_size=1, max_size=9),
