@@ -62,8 +62,7 @@ autoplot.torchhooks_rdm <- function(object, layer = NULL, row = NULL, ...) {
   check_layers_known(layer, names(object))
   layers <- layer %||% evenly(names(object), 12)
   size <- attr(object[[1]], "Size")
-  named <- matrix(0, size, 0, dimnames = list(attr(object[[1]], "Labels"), NULL))
-  rows <- chosen_rows(row %||% evenly(seq_len(size), 200), named)
+  rows <- chosen_rows(row %||% evenly(seq_len(size), 200), size, attr(object[[1]], "Labels"))
   data <- expand.grid(y = seq_along(rows), x = seq_along(rows), layer = in_order(layers))
   cells <- lapply(unclass(object)[layers], cells_between, rows)
   is_lone <- length(layers) == 1

@@ -47,7 +47,7 @@ autoplot.torchhooks_cam <- function(object, row = NULL, ...) {
 is_numbered <- function(x) !anyNA(suppressWarnings(as.numeric(colnames(x))))
 
 shown_rows <- function(x, row, most, call = rlang::caller_env()) {
-  chosen_rows(row %||% utils::head(seq_len(nrow(x)), most), x, call)
+  chosen_rows(row %||% utils::head(seq_len(nrow(x)), most), nrow(x), rownames(x), call)
 }
 
 channel_axis <- function(names, shape) {

@@ -237,13 +237,14 @@ as_positions <- function(x, size, arg = rlang::caller_arg(x), call = rlang::call
 }
 
 # By number or by name.
-chosen_rows <- function(row, x, call = rlang::caller_env()) {
+chosen_rows <- function(row, count, names, call = rlang::caller_env()) {
   if (!is.character(row)) {
-    return(as_positions(row, nrow(x), "row", call))
+    return(as_positions(row, count, "row", call))
   }
-  match(check_that(all(row %in% rownames(x)), "among the row names", row, "row", call), rownames(x))
+  match(check_that(all(row %in% names), "among the row names", row, "row", call), names)
 }
 
 as_row <- function(row, x, call = rlang::caller_env()) {
-  chosen_rows(check_that(length(row) == 1, "one row", row, "row", call), x, call)
+  check_that(length(row) == 1, "one row", row, "row", call)
+  chosen_rows(row, nrow(x), rownames(x), call)
 }

@@ -89,16 +89,14 @@ with_levels_of <- function(y_valid, y, model, call = rlang::caller_env()) {
   column <- function(x) if (is.data.frame(x) && ncol(x) == 1) x[[1]] else x
   y <- column(y)
   y_valid <- column(y_valid)
-  is_matched <- function(own) !is.null(learners_classes(own, model))
-  if (is.null(y) || is.null(y_valid) || !is.factor(y) && is_matched(y_valid)) {
+  if (is.null(y) || is.null(y_valid)) {
     return(y_valid)
   }
   has_labels <- is.factor(y_valid) || is.character(y_valid)
-  if (is_matched(y)) {
-    if (has_labels) {
-      y_valid <- by_label(y_valid, class_names(model), "y_valid", "a class of the Learner", call)
-    }
-    return(y_valid)
+  classes <- learners_classes(y, model) %||% if (!is.factor(y)) learners_classes(y_valid, model)
+  if (!is.null(classes)) {
+    what <- "a class of the Learner"
+    return(if (has_labels) by_label(y_valid, classes, "y_valid", what, call) else y_valid)
   }
   expected <- if (is.factor(y)) "a factor, as `y` is" else "numbers, as `y` is"
   check_that(has_labels == is.factor(y), expected, y_valid, "y_valid", call)

@@ -127,6 +127,13 @@ test_that("top rows find their own photos among the input, whichever rows were r
   }
 })
 
+test_that("a plot of distances takes its rows by name", {
+  use_python()
+  distances <- rdm(as.matrix(mtcars))
+  by_name <- autoplot(distances, row = c("Valiant", "Mazda RX4"))
+  expect_identical(by_name$data, autoplot(distances, row = c(6, 1))$data)
+})
+
 test_that("saved comparisons print and plot without Python", {
   use_python()
   x <- random_layers()
